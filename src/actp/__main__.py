@@ -1,0 +1,3 @@
+from actp.cli import main
+
+main()

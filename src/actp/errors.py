@@ -1,0 +1,14 @@
+"""The failures that a person can act on."""
+
+
+class ActpError(Exception):
+    """Says what failed and what to do. The command line prints it without a traceback."""
+
+
+class Refused(ActpError):
+    """A server turns a request down. `status` and `code` are those of the HTTP API."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
