@@ -1,0 +1,239 @@
+"""The keeper: owns one agent's pipes, unacknowledged output, exit status and descendants.
+
+It knows no ACP, and outlives the server. One runs for each agent process, so it uses the standard
+library alone, and only the cheap parts of that.
+
+Arguments: the path of its socket, the seconds that it waits for a server, then the agent's command.
+It closes its stdout once it listens. The agent inherits its folder and environment.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import sys
+import time
+
+from actp.system.child import Child
+from actp.system.sockets import Listener
+from actp.wire import keeper_frames as frames
+from actp.wire.channel import WINDOW_BYTES, Channel
+from actp.wire.lines import LineSplitter
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _socket
+
+ORPHAN_SECONDS = 600.0  # with no server for this long, the agent is stopped
+CLOSE_GRACE_SECONDS = 3.0  # from closing stdin to TERM
+TERM_GRACE_SECONDS = 2.0  # from TERM to KILL
+KILL_AGAIN_SECONDS = 0.2  # a process may have forked since the last KILL
+KILL_ROUNDS = 25  # then what is left is beyond us, such as a process of another user
+GATHER_SECONDS = 0.001  # in a fast stream, output gathers this long between reads
+STDERR_TAIL_BYTES = 8 << 10
+READ_BYTES = 256 << 10
+REMAINS_SUFFIX = ".remains"  # a file of the frames that no server came to read
+
+
+class Keeper:
+    def __init__(self, listener: Listener, child: Child, orphan_seconds: float) -> None:
+        self.listener = listener
+        self.child = child
+        self.channel = Channel()
+        self.splitter = LineSplitter()
+        self.stderr_tail = b""
+        self.to_agent = bytearray()
+        self.orphan_seconds = orphan_seconds
+        self.orphaned_at = time.monotonic() + orphan_seconds
+        self.stop_at: float | None = None  # when the next signal is due
+        self.signals_sent = 0
+        self.finished = False  # the processes are gone, and all their output is in the channel
+        self.released = False
+        self.read_at = 0.0
+        self.server: _socket.socket | None = None
+        self.reader = frames.Reader(self.channel)
+        self.to_server = bytearray()
+        self.greeted = self.told_exit = False
+
+    def run(self) -> None:
+        """Returns when the server has released us, or the agent is gone and so is the server."""
+        while not self.released and not (self.finished and self.abandoned):
+            self.wait()
+            self.supervise()
+            self.write_agent()
+            self.write_server()
+
+    @property
+    def abandoned(self) -> bool:
+        return not self.server and (self.child.interrupted or time.monotonic() >= self.orphaned_at)
+
+    def wait(self) -> None:
+        child = self.child
+        readers = {self.listener: self.accept, child.wake: self.reap, child.stderr: self.read_stderr}
+        # Not reading is what makes the agent wait for a server that cannot keep up.
+        if self.channel.outbox.size < WINDOW_BYTES:
+            readers[child.stdout] = self.read_stdout
+        if self.server:
+            readers[self.server] = self.read_server
+        writers = [child.stdin] * bool(self.to_agent) + [self.server] * bool(self.to_server)
+        due = None if self.server else self.orphaned_at
+        if self.stop_at is not None and not self.finished:
+            due = self.stop_at
+        timeout = None if due is None else max(0.0, due - time.monotonic())
+        watched = [source for source in readers if not getattr(source, "closed", False)]
+        for source in select.select(watched, writers, [], timeout)[0]:
+            readers[source]()
+
+    # The agent
+
+    def read_stdout(self) -> bool:
+        if time.monotonic() - self.read_at < GATHER_SECONDS / 2:
+            time.sleep(GATHER_SECONDS)  # every batch costs the server a commit
+        chunk = self.child.stdout.read(READ_BYTES)
+        if chunk == b"":
+            self.child.stdout.close()
+            self.stop()
+        elif chunk and (whole := self.splitter.feed(chunk)):
+            self.channel.queue(whole)
+            self.read_at = time.monotonic() if len(chunk) < READ_BYTES // 2 else 0.0
+        return bool(chunk)
+
+    def read_stderr(self) -> bool:
+        chunk = self.child.stderr.read(READ_BYTES)
+        if chunk == b"":
+            self.child.stderr.close()
+        self.stderr_tail = (self.stderr_tail + (chunk or b""))[-STDERR_TAIL_BYTES:]
+        return bool(chunk)
+
+    def write_agent(self) -> None:
+        stdin = self.child.stdin
+        try:
+            if self.to_agent:
+                del self.to_agent[: stdin.write(self.to_agent) or 0]
+        except (OSError, ValueError):
+            self.to_agent.clear()  # the agent reads no more; its exit will fail these requests
+        if not self.to_agent:
+            self.channel.settle()  # acking late lets the server's window bound our memory
+            if self.stop_at is not None:
+                stdin.close()
+
+    def reap(self) -> None:
+        self.child.wake.read(READ_BYTES)
+        self.child.reap()
+        if self.child.exit_code is not None and not self.signals_sent:
+            self.stop_at = 0.0
+
+    def stop(self) -> None:
+        if self.stop_at is None:
+            self.stop_at = time.monotonic() + CLOSE_GRACE_SECONDS
+
+    def supervise(self) -> None:
+        child = self.child
+        if child.interrupted or self.abandoned:
+            self.stop()
+        if self.stop_at is None or self.finished:
+            return
+        if not child.gone and time.monotonic() >= self.stop_at:
+            child.end_all(force=self.signals_sent > 0)
+            pause = KILL_AGAIN_SECONDS if self.signals_sent else TERM_GRACE_SECONDS
+            self.stop_at = time.monotonic() + pause
+            self.signals_sent += 1
+        if child.gone or self.signals_sent > KILL_ROUNDS:
+            for pipe, read in ((child.stdout, self.read_stdout), (child.stderr, self.read_stderr)):
+                while not pipe.closed and read():
+                    pass
+                pipe.close()
+            if last := self.splitter.finish():
+                self.channel.queue(last)
+            self.finished = True
+
+    def exit_frame(self) -> bytes:
+        code = -1 if self.child.exit_code is None else self.child.exit_code
+        return frames.frame(frames.EXITED, payload=b"%d\n%b" % (code, self.stderr_tail))
+
+    # The server
+
+    def accept(self) -> None:
+        if server := self.listener.accept():
+            self.drop_server()
+            self.server = server
+            self.to_server += frames.hello(self.channel)
+
+    def drop_server(self) -> None:
+        if self.server:
+            self.server.close()
+        self.server = None
+        self.reader = frames.Reader(self.channel)
+        self.to_server.clear()
+        self.greeted = self.told_exit = False
+        self.orphaned_at = time.monotonic() + self.orphan_seconds
+
+    def read_server(self) -> None:
+        try:
+            data = self.server.recv(READ_BYTES) if self.server else b""
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            return self.drop_server()
+        lines, others = self.reader.feed(data)
+        if lines:
+            self.to_agent += lines
+            self.read_at = 0.0  # what follows may be the answer, which must not wait
+        for kind, _, _ in others:
+            self.greeted |= kind == frames.HELLO
+            self.released |= kind == frames.RELEASE
+            if kind == frames.STOP:
+                self.stop()
+        return None
+
+    def write_server(self) -> None:
+        if self.greeted:
+            self.to_server += frames.outgoing(self.channel)
+            if self.finished and not self.told_exit and self.channel.sent == self.channel.queued:
+                self.to_server += self.exit_frame()
+                self.told_exit = True
+        try:
+            if self.server and self.to_server:
+                del self.to_server[: self.server.send(self.to_server)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.drop_server()
+
+    def remains(self) -> bytes:
+        """The frames that a server would have read, had one come."""
+        self.channel.rewind(0)
+        parts = []
+        while part := frames.outgoing(self.channel):
+            parts.append(part)
+            self.channel.acknowledge(self.channel.sent)
+        return b"".join([*parts, self.exit_frame()])
+
+
+def _leave(path: str, remains: bytes) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+    with open(os.open(path + REMAINS_SUFFIX, flags, 0o600), "wb") as file:
+        file.write(remains)
+
+
+def main() -> None:
+    path, orphan_seconds, *argv = sys.argv[1:]
+    listener = Listener(path)
+    try:
+        try:
+            child = Child(argv)
+        except OSError as error:
+            reason = f"127\ncannot run {argv[0]}: {error.strerror}".encode(errors="replace")
+            return _leave(path, frames.frame(frames.EXITED, payload=reason))
+        quiet = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(quiet, 1)
+        os.dup2(quiet, 2)
+        keeper = Keeper(listener, child, float(orphan_seconds))
+        keeper.run()
+        if not keeper.released:
+            _leave(path, keeper.remains())
+    finally:
+        os.unlink(path)
+    return None

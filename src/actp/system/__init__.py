@@ -1,0 +1,7 @@
+"""All that differs between Linux, macOS and Windows.
+
+child       a keeper's view of its agent: pipes, exit, descendants
+sockets     the private socket between the server and a keeper
+processes   starting keepers, ending strays, restarting, and knowing that the host rebooted
+service     starting the server at login
+"""

@@ -1,0 +1,102 @@
+"""An agent's process, as its keeper holds it. Standard library only, and as little as will do.
+
+`stdin`, `stdout`, `stderr` and `wake` do not block and can be given to select(). `wake` becomes
+readable when a process exits or a signal arrives.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+
+PIPE_BYTES = 256 << 10  # lets an agent write on while its keeper lets a batch gather
+PR_SET_CHILD_SUBREAPER = 36
+F_SETPIPE_SZ = 1031
+
+if sys.platform == "win32":
+    from actp.system.child_windows import Child as Child
+else:
+    import _signal as signal  # type: ignore[import-not-found]  # `signal` without its enums
+
+    def _pipe(mode: str) -> tuple[io.FileIO, int]:
+        """Our end, and the descriptor of the other."""
+        read, write = os.pipe()
+        ours, theirs = (read, write) if mode == "r" else (write, read)
+        os.set_blocking(ours, False)
+        return io.FileIO(ours, mode), theirs
+
+    def _parents() -> dict[int, int]:
+        """The parent of every living process."""
+        if sys.platform != "linux":
+            with os.popen("exec /bin/ps -axo pid=,ppid=,stat=,comm=") as listing:
+                rows = [row.split() for row in listing]
+            return {int(r[0]): int(r[1]) for r in rows if "Z" not in r[2] and r[3:] != ["/bin/ps"]}
+        parents = {}
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            try:
+                with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                    parents[int(name)] = int(file.read().rpartition(b")")[2].split()[1])
+            except (OSError, IndexError):
+                continue
+        return parents
+
+    class Child:
+        """Raises OSError if `argv` cannot be started."""
+
+        def __init__(self, argv: list[str]) -> None:
+            self.exit_code: int | None = None
+            self.interrupted = False  # the keeper itself was told to end
+            self._childless = False
+            self.wake, waker = _pipe("r")
+            os.set_blocking(waker, False)
+            signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                signal.signal(number, lambda *_: setattr(self, "interrupted", True))
+            ends = [_pipe(mode) for mode in "wrr"]
+            self.stdin, self.stdout, self.stderr = (ours for ours, _ in ends)
+            if sys.platform == "linux":
+                import ctypes
+
+                libc = ctypes.CDLL(None)
+                libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our descendants
+                for pipe in (self.stdin, self.stdout):
+                    libc.fcntl(pipe.fileno(), F_SETPIPE_SZ, PIPE_BYTES)
+            self._pid = os.posix_spawn(
+                argv[0],
+                argv,
+                os.environ,
+                file_actions=[(os.POSIX_SPAWN_DUP2, fd, n) for n, (_, fd) in enumerate(ends)],
+                setpgroup=0,
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python ignores
+            )
+            for _, theirs in ends:
+                os.close(theirs)
+
+        def reap(self) -> None:
+            """Collect the processes that have exited; the agent's own sets `exit_code`."""
+            try:
+                while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                    if found[0] == self._pid and self.exit_code is None:
+                        self.exit_code = os.waitstatus_to_exitcode(found[1])
+            except ChildProcessError:
+                self._childless = True
+
+        @property
+        def gone(self) -> bool:
+            """Whether the agent and all its descendants have exited, as of the last `reap`."""
+            return self._childless
+
+        def end_all(self, *, force: bool) -> None:
+            """Send every descendant TERM, or with `force` KILL."""
+            children: dict[int, list[int]] = {}
+            for pid, parent in _parents().items():
+                children.setdefault(parent, []).append(pid)
+            family = children.pop(os.getpid(), [])
+            for pid in family:
+                family += children.pop(pid, [])
+                try:  # noqa: SIM105 - contextlib is too heavy for a keeper
+                    os.kill(pid, signal.SIGKILL if force else signal.SIGTERM)
+                except OSError:
+                    pass

@@ -1,0 +1,109 @@
+"""Processes, as the server needs them."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import psutil
+
+RUN_VARIABLE = "ACTP_RUN"  # in the environment of every process of a run
+TERM_GRACE_SECONDS = 2.0
+
+
+def detached() -> dict[str, Any]:
+    """Popen options for a process that outlives us and our terminal."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.DETACHED_PROCESS | subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"start_new_session": True}
+
+
+def end_tagged(run_id: str) -> None:
+    """End what is left of a run whose keeper could not. Blocks for up to four seconds.
+
+    Processes are found by their environment, never by a stored pid, so a pid that has been given to
+    another program is safe.
+    """
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        found = set()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get(RUN_VARIABLE) == run_id:
+                    found |= {process, *process.children(recursive=True)}
+        found.discard(psutil.Process())
+        if not found:
+            return
+        for process in found:
+            with suppress(psutil.Error):
+                end(process)
+        for _ in range(int(TERM_GRACE_SECONDS / 0.02)):
+            if not any(map(_runs, psutil.wait_procs(found, timeout=0.02)[1])):
+                break
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def reap(pid: int) -> None:
+    """Collect a keeper that has exited, if it is our child. After a restart it still can be."""
+    if sys.platform != "win32" and pid:
+        with suppress(ChildProcessError):
+            os.waitpid(pid, os.WNOHANG)
+
+
+def boot_id() -> str:
+    """Differs after every start of the machine."""
+    if sys.platform == "linux":
+        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
+            return file.read().strip()
+    # The first process's start time, unlike the boot time, does not move with the clock.
+    return str(round(psutil.Process(4 if sys.platform == "win32" else 1).create_time()))
+
+
+def allow_many_files() -> None:
+    """A link takes two descriptors, and the usual soft limit is 256 or 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10240)), hard))
+
+
+def on_signals(handlers: dict[str, Callable[[], object]]) -> None:
+    """Have the running event loop call each handler, for those signals that exist here."""
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    for name, handler in handlers.items():
+        if sys.platform != "win32":
+            loop.add_signal_handler(getattr(signal, name), handler)
+        elif hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_, h=handler: loop.call_soon_threadsafe(h))
+
+
+def run_loop(main: Any) -> Any:
+    """Run a coroutine on the fastest event loop that this system has."""
+    if sys.platform == "win32":
+        import asyncio
+
+        return asyncio.run(main)
+    import uvloop
+
+    return uvloop.run(main)
+
+
+def start_again() -> NoReturn:
+    """Become a new copy of this command, with the code that is installed now."""
+    argv = [sys.executable, *sys.orig_argv[1:]]
+    if sys.platform == "win32":
+        subprocess.Popen(argv)
+        os._exit(0)
+    os.execv(sys.executable, argv)

@@ -1,0 +1,12 @@
+"""How messages travel. Nothing here knows of sessions, tokens or agents.
+
+lines           cuts a byte stream into whole lines of bounded size
+channel         numbers lines, and resends what was not acknowledged
+connection      runs a channel over one WebSocket: acks, heartbeats, silence
+codecs          the two frame formats of a link
+keeper_frames   the frame format between the server and a keeper
+websocket       WebSocket framing
+rpc, jsontext   read and write JSON-RPC lines without touching what they carry
+acp             the few facts of ACP that both the bridge and the server enforce
+tls             certificates and pins
+"""

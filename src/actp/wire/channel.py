@@ -1,0 +1,171 @@
+"""Two numbered streams of opaque lines, with acks, resend and a send window.
+
+Each direction counts its lines from 1 for the channel's whole life, across any number of sockets.
+A line is *received* when it has been accepted in order, and *settled* once its owner can no longer
+lose it. Only settled lines are acknowledged, because the sender forgets a line on its ack.
+
+No I/O, no clock. The keeper imports this, so it stays light.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import deque
+
+from actp.wire import lines
+
+WINDOW_BYTES = 4 << 20  # sending pauses with this much unacknowledged
+ACK_AFTER_BYTES = 256 << 10  # well inside the window, so that a stream never waits for a timer
+UNLIMITED = 1 << 62
+
+
+class Gap(Exception):
+    """Lines are missing. Drop the socket: resuming on a new one resends them."""
+
+
+class Batch:
+    """`count` newline-terminated lines, numbered from `seq`."""
+
+    __slots__ = ("count", "data", "seq")
+
+    def __init__(self, seq: int, count: int, data: bytes) -> None:
+        self.seq = seq
+        self.count = count
+        self.data = data
+
+    @property
+    def last(self) -> int:
+        return self.seq + self.count - 1
+
+    def cut(self, seq: int, most: int = UNLIMITED) -> Batch:
+        """At most `most` of the lines from number `seq` on."""
+        skip, data = seq - self.seq, self.data
+        if skip:
+            data = data.split(b"\n", skip)[-1]
+        count = self.count - skip
+        if count > most:
+            count, data = most, data[: -len(data.split(b"\n", most)[-1])]
+        return Batch(seq, count, data)
+
+
+class Outbox:
+    """Where unacknowledged lines wait. This one is memory; the journal has one on disk."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._batches: list[Batch] = []
+
+    def add(self, batch: Batch) -> None:
+        self._batches.append(batch)
+        self.size += len(batch.data)
+
+    def read(self, seq: int) -> Batch:
+        """A batch that holds line `seq`."""
+        return self._batches[bisect_right(self._batches, seq, key=lambda b: b.seq) - 1]
+
+    def forget(self, acked: int) -> None:
+        self._drop(slice(bisect_right(self._batches, acked, key=lambda b: b.last)))
+
+    def withdraw(self, kept: int) -> bytes:
+        """Take back every line after number `kept`."""
+        start = bisect_right(self._batches, kept, key=lambda b: b.last)
+        batches = self._drop(slice(start, None))
+        if batches and (first := batches[0]).seq <= kept:
+            self.add(first.cut(first.seq, kept - first.seq + 1))
+            batches[0] = first.cut(kept + 1)
+        return b"".join(batch.data for batch in batches)
+
+    def _drop(self, part: slice) -> list[Batch]:
+        dropped = self._batches[part]
+        del self._batches[part]
+        self.size -= sum(len(batch.data) for batch in dropped)
+        return dropped
+
+
+class Channel:
+    def __init__(
+        self, outbox: Outbox | None = None, *, received: int = 0, queued: int = 0, acked: int = 0
+    ) -> None:
+        self.outbox = outbox or Outbox()
+        self.received = self.settled = self._told = received
+        self.queued = self._ever_sent = queued
+        self.acked = self.sent = acked
+        self._flight: deque[tuple[int, int]] = deque()  # last number and size of each batch sent
+        self.flight_bytes = 0
+        self._untold_bytes = 0
+
+    # Sending
+
+    def queue(self, data: bytes) -> None:
+        """Number whole lines. From here on they arrive once, in order."""
+        batch = Batch(self.queued + 1, lines.count(data), data)
+        self.outbox.add(batch)
+        self.queued = batch.last
+
+    def take(self, window_lines: int = UNLIMITED) -> Batch | None:
+        """The next lines to send, if the window is open. One batch may overshoot its bytes."""
+        room = window_lines - (self.sent - self.acked)
+        if self.sent >= self.queued or room <= 0 or self.flight_bytes >= WINDOW_BYTES:
+            return None
+        batch = self.outbox.read(self.sent + 1).cut(self.sent + 1, room)
+        self.sent = batch.last
+        self._ever_sent = max(self._ever_sent, self.sent)
+        self._flight.append((self.sent, len(batch.data)))
+        self.flight_bytes += len(batch.data)
+        return batch
+
+    def acknowledge(self, ack: int) -> None:
+        ack = min(ack, self._ever_sent)
+        if ack > self.acked:
+            self.acked = ack
+            self.sent = max(self.sent, ack)
+            while self._flight and self._flight[0][0] <= ack:
+                self.flight_bytes -= self._flight.popleft()[1]
+            self.outbox.forget(ack)
+
+    def rewind(self, ack: int) -> None:
+        """Start on a new socket, whose other end has every line up to `ack`."""
+        self.acknowledge(ack)
+        self.sent = self.acked
+        self._flight.clear()
+        self.flight_bytes = 0
+
+    def can_resume_from(self, ack: int) -> bool:
+        """False if the other end has forgotten lines that it acked, or has some never sent."""
+        return self.acked <= ack <= self._ever_sent
+
+    def withdraw(self) -> bytes:
+        """Take back the lines that were never sent on any socket."""
+        self.queued = self._ever_sent
+        return self.outbox.withdraw(self.queued)
+
+    # Receiving
+
+    def accept(self, *batches: Batch) -> bytes:
+        """The lines that are new. Raises Gap, accepting none, if some are skipped."""
+        received, parts = self.received, []
+        for batch in batches:
+            if batch.seq > received + 1:
+                raise Gap(f"expected message {received + 1}, got {batch.seq}")
+            if batch.last > received:
+                parts.append(batch.cut(received + 1).data)
+                received = batch.last
+        data = b"".join(parts)
+        self.received = received
+        self._untold_bytes += len(data)
+        return data
+
+    def settle(self) -> None:
+        """Everything received so far is safe."""
+        self.settled = self.received
+
+    def owes_ack(self, after_lines: int = 1) -> bool:
+        owed = self.settled - self._told
+        return owed >= after_lines or (owed > 0 and self._untold_bytes >= ACK_AFTER_BYTES)
+
+    def ack(self) -> int:
+        """The number to acknowledge in the frame being written."""
+        self._told = self.settled
+        if self.settled == self.received:
+            self._untold_bytes = 0
+        return self.settled

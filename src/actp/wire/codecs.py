@@ -1,0 +1,114 @@
+"""The frames of a link. docs/wire.md is their specification.
+
+`actp.v1` puts each message in a JSON text frame. `actp.batch.v1` keeps those frames for control,
+and carries many lines in one compressed binary frame.
+"""
+
+import zlib
+
+from actp.wire import acp, lines, websocket
+from actp.wire.channel import UNLIMITED, Batch
+from actp.wire.jsontext import Json, encode, members, value
+from actp.wire.websocket import BINARY, TEXT, Frame, Violation
+
+CLOSE_REPLACED, CLOSE_ENDED, CLOSE_PROTOCOL, CLOSE_SILENT = 4001, 4002, 4003, 4004
+ENVELOPE_BYTES = 128  # room for a frame's own fields around a message
+
+Decoded = tuple[int, Batch | Json | None]  # the frame's ack, and its lines or its control message
+
+
+def control(kind: str, **fields: object) -> Frame:
+    return TEXT, encode({"t": kind, **fields})
+
+
+class Codec:
+    """`actp.v1`. An instance serves one socket."""
+
+    name = "actp.v1"
+    max_message = (16 << 20) - ENVELOPE_BYTES
+    window_lines = 1000
+    ack_after_lines = 50
+    heartbeat_seconds = 10.0
+
+    def encode(self, batch: Batch, ack: int) -> list[Frame]:
+        middle = b',"ack":%d,"msg":' % ack if ack else b',"msg":'
+        limit = self.max_message
+        return [
+            (
+                TEXT,
+                b'{"t":"msg","seq":%d%b%b}'
+                % (seq, middle, line if len(line) <= limit else acp.stand_in(line, limit)),
+            )
+            for seq, line in enumerate(lines.split(websocket.as_text(batch.data)), batch.seq)
+        ]
+
+    def decode(self, opcode: int, payload: bytes) -> Decoded:
+        """Raises Violation."""
+        if opcode != TEXT:
+            return 0, None
+        fields = members(payload)
+        if fields is None:
+            raise Violation("a frame is not a JSON object")
+        seq, ack = value(fields.get("seq")) or 0, value(fields.get("ack")) or 0
+        if type(seq) is not int or type(ack) is not int:
+            raise Violation("seq and ack must be whole numbers")
+        if value(fields.get("t")) != "msg":
+            return ack, {key: value(item) for key, item in fields.items()}
+        return ack, Batch(seq, 1, bytes(fields.get("msg", b"")).replace(b"\n", b" ") + b"\n")
+
+
+class BatchCodec(Codec):
+    """`actp.batch.v1`. The compressor's history lasts as long as the socket."""
+
+    name = "actp.batch.v1"
+    max_message = lines.MAX_MESSAGE_BYTES
+    window_lines = UNLIMITED
+    ack_after_lines = UNLIMITED
+    heartbeat_seconds = 3.0
+
+    PLAIN, DEFLATED = b"\0", b"\1"
+    FRAME_BYTES = 512 << 10  # a batch is cut at the first line end past this
+    LONG_LINE_BYTES = 1 << 20  # such a line is an image, which takes long to compress, for little
+    WINDOW_BITS = 13
+    _FLUSH_TAIL = b"\0\0\xff\xff"  # ends every flush, so it need not travel
+
+    def __init__(self) -> None:
+        self._deflate = zlib.compressobj(1, zlib.DEFLATED, -self.WINDOW_BITS, 5)
+        self._inflate = zlib.decompressobj(-self.WINDOW_BITS)
+
+    def encode(self, batch: Batch, ack: int) -> list[Frame]:
+        frames: list[Frame] = []
+        seq, data, at = batch.seq, batch.data, 0
+        while at < len(data):
+            end = data.find(b"\n", at + self.FRAME_BYTES) + 1 or len(data)
+            head, part = b"%d %d\n" % (seq, ack), data[at:end]
+            if len(part) > self.FRAME_BYTES + self.LONG_LINE_BYTES:
+                frames.append((BINARY, self.PLAIN + head + part))
+            else:
+                packed = self._deflate.compress(head + part)
+                packed += self._deflate.flush(zlib.Z_SYNC_FLUSH)
+                frames.append((BINARY, self.DEFLATED + packed[: -len(self._FLUSH_TAIL)]))
+            if (at := end) < len(data):
+                seq += part.count(b"\n")
+        return frames
+
+    def decode(self, opcode: int, payload: bytes) -> Decoded:
+        if opcode != BINARY:
+            return super().decode(opcode, payload)
+        try:
+            body, start = payload, 1
+            if payload.startswith(self.DEFLATED):
+                body = self._inflate.decompress(payload[1:] + self._FLUSH_TAIL, MAX_FRAME_BYTES)
+                start = 0
+            end = body.index(b"\n", start, ENVELOPE_BYTES)
+            seq, ack = map(int, body[start:end].split(b" "))
+        except (ValueError, zlib.error) as error:
+            raise Violation(f"unreadable batch: {error}") from error
+        if self._inflate.unconsumed_tail or self._inflate.eof or not body.endswith(b"\n"):
+            raise Violation("a batch is too long, or does not end with a whole line")
+        data = body[end + 1 :]
+        return ack, Batch(seq, lines.count(data), data)
+
+
+MAX_FRAME_BYTES = lines.MAX_MESSAGE_BYTES + BatchCodec.FRAME_BYTES + (64 << 10)
+CODECS: dict[str, type[Codec]] = {codec.name: codec for codec in (BatchCodec, Codec)}  # best first

@@ -1,0 +1,128 @@
+"""JSON as JavaScript reads it, one level at a time, with the values left as text.
+
+msgspec does the work. It refuses two things that agents and editors accept: half a surrogate pair
+(Node writes one when it cuts a string) and deep nesting. Those take the slower road below.
+"""
+
+import re
+from typing import Any, NoReturn
+
+import msgspec
+from msgspec import Raw
+
+Json = dict[str, Any]
+Members = dict[str, Any]  # each value is Raw until someone replaces it
+
+# Bounds the time spent on a value that is nested too deeply for the fast parsers.
+MAX_DEEP_TOKENS = 500_000
+
+UNREADABLE = (ValueError, RecursionError)
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_SPACE = rb"[ \t\r\n]*"
+_STRING = rb'"(?:[^"\\]++|\\.)*+"'
+
+
+def members(text: bytes | Raw | None) -> Members | None:
+    """The members of a JSON object, or None if `text` is anything else."""
+    if not text:
+        return None
+    try:
+        return _decode_members(text)
+    except msgspec.ValidationError:
+        return None
+    except UNREADABLE:
+        try:
+            return _members_slowly(bytes(text))
+        except (*UNREADABLE, StopIteration):
+            return None
+
+
+def value(item: Any) -> Any:
+    """A member's Python value. One that is nested too deeply to build reads as None."""
+    if not isinstance(item, Raw):
+        return item
+    try:
+        return msgspec.json.decode(item)
+    except UNREADABLE:
+        import json
+
+        try:
+            return json.loads(bytes(item).decode(errors="replace"))
+        except UNREADABLE:
+            return None
+
+
+def dig(item: Any, *path: str) -> Any:
+    """The value at `path`, or None if some step is not an object that has that member."""
+    for key in path:
+        item = members(item) if isinstance(item, Raw | bytes) else item
+        item = item.get(key) if isinstance(item, dict) else None
+    return value(item)
+
+
+def text(item: Any, *path: str) -> str:
+    """The string at `path`, or the empty string."""
+    found = dig(item, *path)
+    return found if isinstance(found, str) else ""
+
+
+def objects(item: Any, *path: str) -> list[Json]:
+    """The objects in the list at `path`."""
+    found = dig(item, *path)
+    return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
+
+
+def encode(item: Any) -> bytes:
+    try:
+        return msgspec.json.encode(item)
+    except UnicodeEncodeError:
+        import json
+
+        if isinstance(item, dict):
+            return b"{%b}" % b",".join(encode(k) + b":" + encode(v) for k, v in item.items())
+        if isinstance(item, list):
+            return b"[%b]" % b",".join(map(encode, item))
+        return json.dumps(item).encode()
+
+
+def _refuse(name: str) -> NoReturn:
+    raise ValueError(name)
+
+
+def _members_slowly(data: bytes) -> Members:
+    import json
+
+    source = data.decode("latin-1")  # one character a byte, so that offsets hold for both
+    scan = json.JSONDecoder(parse_int=len, parse_constant=_refuse).raw_decode
+    found: Members = {}
+    at, before = 0, rb"\{"
+    while key := re.compile(rb"%b%b%b(%b)%b:%b" % (_SPACE, before, _SPACE, _STRING, _SPACE, _SPACE)).match(data, at):
+        try:
+            at = scan(source, key.end())[1]
+        except RecursionError:
+            at = _skip_deep(data, key.end(), scan)
+        found[json.loads(key[1].decode(errors="replace"))] = Raw(data[key.end() : at])
+        before = b","
+    if not found or data[at:].strip(b" \t\r\n") != b"}":
+        raise ValueError("not a JSON object")
+    return found
+
+
+def _skip_deep(data: bytes, start: int, scan: Any) -> int:
+    """Where the value at `start` ends. Checks each container alone, its children made nulls."""
+    open_parts: list[list[bytes]] = [[]]
+    at = start
+    for count, token in enumerate(re.compile(_STRING + rb'|[\[\]{}"]').finditer(data, start)):
+        if count > MAX_DEEP_TOKENS or token[0] == b'"':
+            break
+        if token[0] in b"[{":
+            open_parts[-1].append(data[at : token.start()])
+            open_parts.append([])
+            at = token.start()
+        elif token[0] in b"]}":
+            scan(b"".join([*open_parts.pop(), data[at : token.end()]]).decode("latin-1"))
+            at = token.end()
+            if len(open_parts) == 1:
+                return at
+            open_parts[-1].append(b" null ")
+    raise ValueError("unbalanced, or nested past the limit")

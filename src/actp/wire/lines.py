@@ -1,0 +1,62 @@
+"""Whole lines from a byte stream. The keeper imports this, so it imports nothing."""
+
+MAX_MESSAGE_BYTES = 64 << 20
+STUB_MARK = b"\0"  # no JSON text starts with it
+STUB_EDGE_BYTES = 1024  # enough of each end to find a message's id and method
+
+
+def stub(size: int, head: bytes, tail: bytes) -> bytes:
+    """What stands in for a line that is too long, so that it can fail alone and in order."""
+    return b"\0%d %b\0%b" % (size, head[:STUB_EDGE_BYTES], tail[-STUB_EDGE_BYTES:])
+
+
+def _is_one(data: bytes) -> bool:
+    """On a long line, find() is many times faster than count() and split()."""
+    return 0 <= data.find(b"\n") == len(data) - 1
+
+
+def count(data: bytes) -> int:
+    return 1 if _is_one(data) else data.count(b"\n")
+
+
+def split(data: bytes) -> list[bytes]:
+    """The lines of newline-terminated `data`, without their newlines."""
+    return [data[:-1]] if _is_one(data) else data.split(b"\n")[:-1]
+
+
+def join(lines: list[bytes]) -> bytes:
+    return b"\n".join([*lines, b""])
+
+
+class LineSplitter:
+    """Feed it reads that are no longer than `limit`; it returns whole lines."""
+
+    def __init__(self, limit: int = MAX_MESSAGE_BYTES) -> None:
+        self._limit = limit
+        self._parts: list[bytes] = []
+        self._size = 0
+
+    def feed(self, chunk: bytes) -> bytes:
+        end = chunk.rfind(b"\n") + 1
+        whole = chunk[:end]
+        if end and self._parts:
+            first = chunk.find(b"\n")
+            self._keep(chunk[:first])
+            if self._size > self._limit:
+                self._parts = [stub(self._size, *self._parts)]
+            whole = b"".join([*self._parts, chunk[first:end]])
+            self._parts, self._size = [], 0
+        if end < len(chunk):
+            self._keep(chunk[end:])
+        return whole
+
+    def finish(self) -> bytes:
+        """The last line, if the stream ended without a newline."""
+        return self.feed(b"\n") if self._parts else b""
+
+    def _keep(self, part: bytes) -> None:
+        self._parts.append(part)
+        self._size += len(part)
+        if self._size > self._limit:
+            kept = b"".join(self._parts)
+            self._parts = [kept[:STUB_EDGE_BYTES], kept[-STUB_EDGE_BYTES:]]

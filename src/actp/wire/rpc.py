@@ -1,0 +1,203 @@
+"""JSON-RPC lines. A message stays bytes; only its envelope is read."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from actp.wire import lines
+from actp.wire.jsontext import UNREADABLE, Members, dig, encode, members, text, value
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+CANCELLED = -32800
+LOGIN_NEEDED = -32000  # the agent's alone: editors answer it by starting a login
+NOT_FOUND = -32002
+
+_ENVELOPE = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
+
+
+class RpcError(Exception):
+    """Refuses the message being handled. A request is answered with it."""
+
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.data = data
+
+    def body(self) -> Members:
+        return {"code": self.code, "message": str(self)} | (
+            {} if self.data is None else {"data": self.data}
+        )
+
+
+class Message:
+    """A request (id and method), a notification (method) or a response (id)."""
+
+    __slots__ = ("_params", "fields", "id", "line", "method")
+
+    def __init__(self, line: bytes, fields: Members) -> None:
+        self.line = line
+        self.fields = fields
+        self.id: bytes | None = bytes(fields["id"]) if "id" in fields else None  # as JSON text
+        self.method: str = text(fields.get("method"))
+        self._params: Members | None = None
+
+    @property
+    def params(self) -> Members:
+        """The parameters by name; empty if they are not an object."""
+        if self._params is None:
+            self._params = members(self.fields.get("params")) or {}
+        return self._params
+
+    @property
+    def failed(self) -> bool:
+        return "error" in self.fields and bytes(self.fields["error"]) != b"null"
+
+    @property
+    def ambiguous(self) -> bool:
+        """Whether a parser that ignores letter case would read another envelope."""
+        return any(key.casefold() in _ENVELOPE for key in self.fields.keys() - _ENVELOPE)
+
+    def changed(self, *, id: int | bytes | None = None, **fields: Any) -> bytes:
+        """This message's line with some members replaced."""
+        if id is not None:
+            fields["id"] = _id(id)
+        return encode(self.fields | fields)
+
+
+def parse(line: bytes) -> Message | None:
+    """The message on `line`, or None if that is not JSON-RPC."""
+    fields = members(line)
+    if fields is None:
+        return None
+    message = Message(line, fields)
+    answers = "method" not in fields and ("result" in fields or "error" in fields)
+    return message if message.method or (answers and message.id is not None) else None
+
+
+def id_key(id: bytes) -> bytes:
+    """One spelling for each id, since the other end may write it back differently."""
+    if id.isdigit():
+        return id
+    found = value(Raw(id))
+    return encode(int(found) if isinstance(found, float) and found.is_integer() else found)
+
+
+def own_id(id: Any) -> int:
+    """The number in an id that we chose, or 0 if this cannot be one."""
+    found = value(Raw(id) if isinstance(id, bytes) else id)
+    return found if type(found) is int else 0
+
+
+def _id(id: int | bytes) -> int | Raw:
+    return id if isinstance(id, int) else Raw(id)
+
+
+def request(id: int, method: str, params: Any) -> bytes:
+    return encode({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+
+
+def notification(method: str, params: Any) -> bytes:
+    return encode({"jsonrpc": "2.0", "method": method, "params": params})
+
+
+def result(id: int | bytes, body: Any) -> bytes:
+    return encode({"jsonrpc": "2.0", "id": _id(id), "result": body})
+
+
+def error(id: int | bytes, problem: RpcError) -> bytes:
+    return encode({"jsonrpc": "2.0", "id": _id(id), "error": problem.body()})
+
+
+# Streams of updates
+
+
+class _Update(msgspec.Struct, gc=False):
+    kind: str = msgspec.field(name="sessionUpdate", default="")
+
+
+class _Params(msgspec.Struct, gc=False):
+    session: str = msgspec.field(name="sessionId", default="")
+    update: _Update | None = None
+
+
+class _Head(msgspec.Struct, gc=False):
+    method: str = ""
+    params: _Params | None = None
+    id: Raw = Raw()
+
+
+_decode_head = msgspec.json.Decoder(_Head).decode
+
+
+def _head(line: bytes) -> _Head:
+    try:
+        return _decode_head(line)
+    except UNREADABLE:
+        message = parse(line)
+        if message is None or message.id is not None:
+            return _Head()
+        kind = text(dig(message.params, "update", "sessionUpdate"))
+        return _Head(message.method, _Params(text(message.params, "sessionId"), _Update(kind)))
+
+
+def clean(data: bytes) -> bytes:
+    """Without carriage returns. To JSON they are white space, but some readers end a line at one,
+    and would find a message there that nobody checked."""
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b" ") if b"\r" in data else data
+
+
+def scan(data: bytes) -> Iterator[tuple[str, str, list[bytes]]]:
+    """Group lines as (session, kind, lines): consecutive `session/update`s of one session and kind.
+
+    Every other line has an empty session, and wants `parse`. A stream costs no Python code a line.
+    """
+    batch = lines.split(clean(data))
+    try:
+        heads = list(map(_decode_head, batch))
+    except UNREADABLE:
+        heads = list(map(_head, batch))
+    at = 0
+    for head, alike in groupby(heads):
+        start, at = at, at + len(list(alike))
+        params = head.params
+        if head.method == "session/update" and not head.id and params and params.update:
+            yield params.session, params.update.kind, batch[start:at]
+        else:
+            yield "", "", batch[start:at]
+
+
+# Messages that cannot be carried
+
+_SCALAR = rb'(?:"(?:[^"\\]|\\.)*"|[-+.\w]+)'
+_MEMBER = rb'\s*"\w+"\s*:\s*%b\s*' % _SCALAR
+
+
+def salvage(line: bytes) -> Message:
+    """The envelope of a stub or of a malformed line, as far as its two ends show it."""
+    edge = lines.STUB_EDGE_BYTES + 32
+    head = re.match(rb"(?:\0\d+ )?\s*\{((?:%b,)*)" % _MEMBER, line[:edge])
+    tail = re.search(rb"(?:,%b)+(?=\}\s*$)" % _MEMBER, line[-edge:])
+    found = b'{%b"":0%b}' % (head[1] if head else b"", tail[0] if tail else b"")
+    return Message(line, members(found) or {})
+
+
+def why_unfit(line: bytes, limit: int) -> RpcError:
+    """The error for a line that is too long or is not JSON-RPC."""
+    stubbed = re.match(rb"\0(\d{1,18}) ", line)
+    size = int(stubbed[1]) if stubbed else len(line)
+    if size <= limit:
+        return RpcError(PARSE_ERROR, "this line is not a JSON-RPC message; send one object a line")
+    return RpcError(
+        INVALID_REQUEST,
+        f"a message of {size:,} bytes is over the limit of {limit >> 20} MiB and was not "
+        "delivered; send less at once",
+        {"size": size, "limit": limit},
+    )
