@@ -1,0 +1,73 @@
+"""Work out how to start an agent: its command, environment and folder."""
+
+import os
+import shutil
+
+import msgspec
+
+from actp.config.catalog import PRESETS, install_command
+from actp.config.home import home, in_home
+from actp.config.schema import Agent, ServerSettings, Token
+from actp.config.tokens import TOKEN_PATTERN
+from actp.errors import ActpError
+from actp.system.shell import login_environment
+
+
+class Launch(msgspec.Struct):
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+
+
+def base_environment(server: ServerSettings) -> dict[str, str]:
+    """The environment that every agent starts from, with no tokens. Blocks for up to 5 s."""
+    own = _without_secrets(server, dict(os.environ))
+    env = _without_secrets(server, login_environment(own)) if server.shell_env else dict(own)
+    # Some profiles reset PATH, and what could be run where actp was started should still be found.
+    paths = (env.get("PATH", ""), own.get("PATH", os.defpath), in_home("agents", "bin"))
+    folders = (folder for path in paths for folder in path.split(os.pathsep))
+    # A relative entry would find programs inside the workspace.
+    env["PATH"] = os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders)))
+    if "ACTP_HOME" in own:
+        env["ACTP_HOME"] = home()
+    return env
+
+
+def prepare(
+    server: ServerSettings, agent: Agent, token: Token | None, base_env: dict[str, str]
+) -> Launch:
+    """Raises ActpError if the agent's command is missing."""
+    env = {name: value for name, value in base_env.items() if name not in agent.env_remove}
+    env |= agent.env
+    program = shutil.which(os.path.expanduser(agent.command), path=env.get("PATH", ""))
+    if program is None:
+        raise ActpError(_explain_missing(agent))
+    return Launch([os.path.abspath(program), *agent.args], env, _start_folder(server, token))
+
+
+def _without_secrets(server: ServerSettings, env: dict[str, str]) -> dict[str, str]:
+    dropped = ("ACTP_TOKEN", "ACTP_RUN", server.tunnel.token_env)
+    return {k: v for k, v in env.items() if k not in dropped and not TOKEN_PATTERN.search(v)}
+
+
+def _start_folder(server: ServerSettings, token: Token | None) -> str:
+    if token:
+        granted = sorted(token.granted(server), key=lambda w: w.name != token.default_workspace)
+        for workspace in granted:
+            if os.path.isdir(workspace.path):
+                return workspace.path
+    user_home = os.path.expanduser("~")
+    return user_home if os.path.isdir(user_home) else os.path.abspath(os.sep)
+
+
+def _explain_missing(agent: Agent) -> str:
+    preset = PRESETS.get(agent.preset)
+    if preset and preset.command == agent.command and preset.packages:
+        advice = f"Install it on the server's machine with `{install_command(preset)}`."
+    elif os.path.isfile(os.path.expanduser(agent.command)):
+        advice = "The file is there, but it is not executable or `command` is not its full path."
+    elif " " in agent.command:
+        advice = "`command` is the program alone; its arguments go in `args`."
+    else:
+        advice = "Install it on the server's machine, or set `command` to its full path."
+    return f"the command of agent {agent.id}, {agent.command}, was not found. {advice}"

@@ -1,0 +1,48 @@
+"""Flags and output that several commands share."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from actp.client.text import plain
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+config_option = click.option(
+    "--config", metavar="FILE", help="The settings file, in place of ~/.actp/actp.yaml."
+)
+_TARGET_OPTIONS = (
+    config_option,
+    click.option("--token-env", metavar="NAME", help="Read the token from this variable."),
+    click.option("--token-file", metavar="PATH", help="Read the token from this file."),
+    click.option("--insecure", is_flag=True, help="Allow http:// to another machine."),
+)
+
+
+def target_options(function: F) -> F:
+    """Passes `config`, `token_env`, `token_file` and `insecure`, as `target.resolve` takes them."""
+    for option in reversed(_TARGET_OPTIONS):
+        function = option(function)
+    return function
+
+
+def one_line(text: object) -> str:
+    """Someone else's text, made safe to print within a line."""
+    return " ".join(plain(str(text)).split())
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns, never wrapped or cut, so that they can be copied and piped."""
+    from rich.cells import cell_len
+
+    table = [[one_line(cell) for cell in row] for row in (headers, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        cells = (cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True))
+        click.echo("  ".join(cells).rstrip())
+
+
+def note(text: str) -> None:
+    """For the person, on stderr, so that stdout holds only the result."""
+    click.echo(text, err=True)

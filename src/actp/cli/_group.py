@@ -1,0 +1,109 @@
+"""Find a command, run it, and turn what went wrong into an exit code."""
+
+import difflib
+import importlib
+import os
+import pkgutil
+import sys
+
+import click
+
+from actp.errors import ActpError
+
+USAGE_EXIT_CODE = 2
+_ALIASES = {"--version": "version", "-version": "version", "-v": "version"}
+_HELP_FLAGS = ("-h", "-help", "--help")
+_USAGE = """\
+Run coding agents on one machine and use them from any other.
+
+Usage:
+  actp init [FOLDER...]         start here, on the machine with the agents
+  actp AGENT@SERVER             the command that an ACP client runs as its agent
+  actp AGENT@SERVER -p TEXT     one prompt, from a terminal or a script
+  actp help COMMAND             a command's flags; `actp help bridge` for AGENT@SERVER
+
+Commands:"""
+
+
+def run(argv: list[str]) -> int:
+    if not argv or argv in (["help"], ["help", "help"]) or argv[0] in _HELP_FLAGS:
+        _print_usage()
+        return 0 if argv else USAGE_EXIT_CODE
+    if argv[0] == "help":
+        argv = [*argv[1:], "--help"]
+    if argv[0] == "bridge":
+        return int(importlib.import_module("actp.cli.bridge").main(argv[1:]))
+    name = _ALIASES.get(argv[0], argv[0])
+    command = _load(name)
+    args = _with_two_dashes(command, argv[1:])
+    try:
+        code = command.main(args, f"actp {name}", standalone_mode=False)
+    except click.UsageError as error:
+        return _report(error)
+    except click.ClickException as error:
+        raise ActpError(error.format_message()) from None
+    except click.Abort:
+        raise KeyboardInterrupt from None
+    except OSError as error:
+        raise ActpError(str(error)) from None
+    # Scripts written for Go's flag package expect -h to end as a usage error.
+    return USAGE_EXIT_CODE if "-h" in argv and "--help" in args else int(code or 0)
+
+
+def _names() -> list[str]:
+    modules = pkgutil.iter_modules([os.path.dirname(__file__)])
+    return [m.name for m in modules if not m.name.startswith("_") and m.name != "bridge"]
+
+
+def _load(name: str) -> click.Command:
+    if name not in _names():
+        near = difflib.get_close_matches(name, _names(), n=1)
+        advice = f"Did you mean `actp {near[0]}`?" if near else "`actp help` lists the commands."
+        if name.startswith("-"):
+            advice = "Flags go after the command or AGENT@SERVER."
+        raise ActpError(f"unknown command {name!r}. {advice}")
+    command: click.Command = importlib.import_module(f"actp.cli.{name}").command
+    return command
+
+
+def _print_usage() -> None:
+    click.echo(_USAGE)
+    for name in _names():
+        click.echo(f"  {name:<10}{_load(name).get_short_help_str(68)}")
+
+
+def _flags(command: click.Command) -> dict[str, bool]:
+    """Whether each flag of a command and its subcommands takes a value."""
+    options = [param for param in command.params if isinstance(param, click.Option)]
+    flags = {
+        f: not option.is_flag for option in options for f in option.opts + option.secondary_opts
+    }
+    for inner in command.commands.values() if isinstance(command, click.Group) else ():
+        flags |= _flags(inner)
+    return flags
+
+
+def _with_two_dashes(command: click.Command, args: list[str]) -> list[str]:
+    """Spell `-name` as `--name`, and leave alone a value that only looks like a flag."""
+    flags, rest, spelled = _flags(command), iter(args), []
+    for arg in rest:
+        flag, equals, value = arg.partition("=")
+        if flag.startswith("-") and f"-{flag}" in flags:
+            flag = f"-{flag}"
+        spelled.append("--help" if arg in _HELP_FLAGS else flag + equals + value)
+        if arg == "--":
+            spelled += rest
+        elif flags.get(flag) and not equals and (following := next(rest, None)) is not None:
+            spelled.append(following)
+    return spelled
+
+
+def _report(error: click.UsageError) -> int:
+    if isinstance(error, click.exceptions.NoArgsIsHelpError):
+        raise ActpError(f"a subcommand is missing.\n\n{error.format_message()}")
+    advice = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+    print(
+        f"actp: {error.format_message().rstrip('.')}.{advice}".replace("?.", "?"), file=sys.stderr
+    )
+    unparsable = isinstance(error, click.NoSuchOption | click.BadOptionUsage | click.BadParameter)
+    return USAGE_EXIT_CODE if unparsable and not isinstance(error, click.MissingParameter) else 1

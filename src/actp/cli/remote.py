@@ -1,0 +1,67 @@
+"""`actp remote`: the servers that this machine knows by name."""
+
+import sys
+
+import click
+
+from actp.cli._common import config_option, note, print_table, target_options
+from actp.config.remote_store import add_remote, load_remotes, remove_remote
+from actp.config.remotes import find_remote
+from actp.config.saved_remote import LONGEST_TOKEN_CHARS, SavedRemote
+from actp.config.settings import load_settings
+
+
+@click.group()
+def command() -> None:
+    """Save servers under a name, for AGENT@NAME."""
+
+
+@command.command()
+@click.argument("name")
+@click.argument("url")
+@click.option("--token-stdin", is_flag=True, help="Read the token from stdin, and keep it safe.")
+@target_options
+def add(
+    name: str,
+    url: str,
+    token_stdin: bool,
+    config: str | None,
+    token_env: str | None,
+    token_file: str | None,
+    insecure: bool,
+) -> None:
+    """Save the server at URL as NAME."""
+    settings = load_settings(config)
+    wanted = SavedRemote(
+        name=name,
+        url=url,
+        token_env=token_env or "",
+        token_file=token_file or "",
+        insecure=insecure,
+    )
+    remote = add_remote(settings, wanted, _read_token() if token_stdin else None)
+    find_remote(name, config)  # Fills the cache, so that the first bridge starts quickly too.
+    note(f"Saved remote {name} (token: {remote.token_source}). Next: actp agents {name}")
+
+
+def _read_token() -> str:
+    if sys.stdin.isatty():
+        return str(click.prompt("Token", hide_input=True, err=True)).strip()
+    return sys.stdin.buffer.readline(LONGEST_TOKEN_CHARS).decode("utf-8-sig", "replace").strip()
+
+
+@command.command("list")
+@config_option
+def list_remotes(config: str | None) -> None:
+    """List the saved servers and where their tokens are."""
+    remotes = load_remotes(load_settings(config)).values()
+    print_table(("NAME", "URL", "TOKEN"), [(r.name, r.url, r.token_source) for r in remotes])
+
+
+@command.command()
+@click.argument("name")
+@config_option
+def remove(name: str, config: str | None) -> None:
+    """Forget a server, and the token that actp stored for it."""
+    remove_remote(load_settings(config), name)
+    note(f"Removed remote {name}.")

@@ -1,0 +1,113 @@
+"""`actp token`: the tokens that clients present to this machine's server."""
+
+import time
+
+import click
+
+from actp.cli._common import config_option, note, print_table
+from actp.config import tokens, values
+from actp.config.settings import load_settings
+
+UNSANDBOXED_WARNING = (
+    "This token has no sandbox, so it is as good as a shell on this machine: whoever holds it can "
+    "make an agent do anything that you can."
+)
+
+
+@click.group()
+def command() -> None:
+    """Create, list and revoke the tokens that clients use."""
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _lifetime(text: str) -> float:
+    if (seconds := values.parse_duration(text)) < 1:
+        raise ValueError("give at least 1s, or leave it out for a token that never expires")
+    return seconds
+
+
+@command.command()
+@click.option("--name", required=True, help="What to call it, such as the client's machine.")
+@click.option("--agents", default="*", metavar="A,B", help="The agents it may use (default: all).")
+@click.option("--workspaces", default="*", metavar="W,X", help="Limit and sandbox it to these.")
+@click.option("--default-workspace", default="", metavar="W", help="Where its sessions start.")
+@click.option("--user", default="", help="Tokens with one user share sessions (default: the name).")
+@click.option("--expires", type=_lifetime, metavar="DURATION", help="Its life, such as 12h or 30d.")
+@click.option("--no-sandbox", is_flag=True, help="No sandbox, even with --workspaces.")
+@config_option
+def create(
+    name: str,
+    agents: str,
+    workspaces: str,
+    default_workspace: str,
+    user: str,
+    expires: float | None,
+    no_sandbox: bool,
+    config: str | None,
+) -> None:
+    """Make a token and print it, once."""
+    text, token = tokens.create_token(
+        load_settings(config).require_server(),
+        name,
+        agents=_names(agents),
+        workspaces=_names(workspaces),
+        default_workspace=default_workspace,
+        user=user,
+        lifetime_seconds=expires,
+        sandbox=False if no_sandbox else None,
+    )
+    click.echo(text)
+    note(f"Created token {name}. Copy it now: only its hash is kept.")
+    if token.expires:
+        note(f"It expires at {values.format_time(token.expires)}.")
+    if token.sandboxed:
+        note(f"Its agents must run in a sandbox, limited to: {', '.join(token.workspaces)}.")
+    else:
+        note(UNSANDBOXED_WARNING)
+
+
+@command.command("list")
+@config_option
+def list_tokens(config: str | None) -> None:
+    """List the tokens and what each may use."""
+    server = load_settings(config).require_server()
+    rows = [
+        (
+            token.name,
+            ",".join(token.agents) or "-",
+            ",".join(token.workspaces) or "-",
+            "config" if token in server.tokens else "tokens file",
+            token.user,
+            "yes" if token.sandboxed else "no",
+            _expiry(token),
+        )
+        for token in tokens.load_tokens(server).values()
+    ]
+    print_table(("NAME", "AGENTS", "WORKSPACES", "SOURCE", "USER", "SANDBOX", "EXPIRES"), rows)
+
+
+def _expiry(token: tokens.Token) -> str:
+    if token.expires is None:
+        return "never"
+    return "expired" if token.expired(time.time()) else values.format_time(token.expires)
+
+
+@command.command()
+@click.argument("name")
+@config_option
+def revoke(name: str, config: str | None) -> None:
+    """Delete a token. A running server then ends its links."""
+    tokens.revoke_token(load_settings(config).require_server(), name)
+    note(f"Revoked token {name}.")
+
+
+@command.command()
+@config_option
+def generate(config: str | None) -> None:
+    """Print a fresh token and store nothing."""
+    text = tokens.generate_token()
+    click.echo(text)
+    note(f"To use it, add an entry to server.tokens with hash: {tokens.hash_token(text)}")

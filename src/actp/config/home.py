@@ -1,0 +1,25 @@
+"""Where actp keeps its files. The bridge imports this as it starts, so it stays light."""
+
+import os
+import sys
+
+
+def home() -> str:
+    if moved := os.environ.get("ACTP_HOME"):
+        return absolute(moved)
+    if sys.platform == "win32" and (app_data := os.environ.get("APPDATA")):
+        return os.path.join(app_data, "actp")
+    return absolute("~/.actp")
+
+
+def in_home(*parts: str) -> str:
+    return os.path.join(home(), *parts)
+
+
+def settings_path(given: str | None = None) -> str:
+    """The file that `--config` names, or the default one."""
+    return absolute(given) if given else in_home("actp.yaml")
+
+
+def absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))

@@ -1,0 +1,110 @@
+"""List, add and remove saved remotes, and the tokens that actp keeps for them."""
+
+import contextlib
+import os
+import re
+from urllib.parse import urlsplit
+
+import msgspec
+
+from actp.config.home import absolute, in_home
+from actp.config.reading import Document
+from actp.config.saved_remote import LONGEST_TOKEN_CHARS, SavedRemote
+from actp.config.schema import RemotesFile, Settings
+from actp.config.settings import check_remotes, parse_url
+from actp.config.values import is_loopback
+from actp.config.writing import append_entry, locked, remove_entry, write_private
+from actp.errors import ActpError
+
+
+def load_remotes(settings: Settings) -> dict[str, SavedRemote]:
+    """The settings' remotes and the remotes file's, by name."""
+    document = Document(settings.remotes_file)
+    remotes = settings.remotes + document.read(RemotesFile).remotes
+    check_remotes(document, remotes)
+    return {remote.name: remote for remote in remotes}
+
+
+def add_remote(settings: Settings, wanted: SavedRemote, token: str | None = None) -> SavedRemote:
+    """Save a remote. A given `token` goes to the keychain, else to a private file."""
+    remote = _checked(wanted, token)
+    with locked(settings.remotes_file):
+        if remote.name in load_remotes(settings):
+            raise ActpError(
+                f"there is already a remote {remote.name}. To replace it, first run "
+                f"`actp remote remove {remote.name}`."
+            )
+        if token is not None:
+            _store_token(remote, token)
+        try:
+            append_entry(settings.remotes_file, msgspec.to_builtins(remote), "remotes")
+        except ActpError:
+            if token is not None:
+                _delete_token(remote)
+            raise
+    return remote
+
+
+def remove_remote(settings: Settings, name: str) -> None:
+    """Forget a remote, and its token if actp stored that."""
+    with locked(settings.remotes_file):
+        remotes = Document(settings.remotes_file).read(RemotesFile).remotes
+        names = [remote.name for remote in remotes]
+        if name not in names:
+            if any(remote.name == name for remote in settings.remotes):
+                raise ActpError(f"remote {name} is in {settings.path}; delete its entry there")
+            raise ActpError(f"there is no remote {name!r}; `actp remote list` shows the names")
+        remove_entry(settings.remotes_file, names.index(name), "remotes")
+        try:
+            _delete_token(remotes[names.index(name)])
+        except ActpError:
+            raise ActpError(
+                f"remote {name} is removed, but the OS keychain could not be used. "
+                f"Delete the entry actp / remote:{name} there."
+            ) from None
+
+
+def _checked(remote: SavedRemote, token: str | None) -> SavedRemote:
+    if not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_-]{0,63}", remote.name):
+        raise ActpError("a remote's name is up to 64 letters, digits, - and _, like workstation")
+    try:
+        url = parse_url(remote.url)
+    except ValueError as error:
+        raise ActpError(str(error)) from None
+    parts = urlsplit(url)
+    if parts.scheme == "http" and not is_loopback(parts.hostname or "") and not remote.insecure:
+        raise ActpError(
+            f"{url} would carry your token in clear text. Use https://, or add --insecure if the "
+            "network is private (a VPN, for example)."
+        )
+    if sum((token is not None, bool(remote.token_env), bool(remote.token_file))) > 1:
+        raise ActpError("give only one of --token-stdin, --token-env and --token-file")
+    if remote.token_env.startswith("actp_") or not re.fullmatch(r"\w*", remote.token_env):
+        raise ActpError("--token-env takes a variable's name, like WORK_TOKEN, not its value")
+    if token is not None and not re.fullmatch(rf"[!-~]{{1,{LONGEST_TOKEN_CHARS - 1}}}", token):
+        raise ActpError("that is not a token. Give the one line that `actp token create` printed.")
+    token_file = remote.token_file and absolute(remote.token_file)
+    return msgspec.structs.replace(remote, url=url, token_file=token_file)
+
+
+def _own_token_file(remote: SavedRemote) -> str:
+    return in_home("remotes", f"{remote.name}.token")
+
+
+def _store_token(remote: SavedRemote, token: str) -> None:
+    from actp.config import keychain
+
+    remote.token_keychain = keychain.store(remote.name, token)
+    if not remote.token_keychain:
+        remote.token_file = _own_token_file(remote)
+        write_private(remote.token_file, token + "\n")
+
+
+def _delete_token(remote: SavedRemote) -> None:
+    if remote.token_file == _own_token_file(remote):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(remote.token_file)
+    if remote.token_keychain:
+        from actp.config import keychain
+
+        keychain.delete(remote.name)

@@ -1,0 +1,58 @@
+"""One entry of `remotes`. The bridge imports this as it starts, so it stays light."""
+
+import os
+from typing import Annotated
+
+import msgspec
+
+from actp.errors import ActpError
+
+# A file or folder in a YAML file: `~` is expanded, and a relative path starts at that file.
+LOCATION = "location"
+Location = Annotated[str, LOCATION]
+
+LONGEST_TOKEN_CHARS = 4096
+
+
+class SavedRemote(msgspec.Struct, kw_only=True, omit_defaults=True):
+    name: str
+    url: str
+    token_env: str = ""
+    token_file: Location = ""
+    token_keychain: bool = False
+    insecure: bool = False
+
+    def token(self) -> str | None:
+        """None if the entry names no token. Raises ActpError if the named one cannot be had."""
+        if self.token_env:
+            token = os.environ.get(self.token_env, "").strip()
+        elif self.token_file:
+            token = self._read_token_file()
+        elif self.token_keychain:
+            from actp.config import keychain
+
+            token = keychain.fetch(self.name)
+        else:
+            return None
+        if not token:
+            raise ActpError(
+                f"remote {self.name} takes its token from {self.token_source}, which has none. "
+                f"Put it there, or run `actp remote remove {self.name}` and add the remote again."
+            )
+        return token
+
+    @property
+    def token_source(self) -> str:
+        if self.token_env:
+            return f"${self.token_env}"
+        return self.token_file or ("OS keychain" if self.token_keychain else "ACTP_TOKEN")
+
+    def _read_token_file(self) -> str:
+        try:
+            with open(self.token_file, encoding="utf-8-sig") as file:
+                return file.read(LONGEST_TOKEN_CHARS).strip()
+        except (OSError, UnicodeError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            raise ActpError(
+                f"cannot read the token of remote {self.name} from {self.token_file}: {reason}"
+            ) from None

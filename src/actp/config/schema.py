@@ -1,0 +1,168 @@
+"""What the YAML files hold. Fields are named as the keys, and an annotation names their parser."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import field
+
+from actp.config import values
+from actp.config.catalog import PRESETS
+from actp.config.home import in_home, settings_path
+from actp.config.saved_remote import Location, SavedRemote
+from actp.errors import ActpError
+
+SETTINGS_VERSION = 1
+EVERY = "*"
+MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0
+GB = 2**30
+
+
+def _parse_tunnel_mode(text: str) -> str:
+    # Tools that read `off` as a boolean write it back as `false`.
+    return "off" if text.lower() == "false" else values.one_of("off", "quick", "named")(text)
+
+
+_parse_agent_id = values.matching(
+    r"[a-z0-9][a-z0-9_-]{0,63}", "use up to 64 lower-case letters, digits, - and _"
+)
+_parse_hash = values.matching(
+    r"sha256:.*", "must be sha256: and the token's hash, never the token; use `actp token create`"
+)
+Duration = Annotated[float, values.parse_duration]
+Size = Annotated[int, values.parse_size]
+Permissions = Annotated[str, values.one_of("forward", "auto_allow", "auto_deny")]
+
+
+class Workspace(msgspec.Struct):
+    name: str
+    path: Annotated[str, values.parse_folder]
+
+
+class Agent(msgspec.Struct, kw_only=True):
+    id: Annotated[str, _parse_agent_id]
+    name: str = ""
+    description: str = ""
+    preset: Annotated[str, values.one_of(*PRESETS)] = ""
+    command: str = ""
+    args: list[str] = []
+    env: dict[str, str] = {}
+    env_remove: list[str] = []
+    permissions: Permissions = "forward"
+    max_links: int = 16
+    on_client_exit: Annotated[str, values.one_of("finish", "cancel")] = "finish"
+    max_unattended: Duration = HOUR
+    keep_session_meta: list[str] = []
+    allowed_modes: list[str] = []
+    spare: bool = True
+
+    def __post_init__(self) -> None:
+        preset = PRESETS.get(self.preset)
+        self.name = self.name or (preset.name if preset else self.id)
+        if preset and not self.command:
+            self.command = preset.command
+            self.args = self.args or list(preset.args)
+
+
+class Token(msgspec.Struct, kw_only=True):
+    name: str
+    hash: Annotated[str, _parse_hash]
+    agents: list[str] = []
+    workspaces: list[str] = []
+    default_workspace: str = ""
+    cwd_fallback: bool = False
+    mcp_servers: Annotated[str, values.one_of("none", "remote", "all")] = "remote"
+    permissions: Permissions = ""  # Empty defers to the agent's setting.
+    max_links: int = 8
+    map: dict[str, str] = {}
+    user: str = ""
+    expires: Annotated[float | None, values.parse_time] = None
+    sandbox: bool | None = None
+
+    def __post_init__(self) -> None:
+        self.user = self.user or self.name
+        self.hash = self.hash.lower()
+
+    @property
+    def sandboxed(self) -> bool:
+        return EVERY not in self.workspaces if self.sandbox is None else self.sandbox
+
+    def may_use(self, agent_id: str) -> bool:
+        return EVERY in self.agents or agent_id in self.agents
+
+    def granted(self, server: "ServerSettings") -> list[Workspace]:
+        return [each for each in server.workspaces if {EVERY, each.name} & {*self.workspaces}]
+
+    def expired(self, now: float) -> bool:
+        return self.expires is not None and now >= self.expires
+
+
+class Audit(msgspec.Struct, kw_only=True):
+    log_prompts: bool = False
+
+
+class Tunnel(msgspec.Struct, kw_only=True):
+    provider: str = "cloudflare"
+    mode: Annotated[str, _parse_tunnel_mode] = "off"
+    token_env: str = ""
+
+
+class ServerSettings(msgspec.Struct, kw_only=True):
+    name: str = ""
+    listen: str = "127.0.0.1:7860"
+    tls_cert: Location = ""
+    tls_key: Location = ""
+    insecure_listen: bool = False
+    idle_close: Duration = 10 * MINUTE
+    prompt_timeout: Duration = DAY
+    reopen_grace: Duration = 2 * MINUTE
+    spool_limit: Size = GB
+    transcript_age: Duration = 30 * DAY
+    transcript_limit: Size = 2 * GB
+    log_dir: Location = field(default_factory=lambda: in_home("logs"))
+    state_dir: Location = field(default_factory=lambda: in_home("state"))
+    tokens_file: Location = field(default_factory=lambda: in_home("tokens.yaml"))
+    shell_env: bool = True
+    audit: Audit = field(default_factory=Audit)
+    tunnel: Tunnel = field(default_factory=Tunnel)
+    workspaces: list[Workspace] = []
+    agents: list[Agent] = []
+    tokens: list[Token] = []
+
+    @property
+    def address(self) -> tuple[str, int]:
+        return values.parse_address(self.listen)
+
+    def agent(self, agent_id: str) -> Agent | None:
+        return next((agent for agent in self.agents if agent.id == agent_id), None)
+
+
+class Dashboard(msgspec.Struct, kw_only=True):
+    terminal: bool = False
+
+
+class SettingsFile(msgspec.Struct, kw_only=True):
+    version: int = SETTINGS_VERSION
+    remotes_file: Location = field(default_factory=lambda: in_home("remotes.yaml"))
+    remotes: list[SavedRemote] = []
+    dashboard: Dashboard = field(default_factory=Dashboard)
+    server: ServerSettings | None = None
+
+
+class Settings(SettingsFile, kw_only=True):
+    path: str = field(default_factory=settings_path)
+
+    def require_server(self) -> ServerSettings:
+        if self.server is None:
+            raise ActpError(
+                f"there is no `server` section in {self.path}. On the machine with the agents, "
+                "run `actp init FOLDER` to write one."
+            )
+        return self.server
+
+
+class TokensFile(msgspec.Struct):
+    tokens: list[Token] = []
+
+
+class RemotesFile(msgspec.Struct):
+    remotes: list[SavedRemote] = []

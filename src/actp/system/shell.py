@@ -1,0 +1,47 @@
+"""The user's shell: the environment that it sets up at login, and how to quote for it."""
+
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+
+LOGIN_TIMEOUT_SECONDS = 5
+_MARK = "actp-environment-follows"
+
+log = logging.getLogger(__name__)
+
+
+def login_environment(own: dict[str, str]) -> dict[str, str]:
+    """What a login shell makes of the environment `own`; on Windows or failure, `own` itself."""
+    if sys.platform == "win32":
+        return dict(own)
+    shell = own.get("SHELL") or "/bin/sh"
+    try:
+        # A file, not a pipe: a profile may start a program that would hold a pipe open.
+        with tempfile.TemporaryFile() as output:
+            subprocess.run(
+                [shell, "-l", "-c", f"echo {_MARK}; env -0"],
+                env=own,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                timeout=LOGIN_TIMEOUT_SECONDS,
+                check=True,
+            )
+            output.seek(0)
+            # What comes before the mark is the profile's own output, such as a greeting.
+            listing = os.fsdecode(output.read()).partition(f"{_MARK}\n")[2]
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("agents get actp's own environment, as the login shell failed: %s", error)
+        return dict(own)
+    pairs = (entry.partition("=") for entry in listing.split("\0"))
+    return {name: value for name, equals, value in pairs if name and equals} or dict(own)
+
+
+def command_line(argv: Sequence[str]) -> str:
+    """A command as a person would type it on this system."""
+    return subprocess.list2cmdline(argv) if sys.platform == "win32" else shlex.join(argv)
