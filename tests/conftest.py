@@ -1,0 +1,39 @@
+"""Fixtures for every test. support/__init__.py introduces the harness."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import Server  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def private_environment(monkeypatch, tmp_path):
+    """Keep code that runs inside pytest away from the developer's settings, keychain and proxy."""
+    for name in list(os.environ):
+        if name.startswith("ACTP_") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("ACTP_HOME", str(tmp_path / ".actp"))
+    monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.null.Keyring")
+
+
+@pytest.fixture
+def make_server():
+    """`make_server(idle_close="1s")` gives a running Server; with `start=False`, a stopped one."""
+    with ExitStack() as teardown:
+
+        def make(start=True, **settings):
+            server = Server(**settings)
+            teardown.callback(server.close)
+            return server.start() if start else server
+
+        yield make
+
+
+@pytest.fixture
+def server(make_server):
+    """A running Server with the default settings."""
+    return make_server()

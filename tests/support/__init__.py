@@ -1,0 +1,34 @@
+"""The test harness: real processes on loopback, each test in a home of its own.
+
+    Client (an editor) -> bridge -> Proxy (the network) -> Server -> agent.py
+
+    def test_a_cut_loses_nothing(server):
+        proxy = server.proxy()
+        client = server.connect(via=proxy)
+        turn = client.prompt(client.new_session(), "stream 100 5")
+        client.wait_for_text("40 ")
+        proxy.cut()
+        assert turn.text() == counted(100)
+
+The fixtures `server` and `make_server` are in conftest.py. The prompts are in agent.py.
+"""
+
+from .client import Client, counted
+from .programs import ACTP, ROOT, clean_environment, need, run_actp
+from .proxy import Proxy
+from .server import Server, agent_entry
+from .waiting import wait_until
+
+__all__ = [
+    "ACTP",
+    "ROOT",
+    "Client",
+    "Proxy",
+    "Server",
+    "agent_entry",
+    "clean_environment",
+    "counted",
+    "need",
+    "run_actp",
+    "wait_until",
+]

@@ -1,0 +1,156 @@
+"""A network that fails on command. "up" is towards the server, and "down" towards the client."""
+
+import socket
+import struct
+import threading
+import time
+from contextlib import suppress
+
+from .waiting import wait_until
+
+DIRECTIONS = ("up", "down")
+IDLE_CHECK_SECONDS = 0.05
+
+
+class Proxy:
+    """A TCP relay on loopback to `port`. With `idle_limit`, it cuts sockets silent that long."""
+
+    def __init__(self, port, idle_limit=None):
+        self._target = ("127.0.0.1", port)
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self.port = self._listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.connections = 0  # relayed so far
+        self.refused = 0
+        self.passed = dict.fromkeys(DIRECTIONS, 0)  # bytes
+        self.dropped = dict.fromkeys(DIRECTIONS, 0)
+        self._lock = threading.RLock()
+        self._flows = set()
+        self._refusing = False
+        self._swallowing_new = False
+        self._closed = threading.Event()
+        threading.Thread(target=self._accept, daemon=True).start()
+        if idle_limit:
+            threading.Thread(target=self._cut_idle, args=(idle_limit,), daemon=True).start()
+
+    def cut(self):
+        """Reset every open connection. New ones work."""
+        with self._lock:
+            for flow in list(self._flows):
+                self._end(flow)
+
+    def cut_and_wait(self):
+        """Cut, and return once a client has connected again."""
+        with self._lock:
+            before = self.connections
+            self.cut()
+        wait_until(lambda: self.connections > before, "a new connection")
+
+    def refuse(self):
+        """Go offline: cut, and reset new connections too, until `restore`."""
+        with self._lock:
+            self._refusing = True
+            self.cut()
+
+    def drop(self, *directions):
+        """Silently lose all that the open connections carry that way. New ones work."""
+        with self._lock:
+            for flow in self._flows:
+                flow.dropping.update(directions)
+
+    def black_hole(self, new_too=False):
+        """Drop both ways; neither end learns of a close. With `new_too`, until `restore`."""
+        with self._lock:
+            self._swallowing_new = new_too
+            self.drop(*DIRECTIONS)
+
+    def restore(self):
+        """Let new connections through again. One that lost bytes stays broken."""
+        self._refusing = self._swallowing_new = False
+
+    def close(self):
+        self._closed.set()
+        self.refuse()
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                with self._lock:
+                    self._admit(client)
+
+    def _admit(self, client):
+        try:
+            if self._refusing:
+                raise ConnectionRefusedError
+            flow = Flow(client, socket.create_connection(self._target))
+        except OSError:
+            self.refused += 1
+            reset_on_close(client)
+            client.close()
+            return
+        if self._swallowing_new:
+            flow.dropping.update(DIRECTIONS)
+        self._flows.add(flow)
+        self.connections += 1
+        threading.Thread(target=self._relay, args=(flow,), daemon=True).start()
+
+    def _relay(self, flow):
+        down = threading.Thread(target=self._pump, args=(flow, "down"), daemon=True)
+        down.start()
+        self._pump(flow, "up")
+        down.join()
+        with self._lock:
+            self._flows.discard(flow)
+            flow.client.close()
+            flow.server.close()
+
+    def _pump(self, flow, direction):
+        source, sink = (flow.client, flow.server)[:: 1 if direction == "up" else -1]
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                flow.heard_at = time.monotonic()
+                lost = direction in flow.dropping
+                with self._lock:
+                    (self.dropped if lost else self.passed)[direction] += len(data)
+                if not lost:
+                    sink.sendall(data)
+        if direction not in flow.dropping:
+            with suppress(OSError):
+                sink.shutdown(socket.SHUT_WR)
+
+    def _end(self, flow):
+        self._flows.discard(flow)
+        for end in (flow.client, flow.server):
+            with suppress(OSError):
+                reset_on_close(end)
+                end.shutdown(socket.SHUT_RDWR)
+
+    def _cut_idle(self, limit):
+        while not self._closed.wait(IDLE_CHECK_SECONDS):
+            with self._lock:
+                for flow in list(self._flows):
+                    if time.monotonic() - flow.heard_at > limit:
+                        self._end(flow)
+
+
+class Flow:
+    def __init__(self, client, server):
+        self.client, self.server = client, server
+        self.dropping = set()
+        self.heard_at = time.monotonic()
+        for end in (client, server):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def reset_on_close(end):
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
