@@ -1,0 +1,211 @@
+"""Shows a conversation in a terminal, change by change. All that reaches one passes `plain`."""
+
+import codecs
+import json
+import os
+import sys
+import time
+from typing import TextIO
+
+from actp.client.text import one_line, plain
+from actp.core.conversation import (
+    Attachment,
+    Change,
+    Diff,
+    Json,
+    Notice,
+    Plan,
+    Subagent,
+    Text,
+    ToolCall,
+    Turn,
+    mapping,
+    string,
+)
+
+DETAIL_LINES = 40  # of a diff or of a tool's output; a command to approve is always shown whole
+BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
+_DIFF_STYLES = {"+": GREEN, "-": RED}
+_STEP_MARKS = {"completed": "[x]", "in_progress": "[>]"}
+
+
+class Screen:
+    """Writes everything to stdout, or with `answer_only` all but the agent's answer to stderr.
+
+    A piped answer is then exact: nothing is stripped from it and nothing is added.
+    """
+
+    def __init__(self, *, answer_only: bool = False) -> None:
+        self._side = sys.stderr if answer_only else sys.stdout
+        self._exact = answer_only and not sys.stdout.isatty()
+        self._answer_only = answer_only
+        self._colour = self._side.isatty() and not os.environ.get("NO_COLOR")
+        self._last: TextIO = self._side
+        self._mid_line = False
+        self._streaming: object = None
+        self._shown: dict[int, object] = {}  # by id(part): what was last said about it
+        # Joins the halves of a character that a JavaScript agent cut between two chunks.
+        self._halves = codecs.getincrementaldecoder("utf-16-le")("replace")
+
+    def show(self, change: Change) -> None:
+        part, turn = change.part, change.turn
+        if change.subagent and not isinstance(part, ToolCall | Notice):
+            return
+        if isinstance(part, Text):
+            self._text(part, change.text)
+        elif isinstance(part, ToolCall):
+            self._tool(part, "  " if change.subagent else "")
+        elif isinstance(part, Plan):
+            self._plan(part)
+        elif isinstance(part, Notice):
+            self.line(
+                ": ".join(filter(None, (part.severity, part.title, part.description))), YELLOW
+            )
+        elif isinstance(part, Attachment):
+            self.line(_describe(part.block), DIM)
+        elif isinstance(part, Subagent) and change.kind == "added":
+            self.line(f"* subagent: {one_line(part.title)}", CYAN)
+        elif change.kind == "mode":
+            self.line(f"mode: {one_line(change.text)}", DIM)
+        elif turn and not self._answer_only:
+            self._turn(change, turn)
+
+    def line(self, text: str = "", style: str = "") -> None:
+        self.end_line()
+        self._write(self._side, text, style)
+        self._write(self._side, "\n")
+
+    def ask(self, text: str) -> None:
+        """Leave the cursor after `text`, for the person to type."""
+        self.end_line()
+        self._write(self._side, text, BOLD)
+
+    def entered(self) -> None:
+        """The person pressed Enter, which the terminal echoed."""
+        self._mid_line = False
+
+    def take_back_line(self) -> None:
+        """Remove an unanswered `ask`, where the terminal can."""
+        if self._mid_line and self._colour:
+            self._side.buffer.write(b"\r\x1b[K")
+            self._mid_line = False
+
+    def end_line(self) -> None:
+        self._streaming = None
+        if self._mid_line:
+            self._write(self._last, "\n")
+
+    def raw(self, text: str) -> None:
+        """Write to stdout: exactly if it is piped, else without control characters."""
+        if self._exact:
+            sys.stdout.buffer.write(text.encode(errors="replace"))
+        else:
+            self._write(sys.stdout, text)
+
+    def flush(self) -> None:
+        sys.stdout.flush()
+        self._side.flush()
+
+    def details(self, tool: ToolCall) -> None:
+        """What a tool call is about to do, for the person who has to allow it."""
+        if diffs := tool.diffs:
+            self._diffs(diffs)
+        elif isinstance(tool.raw_input, dict) and tool.raw_input:
+            for name, value in tool.raw_input.items():
+                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                self._block(f"{name}: {text}".split("\n"), limit=None)
+        else:
+            self._block(tool.text.splitlines(), limit=None)
+
+    def _write(self, stream: TextIO, text: str, style: str = "") -> None:
+        if not (text := plain(text)):
+            return
+        if stream is not self._last:
+            self._last.flush()
+        self._last, self._mid_line = stream, not text.endswith("\n")
+        if style and self._colour:
+            text = f"\x1b[{style}m{text}\x1b[0m"
+        stream.buffer.write(text.encode(stream.encoding, "replace"))
+
+    def _text(self, part: Text, text: str) -> None:
+        text = self._halves.decode(text.encode("utf-16-le", "surrogatepass"))
+        if self._streaming is not part:
+            self.end_line()
+            if part.role != "agent":
+                self._write(self._side, "thinking: " if part.role == "thought" else "> ", DIM)
+            self._streaming = part
+        if part.role == "agent":
+            self.raw(text)
+        else:
+            self._write(self._side, text, DIM if part.role == "thought" else BOLD)
+
+    def _tool(self, tool: ToolCall, indent: str) -> None:
+        if tool.status == "pending" and tool.raw_input == {}:
+            return  # announced while its arguments, and so its real title, are still on their way
+        title = one_line(tool.title or tool.name or tool.kind)
+        failed = tool.status == "failed"
+        if not self._is_news(tool, (title, failed)):
+            return
+        if failed:
+            self.line(f"{indent}* {title}: failed", RED)
+            self._block(tool.text.splitlines())
+        else:
+            self.line(f"{indent}* {title}", CYAN)
+
+    def _plan(self, plan: Plan) -> None:
+        steps = [f"{_STEP_MARKS.get(e.status, '[ ]')} {one_line(e.content)}" for e in plan.entries]
+        lines = steps + plan.markdown.splitlines()
+        if lines and self._is_news(plan, lines):
+            self.line("* plan", CYAN)
+            self._block(lines)
+
+    def _is_news(self, part: object, summary: object) -> bool:
+        before, self._shown[id(part)] = self._shown.get(id(part)), summary
+        return before != summary
+
+    def _turn(self, change: Change, turn: Turn) -> None:
+        if change.kind == "prompt":
+            if len(turn.prompt) == 1:
+                self.line()
+                if heading := ", ".join(filter(None, (turn.client, _clock(turn.started_at)))):
+                    self.line(one_line(heading), DIM)
+            for line in (change.text or _describe(turn.prompt[-1])).splitlines():
+                self.line(f"> {line}", BOLD)
+        elif change.kind == "ended":
+            self.end_line()
+            if turn.error:
+                self.line(f"failed: {turn.error}", RED)
+            elif turn.stop_reason not in ("", "end_turn"):
+                self.line(f"stopped: {one_line(turn.stop_reason)}", YELLOW)
+
+    def _diffs(self, diffs: list[Diff]) -> None:
+        import difflib
+
+        for diff in diffs:
+            old, new = (diff.old or "").splitlines(), diff.new.splitlines()
+            changed = list(difflib.unified_diff(old, new, lineterm=""))[2:]
+            self._block([one_line(diff.path)])
+            self._block(diff.patch.splitlines() or changed, styles=_DIFF_STYLES)
+
+    def _block(
+        self,
+        lines: list[str],
+        limit: int | None = DETAIL_LINES,
+        styles: dict[str, str] | None = None,
+    ) -> None:
+        for line in lines[:limit]:
+            self.line(f"  | {line}", (styles or {}).get(line[:1], ""))
+        if limit is not None and len(lines) > limit:
+            self.line(f"  ... and {len(lines) - limit} more lines", YELLOW)
+
+
+def _describe(block: Json) -> str:
+    name = block.get("uri") or mapping(block.get("resource")).get("uri") or block.get("mimeType")
+    return "[" + one_line(f"{block['type']} {string(name)}") + "]"
+
+
+def _clock(seconds: float | None) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else ""
+    except (OverflowError, OSError, ValueError):
+        return ""
