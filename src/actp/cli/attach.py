@@ -1,0 +1,32 @@
+from typing import Any
+
+import click
+
+from actp.cli._common import target_options
+from actp.client.attach import run_attach
+from actp.client.target import resolve
+from actp.errors import ActpError
+
+
+@click.command("attach")
+@click.argument("address", metavar="AGENT@SERVER")
+@click.argument("session", required=False)
+@click.option("--new", is_flag=True, help="Start a new session.")
+@click.option("--cwd", metavar="FOLDER", help="The folder on the server, for a new session.")
+@click.option("--name", metavar="NAME", help="What other clients and the server call this one.")
+@target_options
+def command(
+    address: str, session: str | None, new: bool, cwd: str | None, name: str | None, **how: Any
+) -> None:
+    """Follow a session, answer its questions and send it prompts.
+
+    SESSION is an id, or the start of one. Without it you get the session that waits for an
+    answer, else the one that is running, else the newest. Leaving does not stop the turn.
+    """
+    agent, _, server = address.partition("@")
+    if not agent or not server:
+        raise ActpError(f"{address!r} is not AGENT@SERVER, as in `actp attach claude@workstation`.")
+    if new and session:
+        raise ActpError("give a SESSION or --new, not both.")
+    status = run_attach(resolve(server, **how), agent, session, new=new, cwd=cwd, name=name)
+    raise SystemExit(status)

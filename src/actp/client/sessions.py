@@ -1,0 +1,55 @@
+"""The session routes of the HTTP API, and finding a session by the start of its id."""
+
+from typing import Any
+from urllib.parse import quote
+
+from actp.client.target import Target
+
+from actp.client import api
+from actp.client.text import one_line
+from actp.errors import ActpError
+
+Session = dict[str, Any]
+
+NAMED_MATCHES = 5  # sessions that an "ambiguous id" message lists
+
+
+def list_sessions(target: Target, agent: str | None = None) -> list[Session]:
+    """Newest first."""
+    sessions = api.get_json(target, "/api/v1/sessions")["sessions"]
+    return [session for session in sessions if agent in (None, session["agent"])]
+
+
+def match(sessions: list[Session], prefix: str) -> Session | None:
+    """The session with this id, else the one whose id starts so. Several are an ActpError."""
+    found = [s for s in sessions if s["id"] == prefix] or [
+        s for s in sessions if prefix and s["id"].startswith(prefix)
+    ]
+    if len(found) > 1:
+        names = ", ".join(one_line(f"{s['id']} ({s['agent']})") for s in found[:NAMED_MATCHES])
+        raise ActpError(
+            f"{len(found)} sessions start with {prefix!r}: {names}. Give more of the id."
+        )
+    return found[0] if found else None
+
+
+def session_path(session: Session) -> str:
+    agent, session_id = quote(session["agent"], safe=""), quote(session["id"], safe="")
+    return f"/api/v1/agents/{agent}/sessions/{session_id}"
+
+
+def default_folder(target: Target, agent: str) -> str:
+    """The token's default workspace, else its first, as a `cwd` that the server resolves."""
+    agents = {entry["id"]: entry for entry in api.get_json(target, "/api/v1/agents")["agents"]}
+    if agent not in agents:
+        offered = one_line(", ".join(agents)) or "none"
+        raise ActpError(
+            f"{target.name} has no agent named {agent} for this token. It has: {offered}."
+        )
+    workspaces = agents[agent].get("workspaces")
+    if not workspaces:
+        raise ActpError(
+            f"this token may not use any folder on {target.name}. "
+            "Make one there that may, with `actp token create --workspaces NAME`."
+        )
+    return "actp://" + str(next((w for w in workspaces if w.get("default")), workspaces[0])["name"])
