@@ -1,0 +1,40 @@
+import click
+
+from actp.cli import _tables
+from actp.cli._common import config_option
+from actp.client.admin import Admin
+from actp.config.settings import load_settings
+from actp.errors import ActpError
+
+
+@click.group("links", invoke_without_command=True)
+@_tables.json_option
+@config_option
+@click.pass_context
+def command(context: click.Context, as_json: bool, config: str | None) -> None:
+    """List the clients of the server on this machine, or end one's link."""
+    context.obj = config
+    if context.invoked_subcommand:
+        return
+    links = Admin(load_settings(config)).status()["links"]
+    if as_json:
+        _tables.print_json({"links": links})
+    elif links:
+        _tables.print_links(links)
+    else:
+        click.echo("No client is connected.")
+
+
+@command.command()
+@click.argument("link_id", metavar="ID")
+@config_option
+@click.pass_obj
+def end(group_config: str | None, link_id: str, config: str | None) -> None:
+    """End the link whose id starts with ID. Its token still works."""
+    admin = Admin(load_settings(config or group_config))
+    found = [x["id"] for x in admin.status()["links"] if link_id and x["id"].startswith(link_id)]
+    if len(found) != 1:
+        count = f"{len(found)} links start" if found else "no link starts"
+        raise ActpError(f"{count} with {link_id!r}. `actp links` lists their ids.")
+    admin.end_link(found[0])
+    click.echo(f"Ended link {found[0]}.")

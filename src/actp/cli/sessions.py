@@ -1,0 +1,120 @@
+import json
+from typing import Any
+
+import click
+
+from actp.cli import _tables
+from actp.cli._common import target_options
+from actp.client import api
+from actp.client.admin import Admin, NoServer
+from actp.client.rpc import decode
+from actp.client.screen import BOLD, DIM, Screen
+from actp.client.sessions import Session, list_sessions, match, session_path
+from actp.client.target import Target, resolve
+from actp.client.text import one_line
+from actp.config.remote_store import load_remotes
+from actp.config.settings import load_settings
+from actp.core.conversation import Conversation
+from actp.errors import ActpError, Refused
+
+
+@click.command("sessions")
+@click.argument("words", nargs=-1, metavar="[SERVER] [show|cancel|rm ID]")
+@_tables.json_option
+@target_options
+def command(words: tuple[str, ...], as_json: bool, **how: Any) -> None:
+    """List sessions, or show, cancel or remove one.
+
+    \b
+    show ID     print its transcript; the agent is not started
+    cancel ID   stop its running turn
+    rm ID       delete it and its transcript from the server
+
+    ID is a session's id, or the start of one. Without SERVER you get every user's sessions on
+    this machine's server; if none runs here, your sessions on the only saved remote.
+    """
+    server, action, prefix = _parse(list(words))
+    target = resolve(server, **how) if server else _default_target(how)
+    sessions = list_sessions(target)
+    if action:
+        session = match(sessions, prefix)
+        if session is None:
+            listing = " ".join(filter(None, ("actp sessions", server)))
+            raise ActpError(f"no session starts with {prefix!r}. `{listing}` lists them.")
+        _ACTIONS[action](target, session, as_json)
+    elif as_json:
+        _tables.print_json({"sessions": sessions})
+    elif sessions:
+        _tables.print_sessions(sessions, sessions)
+    else:
+        click.echo("No sessions yet.")
+
+
+def _parse(words: list[str]) -> tuple[str | None, str | None, str]:
+    """The action may stand before or after the server."""
+    action = next((word for word in words[:2] if word in _ACTIONS), None)
+    prefix = ""
+    if action:
+        if words[-1] == action:
+            raise ActpError(f"which session? Use `actp sessions [SERVER] {action} ID`.")
+        words.remove(action)
+        prefix = words.pop()
+    if len(words) > 1:
+        raise ActpError("use `actp sessions [SERVER] [show|cancel|rm ID]`.")
+    return (words[0] if words else None), action, prefix
+
+
+def _default_target(how: dict[str, Any]) -> Target:
+    settings = load_settings(how["config"])
+    try:
+        admin = Admin(settings)
+        admin.status()
+    except NoServer as error:
+        names = list(load_remotes(settings))
+        if len(names) == 1:
+            return resolve(names[0], **how)
+        saved = f" (saved: {', '.join(names)})" if names else ""
+        raise ActpError(
+            f"{error} For another machine, use `actp sessions SERVER`{saved}."
+        ) from None
+    return admin.target
+
+
+def _show(target: Target, session: Session, as_json: bool) -> None:
+    transcript = api.request(target, "GET", session_path(session) + "/transcript")
+    screen = Screen(answer_only=as_json)
+    if as_json:
+        screen.raw(transcript.decode(errors="replace"))
+    else:
+        screen.line(one_line(session["title"] or "Untitled session"), BOLD)
+        screen.line(one_line("{id}: {agent} in {cwd}, {state}".format_map(session)), DIM)
+        conversation = Conversation(session["id"])
+        for line in transcript.split(b"\n"):
+            for change in conversation.feed(decode(line)):
+                screen.show(change)
+        screen.end_line()
+    screen.flush()
+
+
+def _cancel(target: Target, session: Session, as_json: bool) -> None:
+    result = json.loads(api.request(target, "POST", session_path(session) + "/cancel"))
+    if as_json:
+        _tables.print_json(result)
+    else:
+        click.echo("Cancelled the turn." if result["cancelled"] else "No turn was running.")
+
+
+def _remove(target: Target, session: Session, as_json: bool) -> None:
+    try:
+        api.request(target, "DELETE", session_path(session))
+    except Refused as refusal:
+        if refusal.code != "session_busy":
+            raise
+        raise ActpError("a turn is running in that session. Use `cancel` on it first.") from None
+    if as_json:
+        _tables.print_json({"removed": session["id"]})
+    else:
+        click.echo(f"Removed session {one_line(session['id'])}.")
+
+
+_ACTIONS = {"show": _show, "cancel": _cancel, "rm": _remove}

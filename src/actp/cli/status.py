@@ -1,0 +1,53 @@
+import click
+
+from actp.cli import _tables
+from actp.cli._common import config_option
+from actp.client.admin import Admin
+from actp.client.text import one_line
+from actp.config.settings import load_settings
+
+
+@click.command("status")
+@_tables.json_option
+@config_option
+def command(as_json: bool, config: str | None) -> None:
+    """Show what the server on this machine is doing."""
+    status = Admin(load_settings(config)).status()
+    if as_json:
+        _tables.print_json(status)
+        return
+    click.echo(
+        f"actp {status['version']} at {status['url']}, "
+        f"process {status['pid']}, up {_tables.age(status['startedAt'])}"
+    )
+    if status["problem"]:
+        click.secho(f"Problem: {one_line(status['problem'])}", fg="red")
+    click.echo()
+    _tables.print_rows(
+        ["AGENT", "STATUS", "PROCESSES", "NOTE"],
+        (_agent_row(agent, status["runs"]) for agent in status["agents"]),
+    )
+    if status["links"]:
+        click.echo()
+        _tables.print_links(status["links"])
+    if live := [session for session in status["sessions"] if session["state"] != "stopped"]:
+        click.echo()
+        _tables.print_sessions(live, status["sessions"])
+    click.echo()
+    if not status["questions"]:
+        click.echo("Nothing is waiting for an answer.")
+        return
+    _tables.print_rows(
+        ["WAITING", "AGENT", "SESSION", "QUESTION"],
+        (
+            [_tables.age(q["since"]), q["agent"], q["session"], q["title"] or q["method"]]
+            for q in status["questions"]
+        ),
+    )
+    click.echo("Answer with `actp attach AGENT@SERVER SESSION`.")
+
+
+def _agent_row(agent: _tables.Row, runs: list[_tables.Row]) -> list[object]:
+    spares = [run["spare"] for run in runs if run["agent"] == agent["id"]]
+    processes = f"{spares.count(False)}" + (f" + {spares.count(True)} spare" if any(spares) else "")
+    return [agent["id"], agent["status"], processes, agent.get("error") or agent.get("authHint")]
