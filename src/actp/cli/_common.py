@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from actp.client.text import plain
+from actp.client.text import one_line
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,16 +27,11 @@ def target_options(function: F) -> F:
     return function
 
 
-def one_line(text: object) -> str:
-    """Someone else's text, made safe to print within a line."""
-    return " ".join(plain(str(text)).split())
-
-
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns, never wrapped or cut, so that they can be copied and piped."""
     from rich.cells import cell_len
 
-    table = [[one_line(cell) for cell in row] for row in (headers, *rows)]
+    table = [[one_line(str(cell)) for cell in row] for row in (headers, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     for row in table:
         cells = (cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.nodes import MappingNode
 
 from actp.config.reading import Document, read_text
 from actp.errors import ActpError
@@ -104,12 +105,12 @@ def remove_entry(path: str, index: int, key: str) -> None:
 
 def _list_node(path: str, text: str) -> Any:
     root = Document(path, text).root
-    return root.value[0][1] if root is not None and root.id == "mapping" and root.value else None
+    return root.value[0][1] if isinstance(root, MappingNode) and root.value else None
 
 
 def _last_line(node: Any) -> int:
     if node.id == "scalar" or node.flow_style:
-        return int(node.end_mark.line) - (node.end_mark.column == 0)
+        return int(node.end_mark.line - (node.end_mark.column == 0))
     if node.id == "sequence":
         return max(map(_last_line, node.value))
     return max(_last_line(part) for pair in node.value for part in pair)

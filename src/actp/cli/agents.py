@@ -1,0 +1,70 @@
+"""`actp agents`: what a server offers to this token."""
+
+from typing import Any
+
+import click
+import msgspec
+
+from actp.cli._common import note, print_table, target_options
+from actp.errors import ActpError
+from actp.system.shell import command_line
+
+
+class _Workspace(msgspec.Struct):
+    name: str
+    default: bool = False
+
+
+class Offer(msgspec.Struct, rename="camel"):
+    id: str
+    status: str = "unknown"
+    auth_hint: str | None = None
+    error: str | None = None
+    workspaces: list[_Workspace] | None = None
+
+
+class _Answer(msgspec.Struct):
+    agents: list[Offer] | None
+
+
+def fetch_offers(server: str, **how: Any) -> list[Offer]:
+    from actp.client import api, target
+
+    resolved = target.resolve(server, **how)
+    try:
+        return msgspec.convert(api.get_json(resolved, "/api/v1/agents"), _Answer).agents or []
+    except msgspec.ValidationError:
+        raise ActpError(f"no actp server answers at {resolved.url}. Check the URL.") from None
+
+
+@click.command()
+@click.argument("server")
+@target_options
+def command(server: str, **how: Any) -> None:
+    """List the agents and workspaces that a server offers.
+
+    SERVER is a saved remote's name or a URL.
+    """
+    offers = fetch_offers(server, **how)
+    flags = []
+    for key, value in how.items():
+        if value:
+            flags += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
+    rows = [
+        (
+            offer.id,
+            _status(offer),
+            ", ".join(w.name + "*" * w.default for w in offer.workspaces or []) or "-",
+            command_line(["actp", f"{offer.id}@{server}", *flags]),
+        )
+        for offer in offers
+    ]
+    print_table(("AGENT", "STATUS", "WORKSPACES", "BRIDGE COMMAND"), rows)
+    if not offers:
+        note("This token may use no agent. Check `actp token list` on the server's machine.")
+
+
+def _status(offer: Offer) -> str:
+    # Agents name their login methods even when logged in, so a ready one's hint would mislead.
+    detail = "" if offer.status == "ready" else offer.error or offer.auth_hint
+    return f"{offer.status} ({detail})" if detail else offer.status

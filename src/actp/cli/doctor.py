@@ -1,0 +1,128 @@
+"""`actp doctor`: try everything that the settings name, and say what to fix."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import click
+
+from actp.agents.launch import base_environment, prepare
+from actp.cli._common import config_option
+from actp.cli.agents import fetch_offers
+from actp.client.text import one_line
+from actp.config.catalog import login_hint
+from actp.config.remote_store import load_remotes
+from actp.config.schema import Agent, ServerSettings, Settings, Token
+from actp.config.settings import load_settings, unknown_references
+from actp.config.tokens import load_tokens
+from actp.errors import ActpError
+
+CHECKS_AT_ONCE = 3
+
+# A check returns what it found, or raises ActpError.
+Check = tuple[str, Callable[[], str]]
+
+
+class _Unready(ActpError):
+    """An agent's failure, which starts with its status in place of FAIL."""
+
+
+@click.command()
+@config_option
+def command(config: str | None) -> None:
+    """Check the settings, agents, folders and remotes."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    settings = load_settings(config)
+    absent = "" if os.path.exists(settings.path) else " (no such file, so the defaults apply)"
+    click.echo(one_line(f"config: ok {settings.path}{absent}"))
+    checks = [*_server_checks(settings.server), *_remote_checks(settings, config)]
+    failed = []
+    with ThreadPoolExecutor(CHECKS_AT_ONCE) as pool:
+        for label, outcome in [(label, pool.submit(check)) for label, check in checks]:
+            try:
+                found = outcome.result()
+            except ActpError as error:
+                found = str(error) if isinstance(error, _Unready) else f"FAIL {error}"
+                failed.append(label)
+            click.echo(one_line(f"{label}: {found}"))
+    if failed:
+        raise ActpError(f"these checks failed: {', '.join(failed)}")
+
+
+def _server_checks(server: ServerSettings | None) -> Iterator[Check]:
+    if server is None:
+        yield "server", lambda: "not configured"
+        return
+    env = base_environment(server)
+    yield "agent PATH", lambda: env["PATH"]
+    yield "tokens", partial(_check_tokens, server)
+    if server.tls_cert:
+        yield "certificate", partial(_check_certificate, server)
+    for workspace in server.workspaces:
+        yield f"workspace {workspace.name}", partial(_check_folder, workspace.path)
+    for agent in server.agents:
+        yield f"agent {agent.id}", partial(_check_agent, server, agent, env)
+    for key in ("workspaces", "agents"):
+        if not getattr(server, key):
+            yield key, lambda: "none yet; no session can start until the settings list one"
+
+
+def _remote_checks(settings: Settings, config: str | None) -> Iterator[Check]:
+    for remote in load_remotes(settings).values():
+        yield f"remote {remote.name}", partial(_check_remote, remote.name, remote.url, config)
+
+
+def _check_tokens(server: ServerSettings) -> str:
+    tokens = load_tokens(server).values()
+    if not tokens:
+        return "0 (make one with `actp token create --name NAME`)"
+    warnings = [f"{token.name}: {text}" for token in tokens for text in _warnings(server, token)]
+    return f"{len(tokens)} (warning: {'; '.join(warnings)})" if warnings else str(len(tokens))
+
+
+def _warnings(server: ServerSettings, token: Token) -> Iterator[str]:
+    yield from dict.fromkeys(problem for _, problem in unknown_references(server, token))
+    if token.expired(time.time()):
+        yield "expired"
+    if not re.fullmatch(r"sha256:[0-9a-f]{64}", token.hash):
+        yield "its hash is not 64 hex digits, so it matches no token"
+
+
+def _check_certificate(server: ServerSettings) -> str:
+    from actp.wire.tls import server_context
+
+    server_context(server.tls_cert, server.tls_key)
+    return f"ok {server.tls_cert}"
+
+
+def _check_folder(path: str) -> str:
+    if not os.path.isdir(path):
+        raise ActpError(f"{path} is not a folder. Create it, or correct the workspace's path.")
+    if not os.access(path, os.R_OK | os.X_OK):
+        raise ActpError(f"{path} cannot be read by this user. Check its permissions.")
+    return f"ok {path}"
+
+
+def _check_agent(server: ServerSettings, agent: Agent, env: dict[str, str]) -> str:
+    import asyncio
+
+    from actp.agents.probe import probe
+
+    try:
+        launch = prepare(server, agent, None, env)
+    except ActpError as error:
+        raise _Unready(f"unavailable: {error}") from None
+    result = asyncio.run(probe(launch))
+    found = f"{result.status} ({launch.argv[0]})"
+    if result.status == "ready":
+        return found
+    reason = login_hint(agent) if result.status == "auth_required" else result.error
+    raise _Unready(f"{found}: {reason}")
+
+
+def _check_remote(name: str, url: str, config: str | None) -> str:
+    offers = ", ".join(f"{o.id} {o.status}" for o in fetch_offers(name, config=config))
+    return f"ok {url} ({offers or 'no agents'})"

@@ -1,0 +1,142 @@
+"""`actp init`: from nothing to the commands that reach this machine's agents."""
+
+import getpass
+import os
+import shutil
+import socket
+import sys
+
+import click
+
+from actp.agents.launch import base_environment
+from actp.cli._common import config_option
+from actp.cli.token import UNSANDBOXED_WARNING
+from actp.client.text import one_line
+from actp.config import setup
+from actp.config.catalog import PRESETS, install_command
+from actp.config.home import settings_path
+from actp.config.schema import ServerSettings
+from actp.config.tokens import create_token, load_tokens
+from actp.config.values import is_loopback
+from actp.config.writing import make_private_folder
+from actp.system.shell import command_line
+
+FIRST_TOKEN_NAME = "laptop"
+_VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "bridge")
+
+
+@click.command()
+@click.argument("folders", nargs=-1, metavar="[FOLDER...]")
+@click.option(
+    "--listen",
+    default=ServerSettings().listen,
+    metavar="HOST:PORT",
+    help="0.0.0.0:7860 lets other machines connect (default: 127.0.0.1:7860).",
+)
+@click.option("--name", default="", help="What clients call this server (default: the host name).")
+@config_option
+def command(folders: tuple[str, ...], listen: str, name: str, config: str | None) -> None:
+    """Set this machine up to share its agents.
+
+    Agents may start in each FOLDER; with none, in the current one.
+    """
+    path = base_environment(ServerSettings())["PATH"]
+    presets = [key for key, preset in PRESETS.items() if shutil.which(preset.command, path=path)]
+    settings = setup.write_server_settings(
+        settings_path(config), folders=folders or (".",), presets=presets, listen=listen, name=name
+    )
+    server = settings.require_server()
+    url = _url(server)
+    token_name = setup.unused_name(FIRST_TOKEN_NAME, load_tokens(server))
+    token, _ = create_token(server, token_name, default_workspace=server.workspaces[0].name)
+
+    click.echo(f"Wrote {one_line(settings.path)}")
+    for workspace in server.workspaces:
+        click.echo(f"  workspace {workspace.name}: {one_line(workspace.path)}")
+    for agent in server.agents:
+        click.echo(f"  agent {agent.id}: {agent.name}")
+    _suggest_agents(presets, path)
+    click.echo(f"\nYour first token, {token_name}, is shown only now:\n\n    {token}\n")
+    click.echo(click.wrap_text(UNSANDBOXED_WARNING, width=96))
+    _print_next_steps(server, url, ["--config", settings.path] if config else [])
+
+
+def _suggest_agents(found: list[str], path: str) -> None:
+    missing = {key: preset for key, preset in PRESETS.items() if key not in found}
+    wanted = [k for k, p in missing.items() if p.cli and shutil.which(p.cli, path=path)]
+    if found == ["demo"]:
+        click.echo("\nNo ACP agent was found. The demonstration agent needs no account.")
+    for key in wanted or (["claude-code"] if found == ["demo"] else []):
+        click.echo(
+            f"\nTo share {missing[key].name}, run `{install_command(missing[key])}`\n"
+            f"and add an agent with `preset: {key}` to the settings."
+        )
+
+
+def _print_next_steps(server: ServerSettings, url: str, config_flags: list[str]) -> None:
+    actp = ["actp"] if shutil.which("actp") else [sys.executable, "-m", "actp"]
+    remote = setup.short_name(server.name, "workstation")
+    address = f"{server.agents[0].id}@{remote}"
+    host, port = server.address
+    _step("1. On this machine, start the server:", [*actp, "serve", *config_flags])
+    if is_loopback(host):
+        where = "In another terminal here"
+    else:
+        where, actp = "On the other machine", ["actp"]
+    _step(
+        f"2. {where}, save it (paste the token when asked) and try it:",
+        [*actp, "remote", "add", remote, url, "--token-stdin"],
+        [*actp, address, "-p", "What is in this folder?"],
+    )
+    _step(
+        "3. In an editor or any other ACP client, the agent's command is:",
+        [*actp, address, "--cwd", f"actp://{server.workspaces[0].name}"],
+    )
+    if is_loopback(host):
+        forward = f"{port}:{_in_url(host)}:{port}"
+        _step(
+            "The server listens on loopback only. For another machine, either set\n"
+            f"`listen: 0.0.0.0:{port}` and use the URL that the server then prints, or run this\n"
+            "on that machine before steps 2 and 3:",
+            ["ssh", "-N", "-L", forward, f"{getpass.getuser()}@{_own_address()}"],
+        )
+    else:
+        click.echo("\nIf the other machine knows this one by another address, put that in the URL.")
+
+
+def _step(title: str, *commands: list[str]) -> None:
+    click.echo(f"\n{title}\n")
+    for argv in commands:
+        click.echo(f"    {command_line(argv)}")
+
+
+def _url(server: ServerSettings) -> str:
+    host, port = server.address
+    if is_loopback(host):
+        return f"http://{_in_url(host)}:{port}"
+    from actp.wire.tls import own_certificate
+
+    # The server would make this certificate at its first start. Made now, its pin can be shown.
+    make_private_folder(server.state_dir)
+    pin = own_certificate(os.path.join(server.state_dir, "tls.pem"))
+    host = _own_address() if host in ("0.0.0.0", "::") else host
+    return f"https://{_in_url(host)}:{port}#sha256={pin}"
+
+
+def _in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _own_address() -> str:
+    """The address at which other machines most likely reach this one."""
+    import psutil
+
+    up = [name for name, status in psutil.net_if_stats().items() if status.isup]
+    addresses = (
+        entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        if name in up and not name.startswith(_VIRTUAL_INTERFACES)
+        for entry in entries
+        if entry.family == socket.AF_INET and not entry.address.startswith(("127.", "169.254."))
+    )
+    return next(addresses, socket.gethostname())

@@ -1,0 +1,113 @@
+"""Write a machine's first server settings."""
+
+import json
+import os
+import re
+import socket
+from collections.abc import Container, Sequence
+
+from actp.config import values
+from actp.config.catalog import PRESETS
+from actp.config.home import absolute
+from actp.config.reading import Document, read_text
+from actp.config.schema import Settings
+from actp.config.settings import parse_settings
+from actp.config.tokens import load_tokens
+from actp.config.writing import locked, write_private
+from actp.errors import ActpError
+
+LONGEST_NAME_CHARS = 48
+
+_SERVER_SECTION = """\
+# actp's settings. After a change, check them with `actp doctor` and apply them with `actp restart`.
+server:
+  name: {name}
+
+  # With 127.0.0.1 only this machine can connect. With 0.0.0.0:7860 others can too: the server
+  # then makes its own certificate, and prints a URL with that certificate's pin.
+  listen: {listen}
+
+  # idle_close: 10m        # Stop an agent that nobody uses. Its sessions go on at their next use.
+  # prompt_timeout: 24h    # How long a question waits for a client that lost its connection.
+  # transcript_age: 30d    # How long transcripts are kept.
+
+  # The folders in which sessions may start. A client names one as actp://NAME.
+  workspaces:
+{workspaces}
+  # An agent has a `preset`, or a `command` and `args` that speak ACP on stdin and stdout.
+  # Presets: {presets}.
+  agents:
+{agents}"""
+
+
+def write_server_settings(
+    path: str, *, folders: Sequence[str], presets: Sequence[str], listen: str, name: str = ""
+) -> Settings:
+    """Add a `server` section to a file that has none. On ActpError nothing has changed."""
+    try:
+        if values.parse_address(listen)[1] == 0:
+            raise ValueError("clients need a fixed port, not 0")
+    except ValueError as error:
+        raise ActpError(f"cannot listen there: {error}") from None
+    section = _SERVER_SECTION.format(
+        name=_quoted(name or machine_name()),
+        listen=_quoted(listen),
+        workspaces=_workspace_entries(folders),
+        presets=", ".join(PRESETS),
+        agents=_agent_entries(presets),
+    )
+    with locked(path):
+        before = read_text(path)
+        if parse_settings(Document(path, before)).server:
+            raise ActpError(
+                f"{path} already sets up a server, and was left as it is. Edit it to change "
+                "folders, agents or the address; `actp token create --name NAME` makes a token."
+            )
+        text = f"{before}\n{section}" if before else section
+        try:
+            settings = parse_settings(Document(path, text))
+        except ActpError:
+            raise ActpError(f"cannot add a server to {path}. Move that file aside first.") from None
+        load_tokens(settings.require_server())  # A first token follows, so that file must be sound.
+        write_private(path, text)
+    return settings
+
+
+def machine_name() -> str:
+    return short_name(socket.gethostname().partition(".")[0], "workstation")
+
+
+def short_name(text: str, otherwise: str) -> str:
+    """A name that needs no quoting in a URL, a shell or AGENT@SERVER."""
+    return re.sub(r"[^a-z0-9_]+", "-", text.lower())[:LONGEST_NAME_CHARS].strip("-_") or otherwise
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}-{number}"
+    return candidate
+
+
+def _workspace_entries(folders: Sequence[str]) -> str:
+    named: dict[str, str] = {}
+    for folder in dict.fromkeys(map(absolute, folders)):
+        if not os.path.isdir(folder):
+            raise ActpError(f"{folder} is not a folder. Name the folders that agents may work in.")
+        named[unused_name(short_name(os.path.basename(folder), "workspace"), named)] = folder
+    return "".join(
+        f"    - name: {_quoted(n)}\n      path: {_quoted(p)}\n" for n, p in named.items()
+    )
+
+
+def _agent_entries(presets: Sequence[str]) -> str:
+    return "".join(
+        f"    - id: {PRESETS[key].agent_id or key}\n      preset: {key}\n" for key in presets
+    )
+
+
+def _quoted(text: str) -> str:
+    if re.fullmatch(r"[a-zA-Z/][\w./-]*", text) and text.lower() != "null":
+        return text
+    return json.dumps(text, ensure_ascii=not text.isprintable())  # JSON's strings are YAML's too.

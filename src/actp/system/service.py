@@ -1,0 +1,215 @@
+"""Start the server at login: a systemd user unit, a launchd agent or a Windows logon entry.
+
+Each is set up so that stopping or restarting the server leaves its keepers running.
+"""
+
+import contextlib
+import os
+import plistlib
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+
+from actp.config.home import home, in_home
+from actp.config.reading import read_text
+from actp.config.writing import make_private_folder, write_private
+from actp.errors import ActpError
+
+MANAGER_TIMEOUT_SECONDS = 60
+LAUNCHD_UNLOAD_SECONDS = 20  # launchd kills a job this long after asking it to stop.
+POLL_SECONDS = 0.1
+
+
+class Service(ABC):
+    """The server for the settings file `config`, as this system starts it."""
+
+    path: str  # The file that defines it.
+
+    def __init__(self, config: str, log_dir: str) -> None:
+        # With -P, files in the folder where the service starts cannot stand in for our modules.
+        self.argv = [sys.executable, "-P", "-m", "actp", "serve", "--config", config]
+        # A service's own PATH is bare, and often lacks the agents or their interpreter.
+        self.env = {name: os.environ[name] for name in ("PATH", "SHELL") if name in os.environ}
+        self.env["ACTP_HOME"] = home()
+        self.log = os.path.join(log_dir, "service.log")
+
+    @property
+    def installed(self) -> bool:
+        return os.path.exists(self.path)
+
+    @property
+    def advice(self) -> str:
+        return f"Its log is {self.log}."
+
+    def install(self) -> None:
+        """Define and start it. On ActpError the earlier definition, or none, is back."""
+        before = read_text(self.path)
+        make_private_folder(os.path.dirname(self.log))
+        write_private(self.path, self.definition())
+        try:
+            self._start()
+        except ActpError:
+            if before:
+                write_private(self.path, before)
+            else:
+                with contextlib.suppress(ActpError):
+                    self._stop()
+                os.unlink(self.path)
+            raise
+
+    def uninstall(self) -> None:
+        self._stop()
+        os.unlink(self.path)
+
+    @abstractmethod
+    def definition(self) -> str: ...
+
+    @abstractmethod
+    def _start(self) -> None: ...
+
+    @abstractmethod
+    def _stop(self) -> None: ...
+
+
+class Systemd(Service):
+    UNIT = "actp.service"
+    advice = (
+        "Its log: `journalctl --user -u actp`.\n"
+        "To keep it running while you are logged out, run `loginctl enable-linger`."
+    )
+
+    def __init__(self, config: str, log_dir: str) -> None:
+        super().__init__(config, log_dir)
+        base = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        self.path = os.path.join(base, "systemd", "user", self.UNIT)
+
+    def definition(self) -> str:
+        # Through sh, because systemd refuses a program whose own path has a quote or a backslash.
+        argv = ["/bin/sh", "-c", 'exec "$@"', "actp", *self.argv]
+        lines = [
+            "[Unit]",
+            "Description=actp server",
+            "",
+            "[Service]",
+            "ExecStart=" + " ".join(_systemd_word(word).replace("$", "$$") for word in argv),
+            "ExecReload=/bin/sh -c 'kill -HUP $$MAINPID'",
+            *(f"Environment={_systemd_word(f'{k}={v}')}" for k, v in self.env.items()),
+            "SyslogIdentifier=actp",
+            "# Agents outlive the server, and one that runs out of memory does not stop it.",
+            "KillMode=process",
+            "OOMPolicy=continue",
+            "Restart=on-failure",
+            "RestartSec=1",
+            "",
+            "[Install]",
+            "WantedBy=default.target",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _start(self) -> None:
+        _run("systemctl", "--user", "daemon-reload")
+        _run("systemctl", "--user", "enable", self.UNIT)
+        _run("systemctl", "--user", "restart", self.UNIT)
+
+    def _stop(self) -> None:
+        _run("systemctl", "--user", "disable", "--now", self.UNIT)
+
+    def uninstall(self) -> None:
+        super().uninstall()
+        _run("systemctl", "--user", "daemon-reload")
+
+
+class Launchd(Service):
+    LABEL = "dev.actp.server"
+
+    def __init__(self, config: str, log_dir: str) -> None:
+        super().__init__(config, log_dir)
+        self.path = os.path.expanduser(f"~/Library/LaunchAgents/{self.LABEL}.plist")
+        self._domain = f"gui/{os.getuid()}"
+
+    def definition(self) -> str:
+        job = {
+            "Label": self.LABEL,
+            "ProgramArguments": self.argv,
+            "EnvironmentVariables": self.env,
+            "RunAtLoad": True,
+            "KeepAlive": {"SuccessfulExit": False},
+            "AbandonProcessGroup": True,
+            "ProcessType": "Interactive",  # Otherwise launchd throttles the agents' CPU and disk.
+            "StandardErrorPath": self.log,
+        }
+        return plistlib.dumps(job).decode()
+
+    def _start(self) -> None:
+        self._stop()
+        _run("launchctl", "bootstrap", self._domain, self.path)
+
+    def _stop(self) -> None:
+        if self._loaded():
+            _run("launchctl", "bootout", f"{self._domain}/{self.LABEL}")
+        # bootout can return before the job has gone, and a bootstrap would then fail.
+        deadline = time.monotonic() + LAUNCHD_UNLOAD_SECONDS
+        while self._loaded() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+
+    def _loaded(self) -> bool:
+        with contextlib.suppress(ActpError):
+            _run("launchctl", "print", f"{self._domain}/{self.LABEL}")
+            return True
+        return False
+
+
+class WindowsLogon(Service):
+    """A Run entry can set no variables and has no stderr, so it names a script that does both."""
+
+    RUN_KEY = r"HKCU\Software\Microsoft\Windows\CurrentVersion\Run"
+
+    def __init__(self, config: str, log_dir: str) -> None:
+        super().__init__(config, log_dir)
+        self.path = in_home("service.pyw")
+
+    def definition(self) -> str:
+        return (
+            "# Starts the actp server at logon. `actp service uninstall` removes it.\n"
+            "import os, subprocess\n"
+            f"subprocess.Popen(\n    {self.argv!a},\n    env=os.environ | {self.env!a},\n"
+            f"    stdin=subprocess.DEVNULL,\n    stdout=open({self.log!a}, 'ab'),\n"
+            "    stderr=subprocess.STDOUT,\n"
+            "    creationflags=getattr(subprocess, 'CREATE_NO_WINDOW', 0),\n)\n"
+        )
+
+    def _start(self) -> None:
+        windowless = os.path.join(os.path.dirname(sys.executable), "pythonw.exe")
+        entry = subprocess.list2cmdline([windowless, self.path])
+        _run("reg", "add", self.RUN_KEY, "/v", "actp", "/t", "REG_SZ", "/d", entry, "/f")
+        _run(sys.executable, self.path)
+
+    def _stop(self) -> None:
+        _run("reg", "delete", self.RUN_KEY, "/v", "actp", "/f")
+
+
+def for_this_system(config: str, log_dir: str) -> Service:
+    kinds: dict[str, type[Service]] = {"darwin": Launchd, "win32": WindowsLogon}
+    return kinds.get(sys.platform, Systemd)(config, log_dir)
+
+
+def _systemd_word(text: str) -> str:
+    escaped = (
+        c if c.isprintable() and c not in '"\\' else "".join(f"\\x{b:02x}" for b in os.fsencode(c))
+        for c in text.replace("%", "%%")
+    )
+    return f'"{"".join(escaped)}"'
+
+
+def _run(*argv: str) -> None:
+    advice = "Without a service, start `actp serve` yourself, in tmux for example."
+    try:
+        subprocess.run(argv, capture_output=True, timeout=MANAGER_TIMEOUT_SECONDS, check=True)
+    except FileNotFoundError:
+        raise ActpError(f"this system has no {argv[0]}. {advice}") from None
+    except subprocess.TimeoutExpired:
+        raise ActpError(f"`{' '.join(argv)}` did not finish. {advice}") from None
+    except subprocess.CalledProcessError as error:
+        said = error.stderr.decode(errors="replace").strip().rstrip(".")
+        raise ActpError(f"`{' '.join(argv)}` failed: {said}. {advice}") from None
