@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -26,6 +27,8 @@ Commands:"""
 
 
 def run(argv: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name must not crash a legacy console.
     if not argv or argv in (["help"], ["help", "help"]) or argv[0] in _HELP_FLAGS:
         _print_usage()
         return 0 if argv else USAGE_EXIT_CODE

@@ -95,6 +95,9 @@ class Document:
         problem, mark = str(error.problem), error.problem_mark or error.context_mark
         if "\t" in self._text[mark.index - mark.column : mark.index + 1]:
             self._fail(mark.line + 1, "this line has a tab. YAML is indented with spaces only.")
+        space_line = self._text[: mark.index].rpartition("\xa0")[0].count("\n") + 1
+        if "\xa0" in self._text[: mark.index] and space_line >= mark.line:
+            self._fail(space_line, "this line has a no-break space. Replace it with a plain one.")
         if "alias" in f"{error.context} {problem}":
             advice = 'Put a value that starts with * in quotes: "*".'
         elif "quoted" in str(error.context) or "flow" in str(error.context):
@@ -102,7 +105,7 @@ class Document:
         else:
             if "simple key" in str(error.context):
                 mark = error.context_mark
-            advice = "Check the indentation and the `key: value` form of this line and the last."
+            advice = "Check the indentation and the `key: value` form, here and just above."
         self._fail(mark.line + 1, f"not valid YAML ({problem}). {advice}")
 
     def _value(self, node: Node, hint: Any, where: str) -> Any:

@@ -81,7 +81,7 @@ def parse_url(text: str) -> str:
         raise ValueError("the URL must be like https://HOST:PORT; `actp serve` prints it")
     if "@" in parts.netloc or "?" in base:
         raise ValueError("the URL must hold no user, password or query")
-    if pin and (parts.scheme != "https" or not re.fullmatch(r"sha256=[\w+/=:-]{43,95}", pin)):
+    if pin and (parts.scheme != "https" or not re.fullmatch(r"sha256=[0-9a-fA-F]{64}", pin)):
         raise ValueError("only a whole pin can follow #, as in https://HOST:PORT#sha256=...")
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}" + (f"#{pin}" if pin else "")
 
