@@ -28,13 +28,13 @@ def test_agents_get_the_login_environment_without_tokens(tmp_path, monkeypatch):
     (tmp_path / ".profile").write_text(
         f"echo Welcome; export MINE='a\nb' SAVED={generate_token()} PATH=/from/profile:.:/usr/bin"
     )
-    monkeypatch.setenv("PATH", "/from/server:/usr/bin")
+    monkeypatch.setenv("PATH", "/ahead:/usr/bin:/behind")
     secrets = {"ACTP_TOKEN": "x", "TUNNEL": "y", "HEADER": f"Bearer {generate_token()}"}
     for name, value in secrets.items():
         monkeypatch.setenv(name, value)
     env = base_environment(ServerSettings(tunnel=Tunnel(token_env="TUNNEL")))
     assert (env["MINE"], env["ACTP_HOME"]) == ("a\nb", home())
-    assert env["PATH"] == f"/from/profile:/usr/bin:/from/server:{home()}/agents/bin"
+    assert env["PATH"] == f"/ahead:/from/profile:/usr/bin:/behind:{home()}/agents/bin"
     assert not {*secrets, "SAVED"} & set(env)
     assert "MINE" not in base_environment(ServerSettings(shell_env=False))
 
@@ -81,7 +81,7 @@ def test_the_answer_is_found_among_other_output(tmp_path, answer, expected):
 
 
 def test_an_early_exit_shows_its_code_and_stderr(tmp_path):
-    result = probe("echo 'node: not found' >&2; exit 127", tmp_path)
+    result = probe("printf 'node: not found\\n    at main.js\\n' >&2; exit 127", tmp_path)
     assert result.error == "exited with code 127 before it answered: node: not found"
 
 

@@ -23,9 +23,7 @@ def base_environment(server: ServerSettings) -> dict[str, str]:
     """The environment that every agent starts from, with no tokens. Blocks for up to 5 s."""
     own = _without_secrets(server, dict(os.environ))
     env = _without_secrets(server, login_environment(own)) if server.shell_env else dict(own)
-    # Some profiles reset PATH, and what could be run where actp was started should still be found.
-    paths = (env.get("PATH", ""), own.get("PATH", os.defpath), in_home("agents", "bin"))
-    folders = (folder for path in paths for folder in path.split(os.pathsep))
+    folders = [*env.get("PATH", os.defpath).split(os.pathsep), in_home("agents", "bin")]
     # A relative entry would find programs inside the workspace.
     env["PATH"] = os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders)))
     if "ACTP_HOME" in own:

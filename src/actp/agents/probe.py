@@ -17,7 +17,8 @@ from actp.system.processes import end_tagged
 ANSWER_TIMEOUT_SECONDS = 10
 EXIT_TIMEOUT_SECONDS = 3
 LONGEST_LINE_BYTES = 2**24
-STDERR_TAIL_BYTES = 400
+STDERR_TAIL_BYTES = 4096
+STDERR_SHOWN_LINES = 3
 AUTH_REQUIRED_CODE = -32000
 
 _REQUEST_ID = "actp-probe"
@@ -131,4 +132,7 @@ def _object(value: object) -> dict[str, Any]:
 
 def _tail(stderr: IO[bytes]) -> str:
     stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - STDERR_TAIL_BYTES))
-    return " ".join(stderr.read().decode(errors="replace").split())
+    lines = stderr.read().decode(errors="replace").splitlines()
+    # A stack trace's frames are indented, and would crowd out the cause.
+    telling = [line for line in lines if line[:1].strip()] or lines
+    return " ".join(telling[-STDERR_SHOWN_LINES:]).strip()

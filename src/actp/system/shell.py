@@ -1,5 +1,6 @@
 """The user's shell: the environment that it sets up at login, and how to quote for it."""
 
+import itertools
 import logging
 import os
 import shlex
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 
 LOGIN_TIMEOUT_SECONDS = 5
 _MARK = "actp-environment-follows"
+_SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,15 @@ def login_environment(own: dict[str, str]) -> dict[str, str]:
         log.warning("agents get actp's own environment, as the login shell failed: %s", error)
         return dict(own)
     pairs = (entry.partition("=") for entry in listing.split("\0"))
-    return {name: value for name, equals, value in pairs if name and equals} or dict(own)
+    env = {name: value for name, equals, value in pairs if name and equals} or dict(own)
+    return env | {"PATH": _merge_paths(own.get("PATH", ""), env.get("PATH", ""))}
+
+
+def _merge_paths(own: str, login: str) -> str:
+    # A system's profile may reset PATH or put its own folders first. What the user had ahead of
+    # those, such as a newer Node, must stay ahead, or agents that run in their terminal fail here.
+    ahead = itertools.takewhile(lambda folder: folder not in _SYSTEM_FOLDERS, own.split(":"))
+    return ":".join([*ahead, login, own])
 
 
 def command_line(argv: Sequence[str]) -> str:
