@@ -3,8 +3,9 @@
 It knows no ACP, and outlives the server. One runs for each agent process, so it uses the standard
 library alone, and only the cheap parts of that.
 
-Arguments: the path of its socket, the seconds that it waits for a server, then the agent's command.
-It closes its stdout once it listens. The agent inherits its folder and environment.
+Arguments: the path of its socket, the seconds that it waits for a server, the agent's LC_CTYPE,
+then the agent's command. It closes its stdout once it listens. The agent inherits its folder and
+its environment.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from actp.wire.lines import LineSplitter
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import _socket
+    from collections.abc import Callable
+    from typing import Any
 
 ORPHAN_SECONDS = 600.0  # with no server for this long, the agent is stopped
 CLOSE_GRACE_SECONDS = 3.0  # from closing stdin to TERM
@@ -69,13 +72,18 @@ class Keeper:
 
     def wait(self) -> None:
         child = self.child
-        readers = {self.listener: self.accept, child.wake: self.reap, child.stderr: self.read_stderr}
+        readers: dict[Any, Callable[[], object]] = {
+            self.listener: self.accept,
+            child.wake: self.reap,
+            child.stderr: self.read_stderr,
+        }
         # Not reading is what makes the agent wait for a server that cannot keep up.
         if self.channel.outbox.size < WINDOW_BYTES:
             readers[child.stdout] = self.read_stdout
         if self.server:
             readers[self.server] = self.read_server
-        writers = [child.stdin] * bool(self.to_agent) + [self.server] * bool(self.to_server)
+        writers: list[Any] = [child.stdin] * bool(self.to_agent)
+        writers += [self.server] * bool(self.to_server)
         due = None if self.server else self.orphaned_at
         if self.stop_at is not None and not self.finished:
             due = self.stop_at
@@ -172,7 +180,7 @@ class Keeper:
         try:
             data = self.server.recv(READ_BYTES) if self.server else b""
         except BlockingIOError:
-            return
+            return None
         except OSError:
             data = b""
         if not data:
@@ -219,7 +227,9 @@ def _leave(path: str, remains: bytes) -> None:
 
 
 def main() -> None:
-    path, orphan_seconds, *argv = sys.argv[1:]
+    path, orphan_seconds, locale, *argv = sys.argv[1:]
+    os.environ.pop("LC_CTYPE", None)  # which Python sets in a C locale
+    os.environ.update({"LC_CTYPE": locale} if locale else {})
     listener = Listener(path)
     try:
         try:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -51,11 +52,15 @@ def _runs(process: psutil.Process) -> bool:
         return False
 
 
-def reap(pid: int) -> None:
-    """Collect a keeper that has exited, if it is our child. After a restart it still can be."""
-    if sys.platform != "win32" and pid:
-        with suppress(ChildProcessError):
-            os.waitpid(pid, os.WNOHANG)
+def tidy_after(run_id: str, keeper_pid: int) -> None:
+    """A run's keeper is exiting. Collect it if it is our child, as it can be after a restart."""
+    with suppress(ChildProcessError):
+        for _ in range(int(TERM_GRACE_SECONDS / 0.01)):
+            if sys.platform == "win32" or not keeper_pid or os.waitpid(keeper_pid, os.WNOHANG)[0]:
+                break
+            time.sleep(0.01)
+    if sys.platform == "darwin":  # where orphans leave the keeper's family
+        end_tagged(run_id)
 
 
 def boot_id() -> str:

@@ -12,6 +12,7 @@ TICK_SECONDS = 0.5  # how often the owner calls `tick`; acks are due within a se
 SILENCE_SECONDS = 25.0
 PING_AFTER_SECONDS = 3.5  # while an answer is awaited, silence is questioned early
 IMPATIENT_SILENCE_SECONDS = 8.0
+MAX_UNSENT_CONTROLS = 1000  # for an end that pings and never reads
 
 
 class Connection:
@@ -38,6 +39,7 @@ class Connection:
                 parts.append(content)
             elif content and content.get("t") == "ping":
                 self.tell("pong")
+                del self._controls[MAX_UNSENT_CONTROLS:]
             elif content and content.get("t") not in ("ack", "pong"):
                 controls.append(content)
         return self.channel.accept(*parts), controls
@@ -59,7 +61,8 @@ class Connection:
 
     def tick(self, now: float, *, impatient: bool = False) -> bool:
         """Queue what is due by the clock. False if the socket should be given up."""
-        if self.channel.owes_ack() or now - self._wrote_at >= self.codec.heartbeat_seconds:
+        quiet = now - self._wrote_at >= self.codec.heartbeat_seconds
+        if (quiet or self.channel.owes_ack()) and not self._controls:
             self._controls.append(self._ack())
         if self._pinged_at is not None and self.heard_at >= self._pinged_at:
             self._pinged_at = None

@@ -39,7 +39,7 @@ def members(text: bytes | Raw | None) -> Members | None:
 
 def value(item: Any) -> Any:
     """A member's Python value. One that is nested too deeply to build reads as None."""
-    if not isinstance(item, Raw):
+    if not isinstance(item, Raw | bytes):
         return item
     try:
         return msgspec.json.decode(item)
@@ -61,9 +61,19 @@ def dig(item: Any, *path: str) -> Any:
 
 
 def text(item: Any, *path: str) -> str:
-    """The string at `path`, or the empty string."""
+    """The string at `path`, or the empty string. It can always be encoded, so it can be stored."""
     found = dig(item, *path)
-    return found if isinstance(found, str) else ""
+    if not isinstance(found, str):
+        return ""
+    return found if found.isascii() else found.encode(errors="replace").decode()
+
+
+def elements(item: Any) -> list[Any]:
+    """The elements of a JSON list, left as text where that can be done."""
+    try:
+        return msgspec.json.decode(item or b"[]", type=list[Raw])
+    except UNREADABLE:
+        return objects(item)
 
 
 def objects(item: Any, *path: str) -> list[Json]:
@@ -96,7 +106,9 @@ def _members_slowly(data: bytes) -> Members:
     scan = json.JSONDecoder(parse_int=len, parse_constant=_refuse).raw_decode
     found: Members = {}
     at, before = 0, rb"\{"
-    while key := re.compile(rb"%b%b%b(%b)%b:%b" % (_SPACE, before, _SPACE, _STRING, _SPACE, _SPACE)).match(data, at):
+    while key := re.compile(_SPACE.join([b"", before, b"(%b)" % _STRING, b":", b""])).match(
+        data, at
+    ):
         try:
             at = scan(source, key.end())[1]
         except RecursionError:

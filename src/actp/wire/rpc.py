@@ -86,13 +86,13 @@ def id_key(id: bytes) -> bytes:
     """One spelling for each id, since the other end may write it back differently."""
     if id.isdigit():
         return id
-    found = value(Raw(id))
+    found = value(id)
     return encode(int(found) if isinstance(found, float) and found.is_integer() else found)
 
 
 def own_id(id: Any) -> int:
     """The number in an id that we chose, or 0 if this cannot be one."""
-    found = value(Raw(id) if isinstance(id, bytes) else id)
+    found = value(id)
     return found if type(found) is int else 0
 
 
@@ -128,10 +128,13 @@ class _Params(msgspec.Struct, gc=False):
     update: _Update | None = None
 
 
-class _Head(msgspec.Struct, gc=False):
+class _Head(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     method: str = ""
     params: _Params | None = None
+    jsonrpc: str = ""
     id: Raw = Raw()
+    result: Raw = Raw()
+    error: Raw = Raw()
 
 
 _decode_head = msgspec.json.Decoder(_Head).decode
@@ -142,7 +145,7 @@ def _head(line: bytes) -> _Head:
         return _decode_head(line)
     except UNREADABLE:
         message = parse(line)
-        if message is None or message.id is not None:
+        if message is None or message.id is not None or message.ambiguous:
             return _Head()
         kind = text(dig(message.params, "update", "sessionUpdate"))
         return _Head(message.method, _Params(text(message.params, "sessionId"), _Update(kind)))

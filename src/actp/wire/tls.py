@@ -31,7 +31,7 @@ def own_certificate(path: str) -> str:
         return pin_of(ssl.PEM_cert_to_DER_cert(pem[pem.index(ssl.PEM_HEADER) :]))
     except ValueError:
         raise ActpError(
-            f"{path} is damaged. Delete it to make a new certificate; clients then need its new pin."
+            f"{path} is damaged. Delete it to make a new one; clients then need the new pin."
         ) from None
 
 

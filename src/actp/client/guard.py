@@ -1,0 +1,114 @@
+"""What the bridge does to messages. No I/O.
+
+It protects the client's machine whatever the server sends, and knows which requests are open, so
+that it can answer them when the server cannot.
+"""
+
+from collections.abc import Callable
+
+from actp.client.paths import Paths
+from actp.wire import acp, lines, rpc
+from actp.wire.jsontext import members
+from actp.wire.rpc import Message, RpcError
+
+MAX_WAITING_BYTES = 256 << 20  # of messages that the server has not acknowledged
+
+Lines = list[bytes]
+
+
+class Guard:
+    def __init__(self, paths: Paths, say: Callable[[str], None]) -> None:
+        self.open: dict[bytes, bytes] = {}  # the client's requests: each id's key, and its text
+        self._abandoned: list[bytes] = []  # failed here already, so their replies are swallowed
+        self._paths = paths
+        self._say = say
+
+    def from_client(self, data: bytes, limit: int, waiting: int) -> tuple[Lines, Lines]:
+        """Lines for the server, and lines back to the client. Sizes are checked here, before a
+        message gets a number, so that none is ever sent that cannot be received."""
+        onward: Lines = []
+        back: Lines = []
+        for line in lines.split(rpc.clean(data)):
+            message = rpc.parse(line)
+            if message:
+                line = self._rewritten(message)
+            elif not line.strip():
+                continue
+            if not message or len(line) > limit:
+                self._unfit(message or rpc.salvage(line), rpc.why_unfit(line, limit), onward, back)
+            elif message.method and waiting > MAX_WAITING_BYTES:
+                reason = (
+                    f"{MAX_WAITING_BYTES >> 20} MiB already wait for the server; try again later"
+                )
+                self._unfit(message, RpcError(rpc.INTERNAL_ERROR, reason), onward, back)
+            else:
+                onward.append(line)
+                if message.method and message.id is not None:
+                    self.open[rpc.id_key(message.id)] = message.id
+        return onward, back
+
+    def _rewritten(self, message: Message) -> bytes:
+        if message.method == "initialize" and message.params:
+            if dropped := acp.remove_client_powers(message.params):
+                self._say(
+                    f"not offered to the agent, which is on another machine: {', '.join(dropped)}"
+                )
+        elif not self._paths.to_server(message):
+            return message.line
+        return message.changed(params=message.params)
+
+    def _unfit(self, message: Message, problem: RpcError, onward: Lines, back: Lines) -> None:
+        self._say(str(problem))
+        if message.id is not None:  # a request fails for the client, an answer for the agent
+            (back if message.method else onward).append(rpc.error(message.id, problem))
+
+    def from_server(self, data: bytes) -> tuple[Lines, Lines]:
+        """Lines for the client, and lines back to the server."""
+        onward: Lines = []
+        back: Lines = []
+        for session, _, batch in rpc.scan(data):
+            if session:
+                onward += batch
+                continue
+            for message in filter(None, map(rpc.parse, batch)):
+                if message.ambiguous or acp.acts_on_client(message.method):
+                    self._say(f"refused the server's call of {message.method}")
+                    if message.id is not None:
+                        back.append(rpc.error(message.id, acp.refuse_on_client(message.method)))
+                elif message.method:
+                    onward.append(message.line)
+                elif line := self._reply(message):
+                    onward.append(line)
+        return onward, back
+
+    def _reply(self, message: Message) -> bytes:
+        key = rpc.id_key(message.id or b"")
+        if key in self._abandoned:
+            self._abandoned.remove(key)
+            return b""
+        self.open.pop(key, None)
+        result = members(message.fields.get("result")) or {}
+        if result.keys() & {"authMethods", "agentCapabilities"} and acp.remove_terminal_logins(
+            result
+        ):
+            return message.changed(result=result)
+        return message.line
+
+    def give_up(self, unsent: bytes, reason: str) -> tuple[Lines, Lines]:
+        """Fail every open request. Of the lines never sent, gives those still worth sending; and
+        then the errors for the client."""
+        kept: Lines = []
+        errors: Lines = []
+        for message in filter(None, map(rpc.parse, lines.split(unsent))):
+            if not message.method or message.id is None:
+                kept.append(message.line)
+            elif self.open.pop(rpc.id_key(message.id), None):
+                problem = RpcError(rpc.INTERNAL_ERROR, f"{reason}. This request was never sent.")
+                errors.append(rpc.error(message.id, problem))
+        problem = RpcError(
+            rpc.INTERNAL_ERROR, f"{reason}. This request may still be running there."
+        )
+        errors += [rpc.error(id, problem) for id in self.open.values()]
+        self._abandoned += self.open
+        self.open.clear()
+        return kept, errors

@@ -1,0 +1,111 @@
+"""The bridge's WebSocket: one thread reads it, and any may write."""
+
+import select
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from actp.wire import codecs, websocket
+from actp.wire.websocket import CLOSE, PING, PONG, Frame
+
+READ_BYTES = 256 << 10
+WRITE_BYTES = 256 << 10
+
+
+class Closed(Exception):
+    """The socket is of no more use."""
+
+
+def _would_block(error: OSError) -> bool:
+    # By name, since importing ssl would slow the start of a bridge that does not need it.
+    return isinstance(error, BlockingIOError) or type(error).__name__.startswith("SSLWant")
+
+
+class Socket:
+    def __init__(self, connection: socket.socket, early: bytes) -> None:
+        self.heard_at = time.monotonic()
+        self.closed_by_server = False  # normally, as after `bye`
+        self._connection = connection
+        self._early = early
+        self._reader = websocket.Reader(codecs.MAX_FRAME_BYTES)
+        self._unsent = bytearray()
+        self._attempt = WRITE_BYTES  # TLS wants a write that blocked repeated at the same size
+        self._lock = threading.Lock()  # TLS allows one call at a time
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._end = ""
+        self._buffered = getattr(connection, "pending", lambda: 0)
+
+    def send(self, frames: list[Frame]) -> None:
+        """Never blocks: what does not fit is left to the reading thread."""
+        if frames:
+            data = websocket.encode(frames, masked=True)
+            with self._lock:
+                self._unsent += data
+                self._write()
+            if self._unsent:
+                self._wake()
+
+    def abort(self, reason: str) -> None:
+        """Make `receive` raise Closed."""
+        self._end = self._end or reason
+        self._wake()
+
+    def _wake(self) -> None:
+        with suppress(OSError):
+            self._waker.send(b"x")
+
+    def _write(self) -> None:
+        while self._unsent:
+            part = self._unsent[: self._attempt]
+            try:
+                del self._unsent[: self._connection.send(part)]
+                self._attempt = WRITE_BYTES
+            except OSError as error:
+                self._attempt = len(part)
+                if not _would_block(error):
+                    self._unsent.clear()  # reading finds the end, after the server's last words
+                return
+
+    def receive(self) -> list[Frame]:
+        """Block for the next messages. Raises Closed or Violation."""
+        while not self._end:
+            data, self._early = self._early or self._read(), b""
+            messages = []
+            for opcode, payload in self._reader.feed(data):
+                if opcode == PING:
+                    self.send([(PONG, payload)])
+                elif opcode == CLOSE:
+                    self.send([(CLOSE, payload[:2])])
+                    self.closed_by_server = int.from_bytes(payload[:2]) == websocket.NORMAL
+                    self._end = payload[2:].decode(errors="replace") or "the server closed it"
+                elif opcode != PONG:
+                    messages.append((opcode, payload))
+            if messages:
+                return messages
+        raise Closed(self._end)
+
+    def _read(self) -> bytes:
+        connection = self._connection
+        if not self._buffered():
+            writing = [connection] if self._unsent else []
+            if self._woken in select.select([connection, self._woken], writing, [])[0]:
+                self._woken.recv(READ_BYTES)
+        with self._lock:
+            self._write()
+            try:
+                data = connection.recv(READ_BYTES)
+            except OSError as error:
+                if _would_block(error):
+                    return b""
+                raise Closed(error.strerror or str(error)) from None
+        if not data:
+            raise Closed("the connection was cut")
+        self.heard_at = time.monotonic()
+        return data
+
+    def close(self) -> None:
+        with self._lock:
+            for end in (self._connection, self._woken, self._waker):
+                end.close()

@@ -1,0 +1,94 @@
+"""The bridge as an agent command: plain ACP on stdin and stdout."""
+
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from actp.client.bridge import Bridge
+from actp.client.paths import Paths
+from actp.client.target import Target
+from actp.client.text import plain
+from actp.errors import ActpError
+from actp.wire.lines import LineSplitter
+
+READ_BYTES = 256 << 10
+
+
+def run_bridge(
+    target: Target, agent: str, *, name: str | None, paths: Paths, log_file: str | None
+) -> int:
+    """Carry ACP until the client quits. Raises ActpError if the link is refused or lost."""
+    outputs = [sys.stderr.fileno(), *([_open_log(log_file)] if log_file else [])]
+    quit_once = threading.Lock()
+
+    def log(words: str, where: list[int] = outputs) -> None:
+        for descriptor in where:
+            stamp = "actp:" if descriptor == outputs[0] else time.strftime("%Y-%m-%d %H:%M:%S")
+            with suppress(OSError):
+                os.write(descriptor, f"{stamp} {plain(words)}\n".encode(errors="replace"))
+
+    def leave(*_: object) -> None:
+        if quit_once.acquire(blocking=False):
+            threading.Thread(target=bridge.close, daemon=True).start()
+
+    def deliver(data: bytes) -> None:
+        try:
+            _write_all(sys.stdout.fileno(), data)
+        except OSError:
+            leave()
+
+    def read_stdin() -> None:
+        splitter = LineSplitter()
+        while chunk := _read(sys.stdin.fileno()):
+            if whole := splitter.feed(chunk):
+                bridge.send(whole)
+        bridge.send(splitter.finish())
+        leave()
+
+    bridge = Bridge(target, agent, deliver, name=name, paths=paths, on_status=log)
+    try:
+        log(f"connecting to {agent} at {target.shown}", outputs[1:])
+        bridge.start()
+        for signal_name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            if hasattr(signal, signal_name):
+                signal.signal(getattr(signal, signal_name), leave)
+        if sys.stdin.isatty():
+            log('waiting for an ACP client on stdin. To ask something yourself, add -p "text".')
+        threading.Thread(target=read_stdin, daemon=True).start()
+        if loss := bridge.wait():
+            raise ActpError(f"remote session lost: {loss}")
+    except ActpError as error:
+        log(str(error), outputs[1:])
+        raise
+    log("the client has quit", outputs[1:])
+    return 0
+
+
+def _open_log(path: str) -> int:
+    try:
+        return os.open(os.path.expanduser(path), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise ActpError(f"cannot open the log file {path}: {error.strerror}") from None
+
+
+def _read(descriptor: int) -> bytes:
+    while True:
+        try:
+            return os.read(descriptor, READ_BYTES)
+        except BlockingIOError:  # some clients hand over pipes that do not block
+            select.select([descriptor], [], [])
+        except OSError:
+            return b""
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])

@@ -1,0 +1,98 @@
+"""Which server a name means, and which token goes to it."""
+
+import os
+import re
+from urllib.parse import urlsplit
+
+from actp.config.remotes import find_remote
+from actp.errors import ActpError
+from actp.wire.addresses import is_loopback
+
+
+class Target:
+    """Raises ActpError if `url` is not a server's URL."""
+
+    def __init__(self, name: str, url: str, token: str) -> None:
+        self.name = name
+        self.url = url
+        self.token = token
+        try:
+            parts = urlsplit(url)
+            self.tls = parts.scheme in ("https", "wss")
+            self.host = parts.hostname or ""
+            self.host = self.host if self.host.isascii() else self.host.encode("idna").decode()
+            self.port = parts.port or (443 if self.tls else 80)
+        except ValueError:
+            self.host = ""
+        clean = re.fullmatch(r"(https?|wss?)://[^\x00-\x20\x7f@?]+", url, re.I)
+        if not (self.host and clean and parts.path.isascii()):
+            raise ActpError(
+                f"{name!r} is neither a saved remote nor a URL like https://HOST:PORT. "
+                "`actp remote list` shows the saved ones."
+            )
+        self.prefix = parts.path.rstrip("/")
+        self.shown = f"{parts.scheme}://{parts.netloc}{self.prefix}"
+        self.pin = parts.fragment.removeprefix("sha256=")
+        if parts.fragment and not (
+            self.tls and re.fullmatch(r"sha256=[0-9a-fA-F]{64}", parts.fragment)
+        ):
+            raise ActpError("only a whole pin can follow #, as in https://HOST:PORT#sha256=...")
+
+
+def resolve(
+    server: str,
+    *,
+    config: str | None = None,
+    token_env: str | None = None,
+    token_file: str | None = None,
+    insecure: bool = False,
+) -> Target:
+    """`server` is a URL, a saved remote's name, or a host. Raises ActpError."""
+    remote = None if "://" in server else find_remote(server, config)
+    target = (
+        Target(server, remote.url if remote else server, "")
+        if remote or "://" in server
+        else _host(server)
+    )
+    if not (target.tls or is_loopback(target.host) or insecure or (remote and remote.insecure)):
+        raise ActpError(
+            f"{target.shown} would carry your token in clear text. Use https://, or pass "
+            "--insecure if that network is private."
+        )
+    given = _given_token(token_env, token_file)
+    token = (given or (remote and remote.token()) or os.environ.get("ACTP_TOKEN", "")).strip()
+    if not token:
+        unknown = "" if remote or "://" in server else f"no remote is saved as {server}, and "
+        raise ActpError(
+            f"{unknown}there is no token for {target.shown}. Save one with `actp remote add NAME "
+            "URL --token-stdin`, or pass --token-env NAME or --token-file PATH."
+        )
+    if not re.fullmatch(r"[!-~]+", token):
+        raise ActpError("the token has spaces or stray characters in it; copy it again")
+    target.token = token
+    return target
+
+
+def _host(server: str) -> Target:
+    secure = Target(server, f"https://{server}", "")
+    plain = is_loopback(secure.host) and not secure.pin
+    return Target(server, f"http://{server}", "") if plain else secure
+
+
+def _given_token(token_env: str | None, token_file: str | None) -> str:
+    if token_env:
+        source, token = f"the variable {token_env}", os.environ.get(token_env, "")
+    elif token_file:
+        source = f"the token file {token_file}"
+        try:
+            with open(os.path.expanduser(token_file), encoding="utf-8-sig") as file:
+                token = file.read(4096)
+        except OSError as error:
+            raise ActpError(f"cannot read {source}: {error.strerror}") from None
+        except UnicodeError:
+            raise ActpError(f"{source} is not UTF-8 text; save it as that") from None
+    else:
+        return ""
+    if not token.strip():
+        raise ActpError(f"{source} is empty; put a token from `actp token create` in it")
+    return token

@@ -1,0 +1,294 @@
+"""Links coming and going, runs exiting, and all that happens by the clock."""
+
+from contextlib import suppress
+
+from actp.config.tokens import Token
+from actp.core import from_agent, questions, runs, sessions
+from actp.core.board import Board
+from actp.core.policy import Rules
+from actp.core.records import CloseLink, Link, Run, Session
+from actp.errors import Refused
+from actp.wire.rpc import RpcError
+
+RESUME_SECONDS = 7 * 24 * 3600.0
+MAX_DORMANT_LINKS = 256  # for each token
+CANCEL_GRACE_SECONDS = 30.0  # from cancelling an unattended turn to stopping its agent
+WRITEBACK_SECONDS = 60.0  # by then the system has put a commit on the disk
+CLIENT_NAME_CHARACTERS = 128
+
+
+# Links
+
+
+def open_link(
+    board: Board, token: Token, agent: str, client: str, max_message: int, *, resumable: bool
+) -> Link:
+    """Raises Refused past a limit. The agent starts at once, ahead of the client's `initialize`."""
+    active = [link for link in board.links.values() if _is_active(board, link)]
+    for what, count, limit in (
+        (
+            f"agent {agent}",
+            sum(k.agent == agent for k in active),
+            board.rules.grant(token.name, agent).agent.max_links,
+        ),
+        (f"token {token.name}", sum(k.token == token.name for k in active), token.max_links),
+    ):
+        if count >= limit:
+            raise Refused(
+                429,
+                "too_many_links",
+                f"{what} is at its limit of {limit} links. Close a client, end a link with "
+                f"`actp links end` on {board.rules.host}, or raise `max_links` there.",
+            )
+    link = board.save(
+        Link(
+            id=board.new_id(),
+            secret=board.new_secret(24),
+            agent=agent,
+            token=token.name,
+            token_hash=token.hash,
+            user=token.user,
+            client=client[:CLIENT_NAME_CHARACTERS].encode(errors="replace").decode(),
+            max_message=max_message,
+            resumable=resumable,
+            since=board.now,
+        )
+    )
+    board.report("link_opened", link, agent=agent, token=token.name, client=link.client)
+    with suppress(RpcError):  # `initialize` will try again, and be told why not
+        runs.for_link(board, link)
+    return link
+
+
+def _is_active(board: Board, link: Link) -> bool:
+    home = board.runs.get(link.home)
+    return link.state == "attached" or (home is not None and home.state != "stopping")
+
+
+def attach(board: Board, link: Link) -> None:
+    board.save(link).state, link.since, link.exposed = "attached", board.now, True
+    board.report("link_resumed", link)
+
+
+def detach(board: Board, link: Link) -> None:
+    """Its socket is lost."""
+    if link.state == "attached" and link.resumable:
+        board.save(link).state, link.since = "detached", board.now
+        _touch_runs(board, link)
+    elif link.state == "attached":
+        leave(board, link)
+
+
+def _runs_of(board: Board, link: Link) -> list[Run]:
+    ids = {link.home, *(board.sessions[id].run for id in link.sessions)}
+    return [board.runs[id] for id in sorted(ids) if id in board.runs]
+
+
+def _touch_runs(board: Board, link: Link) -> None:
+    for run in _runs_of(board, link):
+        run.needed_at = board.now
+
+
+def leave(board: Board, link: Link, code: str = "", reason: str = "") -> None:
+    """The client has quit; or, with `code` and `reason`, the link is ended. Its turns go on."""
+    if link.state == "left":
+        return
+    affected = _runs_of(board, link)
+    board.save(link).state, link.since, link.ended = "left", board.now, reason
+    for id in list(link.sessions):
+        sessions.unwatch(board, board.sessions[id], link)
+    agent = board.rules.server.agent(link.agent)
+    if code or agent is None or agent.on_client_exit == "cancel":
+        for held in [held for held in board.held.values() if held.link == link.id]:
+            board.delete(held)
+    board.commands.append(CloseLink(link, code, reason))
+    board.report("link_ended", link, code=code or "bye", reason=reason or "the client quit")
+    _review_questions(board)
+    for run in affected:
+        _review_run(board, run)
+
+
+def end(board: Board, link: Link, code: str, reason: str) -> None:
+    """End the link and cancel its turns, also if its client has quit already."""
+    for request in list(board.requests.values()):
+        session = board.sessions.get(request.session)
+        if session and request.link == link.id and request.id in session.turns:
+            sessions.cancel(board, session)
+    for held in [held for held in board.held.values() if held.link == link.id]:
+        board.delete(held)
+    leave(board, link, code, reason)
+    for run in list(board.runs.values()):
+        if run.link == link.id and not _links_of(board, run):
+            runs.stop(board, run, reason)
+
+
+def apply_rules(board: Board, rules: Rules) -> None:
+    """New settings or tokens."""
+    before, board.rules = board.rules, rules
+    for run in runs.spares(board):
+        same_token = before.tokens.get(run.token) == rules.tokens.get(run.token)
+        if before.server is not rules.server or not same_token:
+            runs.stop(board, run, "the settings changed")
+    _check_tokens(board)
+    for link in board.links.values():
+        for session in [board.sessions[id] for id in link.sessions]:
+            if not board.grant(link).may_use(session):
+                sessions.unwatch(board, session, link)
+
+
+def _check_tokens(board: Board) -> None:
+    for link in list(board.links.values()):
+        token = board.rules.tokens.get(link.token)
+        if token is None or token.hash != link.token_hash or token.user != link.user:
+            reason = f"token {link.token} was revoked"
+        elif token.expired(board.now):
+            reason = f"token {link.token} has expired"
+        elif not token.may_use(link.agent) or not board.rules.server.agent(link.agent):
+            reason = f"token {link.token} can no longer use agent {link.agent}"
+        else:
+            continue
+        if link.token_hash:
+            end(board, link, "link_ended", reason)
+            board.save(link).token_hash = ""
+
+
+# Runs
+
+
+def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
+    """Fail what was open on it. Its links live on, and its sessions come back on their next use."""
+    problem = runs.exit_error(board, run, code, stderr)
+    board.report("agent_exited", board.links.get(run.link), agent=run.agent, reason=str(problem))
+    stopped, run.state = run.state == "stopping", "stopping"
+    for question in [q for q in board.questions.values() if q.run == run.id]:
+        questions.withdraw(board, question)
+        board.delete(question)
+    for session in board.live_on(run):
+        if session.opening and not stopped:
+            board.fail_held(session, problem)
+        if session.adopting:
+            sessions.failed_to_open(board, session, problem)
+            continue
+        if session.working:
+            error = {"code": problem.code, "message": str(problem)}
+            sessions.end_turn(board, session, {"error": error})
+        sessions.take_off(board, session)
+    for request in [r for r in board.requests.values() if r.run == run.id]:
+        from_agent.fail(board, run, request, problem)
+    board.fail_held(run, problem)
+    board.delete(run)
+
+
+def _links_of(board: Board, run: Run) -> list[Link]:
+    links = [link for session in board.live_on(run) for link in board.watchers(session)]
+    owner = board.links.get(run.link)
+    if owner and owner.state != "left":
+        asking = (
+            any(r.run == run.id and r.link == owner.id for r in board.requests.values())
+            if owner.home != run.id
+            else True
+        )
+        links += [owner] * asking
+    return links
+
+
+def _review_run(board: Board, run: Run) -> None:
+    if run.state == "stopping":
+        return
+    links = _links_of(board, run)
+    # Every session is reviewed, so this is not any().
+    busy = sum(_review_session(board, session) for session in board.live_on(run))
+    waited_for = any(q.run == run.id for q in board.questions.values()) or board.held_for(run.id)
+    if busy or any(link.state == "attached" for link in links) or waited_for:
+        run.needed_at = board.now
+    elif run.link and not links:
+        runs.stop(board, run, "its clients had quit")
+    elif board.now - run.needed_at >= board.rules.server.idle_close:
+        runs.stop(board, run, "it was idle, with no client attached")
+
+
+def _review_session(board: Board, session: Session) -> bool:
+    """Cancel a turn that has gone unwatched for too long. True if the session needs its run."""
+    if session.watchers:
+        return session.working or (session.opening and bool(board.held_for(session.id)))
+    if not session.working and not board.held_for(session.id):
+        return False
+    if not session.unattended_at:
+        board.save(session).unattended_at = board.now
+        board.report("link_unattended", session=session.name, reason="no client watches its turn")
+    agent = board.rules.server.agent(session.agent)
+    allowed = agent.max_unattended if agent and agent.on_client_exit == "finish" else 0.0
+    overdue = board.now - session.unattended_at - allowed
+    if overdue >= 0 and not session.cancelled_at:
+        sessions.cancel(board, session)
+    return overdue < CANCEL_GRACE_SECONDS
+
+
+def _review_questions(board: Board) -> None:
+    for question in list(board.questions.values()):
+        questions.review(board, question)
+
+
+def stop_all(board: Board, reason: str) -> None:
+    board.closing = True
+    for run in list(board.runs.values()):
+        runs.stop(board, run, reason)
+
+
+# Time
+
+
+def recover(board: Board, *, power_cut: bool) -> None:
+    """The server has started, so no link has a socket."""
+    for run in board.runs.values():
+        run.needed_at = board.now
+    for question in board.questions.values():
+        question.alone_at = 0.0
+    for run in runs.spares(board):
+        runs.stop(board, run, "the server restarted")
+    for link in list(board.links.values()):
+        if power_cut and link.exposed and link.state != "left":
+            reason = (
+                f"{board.rules.host} went down without warning, and the last messages may be lost. "
+                "Connect again and load the session."
+            )
+            end(board, link, "link_ended", reason)
+        detach(board, link)
+    for held in list(board.held.values()) if power_cut else ():
+        board.delete(held)  # it may have run already
+    apply_rules(board, board.rules)
+
+
+def tick(board: Board) -> None:
+    _check_tokens(board)
+    _review_questions(board)
+    for run in list(board.runs.values()):
+        _review_run(board, run)
+    while board.spares_wanted:
+        link = board.links.get(board.spares_wanted.pop())
+        with suppress(RpcError):
+            if link and link.token_hash:
+                runs.keep_spare(board, link)
+    _review_links(board)
+
+
+def _review_links(board: Board) -> None:
+    absent = [link for link in board.links.values() if link.state != "attached"]
+    if not absent:
+        return
+    in_use = {run.link for run in board.runs.values()}
+    in_use |= {request.link for request in board.requests.values()}
+    in_use |= {held.link for held in board.held.values()}
+    dormant: dict[str, int] = {}
+    for link in sorted(absent, key=lambda link: -link.since):
+        away = board.now - link.since
+        if link.exposed and link.state == "detached" and away > WRITEBACK_SECONDS:
+            board.save(link).exposed = False
+        if link.id in in_use:
+            continue
+        dormant[link.token] = place = dormant.get(link.token, 0) + 1
+        if away > RESUME_SECONDS or place > MAX_DORMANT_LINKS:
+            leave(board, link, "link_ended", "it was not resumed in time")
+            board.delete(link)
+        elif link.state == "left" and not link.ended:
+            board.delete(link)

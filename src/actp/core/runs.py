@@ -1,0 +1,134 @@
+"""Starting and stopping agents, and sending them requests."""
+
+import math
+from typing import Any
+
+from msgspec import Raw
+
+from actp.core.board import Board
+from actp.core.records import Link, Request, Run, Sandbox, Session, StartRun, StopRun
+from actp.wire import rpc
+from actp.wire.jsontext import dig
+from actp.wire.rpc import RpcError
+
+FREE_CRASHES = 2  # in a row, before starts are delayed
+MAX_BACKOFF_SECONDS = 60.0
+STABLE_SECONDS = 60.0  # a run that lived this long did not crash "in a row"
+MAX_SPARES = 4  # each holds an agent's memory
+SHOWN_STDERR_CHARACTERS = 1000
+
+
+def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
+    """The link's home run, started if it is gone. Raises RpcError if that cannot be done now.
+
+    A session keeps its sandbox, so it gets a run of its own where the home run's differs.
+    """
+    own = board.grant(link).sandbox
+    sandbox = session.sandbox if session else own
+    home = board.runs.get(link.home)
+    if home and home.state != "stopping" and home.sandbox == sandbox:
+        return home
+    for run in board.runs.values():
+        if run.link == link.id and run.sandbox == sandbox and run.state != "stopping":
+            return run
+    run = _take_spare(board, link, sandbox) or start(board, link, sandbox)
+    board.save(run).link = link.id
+    run.since = run.needed_at = board.now
+    if sandbox == own:
+        board.save(link).home = run.id
+    if link.initialize:
+        run.ready = False
+        ask(board, run, "initialize", Raw(link.initialize))
+    return run
+
+
+def start(board: Board, link: Link, sandbox: Sandbox) -> Run:
+    """A run for the link's token. It is a spare until it is given a link."""
+    if board.closing:
+        raise RpcError(rpc.INTERNAL_ERROR, "the server is stopping; try again once it is back")
+    _, until, cause = board.crashes.get((link.agent, link.user), (0, 0.0, None))
+    if cause and board.now < until:
+        raise RpcError(
+            rpc.INTERNAL_ERROR,
+            f"agent {link.agent} keeps exiting, so it is not started again for "
+            f"{math.ceil(until - board.now)} s. Run `actp doctor` on {board.rules.host}. "
+            f"Last time: {cause}",
+            cause.data,
+        )
+    run = Run(
+        id=board.new_id(),
+        name=board.new_secret(8),
+        agent=link.agent,
+        token=link.token,
+        user=link.user,
+        sandbox=sandbox,
+        since=board.now,
+        needed_at=board.now,
+    )
+    board.commands.append(StartRun(run))
+    return board.save(run)
+
+
+def spares(board: Board) -> list[Run]:
+    return [run for run in board.runs.values() if not run.link and run.state != "stopping"]
+
+
+def _take_spare(board: Board, link: Link, sandbox: Sandbox) -> Run | None:
+    wanted = link.agent, link.token, sandbox
+    return next((r for r in spares(board) if (r.agent, r.token, r.sandbox) == wanted), None)
+
+
+def keep_spare(board: Board, link: Link) -> None:
+    """Have a process ready for the next link like this one."""
+    grant = board.grant(link)
+    if grant.agent.spare and not _take_spare(board, link, grant.sandbox):
+        start(board, link, grant.sandbox)
+        for oldest in spares(board)[:-MAX_SPARES]:
+            stop(board, oldest, "it was the oldest spare")
+
+
+def stop(board: Board, run: Run, reason: str) -> None:
+    """Its sessions stay on it until it has exited, so that its last output is delivered."""
+    if run.state != "stopping":
+        board.save(run).state = "stopping"
+        run.stop_reason = reason
+        board.commands.append(StopRun(run))
+
+
+def ask(board: Board, run: Run, method: str, params: Any, session: int = 0) -> Request:
+    """Send a request of our own. No client sees its answer."""
+    request = board.save(Request(id=board.new_id(), run=run.id, method=method, session=session))
+    board.send(run, rpc.request(request.id, method, params))
+    return request
+
+
+def abilities(result: Any) -> list[str]:
+    """What an answer to `initialize` says that the agent can do with sessions."""
+    offered = dig(result, "agentCapabilities")
+    found = ["load"] if dig(offered, "loadSession") else []
+    return found + [
+        name
+        for name in ("resume", "close", "delete")
+        if dig(offered, "sessionCapabilities", name) not in (None, False)
+    ]
+
+
+def exit_error(board: Board, run: Run, code: int | None, stderr: str) -> RpcError:
+    """What the run's open requests fail with. Counts the exit against the agent if it crashed."""
+    data = {"exitCode": code, "stderr": stderr}
+    if run.state == "stopping":
+        return RpcError(
+            rpc.INTERNAL_ERROR, f"agent {run.agent} was stopped: {run.stop_reason}", data
+        )
+    how = "is gone" if code is None else f"exited with code {code}"
+    tail = stderr.strip()[-SHOWN_STDERR_CHARACTERS:]
+    problem = RpcError(
+        rpc.INTERNAL_ERROR, f"agent {run.agent} {how}" + (tail and f": {tail}"), data
+    )
+    if run.link and code is not None:
+        before = board.crashes.get((run.agent, run.user), (0,))[0]
+        count = 1 if board.now - run.since > STABLE_SECONDS else before + 1
+        pause = min(2.0 ** min(count - FREE_CRASHES, 10), MAX_BACKOFF_SECONDS)
+        until = board.now + pause if count > FREE_CRASHES else 0.0
+        board.crashes[run.agent, run.user] = count, until, problem
+    return problem

@@ -1,0 +1,10 @@
+"""`actp serve`: the sockets, processes and clock around the core.
+
+app         starts, reloads and stops everything        hub        runs the engine's steps
+keepers     starts and adopts keepers                   storage    the lock and the journal's file
+auth        tokens on HTTP requests                     api        the HTTP API
+admin       the API for this machine's own commands     audit      the audit log
+readiness   whether each agent can start                listening  the address and its TLS
+socket      a WebSocket, as callbacks                   attachment a link for a door to drive
+doors/      each turns one outside protocol into links
+"""

@@ -1,0 +1,122 @@
+"""Starts the server's parts, and stops them in order."""
+
+import asyncio
+import gc
+import logging
+import os
+import secrets
+from collections.abc import Coroutine, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from actp.config.settings import Settings
+from actp.core import lifecycle
+from actp.core.journal import Damaged, Unwritable
+from actp.server import admin, api, auth, listening, storage
+from actp.server.audit import Audit
+from actp.server.context import CONTEXT, Context, make_rules
+from actp.server.doors import link
+from actp.server.hub import Hub
+from actp.server.keepers import Keepers
+from actp.system import processes
+from actp.wire.jsontext import encode
+
+log = logging.getLogger(__name__)
+
+
+def make_app(server: Context) -> web.Application:
+    app = web.Application(middlewares=[auth.refusals, auth.Gate().check])
+    app[CONTEXT] = server
+    for routes in (api.routes, api.session_routes, link.routes):
+        app.add_routes(routes)
+    return app
+
+
+def serve(settings: Settings) -> None:
+    """Run until told to end. Raises ActpError if the server cannot start."""
+    processes.allow_many_files()
+    with storage.claim(settings.require_server().state_dir):
+        how = processes.run_loop(_run(settings))
+    if how == "restart":
+        processes.start_again()
+
+
+async def _run(settings: Settings) -> str:
+    rules = make_rules(settings.require_server())
+    hub = Hub(storage.open_engine(rules))
+    try:
+        return await _serve(Context(hub, settings.path))
+    finally:
+        with suppress(Damaged, Unwritable):
+            hub.close()
+        if hub.damage.done():
+            storage.set_aside(rules.server.state_dir, hub.damage.result())
+
+
+async def _serve(server: Context) -> str:
+    hub, settings = server.hub, server.settings
+    hub.listeners.append(Audit(settings.log_dir))
+    hub.damage.add_done_callback(lambda _: server.end("restart"))
+    processes.on_signals(
+        {
+            "SIGINT": lambda: server.end("stop"),
+            "SIGTERM": lambda: server.end("leave"),
+            "SIGHUP": server.reload,
+        }
+    )
+    keepers = Keepers(hub, os.path.join(settings.state_dir, "keepers"), server.launch)
+    secret = secrets.token_hex(32)
+    async with AsyncExitStack() as stack:
+        context, pin = listening.tls_for(settings)
+        public = listening.listen(make_app(server), *settings.address, context)
+        server.url = await stack.enter_async_context(public) + (pin and f"#sha256={pin}")
+        private = listening.listen(admin.make_app(server, secret), "127.0.0.1", 0)
+        admin_url = await stack.enter_async_context(private)
+        stack.callback(keepers.let_go)
+        keepers.recover()
+        for work in (hub.keep_time(), server.watch_files()):
+            stack.callback(_vital(server, work).cancel)
+        stack.enter_context(_announced(server, admin_url, secret))
+        gc.freeze()  # the modules need never be scanned again
+        how = await server.ending
+        log.info("stopping" if how == "stop" else "leaving the agents running for the next server")
+        if how == "stop":
+            with hub.step() as board:
+                lifecycle.stop_all(board, "the server was stopped")
+            await keepers.wait_until_stopped()
+        return how
+
+
+def _vital(server: Context, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task that the server cannot do without. If it fails, the server ends as on a crash."""
+
+    def ended(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()) and not server.ending.done():
+            server.ending.set_exception(error)
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(ended)
+    return task
+
+
+@contextmanager
+def _announced(server: Context, admin_url: str, secret: str) -> Iterator[None]:
+    """Let this machine's commands find the server."""
+    path = Path(server.settings.state_dir, "server.json")
+    draft = path.with_suffix(".tmp")
+    facts = {"pid": os.getpid(), "url": server.url, "startedAt": server.started_at}
+    draft.touch(0o600)
+    draft.write_bytes(encode(facts | {"adminUrl": admin_url, "secret": secret}))
+    draft.replace(path)
+    log.info("listening on %s", server.url)
+    if not server.settings.agents:
+        log.warning("no agents are set up; add one under server.agents in the settings")
+    if not server.rules.tokens:
+        log.warning("there are no tokens yet; make one with `actp token create --name NAME`")
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)

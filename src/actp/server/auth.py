@@ -1,0 +1,86 @@
+"""Who is asking, and how refusals look."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from actp.config.tokens import Token, hash_token
+from actp.errors import Refused
+from actp.server.context import TOKEN, Context, context
+from actp.wire.jsontext import encode
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+PUBLIC_PATHS = frozenset(("/health",))
+FREE_FAILURES = 5
+MAX_DELAY_SECONDS = 4.0
+FORGIVE_SECONDS = 60.0
+MAX_ADDRESSES = 10_000
+_HEADERS = {401: {"WWW-Authenticate": 'Bearer realm="actp"'}, 429: {"Retry-After": "30"}}
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    headers = _HEADERS.get(status)
+    return web.Response(
+        body=encode(body), status=status, content_type="application/json", headers=headers
+    )
+
+
+@web.middleware
+async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refused as refusal:
+        return json_response({"error": refusal.code, "message": str(refusal)}, refusal.status)
+    except web.HTTPClientError as error:
+        code = error.reason.lower().replace(" ", "_")
+        response = json_response({"error": code, "message": error.reason.lower()}, error.status)
+        response.headers.update({k: v for k, v in error.headers.items() if k == "Allow"})
+        return response
+
+
+def bearer(request: web.Request) -> str:
+    scheme, _, text = request.headers.get("Authorization", "").partition(" ")
+    return text.strip() if scheme.lower() == "bearer" else ""
+
+
+def find_token(server: Context, text: str) -> Token | None:
+    server.refresh()  # so that a token works, or stops working, the moment that its command ends
+    digest = hash_token(text).encode()
+    matches = [
+        t for t in server.rules.tokens.values() if hmac.compare_digest(t.hash.encode(), digest)
+    ]
+    return next((token for token in matches if text and not token.expired(time.time())), None)
+
+
+class Gate:
+    """Lets in requests with a valid token.
+
+    Only refusals are slowed. Behind a tunnel everybody has one address, so anything stricter would
+    let a stranger lock the owner out.
+    """
+
+    def __init__(self) -> None:
+        self._failures: dict[str | None, tuple[int, float]] = {}
+
+    @web.middleware
+    async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path not in PUBLIC_PATHS:
+            token = find_token(context(request), bearer(request))
+            if token is None:
+                await asyncio.sleep(self._delay(request.remote))
+                raise Refused(401, "unauthorized", "missing or invalid token")
+            request[TOKEN] = token
+        return await handler(request)
+
+    def _delay(self, address: str | None) -> float:
+        now = time.monotonic()
+        count, last = self._failures.pop(address, (0, now))
+        count = 1 if now - last > FORGIVE_SECONDS else count + 1
+        self._failures[address] = count, now
+        if len(self._failures) > MAX_ADDRESSES:
+            del self._failures[next(iter(self._failures))]
+        return min(max(0, count - FREE_FAILURES) * 0.25, MAX_DELAY_SECONDS)

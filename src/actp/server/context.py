@@ -1,0 +1,146 @@
+"""The running server, as routes and doors see it."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+
+from aiohttp import web
+
+from actp.agents.launch import Launch, base_environment, prepare
+from actp.config.settings import ServerSettings, load_settings
+from actp.config.tokens import Token, load_tokens
+from actp.core import lifecycle
+from actp.core.policy import Rules
+from actp.core.records import Link, Run
+from actp.errors import ActpError, Refused
+from actp.server.hub import Hub
+from actp.server.readiness import Readiness
+from actp.wire.rpc import RpcError
+
+log = logging.getLogger(__name__)
+
+WATCH_SECONDS = 0.5  # between looks at the files that hold tokens
+
+
+def make_rules(server: ServerSettings) -> Rules:
+    return Rules(server, load_tokens(server), server.name or socket.gethostname())
+
+
+def _stamp(path: str) -> tuple[int, ...]:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return ()
+    return found.st_mtime_ns, found.st_size, found.st_ino
+
+
+class Context:
+    def __init__(self, hub: Hub, settings_path: str) -> None:
+        self.hub = hub
+        self.url = ""
+        self.started_at = time.time()
+        self.readiness = Readiness()
+        self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._settings_path = settings_path
+        self._stamps = {settings_path: _stamp(settings_path)}
+        self._read_environment()
+        hub.listeners.append(self.readiness.observe)
+
+    @property
+    def rules(self) -> Rules:
+        return self.hub.board.rules
+
+    @property
+    def settings(self) -> ServerSettings:
+        return self.rules.server
+
+    def end(self, how: str) -> None:
+        """`stop` stops the agents too; `leave` and `restart` keep them running."""
+        if not self.ending.done():
+            self.ending.set_result(how)
+
+    # Settings and tokens
+
+    def _read_environment(self) -> None:
+        self._environment = asyncio.ensure_future(
+            asyncio.to_thread(base_environment, self.settings)
+        )
+        self.readiness.probe_all(self.settings, self._environment)
+
+    def reload(self) -> None:
+        """Take up the settings file. A bad one changes nothing."""
+        try:
+            rules = make_rules(load_settings(self._settings_path).require_server())
+        except ActpError as error:
+            return log.error("keeping the settings in force: %s", error)
+        self._apply(rules)
+        self._read_environment()
+        return log.info("settings reloaded")
+
+    def refresh(self) -> None:
+        """Take up what has changed on the disk."""
+        if self._changed(self._settings_path):
+            self.reload()
+        if self._changed(self.settings.tokens_file):
+            try:
+                self._apply(make_rules(self.settings))
+            except ActpError as error:
+                log.error("keeping the tokens in force: %s", error)
+
+    def _changed(self, path: str) -> bool:
+        before, self._stamps[path] = self._stamps.get(path), _stamp(path)
+        return before != self._stamps[path]
+
+    def _apply(self, rules: Rules) -> None:
+        with self.hub.step() as board:
+            lifecycle.apply_rules(board, rules)
+
+    async def watch_files(self) -> None:
+        while True:
+            self.refresh()
+            await asyncio.sleep(WATCH_SECONDS)
+
+    # Agents
+
+    def require_agent(self, token: Token, agent: str) -> None:
+        if self.settings.agent(agent) is None:
+            raise Refused(404, "unknown_agent", f"no agent named {agent}")
+        if not token.may_use(agent):
+            raise Refused(403, "forbidden", f"this token may not use agent {agent}")
+
+    async def launch(self, run: Run) -> Launch:
+        """How to start a run. Raises ActpError."""
+        return self._prepare(run.token, run.agent, await asyncio.shield(self._environment))
+
+    def _prepare(self, token: str, agent: str, environment: dict[str, str]) -> Launch:
+        try:
+            grant = self.rules.grant(token, agent)
+        except RpcError as error:
+            raise ActpError(str(error)) from None
+        return prepare(self.settings, grant.agent, grant.token, environment)
+
+    async def open_link(
+        self, token: Token, agent: str, client: str, max_message: int, *, resumable: bool
+    ) -> Link:
+        """A new link, for any door. Give it a port before the next `await`. Raises Refused."""
+        environment = await asyncio.shield(self._environment)
+        self.require_agent(token, agent)
+        try:
+            self._prepare(token.name, agent, environment)
+        except ActpError as error:
+            raise Refused(503, "agent_unavailable", str(error)) from None
+        return self.hub.open_link(token, agent, client, max_message, resumable=resumable)
+
+
+CONTEXT = web.AppKey("context", Context)
+TOKEN = web.RequestKey("token", Token)
+
+
+def context(request: web.Request) -> Context:
+    return request.config_dict[CONTEXT]
+
+
+def token_of(request: web.Request) -> Token:
+    return request[TOKEN]

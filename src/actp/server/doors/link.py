@@ -1,0 +1,109 @@
+"""actp's own door: a resumable link over a WebSocket, for bridges and native clients."""
+
+import logging
+import time
+
+from aiohttp import web
+
+from actp.core.records import Link
+from actp.errors import Refused
+from actp.server.context import context, token_of
+from actp.server.hub import Hub
+from actp.server.socket import Socket, offered_protocols
+from actp.wire import codecs, websocket
+from actp.wire.channel import Gap
+from actp.wire.connection import Connection
+from actp.wire.websocket import Frame, Violation
+
+log = logging.getLogger(__name__)
+routes = web.RouteTableDef()
+
+
+@routes.get("/actp/v1/agents/{agent}/link")
+async def link_door(request: web.Request) -> web.StreamResponse:
+    server, token, agent = context(request), token_of(request), request.match_info["agent"]
+    secret = request.headers.get("Actp-Link-Id", "")
+    last_seq = request.headers.get("Actp-Last-Seq") or "0"
+    if not (last_seq.isascii() and last_seq.isdigit() and len(last_seq) < 20):
+        raise Refused(400, "bad_request", "Actp-Last-Seq must be a whole number")
+    server.require_agent(token, agent)
+    offered = offered_protocols(request)
+    codec = next((kind() for name, kind in codecs.CODECS.items() if name in offered), None)
+    if codec is None:
+        raise Refused(426, "no_common_version", f"offer one of: {', '.join(codecs.CODECS)}")
+    if secret:
+        link = server.hub.resume_link(token, agent, secret, int(last_seq))
+    else:
+        client = request.headers.get("Actp-Client-Name", "")
+        link = await server.open_link(token, agent, client, codec.max_message, resumable=True)
+    socket = Socket(codecs.MAX_FRAME_BYTES)
+    port = LinkPort(server.hub, link, socket, codec, int(last_seq) if secret else 0)
+    try:
+        return await socket.serve(request, codec.name, port.greeting)
+    finally:
+        server.hub.detach(link, port)
+
+
+class LinkPort:
+    def __init__(self, hub: Hub, link: Link, socket: Socket, codec: codecs.Codec, ack: int) -> None:
+        self._hub, self._link, self._socket = hub, link, socket
+        channel = hub.engine.channels[link.id]
+        self._connection = Connection(channel, codec, ack, time.monotonic())
+        self.greeting = {
+            "Actp-Link-Id": link.secret,
+            "Actp-Last-Seq": str(channel.ack()),
+            "Actp-Prompt-Timeout": str(int(hub.board.rules.server.prompt_timeout)),
+        }
+        socket.on_frames = self._receive
+        hub.ports[link.id] = self
+        hub.flush(link.id)
+
+    def _receive(self, frames: list[Frame]) -> None:
+        try:
+            data, controls = self._connection.receive(frames)
+        except Gap as gap:
+            return self._drop("sequence_gap", str(gap), codecs.CLOSE_PROTOCOL)
+        except Violation as violation:
+            return self._drop("protocol_error", str(violation), codecs.CLOSE_PROTOCOL)
+        if data:
+            self._hub.receive(self._link, data)
+        else:
+            self._hub.flush(self._link.id)
+        if any(control.get("t") == "bye" for control in controls):
+            self._hub.leave(self._link)
+        return None
+
+    def flush(self) -> None:
+        # A client that acks without reading must not fill our memory.
+        if self._socket.drained.is_set():
+            self._socket.send(self._connection.outgoing(time.monotonic()))
+        else:
+            self._socket.on_drained = lambda: self._hub.flush(self._link.id)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        self._connection.heard_at = self._socket.heard_at if self._hub.writable.is_set() else now
+        if self._connection.tick(now):
+            self.flush()
+        else:
+            self._drop("", "nothing was heard for too long", codecs.CLOSE_SILENT)
+
+    def pause(self, paused: bool) -> None:
+        self._socket.pause(paused)
+
+    def end(self, code: str, message: str) -> None:
+        if code == "replaced":
+            self._close("", message, codecs.CLOSE_REPLACED)
+        else:
+            self._close(code, message, codecs.CLOSE_ENDED if code else websocket.NORMAL)
+
+    def _drop(self, code: str, message: str, close_code: int) -> None:
+        """Give up this socket. The link can be resumed."""
+        log.info("link %s: dropping its socket: %s", self._link.label, message)
+        self._close(code, message, close_code)
+        self._hub.detach(self._link, self)
+
+    def _close(self, code: str, message: str, close_code: int) -> None:
+        if code:
+            self._socket.send([codecs.control("error", code=code, message=message)])
+        self._socket.close(close_code, message)

@@ -1,0 +1,196 @@
+"""Runs the engine on the event loop: feeds it, commits, and lets each port send."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from actp.config.tokens import Token
+from actp.core import lifecycle
+from actp.core.board import Board
+from actp.core.engine import Engine
+from actp.core.journal import Damaged, Unwritable
+from actp.core.records import CloseLink, Command, Happened, Link, Run, StartRun, StopRun
+from actp.errors import Refused
+from actp.wire.connection import TICK_SECONDS
+
+log = logging.getLogger(__name__)
+
+
+class Port(Protocol):
+    """The socket of a link or a run."""
+
+    def flush(self) -> None:
+        """Send what the channel allows."""
+
+    def tick(self) -> None: ...
+
+    def pause(self, paused: bool) -> None:
+        """Stop or go on reading."""
+
+    def end(self, code: str, message: str) -> None:
+        """Close a link's socket, or stop a run's agent."""
+
+
+class Hub:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.board = engine.board
+        self.ports: dict[int, Port] = {}
+        self.listeners: list[Callable[[Happened], None]] = []
+        self.start_run: Callable[[Run], None] = lambda run: None
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self._closed = False
+        self.damage: asyncio.Future[Damaged] = asyncio.get_running_loop().create_future()
+
+    def close(self) -> None:
+        """Whatever happens from here on is neither committed nor acknowledged."""
+        self._closed = True
+        self.ports.clear()
+        self.engine.close()
+
+    @contextmanager
+    def step(self) -> Iterator[Board]:
+        """Change the board, then commit and send. Must not span an `await`."""
+        self.board.now = time.time()
+        try:
+            yield self.board
+        finally:
+            self._commit()
+
+    def receive(self, source: Link | Run, data: bytes) -> None:
+        """Lines that the channel of `source` has accepted."""
+        self.board.now = time.time()
+        self.engine.receive(source, data)
+        self._commit(source.id)
+
+    def _commit(self, source: int = 0) -> None:
+        if self._closed or self.damage.done():
+            return None
+        try:
+            touched, commands = self.engine.commit()
+        except Damaged as error:
+            return self.damage.set_result(error)
+        if bool(self.engine.stalled) == self.writable.is_set():
+            self._stall_changed()
+        for id in touched:
+            self.flush(id)
+            self.engine.sent(id)
+        for command in commands:
+            self._carry_out(command)
+        if source:
+            self.flush(source)  # last: its ack can wait for the messages
+        return None
+
+    def flush(self, id: int) -> None:
+        if (port := self.ports.get(id)) and id in self.engine.channels:
+            with self.reading():
+                port.flush()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around whatever may read the journal."""
+        try:
+            yield
+        except Damaged as error:
+            if not self.damage.done():
+                self.damage.set_result(error)
+        except Unwritable as error:
+            log.error("cannot read the journal, and will try again: %s", error)
+
+    def _stall_changed(self) -> None:
+        if self.engine.stalled:
+            log.error("%s", self.problem)
+            self.writable.clear()
+        else:
+            log.info("the journal can be written again")
+            self.writable.set()
+        for port in list(self.ports.values()):
+            port.pause(not self.writable.is_set())
+
+    @property
+    def problem(self) -> str:
+        return self.engine.stalled and (
+            f"cannot write the journal in {self.board.rules.server.state_dir} "
+            f"({self.engine.stalled}). Agents wait, and nothing is lost: free some space."
+        )
+
+    def _carry_out(self, command: Command) -> None:
+        match command:
+            case StartRun(run):
+                self.start_run(run)
+            case StopRun(run) if run.id in self.ports:
+                self.ports[run.id].end("", run.stop_reason)
+            case CloseLink(link, code, message) if link.id in self.ports:
+                self.ports.pop(link.id).end(code, message)
+            case Happened():
+                for listener in self.listeners:
+                    try:
+                        listener(command)
+                    except Exception:
+                        log.exception("a listener failed on %s", command.event)
+
+    async def keep_time(self) -> None:
+        while True:
+            with self.step():
+                self.engine.tick()
+            for port in list(self.ports.values()):
+                with self.reading():
+                    port.tick()
+            await asyncio.sleep(TICK_SECONDS)
+
+    # Links
+
+    def _require_writable(self) -> None:
+        if self.engine.stalled:
+            raise Refused(503, "disk_full", f"{self.board.rules.host} {self.problem}")
+
+    def open_link(
+        self, token: Token, agent: str, client: str, max_message: int, *, resumable: bool
+    ) -> Link:
+        """A new, attached link. Give it a port before the next `await`. Raises Refused."""
+        self._require_writable()
+        with self.step() as board:
+            link = lifecycle.open_link(
+                board, token, agent, client, max_message, resumable=resumable
+            )
+        if self.engine.stalled:
+            lifecycle.leave(self.board, link)
+        self._require_writable()
+        return link
+
+    def resume_link(self, token: Token, agent: str, secret: str, their_ack: int) -> Link:
+        """Attach a link again, closing its older socket. Raises Refused."""
+        link = next((k for k in self.board.links.values() if k.secret == secret), None)
+        if link and link.token != token.name:
+            raise Refused(409, "wrong_token", "this link was opened with another token")
+        if link is None or link.agent != agent or link.state == "left" or not link.resumable:
+            reason = link.ended if link and link.ended else "the server no longer has this link"
+            raise Refused(410, "link_gone", reason)
+        self._require_writable()
+        if not self.engine.channels[link.id].can_resume_from(their_ack):
+            raise Refused(410, "link_gone", f"the link cannot go on from message {their_ack}")
+        if older := self.ports.pop(link.id, None):
+            older.end("replaced", "a newer socket took this link")
+        was_safe = not link.exposed
+        with self.step() as board:
+            lifecycle.attach(board, link)
+        if was_safe:
+            with self.reading():
+                self.engine.journal.sync()  # so that a power cut is known to have hit this link
+        return link
+
+    def detach(self, link: Link, port: Port | None) -> None:
+        """The socket of `port` is lost. Does nothing if another has taken its place."""
+        if self.ports.get(link.id) is port:
+            self.ports.pop(link.id, None)
+            with self.step() as board:
+                lifecycle.detach(board, link)
+
+    def leave(self, link: Link) -> None:
+        """The client has quit."""
+        with self.step() as board:
+            lifecycle.leave(board, link)

@@ -1,0 +1,232 @@
+"""The server's side of each keeper: starting or adopting it, and carrying its channel."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+import actp
+from actp.agents import keeper
+from actp.agents.launch import Launch
+from actp.core import lifecycle
+from actp.core.records import Run
+from actp.errors import ActpError
+from actp.server.hub import Hub
+from actp.system import processes, sockets
+from actp.wire import keeper_frames as frames
+from actp.wire.channel import UNLIMITED, Gap
+
+log = logging.getLogger(__name__)
+
+CANNOT_RUN = 127  # as a shell reports it
+STOP_SECONDS = 8.0  # a keeper needs five at most
+_START = "import sys; sys.path.append(sys.argv.pop(1)); from actp.agents.keeper import main; main()"
+
+
+def spawn(path: str, launch: Launch, orphan_seconds: float = keeper.ORPHAN_SECONDS) -> int:
+    """Start a keeper and block until it listens. Gives its pid. Raises ActpError."""
+    packages = os.path.dirname(os.path.dirname(actp.__file__))
+    own = [packages, path, str(orphan_seconds), launch.env.get("LC_CTYPE", "")]
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _START, *own, *launch.argv],
+            env=launch.env | {processes.RUN_VARIABLE: os.path.basename(path)},
+            cwd=launch.cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            **processes.detached(),
+        )
+    except (OSError, ValueError) as error:
+        raise ActpError(f"cannot start a process: {error}") from None
+    assert process.stdout
+    with process.stdout:
+        complaint = process.stdout.read().decode(errors="replace").strip()
+    if complaint and not os.path.exists(path):
+        process.wait()
+        raise ActpError(f"its keeper did not start: {complaint.splitlines()[-1]}")
+    process.returncode = 0  # reaped by pid, as an adopted one is
+    return process.pid
+
+
+class Keepers:
+    def __init__(self, hub: Hub, folder: str, launch: Callable[[Run], Awaitable[Launch]]) -> None:
+        """`launch` raises ActpError if the run cannot start."""
+        self.hub = hub
+        self.folder = folder
+        self.launch = launch
+        self._tasks: set[asyncio.Task[None]] = set()
+        hub.start_run = self._start
+
+    def recover(self) -> None:
+        """Adopt the keepers of the journal's runs, and end any others."""
+        known = {run.name for run in self.hub.board.runs.values()}
+        for name in {entry.partition(".")[0] for entry in os.listdir(self.folder)} - known:
+            self._background(self.clear(name))
+        for run in self.hub.board.runs.values():
+            self._start(run)
+
+    def _start(self, run: Run) -> None:
+        if run.id not in self.hub.ports and run.id in self.hub.board.runs:
+            self.hub.ports[run.id] = port = KeeperPort(self, run)
+            self._background(port.serve())
+
+    def _background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def clear(self, name: str) -> None:
+        await asyncio.to_thread(processes.end_tagged, name)
+        self.remove_files(name)
+
+    def remove_files(self, name: str) -> None:
+        for suffix in ("", keeper.REMAINS_SUFFIX):
+            Path(self.folder, name + suffix).unlink(missing_ok=True)
+
+    async def wait_until_stopped(self) -> None:
+        if self._tasks and self.hub.writable.is_set():
+            await asyncio.wait(self._tasks, timeout=STOP_SECONDS)
+        for run in list(self.hub.board.runs.values()):
+            await asyncio.to_thread(processes.end_tagged, run.name)
+
+    def let_go(self) -> None:
+        """Leave the keepers running, for the next server."""
+        for task in self._tasks:
+            task.cancel()
+
+
+class KeeperPort(asyncio.Protocol):
+    def __init__(self, keepers: Keepers, run: Run) -> None:
+        self._keepers = keepers
+        self._hub = keepers.hub
+        self._run = run
+        self._path = os.path.join(keepers.folder, run.name)
+        self._channel = self._hub.engine.channels[run.id]
+        self._reader = frames.Reader(self._channel)
+        self._transport: asyncio.Transport | None = None
+        self._lost = asyncio.Event()
+        self._exit: tuple[int | None, str] | None = None
+        self._greeted = False
+
+    async def serve(self) -> None:
+        """From the run's start, or its adoption, until nothing of it is left."""
+        run, hub = self._run, self._hub
+        try:
+            await self._start_if_new()
+        except ActpError as error:
+            self._exit = CANNOT_RUN, str(error)
+        while self._exit is None and await self._talk():
+            pass
+        if self._exit is None:
+            await hub.writable.wait()
+            with suppress(OSError):
+                self.data_received(Path(self._path + keeper.REMAINS_SUFFIX).read_bytes())
+        if self._exit is None:
+            log.warning("the keeper of agent %s is gone; ending what it left", run.agent)
+            await self._keepers.clear(run.name)
+            self._exit = (
+                None,
+                "its keeper was killed, or the machine restarted; last output may be missing",
+            )
+        with hub.step() as board:
+            lifecycle.run_exited(board, run, *self._exit)
+        await hub.writable.wait()  # the keeper may go only once its exit is in the journal
+        hub.ports.pop(run.id, None)
+        if self._transport:
+            self._lost.clear()
+            self._transport.write(frames.frame(frames.RELEASE))
+            await self._lost.wait()
+        self._keepers.remove_files(run.name)
+        await asyncio.to_thread(processes.tidy_after, run.name, run.keeper_pid)
+
+    async def _start_if_new(self) -> None:
+        run = self._run
+        if run.state != "starting":
+            return
+        pid = 0
+        if not os.path.exists(self._path):  # it does if the last server died just here
+            launch = await self._keepers.launch(run)
+            if run.state != "starting":
+                raise ActpError("it had not started yet")
+            pid = await asyncio.to_thread(spawn, self._path, launch)
+        # Committed before any line is sent, so that no second process ever gets the same ones.
+        with self._hub.step() as board:
+            board.save(run).keeper_pid = pid
+            run.state = "live" if run.state == "starting" else run.state
+
+    async def _talk(self) -> bool:
+        """One socket's worth. False if no keeper answers."""
+        self._lost.clear()
+        self._greeted = False
+        try:
+            connected = socket.socket(fileno=sockets.connect(self._path))
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: self, connected)
+        except OSError:
+            return False
+        await self._lost.wait()
+        return self._greeted
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.write(frames.hello(self._channel))
+        if self._run.state == "stopping":
+            self.end("", "")
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            lines, others = self._reader.feed(data)
+        except Gap as error:
+            return self._give_up(f"its output has a gap ({error})")
+        if lines:
+            self._hub.receive(self._run, lines)
+        for kind, seq, payload in others:
+            if kind == frames.HELLO and seq != frames.VERSION:
+                return self._give_up(f"it is from a newer actp (version {seq})")
+            self._greeted |= kind == frames.HELLO
+            if kind == frames.EXITED:
+                code, _, stderr = payload.partition(b"\n")
+                self._exit = int(code), stderr.decode(errors="replace")
+                self._lost.set()
+        if others or not lines:
+            self._hub.flush(self._run.id)
+        if not self._hub.writable.is_set():
+            self.pause(True)
+        return None
+
+    def _give_up(self, reason: str) -> None:
+        log.error("cannot go on with the keeper of agent %s: %s", self._run.agent, reason)
+        self._greeted = False
+        if self._transport:
+            self._transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._transport = None
+        self._reader = frames.Reader(self._channel)
+        self._lost.set()
+
+    def flush(self, ack_after_lines: int = UNLIMITED) -> None:
+        if self._transport and self._greeted and self._hub.writable.is_set():
+            self._write(frames.outgoing(self._channel, ack_after_lines))
+
+    def _write(self, data: bytes) -> None:
+        if data and self._transport and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def tick(self) -> None:
+        if self._exit is None:
+            self.flush(ack_after_lines=1)
+
+    def pause(self, paused: bool) -> None:
+        if self._transport and not self._transport.is_closing():
+            (self._transport.pause_reading if paused else self._transport.resume_reading)()
+
+    def end(self, code: str, message: str) -> None:
+        if self._transport and self._hub.writable.is_set() and not self._greeted:
+            self._write(frames.outgoing(self._channel))  # the lines before the stop still count
+        self._write(frames.frame(frames.STOP))

@@ -1,0 +1,87 @@
+"""Listening: the address, its TLS, and the URL that clients should use."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import psutil
+from aiohttp import web
+
+from actp.config.settings import ServerSettings
+from actp.errors import ActpError
+from actp.server.auth import Handler
+from actp.wire import tls
+from actp.wire.addresses import is_loopback, join_host
+
+HEADER_SECONDS = 10.0  # a connection that has not sent a whole request by then is closed
+BACKLOG = 1024  # after a restart, every link dials at once
+
+
+def own_address() -> str:
+    """An address of this machine that others may reach, read from its interfaces."""
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    found = [
+        (name.startswith(("docker", "br-", "virbr", "veth")), entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in up and entry.family == socket.AF_INET
+        if not entry.address.startswith(("127.", "169.254."))
+    ]
+    return min(found, key=lambda pair: pair[0])[1] if found else socket.gethostname()
+
+
+def tls_for(settings: ServerSettings) -> tuple[ssl.SSLContext | None, str]:
+    """The server's TLS, if it has any, and the pin if its certificate is self-made."""
+    if settings.tls_cert:
+        return tls.server_context(settings.tls_cert, settings.tls_key), ""
+    if settings.insecure_listen or is_loopback(settings.address[0]):
+        return None, ""
+    path = os.path.join(settings.state_dir, "tls.pem")
+    pin = tls.own_certificate(path)
+    return tls.server_context(path), pin
+
+
+@asynccontextmanager
+async def listen(
+    app: web.Application, host: str, port: int, context: ssl.SSLContext | None = None
+) -> AsyncIterator[str]:
+    """Serve `app`, and give its URL. Raises ActpError."""
+    waiting: set[web.RequestHandler] = set()
+
+    @web.middleware
+    async def arrived(request: web.Request, handler: Handler) -> web.StreamResponse:
+        waiting.discard(request.protocol)
+        return await handler(request)
+
+    def expire(protocol: web.RequestHandler) -> None:
+        if protocol in waiting:
+            waiting.remove(protocol)
+            protocol.force_close()
+
+    def accept() -> web.RequestHandler:
+        assert runner.server
+        waiting.add(protocol := runner.server())
+        loop.call_later(HEADER_SECONDS, expire, protocol)
+        return protocol
+
+    app.middlewares.insert(0, arrived)
+    loop = asyncio.get_running_loop()
+    runner = web.AppRunner(app, access_log=None, keepalive_timeout=75, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        server = await loop.create_server(accept, host or None, port, ssl=context, backlog=BACKLOG)
+    except OSError as error:
+        raise ActpError(
+            f"cannot listen on {join_host(host, port)}: {error.strerror or error}. "
+            "Stop what uses that address, or choose another with `listen` in the settings."
+        ) from None
+    try:
+        shown = own_address() if host in ("", "0.0.0.0", "::") else host
+        port = server.sockets[0].getsockname()[1]
+        yield f"{'https' if context else 'http'}://{join_host(shown, port)}"
+    finally:
+        server.close()
+        await runner.cleanup()

@@ -1,0 +1,65 @@
+"""Whether each agent can start, and whether it has asked for a login."""
+
+import asyncio
+import logging
+
+from actp.agents.launch import prepare
+from actp.agents.probe import Probe, probe
+from actp.config import catalog
+from actp.config.settings import Agent, ServerSettings
+from actp.core.records import Happened
+from actp.errors import ActpError
+from actp.wire.jsontext import Json
+
+log = logging.getLogger(__name__)
+
+
+class Readiness:
+    def __init__(self) -> None:
+        self._probes: dict[str, Probe] = {}
+        self._logged_out: set[str] = set()  # a probe cannot tell; only traffic does
+        self._task: asyncio.Task[None] | None = None
+
+    def probe_all(
+        self, server: ServerSettings, environment: asyncio.Future[dict[str, str]]
+    ) -> None:
+        async def one(agent: Agent) -> None:
+            try:
+                found = await probe(prepare(server, agent, None, await asyncio.shield(environment)))
+            except ActpError as error:
+                found = Probe("unavailable", error=str(error))
+            self._probes[agent.id] = found
+            if found.error:
+                log.warning("agent %s is %s: %s", agent.id, found.status, found.error)
+
+        async def each() -> None:
+            await asyncio.gather(*map(one, server.agents))
+
+        if self._task:
+            self._task.cancel()
+        self._task = asyncio.create_task(each())
+
+    def observe(self, happened: Happened) -> None:
+        agent = str(happened.details.get("agent"))
+        if happened.event == "agent_needs_login":
+            self._logged_out.add(agent)
+        elif happened.event == "agent_ready":
+            self._logged_out.discard(agent)
+            if found := self._probes.get(agent):
+                found.status, found.error = "ready", ""
+
+    def describe(self, agent: Agent) -> Json:
+        """The agent as the API shows it."""
+        found = self._probes.get(agent.id, Probe("unknown"))
+        logged_out = agent.id in self._logged_out
+        fields = {
+            "id": agent.id,
+            "name": agent.name,
+            "description": agent.description,
+            "status": "auth_required" if logged_out else found.status,
+            "authHint": catalog.login_hint(agent) if logged_out else found.auth_hint,
+            "error": found.error,
+            "agentInfo": found.agent_info,
+            "agentCapabilities": found.agent_capabilities,
+        }
+        return {key: item for key, item in fields.items() if item}

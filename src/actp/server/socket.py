@@ -1,0 +1,124 @@
+"""An accepted WebSocket as callbacks: no task, queue or await lies between it and the engine."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from typing import cast
+
+from aiohttp import web
+
+from actp.errors import Refused
+from actp.wire import websocket
+from actp.wire.websocket import CLOSE, PING, PONG, Frame, Violation
+
+CLOSE_SECONDS = 2.0  # for the other end to read our last frames and answer
+
+
+def offered_protocols(request: web.Request) -> list[str]:
+    """Raises Refused if `request` does not ask for a WebSocket."""
+    if not web.WebSocketResponse().can_prepare(_without_protocols(request)).ok:
+        raise Refused(426, "upgrade_required", "this path takes only a WebSocket")
+    listed = ",".join(request.headers.getall("Sec-WebSocket-Protocol", []))
+    return [name.strip() for name in listed.split(",") if name.strip()]
+
+
+def _without_protocols(request: web.Request) -> web.Request:
+    """aiohttp logs the protocols that it cannot match, and a browser's token can be among them."""
+    headers = request.headers.copy()
+    headers.popall("Sec-WebSocket-Protocol", None)
+    return request.clone(headers=headers)
+
+
+class Socket(asyncio.Protocol):
+    """Set `on_frames`, then `await serve(...)`. What is sent earlier follows the handshake."""
+
+    def __init__(self, limit: int) -> None:
+        self.on_frames: Callable[[list[Frame]], None] = lambda frames: None
+        self.on_drained: Callable[[], None] = lambda: None
+        self.heard_at = time.monotonic()
+        self.drained = asyncio.Event()  # clear while the other end is behind
+        self.drained.set()
+        self._reader = websocket.Reader(limit)
+        self._transport: asyncio.Transport | None = None
+        self._http: asyncio.BaseProtocol | None = None
+        self._early: list[Frame] = []
+        self._closing = False
+        self._lost = asyncio.Event()
+
+    async def serve(
+        self, request: web.Request, protocol: str = "", headers: Mapping[str, str] = {}
+    ) -> web.StreamResponse:
+        """Complete the handshake, and return when the socket is gone."""
+        response = web.WebSocketResponse(compress=False)
+        response.headers.update(headers)
+        if protocol:
+            response.headers["Sec-WebSocket-Protocol"] = protocol
+        transport = request.transport
+        try:
+            await response.prepare(_without_protocols(request))
+        except ConnectionError:
+            return web.Response(status=400)
+        if transport and not transport.is_closing():
+            self._http, self._transport = transport.get_protocol(), transport
+            transport.set_protocol(self)
+            self._write(self._early)
+            await self._lost.wait()
+        return response
+
+    def send(self, frames: list[Frame]) -> None:
+        if not self._closing:
+            self._write(frames)
+
+    def _write(self, frames: list[Frame]) -> None:
+        if self._transport is None:
+            self._early += frames
+        elif frames and not self._transport.is_closing():
+            self._transport.write(websocket.encode(frames))
+
+    def close(self, code: int, reason: str = "") -> None:
+        self.send([websocket.close(code, reason)])
+        self._closing = True
+        self.pause(False)
+        asyncio.get_running_loop().call_later(CLOSE_SECONDS, self.abort)
+
+    def abort(self) -> None:
+        if self._transport:
+            self._transport.abort()
+
+    def pause(self, paused: bool) -> None:
+        self.heard_at = time.monotonic()
+        if self._transport and not self._transport.is_closing():
+            (self._transport.pause_reading if paused else self._transport.resume_reading)()
+
+    def data_received(self, data: bytes) -> None:
+        self.heard_at = time.monotonic()
+        try:
+            frames = self._reader.feed(data)
+        except Violation as violation:
+            self._reader = websocket.Reader(0)  # keeps nothing more
+            return None if self._closing else self.close(violation.code, str(violation))
+        messages = [frame for frame in frames if frame[0] < CLOSE]
+        if messages and not self._closing:
+            self.on_frames(messages)
+        for opcode, payload in frames if len(frames) > len(messages) else ():
+            if opcode == PING and self.drained.is_set():
+                self.send([(PONG, payload)])
+            elif opcode == CLOSE:
+                self.send([(CLOSE, payload[:2])])
+                self._closing = True
+                cast(asyncio.Transport, self._transport).close()
+        return None
+
+    def pause_writing(self) -> None:
+        self.drained.clear()
+
+    def resume_writing(self) -> None:
+        self.drained.set()
+        asyncio.get_running_loop().call_soon(self.on_drained)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._closing = True
+        self._lost.set()
+        self.drained.set()
+        if self._http:
+            self._http.connection_lost(error)

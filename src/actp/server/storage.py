@@ -1,0 +1,99 @@
+"""The state folder: its lock, and its journal, which is set aside if it is damaged."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+from msgspec.structs import replace
+
+from actp.core.engine import Engine
+from actp.core.journal import Damaged, Journal, Unwritable, salvage_sessions
+from actp.core.policy import Rules
+from actp.errors import ActpError
+from actp.system.processes import boot_id
+
+log = logging.getLogger(__name__)
+
+JOURNAL = "journal.db"
+DAMAGED = "journal.damaged-"
+
+
+@contextmanager
+def claim(state_dir: str) -> Iterator[None]:
+    """Be the only server of this folder. Raises ActpError."""
+    lock = filelock.FileLock(Path(state_dir, "server.lock"), timeout=0, mode=0o600)
+    try:
+        for folder in (state_dir, os.path.join(state_dir, "keepers")):
+            os.makedirs(folder, 0o700, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise ActpError(
+            f"a server is already running on {state_dir}. See `actp status`; use `actp restart` "
+            "or `actp stop`, or set ACTP_HOME to run another."
+        ) from None
+    except OSError as error:
+        raise ActpError(f"cannot use {state_dir}: {error.strerror}; check state_dir") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def open_engine(rules: Rules) -> Engine:
+    """Raises ActpError."""
+    state_dir = rules.server.state_dir
+    try:
+        try:
+            return _open(rules)
+        except Damaged as damage:
+            set_aside(state_dir, damage)
+            return _open(rules)
+    except (Unwritable, OSError) as error:
+        message = (
+            f"cannot write the journal in {state_dir}: {error}. Free some space and try again."
+        )
+        raise ActpError(message) from None
+
+
+def _open(rules: Rules) -> Engine:
+    journal = Journal(os.path.join(rules.server.state_dir, JOURNAL))
+    try:
+        engine = Engine(journal, rules, time.time(), boot_id())
+    except BaseException:
+        journal.close()
+        raise
+    if engine.power_cut:
+        log.warning("this machine went down without warning; ending the links that were attached")
+    return engine
+
+
+def set_aside(state_dir: str, damage: Damaged) -> None:
+    """Start a new journal that knows only who owns which session. The old one must be closed."""
+    path = os.path.join(state_dir, JOURNAL)
+    aside = os.path.join(state_dir, f"{DAMAGED}{time.strftime('%Y%m%d-%H%M%S')}.db")
+    for suffix in ("", "-wal"):
+        with suppress(FileNotFoundError):
+            os.replace(path + suffix, aside + suffix)
+    kept = salvage_sessions(aside)
+    journal = Journal(path)
+    with journal:
+        for old in kept:
+            session = replace(old, run=0, watchers=[], turns=[], steps=[], replay_to=None)
+            session.opening, session.activity, session.truncated = False, "idle", True
+            journal.put_record(session.id, session)
+        journal.put_fact("reserved_id", max((session.id for session in kept), default=0))
+    journal.close()
+    log.error(
+        "the journal is damaged (%s), and is kept as %s. Its links have ended. The owners of %d "
+        "sessions were saved; load a session to get its history from the agent.",
+        *(damage, aside, len(kept)),
+    )
+
+
+def damage_note(state_dir: str) -> str:
+    aside = sorted(Path(state_dir).glob(DAMAGED + "*.db"))
+    return f"a damaged journal was set aside as {aside[-1]}; delete it when done" if aside else ""
