@@ -10,6 +10,7 @@ from support import ACTP, counted, need, real_agents, wait_until
 from support.scripted_model import ScriptedModel
 
 ACPX_QUESTION = "(y/N)"
+ACPX_ALLOWED_NOTHING = 5  # its exit code when it was asked and did not say yes itself
 
 
 class Workstation:
@@ -42,9 +43,9 @@ def host(request, make_server):
         yield Workstation(server.start(), entry["id"])
 
 
-def finish(acpx):
-    """Wait for acpx to succeed, and return its turn's stop reason."""
-    assert acpx.wait() == 0, acpx.stderr
+def finish(acpx, exit_code=0):
+    """Wait for acpx to exit, and return its turn's stop reason."""
+    assert acpx.wait() == exit_code, acpx.stderr
     [reason] = [m["result"]["stopReason"] for m in acpx.messages if ends_turn(m)]
     return reason
 
@@ -125,7 +126,10 @@ def test_a_second_client_joins_and_answers_the_open_question(host):
     assert phone.text(kind="user_message_chunk") == f"do:write {file} hello"
     phone.choose(phone.question())
 
-    assert finish(acpx) == "end_turn"
+    assert finish(acpx, ACPX_ALLOWED_NOTHING) == "end_turn"
+    [question] = acpx.received("session/request_permission")
+    [withdrawal] = acpx.received("$/cancel_request")
+    assert withdrawal["params"]["requestId"] == question["id"]
     assert file.read_text() == "hello\n"
     assert acpx.text().startswith("tool result")
     phone.wait_for_text(acpx.text())
