@@ -10,7 +10,7 @@ from support import ACTP, ROOT, agent_entry, clean_environment, run_actp, wait_u
 from support.server import reserve_port
 
 from actp import __version__
-from actp.cli import _group
+from actp.cli import _group, bridge
 from actp.config.settings import load_settings
 
 
@@ -53,6 +53,7 @@ def test_exit_codes(actp, args, code, stream, text):
 
 def test_every_command_and_flag_is_in_the_reference():
     reference = (ROOT / "docs/commands.md").read_text()
+    assert [flag for flag in bridge.FLAGS if f"--{flag}" not in reference] == []
     for name in _group._names():
         assert f"actp {name}" in reference
         assert [flag for flag in _group._flags(_group._load(name)) if flag not in reference] == []

@@ -108,7 +108,8 @@ def test_the_command_runs_a_real_server_and_stops_it(stand_in, make_server, tmp_
     start = """[ "$2" = restart ] || exit 0
         line=$(/bin/sed -n 's/^ExecStart=.* "actp" \\(".*"-P".*\\)/\\1/p' \\
             ~/.config/systemd/user/actp.service)
-        eval "$line" > ~/server.log 2>&1 &"""
+        exec > ~/server.log 2>&1
+        eval "exec $line" &"""
     stand_in("systemctl", start)
     server = make_server(start=False, env={"PATH": str(tmp_path / "bin")})
     assert server.url in server.actp("service", "install", check=True).stdout

@@ -9,6 +9,7 @@ import sys
 
 import click
 
+from actp.cli import bridge
 from actp.errors import ActpError
 
 USAGE_EXIT_CODE = 2
@@ -32,10 +33,11 @@ def run(argv: list[str]) -> int:
     if not argv or argv in (["help"], ["help", "help"]) or argv[0] in _HELP_FLAGS:
         _print_usage()
         return 0 if argv else USAGE_EXIT_CODE
+    if argv[:2] == ["help", "bridge"]:
+        click.echo(bridge._help())
+        return 0
     if argv[0] == "help":
         argv = [*argv[1:], "--help"]
-    if argv[0] == "bridge":
-        return int(importlib.import_module("actp.cli.bridge").main(argv[1:]))
     name = _ALIASES.get(argv[0], argv[0])
     command = _load(name)
     args = _with_two_dashes(command, argv[1:])

@@ -17,9 +17,9 @@ from actp.config.catalog import PRESETS, install_command
 from actp.config.home import settings_path
 from actp.config.schema import ServerSettings
 from actp.config.tokens import create_token, load_tokens
-from actp.config.values import is_loopback
 from actp.config.writing import make_private_folder
 from actp.system.shell import command_line
+from actp.wire.addresses import is_loopback, join_host
 
 FIRST_TOKEN_NAME = "laptop"
 _VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "bridge")
@@ -93,7 +93,7 @@ def _print_next_steps(server: ServerSettings, url: str, config_flags: list[str])
         [*actp, address, "--cwd", f"actp://{server.workspaces[0].name}"],
     )
     if is_loopback(host):
-        forward = f"{port}:{_in_url(host)}:{port}"
+        forward = f"{port}:{join_host(host, port)}"
         _step(
             "The server listens on loopback only. For another machine, either set\n"
             f"`listen: 0.0.0.0:{port}` and use the URL that the server then prints, or run this\n"
@@ -113,18 +113,14 @@ def _step(title: str, *commands: list[str]) -> None:
 def _url(server: ServerSettings) -> str:
     host, port = server.address
     if is_loopback(host):
-        return f"http://{_in_url(host)}:{port}"
+        return f"http://{join_host(host, port)}"
     from actp.wire.tls import own_certificate
 
     # The server would make this certificate at its first start. Made now, its pin can be shown.
     make_private_folder(server.state_dir)
     pin = own_certificate(os.path.join(server.state_dir, "tls.pem"))
     host = _own_address() if host in ("0.0.0.0", "::") else host
-    return f"https://{_in_url(host)}:{port}#sha256={pin}"
-
-
-def _in_url(host: str) -> str:
-    return f"[{host}]" if ":" in host else host
+    return f"https://{join_host(host, port)}#sha256={pin}"
 
 
 def _own_address() -> str:

@@ -12,9 +12,9 @@ from actp.config.reading import Document
 from actp.config.saved_remote import LONGEST_TOKEN_CHARS, SavedRemote
 from actp.config.schema import RemotesFile, Settings
 from actp.config.settings import check_remotes, parse_url
-from actp.config.values import is_loopback
 from actp.config.writing import append_entry, locked, remove_entry, write_private
 from actp.errors import ActpError
+from actp.wire.addresses import is_loopback
 
 
 def load_remotes(settings: Settings) -> dict[str, SavedRemote]:
