@@ -17,7 +17,7 @@ def test_it_shows_history_answers_the_question_and_leaves_the_turn_running(serve
     editor.question()
     editor.ask(editor.new_session(), "echo a newer session, which does not wait")
     with attach(server) as terminal:
-        for text in ("> stream 3", "0 1 2", "Permission needed: Edit it", "Choose"):
+        for text in ("> stream 3", "0 1 2", "Attached", "Permission needed: Edit it", "Choose"):
             terminal.expect(text)
         terminal.type("1\n")
         terminal.expect("permission: allow")

@@ -50,4 +50,5 @@ def command(as_json: bool, config: str | None) -> None:
 def _agent_row(agent: _tables.Row, runs: list[_tables.Row]) -> list[object]:
     spares = [run["spare"] for run in runs if run["agent"] == agent["id"]]
     processes = f"{spares.count(False)}" + (f" + {spares.count(True)} spare" if any(spares) else "")
-    return [agent["id"], agent["status"], processes, agent.get("error") or agent.get("authHint")]
+    hint = agent.get("authHint") if agent["status"] == "auth_required" else None
+    return [agent["id"], agent["status"], processes, agent.get("error") or hint]

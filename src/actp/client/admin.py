@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import quote
 
 import psutil
-from actp.client.target import Target
 
 from actp.client import api
+from actp.client.target import Target
 from actp.config.settings import Settings
 from actp.errors import ActpError, Refused
 

@@ -4,13 +4,12 @@ import os
 import socket
 from collections import deque
 
-from actp.client.paths import Paths
-from actp.client.target import Target
-
 from actp.client import questions, sessions
 from actp.client.follower import Follower
+from actp.client.paths import Paths
 from actp.client.rpc import result_of
 from actp.client.screen import DIM, RED, Screen
+from actp.client.target import Target
 from actp.client.text import one_line
 from actp.core.conversation import Change, Json, mapping
 from actp.errors import ActpError

@@ -7,13 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import Literal
 
-from actp.client.paths import Paths
-from actp.client.target import Target
-
 from actp.client import questions, sessions
 from actp.client.follower import Follower
+from actp.client.paths import Paths
 from actp.client.rpc import EXIT_INTERRUPTED, result_of
 from actp.client.screen import DIM, YELLOW, Screen
+from actp.client.target import Target
 from actp.client.text import one_line
 from actp.core.conversation import Change, Json, mapping, string
 from actp.errors import ActpError, Refused
@@ -142,12 +141,13 @@ class _Prompt(Follower):
             self.refuse(request)
 
     def on_line(self, line: str | None) -> None:
-        self.screen.entered()
-        self.answer(line or "")
-        if line is None:
-            self.keyboard = None
-            while self.asking:
-                self.answer("")
+        if line is not None:
+            self.screen.entered()
+            self.answer(line)
+            return
+        self.keyboard = None
+        while self.asking:
+            self.answer("")
 
     def on_interrupt(self) -> None:
         if self._request_id is None or self._interrupted:

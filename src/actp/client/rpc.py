@@ -11,15 +11,15 @@ import queue
 import signal
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from actp.client.bridge import Bridge
 from actp.client.paths import Paths
-from actp.client.target import Target
-
 from actp.client.screen import YELLOW, Screen
+from actp.client.target import Target
 from actp.client.text import plain
 from actp.core.conversation import Json, mapping, string
 from actp.errors import ActpError
@@ -39,6 +39,7 @@ class RpcClient:
     def __init__(self, target: Target, agent: str, screen: Screen, name: str, paths: Paths) -> None:
         self.screen = screen
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lines: deque[bytes] = deque()
         self._ids = itertools.count()
         self._waiting: dict[int, Callable[[Json], None]] = {}
         self._reading = False
@@ -74,13 +75,22 @@ class RpcClient:
             self._bridge.close()
 
     def step(self) -> None:
-        """Wait for one event and handle it."""
-        self.screen.flush()
-        try:
-            event = self._events.get(timeout=WAKE_SECONDS)
-        except queue.Empty:
-            return
-        event()
+        """Wait for one event and handle it. A reply ends the step, for its caller to act on."""
+        if not self._lines:
+            self.screen.flush()
+            try:
+                event = self._events.get(timeout=WAKE_SECONDS)
+            except queue.Empty:
+                return
+            event()
+        while self._lines:
+            message = decode(line := self._lines.popleft())
+            self.on_message(message, line)
+            request_id = message.get("id")
+            is_reply = "method" not in message and isinstance(request_id, int)
+            if is_reply and request_id in self._waiting:
+                self._waiting.pop(request_id)(message)
+                return
 
     def send(self, **message: Any) -> None:
         self._bridge.send(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
@@ -121,14 +131,7 @@ class RpcClient:
         self._events.put(partial(handler, *arguments))
 
     def _receive(self, data: bytes) -> None:
-        for line in data.split(b"\n"):
-            if not (message := decode(line)):
-                continue
-            self.on_message(message, line)
-            request_id = message.get("id")
-            is_reply = "method" not in message and isinstance(request_id, int)
-            if is_reply and request_id in self._waiting:
-                self._waiting.pop(request_id)(message)
+        self._lines.extend(filter(None, data.split(b"\n")))
 
     def _watch_bridge(self) -> None:
         self._post(self._lost, self._bridge.wait() or "the link was closed")

@@ -38,6 +38,7 @@ class Screen:
     def __init__(self, *, answer_only: bool = False) -> None:
         self._side = sys.stderr if answer_only else sys.stdout
         self._exact = answer_only and not sys.stdout.isatty()
+        self._merged = self._exact and os.path.sameopenfile(1, 2)  # as in `2>&1`
         self._answer_only = answer_only
         self._colour = self._side.isatty() and not os.environ.get("NO_COLOR")
         self._last: TextIO = self._side
@@ -93,12 +94,14 @@ class Screen:
     def end_line(self) -> None:
         self._streaming = None
         if self._mid_line:
-            self._write(self._last, "\n")
+            self._write(self._side if self._exact else self._last, "\n")
 
     def raw(self, text: str) -> None:
         """Write to stdout: exactly if it is piped, else without control characters."""
         if self._exact:
+            self._switch_to(sys.stdout)
             sys.stdout.buffer.write(text.encode(errors="replace"))
+            self._mid_line = self._merged and not text.endswith("\n")
         else:
             self._write(sys.stdout, text)
 
@@ -120,12 +123,16 @@ class Screen:
     def _write(self, stream: TextIO, text: str, style: str = "") -> None:
         if not (text := plain(text)):
             return
-        if stream is not self._last:
-            self._last.flush()
-        self._last, self._mid_line = stream, not text.endswith("\n")
+        self._switch_to(stream)
+        self._mid_line = not text.endswith("\n")
         if style and self._colour:
             text = f"\x1b[{style}m{text}\x1b[0m"
         stream.buffer.write(text.encode(stream.encoding, "replace"))
+
+    def _switch_to(self, stream: TextIO) -> None:
+        if stream is not self._last:
+            self._last.flush()
+            self._last = stream
 
     def _text(self, part: Text, text: str) -> None:
         text = self._halves.decode(text.encode("utf-16-le", "surrogatepass"))

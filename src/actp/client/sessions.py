@@ -3,9 +3,8 @@
 from typing import Any
 from urllib.parse import quote
 
-from actp.client.target import Target
-
 from actp.client import api
+from actp.client.target import Target
 from actp.client.text import one_line
 from actp.errors import ActpError
 
