@@ -3,6 +3,7 @@ import importlib
 import os
 import pkgutil
 import platform
+import signal
 import sys
 
 import benchmarks
@@ -22,6 +23,7 @@ def main():
         f"Python {platform.python_version()}, load {os.getloadavg()[0]:.1f}"
         + (". Quick run: these figures are not measurements." if options.quick else "")
     )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     faults = []
     for name in options.names or names:
         module = importlib.import_module(f"benchmarks.{name}")

@@ -93,4 +93,7 @@ def under_load(stack, server, links):
     streams = Streams(open_links(stack, server, links), CHUNKS_A_SECOND)
     all_streaming = time.monotonic()
     time.sleep(BUSY_SECONDS * links / BUSY_LINKS)
-    return quantiles(streams.finish(all_streaming), n=100)[-1] * 1e3
+    delays = streams.finish(all_streaming)
+    if len(delays) < links:
+        raise Failed("the machine could not get all the links streaming at once")
+    return quantiles(delays, n=100)[-1] * 1e3

@@ -12,6 +12,7 @@ import time
 import zlib
 
 LINE_BYTES = 190
+PACED_SECONDS = 25  # at most, so that a machine which cannot keep up gets its breath back
 PIECE_CHARACTERS = (3, 24)  # a model's tokens reach a client a few at a time
 
 
@@ -42,6 +43,8 @@ def paced(session, hertz):
     while not select.select([0], [], [], max(0, start + count / hertz - time.monotonic()))[0]:
         os.write(1, template % (count, time.monotonic()))
         count += 1
+        if time.monotonic() - start > PACED_SECONDS:
+            break
     return count
 
 

@@ -28,7 +28,8 @@ class Editor:
     def __init__(self, argv, env, cwd):
         started = time.perf_counter()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self.process = subprocess.Popen(argv, env=env, cwd=cwd, **pipes)
+        # Linux shares the CPU out by session. In ours, 200 bridges would get one keeper's share.
+        self.process = subprocess.Popen(argv, env=env, cwd=cwd, start_new_session=True, **pipes)
         self.output = self.process.stdout.fileno()
         self._last_id = 0
         try:
