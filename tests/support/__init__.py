@@ -17,7 +17,7 @@ from .client import Client, counted
 from .programs import ACTP, ROOT, clean_environment, need, run_actp
 from .proxy import Proxy
 from .server import Server, agent_entry
-from .waiting import wait_until
+from .waiting import gone, wait_until
 
 __all__ = [
     "ACTP",
@@ -28,6 +28,7 @@ __all__ = [
     "agent_entry",
     "clean_environment",
     "counted",
+    "gone",
     "need",
     "run_actp",
     "wait_until",

@@ -271,11 +271,18 @@ class AwkwardAgent(DemoAgent):
         """`big N`: one chunk of N times "x"."""
         session.say("x" * int(size))
 
-    def do_flood(self, session, count):
+    def do_flood(self, session, count, first=0):
         """`flood N`: like `stream N`, but much faster, and not kept in the agent's history."""
         before, after = chunk_line(session, "@").split(b"@")
-        for number in range(int(count)):
+        for number in range(first, first + int(count)):
             self.connection.write(b"%s%d %s" % (before, number, after))
+
+    def do_bursts(self, session, argument):
+        """`bursts N SIZE`: one flood in N parts, each behind its gate: burst-0, burst-1 and on."""
+        count, size = map(int, argument.split())
+        for burst in range(count):
+            self.do_gate(session, f"burst-{burst}")
+            self.do_flood(session, size, burst * size)
 
     def do_diff(self, session, path):
         """`diff PATH`: a tool call with PATH in its diff, its location and its title."""

@@ -2,6 +2,8 @@
 
 import time
 
+import psutil
+
 PATIENCE_SECONDS = 30  # only a failing test waits this long
 POLL_SECONDS = 0.02
 
@@ -15,3 +17,10 @@ def wait_until(condition, what=None, timeout=PATIENCE_SECONDS):
             raise AssertionError(f"waited {timeout} s for {what or 'a condition'}")
         time.sleep(POLL_SECONDS)
     return value
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -34,7 +34,7 @@ def run(argv: list[str]) -> int:
         _print_usage()
         return 0 if argv else USAGE_EXIT_CODE
     if argv[:2] == ["help", "bridge"]:
-        click.echo(bridge._help())
+        click.echo(bridge.help_text())
         return 0
     if argv[0] == "help":
         argv = [*argv[1:], "--help"]

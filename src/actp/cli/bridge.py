@@ -30,7 +30,7 @@ class _Usage(Exception):
     pass
 
 
-def _help() -> str:
+def help_text() -> str:
     rows = (f"  {f'--{name} {takes}':<20} {words}" for name, (takes, words) in FLAGS.items())
     return (
         "Usage: actp AGENT@SERVER [OPTIONS]\n\n"
@@ -51,9 +51,9 @@ def _parse(argv: list[str]) -> tuple[list[str], dict[str, list[str]]]:
         name = written.removeprefix("-").removeprefix("-")
         name = "prompt" if name == "p" else name
         if name in ("h", "help"):
-            raise _Usage(_help())
+            raise _Usage(help_text())
         if name not in FLAGS or (equals and not FLAGS[name][0]):
-            raise _Usage(f"actp: there is no flag {written}{equals}\n\n{_help()}")
+            raise _Usage(f"actp: there is no flag {written}{equals}\n\n{help_text()}")
         given = item if equals or not FLAGS[name][0] else next(rest, None)
         if given is None:
             raise _Usage(f"actp: {written} needs a value: {written} {FLAGS[name][0]}")

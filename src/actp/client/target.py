@@ -5,6 +5,7 @@ import re
 from urllib.parse import urlsplit
 
 from actp.config.remotes import find_remote
+from actp.config.saved_remote import read_token_file
 from actp.errors import ActpError
 from actp.wire.addresses import is_loopback
 
@@ -83,14 +84,7 @@ def _given_token(token_env: str | None, token_file: str | None) -> str:
     if token_env:
         source, token = f"the variable {token_env}", os.environ.get(token_env, "")
     elif token_file:
-        source = f"the token file {token_file}"
-        try:
-            with open(os.path.expanduser(token_file), encoding="utf-8-sig") as file:
-                token = file.read(4096)
-        except OSError as error:
-            raise ActpError(f"cannot read {source}: {error.strerror}") from None
-        except UnicodeError:
-            raise ActpError(f"{source} is not UTF-8 text; save it as that") from None
+        source, token = f"the token file {token_file}", read_token_file(token_file)
     else:
         return ""
     if not token.strip():

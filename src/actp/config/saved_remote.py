@@ -27,7 +27,7 @@ class SavedRemote(msgspec.Struct, kw_only=True, omit_defaults=True):
         if self.token_env:
             token = os.environ.get(self.token_env, "").strip()
         elif self.token_file:
-            token = self._read_token_file()
+            token = read_token_file(self.token_file)
         elif self.token_keychain:
             from actp.config import keychain
 
@@ -47,12 +47,12 @@ class SavedRemote(msgspec.Struct, kw_only=True, omit_defaults=True):
             return f"${self.token_env}"
         return self.token_file or ("OS keychain" if self.token_keychain else "ACTP_TOKEN")
 
-    def _read_token_file(self) -> str:
-        try:
-            with open(self.token_file, encoding="utf-8-sig") as file:
-                return file.read(LONGEST_TOKEN_CHARS).strip()
-        except (OSError, UnicodeError) as error:
-            reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-            raise ActpError(
-                f"cannot read the token of remote {self.name} from {self.token_file}: {reason}"
-            ) from None
+
+def read_token_file(path: str) -> str:
+    """Raises ActpError."""
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            return file.read(LONGEST_TOKEN_CHARS).strip()
+    except (OSError, UnicodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise ActpError(f"cannot read the token file {path}: {reason}") from None

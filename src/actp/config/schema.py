@@ -54,6 +54,10 @@ class Agent(msgspec.Struct, kw_only=True):
     keep_session_meta: list[str] = []
     allowed_modes: list[str] = []
     spare: bool = True
+    isolate_config: bool | None = None  # None defers to the preset.
+    credentials: list[str] = []
+    sandbox_read: list[Location] = []
+    sandbox_network: Annotated[str, values.one_of("outbound", "host")] = "outbound"
 
     def __post_init__(self) -> None:
         preset = PRESETS.get(self.preset)
@@ -77,6 +81,7 @@ class Token(msgspec.Struct, kw_only=True):
     user: str = ""
     expires: Annotated[float | None, values.parse_time] = None
     sandbox: bool | None = None
+    notify: list[str] = []
 
     def __post_init__(self) -> None:
         self.user = self.user or self.name
@@ -106,6 +111,18 @@ class Tunnel(msgspec.Struct, kw_only=True):
     token_env: str = ""
 
 
+class Fleet(msgspec.Struct, kw_only=True):
+    url: str
+    name: Annotated[str, _parse_agent_id]
+    user: str = ""
+    password_file: Location = ""
+    credentials_file: Location = ""
+    tls_ca: Location = ""
+    tls_cert: Location = ""
+    tls_key: Location = ""
+    insecure: bool = False
+
+
 class ServerSettings(msgspec.Struct, kw_only=True):
     name: str = ""
     listen: str = "127.0.0.1:7860"
@@ -124,6 +141,8 @@ class ServerSettings(msgspec.Struct, kw_only=True):
     shell_env: bool = True
     audit: Audit = field(default_factory=Audit)
     tunnel: Tunnel = field(default_factory=Tunnel)
+    harness_route: bool = False
+    fleet: Fleet | None = None
     workspaces: list[Workspace] = []
     agents: list[Agent] = []
     tokens: list[Token] = []

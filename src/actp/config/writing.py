@@ -1,6 +1,7 @@
 """Change actp's files so that nobody else reads them and nobody sees half of a change."""
 
 import contextlib
+import errno
 import io
 import os
 import tempfile
@@ -38,7 +39,20 @@ def write_private(path: str, text: str) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             os.unlink(aside)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and _overwrite(target, text.encode()):
+            return
         raise ActpError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _overwrite(path: str, data: bytes) -> bool:
+    """A token must be revocable on a full disk, and a file that shrinks needs no new space."""
+    with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if len(data) <= size:
+            file.write(data.ljust(size, b"\n"))  # so that it is valid before it is cut, too
+            file.truncate(len(data))
+            return True
+    return False
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ R = TypeVar("R", bound=AnyRecord)
 class Board:
     def __init__(self, rules: Rules, records: Iterable[AnyRecord] = (), last_id: int = 0) -> None:
         self.rules = rules
-        self.now = 0.0
+        self.now = self.ticked_at = 0.0
         self.last_id = last_id
         self.links: dict[int, Link] = {}
         self.runs: dict[int, Run] = {}

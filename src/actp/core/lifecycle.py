@@ -213,6 +213,8 @@ def _review_session(board: Board, session: Session) -> bool:
         return session.working or (session.opening and bool(board.held_for(session.id)))
     if not session.working and not board.held_for(session.id):
         return False
+    if session.unattended_at and questions.of(board, session):
+        session.unattended_at += board.now - board.ticked_at  # waiting for a person is not work
     if not session.unattended_at:
         board.save(session).unattended_at = board.now
         board.report("link_unattended", session=session.name, reason="no client watches its turn")
@@ -240,6 +242,7 @@ def stop_all(board: Board, reason: str) -> None:
 
 def recover(board: Board, *, power_cut: bool) -> None:
     """The server has started, so no link has a socket."""
+    board.ticked_at = board.now
     for run in board.runs.values():
         run.needed_at = board.now
     for question in board.questions.values():
@@ -270,6 +273,7 @@ def tick(board: Board) -> None:
             if link and link.token_hash:
                 runs.keep_spare(board, link)
     _review_links(board)
+    board.ticked_at = board.now
 
 
 def _review_links(board: Board) -> None:

@@ -149,7 +149,8 @@ def review(board: Board, question: Question) -> bool:
 def _patience(board: Board, question: Question) -> float:
     """How long a question waits with no client attached."""
     settings = board.rules.server
-    if any(link.state == "detached" for link in _askers(board, question)):
+    away = any(link.state == "detached" for link in _askers(board, question))
+    if away or (question.session and board.rules.notify_urls(board.sessions[question.session])):
         return settings.prompt_timeout
     # Someone who quits an editor in front of a question may be about to open it again.
     return settings.reopen_grace if question.seen and question.session else 0.0

@@ -27,6 +27,7 @@ class Link(Record, kw_only=True):
     since: float
     state: Literal["attached", "detached", "left"] = "attached"
     resumable: bool = True  # otherwise a lost socket is a client that quit
+    private: bool = False  # its one run is its own: never joined or revived, and ended with it
     exposed: bool = True  # its latest traffic may not have reached the disk yet
     ended: str = ""  # why, for a client that tries to resume
     home: int = 0

@@ -31,7 +31,9 @@ def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
     for run in board.runs.values():
         if run.link == link.id and run.sandbox == sandbox and run.state != "stopping":
             return run
-    run = _take_spare(board, link, sandbox) or start(board, link, sandbox)
+    _check_may_start(board, link)
+    spare = None if link.private else _take_spare(board, link, sandbox)
+    run = spare or _start(board, link, sandbox)
     board.save(run).link = link.id
     run.since = run.needed_at = board.now
     if sandbox == own:
@@ -42,8 +44,7 @@ def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
     return run
 
 
-def start(board: Board, link: Link, sandbox: Sandbox) -> Run:
-    """A run for the link's token. It is a spare until it is given a link."""
+def _check_may_start(board: Board, link: Link) -> None:
     if board.closing:
         raise RpcError(rpc.INTERNAL_ERROR, "the server is stopping; try again once it is back")
     _, until, cause = board.crashes.get((link.agent, link.user), (0, 0.0, None))
@@ -55,6 +56,10 @@ def start(board: Board, link: Link, sandbox: Sandbox) -> Run:
             f"Last time: {cause}",
             cause.data,
         )
+
+
+def _start(board: Board, link: Link, sandbox: Sandbox) -> Run:
+    """A run for the link's token. It is a spare until it is given a link."""
     run = Run(
         id=board.new_id(),
         name=board.new_secret(8),
@@ -80,9 +85,11 @@ def _take_spare(board: Board, link: Link, sandbox: Sandbox) -> Run | None:
 
 def keep_spare(board: Board, link: Link) -> None:
     """Have a process ready for the next link like this one."""
+    _check_may_start(board, link)
     grant = board.grant(link)
-    if grant.agent.spare and not _take_spare(board, link, grant.sandbox):
-        start(board, link, grant.sandbox)
+    wanted = grant.agent.spare and not link.private
+    if wanted and not _take_spare(board, link, grant.sandbox):
+        _start(board, link, grant.sandbox)
         for oldest in spares(board)[:-MAX_SPARES]:
             stop(board, oldest, "it was the oldest spare")
 

@@ -15,6 +15,7 @@ from actp.errors import Refused
 from actp.server import api, storage
 from actp.server.auth import Handler, bearer, json_response, refusals
 from actp.server.context import CONTEXT, Context, context
+from actp.server.features import features
 from actp.wire.jsontext import Json
 
 routes = web.RouteTableDef()
@@ -30,6 +31,8 @@ def make_app(server: Context, secret: str) -> web.Application:
     app = web.Application(middlewares=[refusals, check])
     app[CONTEXT] = server
     app.add_routes([*routes, *api.session_routes])
+    for feature in features():
+        app.add_routes(getattr(feature, "admin_routes", []))
     return app
 
 
@@ -40,6 +43,7 @@ def describe(server: Context) -> Json:
         "version": __version__,
         "pid": os.getpid(),
         "url": server.url,
+        **{key: part() for key, part in server.status_parts.items()},
         "name": board.rules.host,
         "startedAt": server.started_at,
         "problem": hub.problem or storage.damage_note(server.settings.state_dir) or None,

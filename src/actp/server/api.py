@@ -11,7 +11,7 @@ from actp.core.board import Board
 from actp.core.policy import unknown_session
 from actp.core.records import Session
 from actp.errors import Refused
-from actp.server.auth import json_response
+from actp.server.auth import json_response, token_from
 from actp.server.context import TOKEN, context, token_of
 from actp.wire import acp, codecs
 from actp.wire.jsontext import Json
@@ -23,15 +23,17 @@ _SESSION = "/api/v1/agents/{agent}/sessions/{id}"
 
 
 @routes.get("/health")
+@token_from(None)
 async def health(request: web.Request) -> web.Response:
     return json_response({"ok": True})
 
 
 @routes.get("/api/v1/info")
 async def info(request: web.Request) -> web.Response:
-    settings = context(request).settings
+    settings, public_url = context(request).settings, context(request).public_url
     return json_response(
         ({"name": settings.name} if settings.name else {})
+        | ({"publicUrl": public_url} if public_url else {})
         | {
             "version": __version__,
             "wireVersions": list(codecs.CODECS),

@@ -18,7 +18,7 @@ from actp.core.journal import Damaged, Unwritable
 from actp.server import admin, api, auth, listening, storage
 from actp.server.audit import Audit
 from actp.server.context import CONTEXT, Context, make_rules
-from actp.server.doors import link
+from actp.server.features import features
 from actp.server.hub import Hub
 from actp.server.keepers import Keepers
 from actp.system import processes
@@ -30,8 +30,9 @@ log = logging.getLogger(__name__)
 def make_app(server: Context) -> web.Application:
     app = web.Application(middlewares=[auth.refusals, auth.Gate().check])
     app[CONTEXT] = server
-    for routes in (api.routes, api.session_routes, link.routes):
-        app.add_routes(routes)
+    app.add_routes([*api.routes, *api.session_routes])
+    for feature in features():
+        app.add_routes(getattr(feature, "routes", []))
     return app
 
 
@@ -79,6 +80,9 @@ async def _serve(server: Context) -> str:
         keepers.recover()
         for work in (hub.keep_time(), server.watch_files()):
             stack.callback(_vital(server, work).cancel)
+        for feature in features():
+            if hasattr(feature, "running"):
+                await stack.enter_async_context(feature.running(server))
         stack.enter_context(_announced(server, admin_url, secret))
         gc.freeze()  # the modules need never be scanned again
         how = await server.ending

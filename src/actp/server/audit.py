@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 ROTATE_BYTES = 10 << 20
 KEPT_FILES = 5
 LONGEST_VALUE = 2000  # characters; a client chooses some of them
-NOT_AUDITED = frozenset(("agent_ready", "turn_ended", "question_asked"))
+NOT_AUDITED = frozenset(("agent_ready", "turn_ended"))
 LOGGED = frozenset(("link_opened", "link_resumed", "link_ended", "agent_exited"))
 
 

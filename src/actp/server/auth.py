@@ -14,7 +14,6 @@ from actp.wire.jsontext import encode
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-PUBLIC_PATHS = frozenset(("/health",))
 FREE_FAILURES = 5
 MAX_DELAY_SECONDS = 4.0
 FORGIVE_SECONDS = 60.0
@@ -47,6 +46,19 @@ def bearer(request: web.Request) -> str:
     return text.strip() if scheme.lower() == "bearer" else ""
 
 
+_token_sources: dict[object, Callable[[web.Request], str] | None] = {}
+
+
+def token_from(source: Callable[[web.Request], str] | None) -> Callable[[Handler], Handler]:
+    """Marks a handler whose token may also come from `source`; with None, one that needs none."""
+
+    def mark(handler: Handler) -> Handler:
+        _token_sources[handler] = source
+        return handler
+
+    return mark
+
+
 def find_token(server: Context, text: str) -> Token | None:
     server.refresh()  # so that a token works, or stops working, the moment that its command ends
     digest = hash_token(text).encode()
@@ -68,8 +80,8 @@ class Gate:
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in PUBLIC_PATHS:
-            token = find_token(context(request), bearer(request))
+        if source := _token_sources.get(request.match_info.handler, bearer):
+            token = find_token(context(request), bearer(request) or source(request))
             if token is None:
                 await asyncio.sleep(self._delay(request.remote))
                 raise Refused(401, "unauthorized", "missing or invalid token")

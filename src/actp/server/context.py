@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import time
+from collections.abc import Callable
 
 from aiohttp import web
 
@@ -40,6 +41,9 @@ class Context:
     def __init__(self, hub: Hub, settings_path: str) -> None:
         self.hub = hub
         self.url = ""
+        self.public_url = ""  # a tunnel's
+        self.dashboard = False  # whether it was asked for at the start
+        self.status_parts: dict[str, Callable[[], object]] = {}  # features' keys in the status
         self.started_at = time.time()
         self.readiness = Readiness()
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()

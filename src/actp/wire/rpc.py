@@ -200,7 +200,7 @@ def why_unfit(line: bytes, limit: int) -> RpcError:
         return RpcError(PARSE_ERROR, "this line is not a JSON-RPC message; send one object a line")
     return RpcError(
         INVALID_REQUEST,
-        f"a message of {size:,} bytes is over the limit of {limit >> 20} MiB and was not "
+        f"a message of {size:,} bytes is over the limit of {round(limit / 2**20)} MiB and was not "
         "delivered; send less at once",
         {"size": size, "limit": limit},
     )
