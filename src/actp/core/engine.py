@@ -105,8 +105,13 @@ class Engine:
                     "Connect again and load the session."
                 )
                 lifecycle.leave(board, board.links[id], "spool_full", reason)
+            elif (link := board.links.get(id)) and link.ended and self._delivered(id):
+                lifecycle.leave(board, link, "agent_exited", link.ended)
         lifecycle.tick(board)
         self._trimming = True
+
+    def _delivered(self, id: int) -> bool:
+        return self.channels[id].acked == self.channels[id].queued
 
     def _owes_trim(self, id: int) -> bool:
         return self.channels[id].acked > self.outboxes[id].trimmed

@@ -155,6 +155,12 @@ class _Call:
                 f"session {self.name} is open in another client, and only ACP v1 sessions can be "
                 "shared. Close it there first.",
             )
+        elif run.link != link.id and (link.private or board.links[run.link].private):
+            raise RpcError(
+                rpc.INVALID_REQUEST,
+                f"session {self.name} is open in another client, and the harness route shares no "
+                "sessions. Close it there first.",
+            )
         elif method in OPENERS and id is not None and session is root and root.version == 1:
             sessions.join(board, root, link, id, replay=method == "session/load")
             board.report("session_opened", link, session=root.name, method=method)
@@ -208,7 +214,8 @@ class _Call:
             return None  # nothing runs that could take a notification
         if method == "session/close":
             return self._leave(root)
-        if method not in WHILE_STOPPED and (session is not root or root.removed):
+        barred = session is not root or root.removed or (link.private and method not in OPENERS)
+        if barred and method not in WHILE_STOPPED:
             raise policy.unknown_session(self.name)
         own_open = method in OPENERS and (root.prompted or link.version != 1)
         if not own_open and method not in WHILE_STOPPED and (link.version, root.version) != (1, 1):

@@ -21,7 +21,13 @@ CLIENT_NAME_CHARACTERS = 128
 
 
 def open_link(
-    board: Board, token: Token, agent: str, client: str, max_message: int, *, resumable: bool
+    board: Board,
+    token: Token,
+    agent: str,
+    client: str,
+    max_message: int,
+    resumable: bool,
+    private: bool = False,
 ) -> Link:
     """Raises Refused past a limit. The agent starts at once, ahead of the client's `initialize`."""
     active = [link for link in board.links.values() if _is_active(board, link)]
@@ -51,6 +57,7 @@ def open_link(
             client=client[:CLIENT_NAME_CHARACTERS].encode(errors="replace").decode(),
             max_message=max_message,
             resumable=resumable,
+            private=private,
             since=board.now,
         )
     )
@@ -98,13 +105,15 @@ def leave(board: Board, link: Link, code: str = "", reason: str = "") -> None:
     for id in list(link.sessions):
         sessions.unwatch(board, board.sessions[id], link)
     agent = board.rules.server.agent(link.agent)
-    if code or agent is None or agent.on_client_exit == "cancel":
+    if code or link.private or agent is None or agent.on_client_exit == "cancel":
         for held in [held for held in board.held.values() if held.link == link.id]:
             board.delete(held)
     board.commands.append(CloseLink(link, code, reason))
     board.report("link_ended", link, code=code or "bye", reason=reason or "the client quit")
     _review_questions(board)
     for run in affected:
+        if link.private:
+            runs.stop(board, run, "its client had gone")
         _review_run(board, run)
 
 
@@ -158,7 +167,8 @@ def _check_tokens(board: Board) -> None:
 def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
     """Fail what was open on it. Its links live on, and its sessions come back on their next use."""
     problem = runs.exit_error(board, run, code, stderr)
-    board.report("agent_exited", board.links.get(run.link), agent=run.agent, reason=str(problem))
+    if run.link:
+        board.report("agent_exited", board.links.get(run.link), agent=run.agent, reason=problem)
     stopped, run.state = run.state == "stopping", "stopping"
     for question in [q for q in board.questions.values() if q.run == run.id]:
         questions.withdraw(board, question)
@@ -177,6 +187,8 @@ def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
         from_agent.fail(board, run, request, problem)
     board.fail_held(run, problem)
     board.delete(run)
+    if (link := board.links.get(run.link)) and link.private and link.state != "left":
+        board.save(link).ended = str(problem)  # the engine ends it once its output is delivered
 
 
 def _links_of(board: Board, run: Run) -> list[Link]:

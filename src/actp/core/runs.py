@@ -45,6 +45,8 @@ def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
 
 
 def _check_may_start(board: Board, link: Link) -> None:
+    if link.private and link.ended:
+        raise RpcError(rpc.INTERNAL_ERROR, link.ended)
     if board.closing:
         raise RpcError(rpc.INTERNAL_ERROR, "the server is stopping; try again once it is back")
     _, until, cause = board.crashes.get((link.agent, link.user), (0, 0.0, None))

@@ -126,7 +126,14 @@ class Context:
         return prepare(self.settings, grant.agent, grant.token, environment)
 
     async def open_link(
-        self, token: Token, agent: str, client: str, max_message: int, *, resumable: bool
+        self,
+        token: Token,
+        agent: str,
+        client: str,
+        max_message: int,
+        *,
+        resumable: bool,
+        private: bool = False,
     ) -> Link:
         """A new link, for any door. Give it a port before the next `await`. Raises Refused."""
         environment = await asyncio.shield(self._environment)
@@ -135,7 +142,7 @@ class Context:
             self._prepare(token.name, agent, environment)
         except ActpError as error:
             raise Refused(503, "agent_unavailable", str(error)) from None
-        return self.hub.open_link(token, agent, client, max_message, resumable=resumable)
+        return self.hub.open_link(token, agent, client, max_message, resumable, private)
 
 
 CONTEXT = web.AppKey("context", Context)

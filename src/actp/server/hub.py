@@ -149,14 +149,18 @@ class Hub:
             raise Refused(503, "disk_full", f"{self.board.rules.host} {self.problem}")
 
     def open_link(
-        self, token: Token, agent: str, client: str, max_message: int, *, resumable: bool
+        self,
+        token: Token,
+        agent: str,
+        client: str,
+        max_message: int,
+        resumable: bool,
+        private: bool,
     ) -> Link:
         """A new, attached link. Give it a port before the next `await`. Raises Refused."""
         self._require_writable()
         with self.step() as board:
-            link = lifecycle.open_link(
-                board, token, agent, client, max_message, resumable=resumable
-            )
+            link = lifecycle.open_link(board, token, agent, client, max_message, resumable, private)
         if self.engine.stalled:
             lifecycle.leave(self.board, link)
         self._require_writable()
