@@ -127,10 +127,11 @@ class Engine:
         from_client.release(board)
         pruning = self._trimming and board.now >= self._prune_at
         trims = [id for id in self.channels if self._owes_trim(id)] if self._trimming else []
-        touched, self._trimming = set(self._received), False
-        if board.changed or board.outputs or touched or trims or pruning:
+        touched: set[int] = set()
+        self._trimming = False
+        if board.changed or board.outputs or self._received or trims or pruning:
             try:
-                touched |= self._write(trims, pruning)
+                touched = self._write(trims, pruning)
             except Unwritable as error:
                 self.stalled = str(error)
                 urgent = [c for c in board.commands if isinstance(c, StopRun | CloseLink)]

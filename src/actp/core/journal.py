@@ -19,7 +19,7 @@ from actp.wire.channel import Batch
 VERSION = 1
 READ_BYTES = 256 << 10  # a backlog is read in batches of about this size
 PRUNE_ROWS = 2000  # deleted in one step, so that pruning never holds traffic up
-WAL_PAGES = 4000  # between checkpoints, each of which syncs
+WAL_PAGES = 8000  # between checkpoints, each of which syncs
 ROW_BITS = 32  # a key is its owner's id, then a number: one index serves for both
 LAST_ROW = (1 << ROW_BITS) - 1
 
@@ -82,6 +82,8 @@ class Journal:
         self._db = sqlite3.connect(path, isolation_level=None, timeout=0)
         self._run = self._db.execute
         self._last_entry: dict[int, int] = {}
+        self._log_path = path + "-wal"
+        self.commits = self._synced = 0
         try:
             with _reading():
                 self._prepare(path)
@@ -115,6 +117,7 @@ class Journal:
         if error is None:
             try:
                 self._run("COMMIT")
+                self.commits += 1
                 return
             except sqlite3.Error as failure:
                 error = failure
@@ -127,7 +130,17 @@ class Journal:
     def sync(self) -> None:
         """Put every commit so far on the disk."""
         with _reading():
+            self._synced = self.commits
             self._run("PRAGMA wal_checkpoint(RESTART)")
+
+    @property
+    def synced(self) -> bool:
+        return self._synced == self.commits
+
+    def sync_log(self) -> None:
+        """The slow half of `sync`. It does not use the connection, so any thread may call it."""
+        with suppress(OSError), open(self._log_path, "rb+") as log:
+            os.fsync(log.fileno())
 
     def check(self) -> None:
         """Read the whole file."""

@@ -78,7 +78,7 @@ async def _serve(server: Context) -> str:
         admin_url = await stack.enter_async_context(private)
         stack.callback(keepers.let_go)
         keepers.recover()
-        for work in (hub.keep_time(), server.watch_files()):
+        for work in (hub.keep_time(), hub.keep_disk_close(), server.watch_files()):
             stack.callback(_vital(server, work).cancel)
         for feature in features():
             if hasattr(feature, "running"):

@@ -18,6 +18,8 @@ from actp.wire.connection import TICK_SECONDS
 
 log = logging.getLogger(__name__)
 
+SYNC_SECONDS = 0.5
+
 
 class Port(Protocol):
     """The socket of a link or a run."""
@@ -44,7 +46,9 @@ class Hub:
         self.writable = asyncio.Event()
         self.writable.set()
         self._closed = False
-        self.damage: asyncio.Future[Damaged] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        self._sources: set[int] = set()  # of the lines in the open step
+        self.damage: asyncio.Future[Damaged] = self._loop.create_future()
 
     def close(self) -> None:
         """Whatever happens from here on is neither committed nor acknowledged."""
@@ -65,11 +69,21 @@ class Hub:
         """Lines that the channel of `source` has accepted."""
         self.board.now = time.time()
         self.engine.receive(source, data)
-        self._commit(source.id)
+        self._sources.add(source.id)
+        self._commit()
 
-    def _commit(self, source: int = 0) -> None:
+    def receive_soon(self, source: Link | Run, data: bytes) -> None:
+        """The same, but all that is read in one turn of the event loop shares a commit."""
+        self.board.now = time.time()
+        self.engine.receive(source, data)
+        if not self._sources:
+            self._loop.call_soon(self._commit)
+        self._sources.add(source.id)
+
+    def _commit(self) -> None:
         if self._closed or self.damage.done():
             return None
+        sources, self._sources = self._sources, set()
         try:
             touched, commands = self.engine.commit()
         except Damaged as error:
@@ -81,8 +95,9 @@ class Hub:
             self.engine.sent(id)
         for command in commands:
             self._carry_out(command)
-        if source:
-            self.flush(source)  # last: its ack can wait for the messages
+        for id in sources:
+            if (channel := self.engine.channels.get(id)) and channel.has_output:
+                self.flush(id)  # last: an ack can wait for the messages
         return None
 
     def flush(self, id: int) -> None:
@@ -141,6 +156,18 @@ class Hub:
                 with self.reading():
                     port.tick()
             await asyncio.sleep(TICK_SECONDS)
+
+    async def keep_disk_close(self) -> None:
+        """Sync from another thread, so that a checkpoint finds little to wait for."""
+        journal, commits = self.engine.journal, 0
+        while True:
+            await asyncio.sleep(SYNC_SECONDS)
+            if commits != journal.commits:
+                commits = journal.commits
+                await asyncio.to_thread(journal.sync_log)
+            elif not journal.synced:
+                with self.reading():
+                    journal.sync()  # now, while nothing waits for it
 
     # Links
 

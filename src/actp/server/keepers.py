@@ -184,7 +184,7 @@ class KeeperPort(asyncio.Protocol):
         except Gap as error:
             return self._give_up(f"its output has a gap ({error})")
         if lines:
-            self._hub.receive(self._run, lines)
+            self._hub.receive_soon(self._run, lines)
         for kind, seq, payload in others:
             if kind == frames.HELLO and seq != frames.VERSION:
                 return self._give_up(f"it is from a newer actp (version {seq})")

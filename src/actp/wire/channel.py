@@ -163,6 +163,11 @@ class Channel:
         owed = self.settled - self._told
         return owed >= after_lines or (owed > 0 and self._untold_bytes >= ACK_AFTER_BYTES)
 
+    @property
+    def has_output(self) -> bool:
+        """False if there is surely nothing to send, not even an ack."""
+        return self.sent < self.queued or self.settled > self._told
+
     def ack(self) -> int:
         """The number to acknowledge in the frame being written."""
         self._told = self.settled

@@ -66,8 +66,8 @@ class LinkPort:
         except Violation as violation:
             return self._drop("protocol_error", str(violation), codecs.CLOSE_PROTOCOL)
         if data:
-            self._hub.receive(self._link, data)
-        else:
+            self._hub.receive_soon(self._link, data)
+        if controls or len(frames) > 1 or not data:  # a pong may be due
             self._hub.flush(self._link.id)
         if any(control.get("t") == "bye" for control in controls):
             self._hub.leave(self._link)
