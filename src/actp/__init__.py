@@ -1,3 +1,32 @@
-"""actp: run coding agents on one machine and use them from any other."""
+"""actp: run coding agents on one machine and use them from any other.
+
+connect                          a remote agent, as a transport for the official ACP SDK
+RelayClient, AsyncRelayClient    messages between agents on several machines
+ActpError                        what they raise
+
+Each is imported on first use, because the bridge's start imports this package too.
+"""
 
 __version__ = "0.1.0"
+__all__ = ["ActpError", "AsyncRelayClient", "RelayClient", "__version__", "connect"]
+
+TYPE_CHECKING = False  # spares importing `typing`
+if TYPE_CHECKING:
+    from actp.client.transport import connect
+    from actp.errors import ActpError
+    from actp.peer.sdk import AsyncRelayClient, RelayClient
+
+_MODULES = {
+    "connect": "actp.client.transport",
+    "ActpError": "actp.errors",
+    "AsyncRelayClient": "actp.peer.sdk",
+    "RelayClient": "actp.peer.sdk",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'actp' has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(_MODULES[name]), name)

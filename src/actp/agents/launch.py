@@ -6,6 +6,7 @@ import shutil
 import msgspec
 
 from actp.config.catalog import PRESETS, install_command
+from actp.config.harnesses import Harness
 from actp.config.home import home, in_home
 from actp.config.schema import Agent, ServerSettings, Token
 from actp.config.tokens import TOKEN_PATTERN
@@ -35,12 +36,14 @@ def prepare(
     server: ServerSettings, agent: Agent, token: Token | None, base_env: dict[str, str]
 ) -> Launch:
     """Raises ActpError if the agent's command is missing."""
+    base_env = agent.inherited(base_env) if isinstance(agent, Harness) else base_env
     env = {name: value for name, value in base_env.items() if name not in agent.env_remove}
     env |= agent.env
     program = shutil.which(os.path.expanduser(agent.command), path=env.get("PATH", ""))
     if program is None:
         raise ActpError(_explain_missing(agent))
-    return Launch([os.path.abspath(program), *agent.args], env, _start_folder(server, token))
+    cwd = agent.cwd if isinstance(agent, Harness) else _start_folder(server, token)
+    return Launch([os.path.abspath(program), *agent.args], env, cwd)
 
 
 def _without_secrets(server: ServerSettings, env: dict[str, str]) -> dict[str, str]:

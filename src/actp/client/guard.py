@@ -48,12 +48,13 @@ class Guard:
         return onward, back
 
     def _rewritten(self, message: Message) -> bytes:
+        translated = self._paths.to_server(message)
         if message.method == "initialize" and message.params:
             if dropped := acp.remove_client_powers(message.params):
                 self._say(
                     f"not offered to the agent, which is on another machine: {', '.join(dropped)}"
                 )
-        elif not self._paths.to_server(message):
+        elif not translated:
             return message.line
         return message.changed(params=message.params)
 
@@ -79,7 +80,7 @@ class Guard:
                     onward.append(message.line)
                 elif line := self._reply(message):
                     onward.append(line)
-        return onward, back
+        return self._paths.to_client(onward), back
 
     def _reply(self, message: Message) -> bytes:
         key = rpc.id_key(message.id or b"")

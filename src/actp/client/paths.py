@@ -1,37 +1,25 @@
-"""What --cwd and --map do to the folders in a client's requests."""
+"""--cwd and --map, as people write them."""
 
+import os
 from collections.abc import Sequence
 
 from actp.errors import ActpError
-from actp.wire import acp
-from actp.wire.folders import swap_prefix
-from actp.wire.jsontext import value
-from actp.wire.rpc import Message
+from actp.wire.folders import is_windows
+from actp.wire.translation import Translation
 
 
-class Paths:
+class Paths(Translation):
     """Raises ActpError for a malformed map."""
 
     def __init__(self, cwd: str | None = None, maps: Sequence[str] = ()) -> None:
-        self._cwd = cwd
-        self._maps: dict[str, str] = {}
-        for entry in maps:
-            source, _, target = entry.partition("=")
-            if not (source and target):
-                raise ActpError(f"--map {entry}: write it like --map /local/app=actp://app")
-            self._maps[source] = target
+        super().__init__(cwd, dict(map(parse_map, maps)))
 
-    def _folder(self, path: object) -> object:
-        return (isinstance(path, str) and swap_prefix(path, self._maps)) or path
 
-    def to_server(self, message: Message) -> bool:
-        """Translate the parameters in place. True if they may have changed."""
-        if message.method not in acp.SETUP_METHODS or not (self._cwd or self._maps):
-            return False
-        params = message.params
-        cwd = value(params.get("cwd"))
-        if cwd is not None or (self._cwd and message.method != "session/list"):
-            params["cwd"] = self._cwd or self._folder(cwd)
-        if isinstance(extras := value(params.get("additionalDirectories")), list):
-            params["additionalDirectories"] = list(map(self._folder, extras))
-        return bool(params)
+def parse_map(entry: str) -> tuple[str, str]:
+    """This machine's folder, as a full path, and the server's."""
+    source, _, target = entry.rpartition("=")
+    if not (source and target):
+        raise ActpError(f"--map {entry}: write it like --map /local/app=actp://app")
+    if not (source.startswith("/") or is_windows(source)):
+        source = os.path.abspath(os.path.expanduser(source))  # an editor runs us with no shell
+    return source, target

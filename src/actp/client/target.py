@@ -40,10 +40,19 @@ class Target:
             raise ActpError("only a whole pin can follow #, as in https://HOST:PORT#sha256=...")
 
 
+def split_address(address: str) -> tuple[str, str]:
+    """The two parts of AGENT@SERVER. Raises ActpError."""
+    agent, _, server = address.partition("@")
+    if not (agent and server):
+        raise ActpError("name the agent and its server, as in `claude@workstation`")
+    return agent, server
+
+
 def resolve(
     server: str,
     *,
     config: str | None = None,
+    token: str | None = None,
     token_env: str | None = None,
     token_file: str | None = None,
     insecure: bool = False,
@@ -60,7 +69,7 @@ def resolve(
             f"{target.shown} would carry your token in clear text. Use https://, or pass "
             "--insecure if that network is private."
         )
-    given = _given_token(token_env, token_file)
+    given = token or _given_token(token_env, token_file)
     token = (given or (remote and remote.token()) or os.environ.get("ACTP_TOKEN", "")).strip()
     if not token:
         unknown = "" if remote or "://" in server else f"no remote is saved as {server}, and "

@@ -9,6 +9,7 @@ import msgspec
 from ruamel.yaml.nodes import MappingNode
 
 from actp.config import values
+from actp.config.harnesses import add_harnesses
 from actp.config.home import settings_path
 from actp.config.reading import Document
 from actp.config.saved_remote import SavedRemote
@@ -40,6 +41,7 @@ def parse_settings(document: Document) -> Settings:
     check_remotes(document, file.remotes)
     if file.server:
         _check_listening(document, file.server)
+        add_harnesses(file.server)
         _check_contents(document, file.server)
     return Settings(path=document.path, **msgspec.structs.asdict(file))
 

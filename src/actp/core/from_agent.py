@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Raw
@@ -13,6 +14,7 @@ from actp.core.records import Link, Request, Run, Session
 from actp.wire import acp, lines, rpc
 from actp.wire.jsontext import Json, Members, dig, encode, members, objects, text, value
 from actp.wire.rpc import Message, RpcError
+from actp.wire.translation import FOLDERS_KEY, MAX_FOLDERS
 
 log = logging.getLogger(__name__)
 
@@ -249,7 +251,19 @@ class _Reply:
         if request.notes:
             dropped = {"actp/droppedCapabilities": request.notes}
             result["_meta"] = (members(result.get("_meta")) or {}) | dropped
-        return result if acp.remove_terminal_logins(result) or request.notes else None
+        if folders := self._folders(link):
+            result["_meta"] = (members(encode(result.get("_meta"))) or {}) | {FOLDERS_KEY: folders}
+        return result if acp.remove_terminal_logins(result) or request.notes or folders else None
+
+    def _folders(self, link: Link) -> dict[str, str]:
+        """The real path of each folder that the client asks about, and may use."""
+        found, params = {}, self.request.params
+        offered = dig(params, "clientCapabilities") or dig(params, "capabilities")
+        asked = dig(offered, "_meta", FOLDERS_KEY)
+        for folder in asked[:MAX_FOLDERS] if isinstance(asked, list) else ():
+            with suppress(RpcError):
+                found[folder] = self.board.grant(link).folder(folder, extra=True)
+        return found
 
     def _created(self, link: Link, result: Members) -> Members | None:
         alias = text(result.get("sessionId"))

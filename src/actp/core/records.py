@@ -28,6 +28,7 @@ class Link(Record, kw_only=True):
     state: Literal["attached", "detached", "left"] = "attached"
     resumable: bool = True  # otherwise a lost socket is a client that quit
     private: bool = False  # its one run is its own: never joined or revived, and ended with it
+    door: str = ""  # names a door that takes its links up again after a restart
     exposed: bool = True  # its latest traffic may not have reached the disk yet
     ended: str = ""  # why, for a client that tries to resume
     home: int = 0

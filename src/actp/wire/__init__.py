@@ -8,5 +8,7 @@ keeper_frames   the frame format between the server and a keeper
 websocket       WebSocket framing
 rpc, jsontext   read and write JSON-RPC lines without touching what they carry
 acp             the few facts of ACP that both the bridge and the server enforce
+folders         matches paths and file URIs against folders, of any system
+translation     changes the paths in messages, for --cwd and --map
 tls             certificates and pins
 """

@@ -114,6 +114,14 @@ class Channel:
         self.flight_bytes += len(batch.data)
         return batch
 
+    def read(self, seq: int) -> Batch | None:
+        """Lines from number `seq` on, for a sender that keeps its own place and needs no window."""
+        if seq > self.queued:
+            return None
+        batch = self.outbox.read(seq).cut(seq)
+        self._ever_sent = max(self._ever_sent, batch.last)
+        return batch
+
     def acknowledge(self, ack: int) -> None:
         ack = min(ack, self._ever_sent)
         if ack > self.acked:

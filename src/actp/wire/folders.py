@@ -5,16 +5,55 @@ from collections.abc import Mapping
 
 WORKSPACE_SCHEME = "actp://"
 
+_WINDOWS = r"[A-Za-z]:|[/\\]{2}"  # a drive or a share
+
+
+def is_windows(path: str) -> bool:
+    return re.match(_WINDOWS, path) is not None
+
 
 def swap_prefix(path: str, maps: Mapping[str, str]) -> str | None:
     """`path` with the longest key of `maps` that it lies in replaced by that key's value."""
-    path = path.replace("\\", "/")
-    best: tuple[int, str] | None = None
-    for source, target in maps.items():
-        prefix = source.replace("\\", "/").rstrip("/")
-        head, rest = path[: len(prefix)], path[len(prefix) :]
-        on_windows = re.match(r"[A-Za-z]:|//", prefix)
-        same = head.lower() == prefix.lower() if on_windows else head == prefix
-        if same and rest[:1] in ("", "/") and path and (best is None or len(prefix) > best[0]):
-            best = len(prefix), (target.rstrip("/") + rest) or target
-    return best[1] if best else None
+    if (found := _match(path, maps)) is None:
+        return None
+    target, rest = found
+    separator = "\\" if is_windows(target) and "\\" in target else "/"
+    return separator.join([target.rstrip(separator), *rest]) if rest else target
+
+
+def swap_uri(uri: str, maps: Mapping[str, str]) -> str | None:
+    """The same for a `file:` URI or a bare path. What follows the folder keeps its spelling."""
+    from urllib.parse import quote, unquote
+
+    parts = re.fullmatch(r"(?is)file:(?://localhost(?=/)|//(?=/|[a-z]:))?([^?#]*)(.*)", uri)
+    if parts is None:
+        return swap_prefix(uri, maps)
+    written = re.sub(r"(?i)^/(?=[a-z](:|%3a))", "", parts[1])
+    if is_windows(unquote(written)):
+        written = re.sub(r"(?i)\\|%5c", "/", written)
+    if (found := _match(unquote(written), maps)) is None:
+        return None
+    target, rest = found
+    folder = quote(_slashed(target).rstrip("/"), safe="/:$@", errors="replace")
+    start = "file:" if folder.startswith("//") else "file:///" if is_windows(target) else "file://"
+    kept = written.split("/")[-len(rest) :] if rest else []
+    return "/".join([start + folder, *kept]) + parts[2]
+
+
+def _slashed(path: str) -> str:
+    """Elsewhere than on Windows, a backslash is a character of a name."""
+    return path.replace("\\", "/") if is_windows(path) else path
+
+
+def _match(path: str, maps: Mapping[str, str]) -> tuple[str, list[str]] | None:
+    """The value of the longest key that `path` lies in, and the names below that key."""
+    names = _slashed(path).split("/")
+    best: tuple[str, list[str]] | None = None
+    for source, target in maps.items() if path else ():
+        prefix = _slashed(source).rstrip("/")
+        depth = prefix.count("/") + 1
+        head, rest = "/".join(names[:depth]), names[depth:]
+        same = head.lower() == prefix.lower() if is_windows(source) else head == prefix
+        if same and (best is None or len(rest) < len(best[1])):
+            best = target, rest
+    return best

@@ -1,0 +1,97 @@
+import json
+import os
+import shlex
+import sys
+import sysconfig
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import click
+
+from actp.cli._common import note, target_options
+from actp.client.paths import parse_map
+from actp.client.target import resolve, split_address
+from actp.config.home import home
+from actp.config.remotes import find_remote
+
+
+class Launcher(NamedTuple):
+    name: str
+    argv: list[str]
+    env: dict[str, str]
+
+    def entry(self) -> dict[str, object]:
+        return {"command": self.argv[0], "args": self.argv[1:], "env": self.env}
+
+    def words(self) -> list[str]:
+        """For a client that takes no environment."""
+        variables = [f"{name}={value}" for name, value in self.env.items()]
+        return ["env", *variables, *self.argv] if variables else self.argv
+
+
+def _json(content: object) -> str:
+    return json.dumps(content, indent=2)
+
+
+# Each client: what to print, and where that goes.
+CLIENTS: dict[str, tuple[Callable[[Launcher], str], str]] = {
+    "zed": (
+        lambda it: _json({"agent_servers": {it.name: {"type": "custom"} | it.entry()}}),
+        "Add this to Zed's settings.json, then choose {name} in the agent panel.",
+    ),
+    "jetbrains": (
+        lambda it: _json({"agent_servers": {it.name: it.entry()}}),
+        "Add this to ~/.jetbrains/acp.json, then choose {name} in AI Chat.",
+    ),
+    "acpx": (
+        lambda it: _json({"agents": {it.name: {"argv": it.words()}}}),
+        "Add this to ~/.acpx/config.json, then try: acpx {name} exec hello",
+    ),
+    "toad": (
+        lambda it: shlex.join(["toad", "acp", shlex.join(it.words()), "--title", it.name]),
+        "Run this in your project's folder.",
+    ),
+    "json": (lambda it: _json(it.entry()), ""),
+}
+
+
+@click.command("setup")
+@click.argument("client", type=click.Choice(list(CLIENTS)))
+@click.argument("address", metavar="AGENT@SERVER")
+@click.option("--cwd", metavar="FOLDER", help="Start every session there, such as actp://website.")
+@click.option("--map", "maps", metavar="FROM=TO", multiple=True, help="Translate a folder.")
+@target_options
+def command(client: str, address: str, cwd: str | None, maps: tuple[str, ...], **how: Any) -> None:
+    """Print the configuration that connects an editor to an agent."""
+    agent, server = split_address(address)
+    # A variable may be set only where the client runs.
+    target = resolve(server, token="unchecked" if how["token_env"] else None, **how)
+    flags = [("cwd", cwd), *(("map", "=".join(parse_map(entry))) for entry in maps)]
+    flags += [("token-env", how["token_env"]), ("token-file", _full(how["token_file"]))]
+    flags += [("config", _full(how["config"]))]
+    argv = [*_program(), address, *(w for flag, x in flags if x for w in (f"--{flag}", x))]
+    argv += ["--insecure"] * how["insecure"]
+    name = f"{agent}@{target.host if '://' in server else server}"
+    render, advice = CLIENTS[client]
+    env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
+    click.echo(render(Launcher(name, argv, env)))
+    if advice:
+        note(advice.format(name=name))
+    if not (how["token_file"] or how["token_env"] or find_remote(server, how["config"])):
+        note(
+            "The token comes from ACTP_TOKEN, which an editor may not have. To save it, run "
+            "`actp remote add NAME URL --token-stdin`, and use NAME as the server."
+        )
+
+
+def _full(path: str | None) -> str | None:
+    return path and os.path.abspath(os.path.expanduser(path))
+
+
+def _program() -> list[str]:
+    """An editor that was started from the desktop does not have the shell's PATH."""
+    name = "actp" + (sysconfig.get_config_var("EXE") or "")
+    for path in (sys.argv[0], os.path.join(sysconfig.get_path("scripts"), name)):
+        if os.path.basename(path) == name and os.path.isfile(path):
+            return [os.path.abspath(path)]
+    return [sys.executable, "-P", "-m", "actp"]
