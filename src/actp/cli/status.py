@@ -20,6 +20,9 @@ def command(as_json: bool, config: str | None) -> None:
         f"actp {status['version']} at {status['url']}, "
         f"process {status['pid']}, up {_tables.age(status['startedAt'])}"
     )
+    if tunnel := status.get("tunnel"):
+        shown = f"{tunnel['url']} ({tunnel['state']})" if tunnel["url"] else tunnel["state"]
+        click.echo(one_line(f"Tunnel: {shown}. {tunnel['error']}".removesuffix(". ")))
     if status["problem"]:
         click.secho(f"Problem: {one_line(status['problem'])}", fg="red")
     click.echo()

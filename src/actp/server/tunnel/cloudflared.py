@@ -1,0 +1,110 @@
+"""How cloudflared is started, and what its log says."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from actp.config.home import in_home
+from actp.config.schema import ServerSettings
+from actp.errors import ActpError
+from actp.system.shell import login_environment
+from actp.wire.addresses import join_host
+from actp.wire.jsontext import objects, text
+
+READ_BYTES = 256 << 10  # of the log at one look
+LONGEST_ERROR_CHARS = 300
+# The URL stands alone in a box. Errors name api.trycloudflare.com, which is no tunnel.
+_QUICK_URL = re.compile(r"\| +(https://[a-z0-9-]+\.trycloudflare\.com) +\|")
+_EXPIRED = "Unauthorized: Tunnel not found"
+
+
+def find(search_path: str) -> str | None:
+    return shutil.which("cloudflared", path=search_path + os.pathsep + in_home("bin"))
+
+
+def log_path(server: ServerSettings) -> Path:
+    return Path(server.log_dir, "cloudflared.log")
+
+
+def config_path(server: ServerSettings) -> Path:
+    """An empty configuration. The user's own could hold rules that answer every request 404."""
+    return Path(server.state_dir, "cloudflared.yml")
+
+
+def origin(server: ServerSettings, url: str) -> str:
+    """Where cloudflared finds the server that listens at `url`."""
+    parts, host = urlsplit(url), server.address[0]
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{parts.scheme}://{join_host(host, parts.port or 0)}"
+
+
+def arguments(server: ServerSettings, origin: str) -> list[str]:
+    common = ["tunnel", "--config", str(config_path(server)), "--no-autoupdate"]
+    common += ["--loglevel", "info", "--logfile", str(log_path(server)), "--grace-period", "1s"]
+    if server.tunnel.mode == "named":
+        return [*common, "run"]
+    # Off loopback the server has a self-made certificate, and this hop stays on the machine.
+    return [*common, "--url", origin, *["--no-tls-verify"] * origin.startswith("https:")]
+
+
+def secrets(server: ServerSettings) -> dict[str, str]:
+    """The variables that carry a named tunnel's token. Blocks, and raises ActpError."""
+    if server.tunnel.mode != "named":
+        return {}
+    name, env = server.tunnel.token_env, dict(os.environ)
+    if name not in env and server.shell_env:
+        env = login_environment(env)
+    if not env.get(name, "").strip():
+        raise ActpError(
+            f"the variable {name} is empty. Put the tunnel's token from Cloudflare in it, and "
+            "start the server again."
+        )
+    return {"TUNNEL_TOKEN": env[name].strip()}
+
+
+class Log:
+    """What one cloudflared process has said so far. Each line of its log file is JSON."""
+
+    def __init__(self, path: Path, origin: str) -> None:
+        self.url = ""
+        self.created_at = 0.0  # of a quick tunnel's name
+        self.connected = False
+        self.expired = False  # Cloudflare has dropped the quick tunnel, and cloudflared goes on
+        self.error = ""
+        self._path = path
+        self._port = origin.rpartition(":")[2]
+        self._position = 0
+
+    def catch_up(self) -> None:
+        with suppress(OSError), self._path.open("rb") as file:
+            file.seek(self._position)
+            for line in file.readlines(READ_BYTES):
+                if line.endswith(b"\n"):
+                    self._position += len(line)
+                    self._take(line)
+
+    def _take(self, line: bytes) -> None:
+        message, error = text(line, "message"), text(line, "error")
+        if quick := _QUICK_URL.fullmatch(message):
+            self.url = quick[1]
+            with suppress(ValueError):
+                self.created_at = datetime.fromisoformat(text(line, "time")).timestamp()
+        elif message == "Updated to new configuration":
+            self.url = self._routed_url(text(line, "config"))
+        elif message == "Registered tunnel connection":
+            self.connected, self.error = True, ""
+        elif text(line, "level") in ("error", "fatal"):
+            self.error = ": ".join(filter(None, [message, error]))[:LONGEST_ERROR_CHARS]
+            self.expired |= bool(self.created_at) and self.connected and _EXPIRED in error
+
+    def _routed_url(self, config: str) -> str:
+        """The host name that the user's Cloudflare account sends to our port."""
+        for rule in objects(config.encode(errors="replace"), "ingress"):
+            host, service = text(rule, "hostname"), text(rule, "service").rstrip("/")
+            if re.fullmatch(r"[A-Za-z0-9.-]+", host) and service.endswith(f":{self._port}"):
+                return f"https://{host}"
+        return ""
