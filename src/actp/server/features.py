@@ -19,7 +19,6 @@ MODULES = (
     "actp.server.doors.chat",
     "actp.server.notify",
     "actp.server.tunnel",
-    "actp.desktop.dashboard",
     "actp.fleet.host",
 )
 
