@@ -58,7 +58,7 @@ paths:
       summary: A session's history, without starting its agent
       responses:
         "200":
-          description: One JSON-RPC notification a line, `session/update` or `_actp/turn`.
+          description: One JSON-RPC notification a line, `session/update`, `_actp/turn` or `_actp/permission`.
           content: {application/x-ndjson: {schema: {type: string}}}
         "401": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}

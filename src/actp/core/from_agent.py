@@ -272,6 +272,7 @@ class _Reply:
         self.board.grant(link)  # raises before anything is made
         setup = members(self.request.params) or {}
         self.opened = session = sessions.create(self.board, link, self.run, alias, setup)
+        session.label = sessions.label(self.request)
         if self.method == "session/fork":
             session.prompted = session.stored = session.truncated = True
         sessions.watch(self.board, session, link)

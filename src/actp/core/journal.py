@@ -253,22 +253,24 @@ class Journal:
 
     def transcript(self, session: int) -> Iterator[bytes]:
         """A transcript's lines, a batch at a time. The journal may be written in between."""
-        key, last = _span(session)
-        while True:
-            parts: list[bytes] = []
-            size = 0
-            with _reading():
-                query = (
-                    "SELECT key, crc, data FROM transcript WHERE key > ? AND key <= ? ORDER BY key"
-                )
-                for found, crc, data in self._run(query, (key, last)):
-                    key = found
-                    parts.append(_checked(data, crc))
-                    if (size := size + len(data)) >= READ_BYTES:
-                        break
-            if not parts:
-                return
-            yield b"".join(parts)
+        key, data = self.transcript_after(session, 0)
+        while data:
+            yield data
+            key, data = self.transcript_after(session, key)
+
+    def transcript_after(self, session: int, key: int) -> tuple[int, bytes]:
+        """The batch that follows row `key` (0 at first), or none yet, and the key to go on from."""
+        first, last = _span(session)
+        parts: list[bytes] = []
+        size = 0
+        with _reading():
+            query = "SELECT key, crc, data FROM transcript WHERE key > ? AND key <= ? ORDER BY key"
+            for found, crc, data in self._run(query, (key or first, last)):
+                key = found
+                parts.append(_checked(data, crc))
+                if (size := size + len(data)) >= READ_BYTES:
+                    break
+        return key, b"".join(parts)
 
     def erase(self, session: int, last: int = LAST_ROW) -> None:
         """Delete a transcript's rows up to `last`. Outboxes get a copy of what they still need."""

@@ -10,6 +10,7 @@ from actp.wire.jsontext import text
 from actp.wire.rpc import Message, RpcError
 
 PERMISSION = "session/request_permission"
+PERMISSION_MARK = "_actp/permission"
 
 
 def of(board: Board, session: Session) -> list[Question]:
@@ -67,6 +68,7 @@ def ask(board: Board, run: Run, message: Message, session: Session | None, link:
     if audience and len(message.line) > (limit := max(link.max_message for link in audience)):
         return _settle(board, question, rpc.error(message.id, rpc.why_unfit(message.line, limit)))
     if review(board, question):
+        _mark(board, question, state="asked", request=message.params)
         for watcher in audience:
             _offer(board, question, watcher)
     return None
@@ -156,7 +158,15 @@ def _patience(board: Board, question: Question) -> float:
     return settings.reopen_grace if question.seen and question.session else 0.0
 
 
+def _mark(board: Board, question: Question, **fields: object) -> None:
+    """Keep in the transcript what a person was asked to permit, and the answer."""
+    if question.method == PERMISSION and (session := board.sessions.get(question.session)):
+        params = {"sessionId": session.name, "question": question.id, **fields}
+        board.output((), [rpc.notification(PERMISSION_MARK, params)], session.id, mark=True)
+
+
 def _settle(board: Board, question: Question, line: bytes) -> None:
+    _mark(board, question, state="settled", optionId=text(line, "result", "outcome", "optionId"))
     withdraw(board, question)
     board.delete(question)
     board.send(board.runs[question.run], line)

@@ -81,6 +81,7 @@ class Session(Record, kw_only=True):
     version: int = 1
     parent: int = 0  # a subagent's session shares its root's watchers and transcript
     title: str = ""
+    label: str = ""  # of the request that made it
     setup: bytes = b"{}"
     choices: Choices = field(default_factory=Choices)
     run: int = 0

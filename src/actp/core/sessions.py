@@ -13,6 +13,7 @@ from actp.wire.jsontext import Json, Members, dig, elements, encode, members, te
 from actp.wire.rpc import RpcError
 
 TURN_MARK = "_actp/turn"
+LABEL_SIGN = "#actp:"
 TITLE_CHARACTERS = 80
 MISSING_BEGINNING = (
     "The beginning of this session's history is not kept here; the agent still has it."
@@ -25,6 +26,12 @@ def is_not_found(error: Any) -> bool:
     if code in (rpc.METHOD_NOT_FOUND, rpc.LOGIN_NEEDED):
         return False
     return code == rpc.NOT_FOUND or bool(_NOT_FOUND.search(encode(error).decode(errors="replace")))
+
+
+def label(request: Request) -> str:
+    """A client's own name for the session or turn that it asks for: what follows LABEL_SIGN in
+    the request's id. So it is committed with the request, and never reaches the agent."""
+    return text(request.client_id).partition(LABEL_SIGN)[2]
 
 
 def create(board: Board, link: Link, run: Run, alias: str, setup: Members) -> Session:
@@ -252,7 +259,8 @@ def begin_turn(board: Board, session: Session, link: Link, request: Request, pro
     """Show the prompt to the other watchers, and keep it in the transcript."""
     board.save(session).prompted = True
     session.token, session.cancelled_at = link.token, 0.0
-    _mark(board, session, {"state": "started", "client": link.client})
+    labelled = {"label": name} if (name := label(request)) else {}
+    _mark(board, session, {"state": "started", "client": link.client, **labelled})
     blocks = elements(prompt)
     if not session.title:
         words = next(filter(None, (text(block, "text") for block in blocks)), "")
