@@ -19,7 +19,7 @@ from actp.system.child import Child
 from actp.system.sockets import Listener
 from actp.wire import keeper_frames as frames
 from actp.wire.channel import WINDOW_BYTES, Channel
-from actp.wire.lines import LineSplitter
+from actp.wire.lines import READ_BYTES, LineSplitter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ KILL_AGAIN_SECONDS = 0.2  # a process may have forked since the last KILL
 KILL_ROUNDS = 25  # then what is left is beyond us, such as a process of another user
 GATHER_SECONDS = 0.001  # in a fast stream, output gathers this long between reads
 STDERR_TAIL_BYTES = 8 << 10
-READ_BYTES = 256 << 10
 REMAINS_SUFFIX = ".remains"  # a file of the frames that no server came to read
 
 
@@ -78,7 +77,8 @@ class Keeper:
             child.stderr: self.read_stderr,
         }
         # Not reading is what makes the agent wait for a server that cannot keep up.
-        if self.channel.outbox.size < WINDOW_BYTES:
+        lagging = self.server and len(self.channel.flight) >= frames.WINDOW_FRAMES
+        if self.channel.outbox.size < WINDOW_BYTES and not lagging:
             readers[child.stdout] = self.read_stdout
         if self.server:
             readers[self.server] = self.read_server

@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 
 from actp.wire import codecs, websocket
+from actp.wire.lines import READ_BYTES
 from actp.wire.websocket import CLOSE, PING, PONG, Frame
 
-READ_BYTES = 256 << 10
 WRITE_BYTES = 256 << 10
 
 

@@ -13,9 +13,7 @@ from actp.client.paths import Paths
 from actp.client.target import Target
 from actp.client.text import plain
 from actp.errors import ActpError
-from actp.wire.lines import LineSplitter
-
-READ_BYTES = 256 << 10
+from actp.wire.lines import READ_BYTES, LineSplitter
 
 
 def run_bridge(

@@ -20,7 +20,7 @@ from actp.errors import ActpError
 from actp.server.hub import Hub
 from actp.system import processes, sockets
 from actp.wire import keeper_frames as frames
-from actp.wire.channel import UNLIMITED, Gap
+from actp.wire.channel import Gap
 
 log = logging.getLogger(__name__)
 
@@ -210,7 +210,7 @@ class KeeperPort(asyncio.Protocol):
         self._reader = frames.Reader(self._channel)
         self._lost.set()
 
-    def flush(self, ack_after_lines: int = UNLIMITED) -> None:
+    def flush(self, ack_after_lines: int = frames.ACK_AFTER_LINES) -> None:
         if self._transport and self._greeted and self._hub.writable.is_set():
             self._write(frames.outgoing(self._channel, ack_after_lines))
 

@@ -40,6 +40,8 @@ class Batch:
     def cut(self, seq: int, most: int = UNLIMITED) -> Batch:
         """At most `most` of the lines from number `seq` on."""
         skip, data = seq - self.seq, self.data
+        if not skip and self.count <= most:
+            return self
         if skip:
             data = data.split(b"\n", skip)[-1]
         count = self.count - skip
@@ -61,6 +63,8 @@ class Outbox:
 
     def read(self, seq: int) -> Batch:
         """A batch that holds line `seq`."""
+        if (newest := self._batches[-1]).seq <= seq:
+            return newest
         return self._batches[bisect_right(self._batches, seq, key=lambda b: b.seq) - 1]
 
     def forget(self, acked: int) -> None:
@@ -90,7 +94,7 @@ class Channel:
         self.received = self.settled = self._told = received
         self.queued = self._ever_sent = queued
         self.acked = self.sent = acked
-        self._flight: deque[tuple[int, int]] = deque()  # last number and size of each batch sent
+        self.flight: deque[tuple[int, int]] = deque()  # last number and size of each batch sent
         self.flight_bytes = 0
         self._untold_bytes = 0
 
@@ -110,7 +114,7 @@ class Channel:
         batch = self.outbox.read(self.sent + 1).cut(self.sent + 1, room)
         self.sent = batch.last
         self._ever_sent = max(self._ever_sent, self.sent)
-        self._flight.append((self.sent, len(batch.data)))
+        self.flight.append((self.sent, len(batch.data)))
         self.flight_bytes += len(batch.data)
         return batch
 
@@ -127,15 +131,15 @@ class Channel:
         if ack > self.acked:
             self.acked = ack
             self.sent = max(self.sent, ack)
-            while self._flight and self._flight[0][0] <= ack:
-                self.flight_bytes -= self._flight.popleft()[1]
+            while self.flight and self.flight[0][0] <= ack:
+                self.flight_bytes -= self.flight.popleft()[1]
             self.outbox.forget(ack)
 
     def rewind(self, ack: int) -> None:
         """Start on a new socket, whose other end has every line up to `ack`."""
         self.acknowledge(ack)
         self.sent = self.acked
-        self._flight.clear()
+        self.flight.clear()
         self.flight_bytes = 0
 
     def can_resume_from(self, ack: int) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import struct
 
 from actp.wire import lines
-from actp.wire.channel import UNLIMITED, Batch, Channel
+from actp.wire.channel import Batch, Channel
 
 VERSION = 1
 
@@ -17,6 +17,11 @@ LINES = 2  # whole lines numbered from seq; with no lines, just an ack
 STOP = 3  # to the keeper: stop the agent
 EXITED = 4  # to the server, after the last line: the exit code, a newline, the end of stderr
 RELEASE = 5  # to the keeper: the exit is in the journal, so it may go
+
+# A keeper with this many frames unacknowledged lets output gather in its pipe. On a busy machine,
+# keepers that woke for every line would take the processor from the server that they wait for.
+WINDOW_FRAMES = 8
+ACK_AFTER_LINES = 6
 
 _HEADER = struct.Struct("!BQQI")  # kind, seq, ack, payload size
 
@@ -29,7 +34,7 @@ def hello(channel: Channel) -> bytes:
     return frame(HELLO, VERSION, channel.ack())
 
 
-def outgoing(channel: Channel, ack_after_lines: int = UNLIMITED) -> bytes:
+def outgoing(channel: Channel, ack_after_lines: int = ACK_AFTER_LINES) -> bytes:
     """The frames for all that `channel` may send now."""
     frames = []
     while batch := channel.take():

@@ -1,6 +1,9 @@
 """Whole lines from a byte stream. The keeper imports this, so it imports nothing."""
 
 MAX_MESSAGE_BYTES = 64 << 20
+# For one read(), which allocates this much first. From 128 KiB, malloc maps and unmaps memory each
+# time, and that costs more than all else that is done with a short message.
+READ_BYTES = 96 << 10
 STUB_MARK = b"\0"  # no JSON text starts with it
 STUB_EDGE_BYTES = 1024  # enough of each end to find a message's id and method
 

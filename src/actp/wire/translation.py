@@ -13,7 +13,7 @@ from actp.wire.folders import WORKSPACE_SCHEME, swap_prefix, swap_uri
 from actp.wire.jsontext import Members, elements, encode, members, text, value
 from actp.wire.rpc import Message
 
-# In `initialize`, the client's capabilities list the server's folders under this key of their `_meta`.
+# In `initialize`, the `_meta` of the client's capabilities lists the server's folders by this key.
 # The `_meta` of the answer then gives each one's path, as the agent will write it.
 FOLDERS_KEY = "actp/folders"
 MAX_FOLDERS = 256
