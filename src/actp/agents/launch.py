@@ -5,7 +5,8 @@ import shutil
 
 import msgspec
 
-from actp.config.catalog import PRESETS, install_command
+from actp.agents import homes, install
+from actp.config.catalog import preset_of
 from actp.config.harnesses import Harness
 from actp.config.home import home, in_home
 from actp.config.schema import Agent, ServerSettings, Token
@@ -18,6 +19,10 @@ class Launch(msgspec.Struct):
     argv: list[str]
     env: dict[str, str]
     cwd: str
+
+
+class NotInstalled(ActpError):
+    """The agent's command is missing, and `install.install(agent.preset, ...)` would supply it."""
 
 
 def base_environment(server: ServerSettings) -> dict[str, str]:
@@ -35,15 +40,36 @@ def base_environment(server: ServerSettings) -> dict[str, str]:
 def prepare(
     server: ServerSettings, agent: Agent, token: Token | None, base_env: dict[str, str]
 ) -> Launch:
-    """Raises ActpError if the agent's command is missing."""
+    """The agent with no sandbox. Raises NotInstalled, or ActpError if it cannot start."""
+    launch = locate(server, agent, token, base_env)
+    launch.env |= homes.isolate(agent, launch.env)
+    return launch
+
+
+def locate(
+    server: ServerSettings, agent: Agent, token: Token | None, base_env: dict[str, str]
+) -> Launch:
+    """What `prepare` and a sandbox both start from. It raises the same, and writes nothing."""
     base_env = agent.inherited(base_env) if isinstance(agent, Harness) else base_env
     env = {name: value for name, value in base_env.items() if name not in agent.env_remove}
     env |= agent.env
     program = shutil.which(os.path.expanduser(agent.command), path=env.get("PATH", ""))
     if program is None:
-        raise ActpError(_explain_missing(agent))
+        program = _installed_program(agent, base_env)
+        env["PATH"] = os.pathsep.join(filter(None, [os.path.dirname(program), env.get("PATH")]))
     cwd = agent.cwd if isinstance(agent, Harness) else _start_folder(server, token)
     return Launch([os.path.abspath(program), *agent.args], env, cwd)
+
+
+def _installed_program(agent: Agent, base_env: dict[str, str]) -> str:
+    if preset_of(agent).command != agent.command:
+        raise ActpError(_explain_missing(agent))
+    if program := install.installed(agent.preset):
+        return program
+    install.check(agent.preset, base_env)
+    raise NotInstalled(
+        f"not installed yet; its first use installs it, or `actp runtimes install {agent.preset}`"
+    )
 
 
 def _without_secrets(server: ServerSettings, env: dict[str, str]) -> dict[str, str]:
@@ -62,10 +88,7 @@ def _start_folder(server: ServerSettings, token: Token | None) -> str:
 
 
 def _explain_missing(agent: Agent) -> str:
-    preset = PRESETS.get(agent.preset)
-    if preset and preset.command == agent.command and preset.packages:
-        advice = f"Install it on the server's machine with `{install_command(preset)}`."
-    elif os.path.isfile(os.path.expanduser(agent.command)):
+    if os.path.isfile(os.path.expanduser(agent.command)):
         advice = "The file is there, but it is not executable or `command` is not its full path."
     elif " " in agent.command:
         advice = "`command` is the program alone; its arguments go in `args`."

@@ -8,12 +8,12 @@ import sys
 
 import click
 
+from actp.agents.install import presets_here
 from actp.agents.launch import base_environment
 from actp.cli._common import config_option
 from actp.cli.token import UNSANDBOXED_WARNING
 from actp.client.text import one_line
 from actp.config import setup
-from actp.config.catalog import PRESETS, install_command
 from actp.config.home import settings_path
 from actp.config.schema import ServerSettings
 from actp.config.tokens import create_token, load_tokens
@@ -22,6 +22,10 @@ from actp.system.shell import command_line
 from actp.wire.addresses import is_loopback, join_host
 
 FIRST_TOKEN_NAME = "laptop"
+NO_AGENT_FOUND = """
+No ACP agent was found. The demonstration agent needs no account. For Claude Code, add an agent
+with `preset: claude-code` to the settings, and its first use installs it. `actp runtimes list`
+shows the others."""
 _VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "bridge")
 
 
@@ -40,8 +44,8 @@ def command(folders: tuple[str, ...], listen: str, name: str, config: str | None
 
     Agents may start in each FOLDER; with none, in the current one.
     """
-    path = base_environment(ServerSettings())["PATH"]
-    presets = [key for key, preset in PRESETS.items() if shutil.which(preset.command, path=path)]
+    env = base_environment(ServerSettings())
+    presets = presets_here(env)
     settings = setup.write_server_settings(
         settings_path(config), folders=folders or (".",), presets=presets, listen=listen, name=name
     )
@@ -55,22 +59,11 @@ def command(folders: tuple[str, ...], listen: str, name: str, config: str | None
         click.echo(f"  workspace {workspace.name}: {one_line(workspace.path)}")
     for agent in server.agents:
         click.echo(f"  agent {agent.id}: {agent.name}")
-    _suggest_agents(presets, path)
+    if presets == ["demo"]:
+        click.echo(NO_AGENT_FOUND)
     click.echo(f"\nYour first token, {token_name}, is shown only now:\n\n    {token}\n")
     click.echo(click.wrap_text(UNSANDBOXED_WARNING, width=96))
     _print_next_steps(server, url, ["--config", settings.path] if config else [])
-
-
-def _suggest_agents(found: list[str], path: str) -> None:
-    missing = {key: preset for key, preset in PRESETS.items() if key not in found}
-    wanted = [k for k, p in missing.items() if p.cli and shutil.which(p.cli, path=path)]
-    if found == ["demo"]:
-        click.echo("\nNo ACP agent was found. The demonstration agent needs no account.")
-    for key in wanted or (["claude-code"] if found == ["demo"] else []):
-        click.echo(
-            f"\nTo share {missing[key].name}, run `{install_command(missing[key])}`\n"
-            f"and add an agent with `preset: {key}` to the settings."
-        )
 
 
 def _print_next_steps(server: ServerSettings, url: str, config_flags: list[str]) -> None:

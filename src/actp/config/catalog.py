@@ -1,82 +1,172 @@
-"""The agents that actp knows how to start, as data."""
+"""The agents that actp knows how to start, as data. Settings name one with `preset`."""
 
 import sys
 from typing import Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 
 class Preset(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     command: str
     args: tuple[str, ...] = ()
-    packages: tuple[str, ...] = ()  # What `npm install -g` needs, where that is the way.
+    packages: tuple[str, ...] = ()  # npm's NAME@VERSION, exact.
+    source: str = ""  # Where to get an agent that has no package.
     agent_id: str = ""  # In settings that we write, where it is not the preset's key.
     cli: str = ""  # The agent's own program, where `command` is a separate adapter.
     login: str = ""
+    login_args: tuple[str, ...] = ()  # The same through `command`, where only actp installed it.
+    login_files: tuple[str, ...] = ()  # Under the home folder.
+    credentials: tuple[str, ...] = ()  # Variables that stand in for a login.
+    config_folder: str = ""  # Under the home folder, unless `config_variable` moves it.
+    config_variable: str = ""
+    login_variable: str = ""  # Keeps the login in place while `config_variable` moves the rest.
+    isolate_config: bool = False
+    project_settings: tuple[str, ...] = ()  # Names in a project that can make the agent run code.
     unsafe_modes: tuple[str, ...] = ()  # Modes in which the agent stops asking for permission.
     unsafe_options: tuple[tuple[str, str], ...] = ()  # Option ids and values that do the same.
 
 
+_MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
+
+_CLAUDE = Preset(
+    name="Claude Code",
+    command="claude-agent-acp",
+    packages=("@agentclientprotocol/claude-agent-acp@0.117.1",),
+    agent_id="claude",
+    cli="claude",
+    login="run `claude /login`",
+    login_args=("--cli", "auth", "login"),
+    login_files=(".claude/.credentials.json",),
+    credentials=("ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"),
+    config_folder=".claude",
+    config_variable="CLAUDE_CONFIG_DIR",
+    login_variable="CLAUDE_SECURESTORAGE_CONFIG_DIR",
+    project_settings=(".claude", ".mcp.json"),
+    unsafe_modes=("bypassPermissions",),
+)
+_CODEX = Preset(
+    name="Codex",
+    command="codex-acp",
+    packages=("@agentclientprotocol/codex-acp@2.14.1",),
+    cli="codex",
+    login="run `codex login`",
+    login_args=("login",),
+    login_files=(".codex/auth.json",),
+    credentials=("OPENAI_API_KEY", "CODEX_API_KEY"),
+    config_folder=".codex",
+    config_variable="CODEX_HOME",
+    project_settings=(".codex",),
+    unsafe_modes=("agent-full-access", "full-access"),
+)
+_COPILOT = Preset(
+    name="Copilot CLI",
+    command="copilot",
+    args=("--acp",),
+    packages=("@github/copilot@1.0.102",),
+    login="run `copilot login`",
+    login_args=("login",),
+    login_files=(".copilot/config.json",),
+    credentials=("COPILOT_GITHUB_TOKEN",),
+    project_settings=(".copilot", ".mcp.json", ".github/hooks", ".github/copilot"),
+    unsafe_modes=("https://agentclientprotocol.com/protocol/session-modes#autopilot",),
+    unsafe_options=(("allow_all", "on"),),
+)
+
+# Where two presets have one command, the first is the one that `actp init` writes.
 PRESETS = {
-    "claude-code": Preset(
-        name="Claude Code",
-        command="claude-agent-acp",
-        packages=("@agentclientprotocol/claude-agent-acp", "@anthropic-ai/claude-code"),
-        agent_id="claude",
-        cli="claude",
-        login="run `claude /login`",
-        unsafe_modes=("bypassPermissions",),
-    ),
-    "codex": Preset(
-        name="Codex",
-        command="codex-acp",
-        packages=("@agentclientprotocol/codex-acp", "@openai/codex"),
-        cli="codex",
-        login="run `codex login`",
-        unsafe_modes=("agent-full-access", "full-access"),
-    ),
-    "copilot": Preset(
-        name="Copilot CLI",
-        command="copilot",
-        args=("--acp",),
-        packages=("@github/copilot",),
-        login="run `copilot login`",
-        unsafe_modes=("https://agentclientprotocol.com/protocol/session-modes#autopilot",),
-        unsafe_options=(("allow_all", "on"),),
+    "claude-code": _CLAUDE,
+    "claude-code-acp": replace(_CLAUDE, isolate_config=True),
+    "codex": _CODEX,
+    "codex-acp": _CODEX,
+    "copilot": _COPILOT,
+    "copilot-acp": replace(_COPILOT, args=("--acp", "--stdio")),
+    "cursor": Preset(
+        name="Cursor",
+        command="cursor-agent",
+        args=("acp",),
+        source="https://cursor.com/cli",
+        login="run `cursor-agent login`",
+        credentials=("CURSOR_API_KEY",),
+        project_settings=(".cursor",),
     ),
     "droid": Preset(
         name="Droid",
         command="droid",
         args=("exec", "--output-format", "acp"),
-        packages=("@factory/cli",),
+        packages=("@factory/cli@0.225.1",),
         login="run `droid` and type /login",
+        credentials=("FACTORY_API_KEY",),
+        project_settings=(".factory",),
         unsafe_modes=("auto-high",),
     ),
     "gemini": Preset(
         name="Gemini CLI",
         command="gemini",
         args=("--acp",),
-        packages=("@google/gemini-cli",),
+        packages=("@google/gemini-cli@0.72.0",),
         login="run `gemini` and sign in",
+        login_files=(".gemini/oauth_creds.json", ".gemini/google_accounts.json"),
+        credentials=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        project_settings=(".gemini",),
         unsafe_modes=("yolo",),
     ),
-    "grok": Preset(name="Grok", command="grok", args=("agent", "stdio")),
+    "goose": Preset(
+        name="Goose",
+        command="goose",
+        args=("acp",),
+        source="https://github.com/block/goose",
+        login="run `goose configure`",
+        login_files=(".config/goose/config.yaml", ".config/goose/secrets.yaml"),
+        credentials=(*_MODEL_KEYS, "GOOGLE_API_KEY", "GOOSE_PROVIDER", "GOOSE_MODEL"),
+        project_settings=(".goose",),
+    ),
+    "grok": Preset(
+        name="Grok", command="grok", args=("agent", "stdio"), project_settings=(".grok",)
+    ),
+    "kimi": Preset(
+        name="Kimi",
+        command="kimi",
+        args=("acp",),
+        source="https://github.com/MoonshotAI/kimi-cli",
+        login="run `kimi` and type /login",
+        project_settings=(".kimi",),
+    ),
     "opencode": Preset(
         name="OpenCode",
         command="opencode",
         args=("acp",),
-        packages=("opencode-ai",),
+        packages=("opencode-ai@1.19.5",),
         login="run `opencode auth login`",
+        login_args=("auth", "login"),
+        login_files=(".local/share/opencode/auth.json",),
+        credentials=_MODEL_KEYS,
+        project_settings=(".opencode", "opencode.json", "opencode.jsonc"),
     ),
     "pi": Preset(
         name="Pi",
         command="pi-acp",
-        packages=("pi-acp", "@earendil-works/pi-coding-agent"),
+        packages=("pi-acp@0.0.34", "@earendil-works/pi-coding-agent@1.11.0"),
         cli="pi",
         login="run `pi-acp --terminal-login`",
+        login_args=("--terminal-login",),
+        login_files=(".pi/agent/auth.json",),
+        credentials=_MODEL_KEYS,
+        project_settings=(".pi",),
     ),
     "prime-agent": Preset(name="Prime Agent", command="prime-agent", args=("--mode", "acp")),
+    "qwen-code": Preset(
+        name="Qwen Code",
+        command="qwen",
+        args=("--acp",),
+        packages=("@qwen-code/qwen-code@0.24.4",),
+        login="run `qwen` and sign in",
+        login_files=(".qwen/oauth_creds.json",),
+        credentials=("OPENAI_API_KEY",),
+        project_settings=(".qwen",),
+        unsafe_modes=("yolo",),
+    ),
     # With -P, Python files in a workspace cannot stand in for the modules that the agent imports.
     "demo": Preset(
         name="Demonstration agent", command=sys.executable, args=("-P", "-m", "actp.agents.demo")
@@ -85,18 +175,26 @@ PRESETS = {
 
 UNSAFE_MODES = frozenset(mode for preset in PRESETS.values() for mode in preset.unsafe_modes)
 UNSAFE_OPTIONS = frozenset(pair for preset in PRESETS.values() for pair in preset.unsafe_options)
+PROJECT_SETTINGS = frozenset(name for p in PRESETS.values() for name in p.project_settings)
+
+_CUSTOM = Preset(name="", command="")
 
 
-class _FromPreset(Protocol):
+class _Configured(Protocol):
     preset: str
+    credentials: list[str]
 
 
-def login_hint(agent: _FromPreset) -> str:
+def preset_of(agent: _Configured) -> Preset:
+    """An empty one for an agent that has only a `command`."""
+    return PRESETS.get(agent.preset, _CUSTOM)
+
+
+def credential_names(agent: _Configured) -> tuple[str, ...]:
+    """The only variables that a client can hand to this agent."""
+    return tuple(dict.fromkeys([*preset_of(agent).credentials, *agent.credentials]))
+
+
+def login_hint(agent: _Configured) -> str:
     """What a person does on the server's machine to log this agent in."""
-    preset = PRESETS.get(agent.preset)
-    return preset.login if preset and preset.login else "log in with the agent's own program"
-
-
-def install_command(preset: Preset) -> str:
-    """The command that installs a preset's agent, or "" where we know none."""
-    return f"npm install -g {' '.join(preset.packages)}" if preset.packages else ""
+    return preset_of(agent).login or "log in with the agent's own program"

@@ -35,7 +35,7 @@ server:
   workspaces:
 {workspaces}
   # An agent has a `preset`, or a `command` and `args` that speak ACP on stdin and stdout.
-  # Presets: {presets}.
+  # `actp runtimes list` shows the presets. Most install themselves at their first use.
   agents:
 {agents}"""
 
@@ -53,7 +53,6 @@ def write_server_settings(
         name=_quoted(name or machine_name()),
         listen=_quoted(listen),
         workspaces=_workspace_entries(folders),
-        presets=", ".join(PRESETS),
         agents=_agent_entries(presets),
     )
     with locked(path):

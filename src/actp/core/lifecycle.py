@@ -28,6 +28,7 @@ def open_link(
     max_message: int,
     resumable: bool,
     private: bool = False,
+    offers: tuple[str, ...] = (),
 ) -> Link:
     """Raises Refused past a limit. The agent starts at once, ahead of the client's `initialize`."""
     active = [link for link in board.links.values() if _is_active(board, link)]
@@ -58,6 +59,7 @@ def open_link(
             max_message=max_message,
             resumable=resumable,
             private=private,
+            offers=offers,
             since=board.now,
         )
     )

@@ -37,6 +37,7 @@ class Link(Record, kw_only=True):
     version: int = 1
     marks: bool = False  # wants `_actp/turn`
     notices: bool = False  # understands `notice` updates
+    offers: tuple[str, ...] = ()  # the names of the credentials that its client has for the agent
 
     @property
     def label(self) -> str:
@@ -51,6 +52,7 @@ class Run(Record, kw_only=True):
     since: float
     needed_at: float  # when it last had work or an attached link
     sandbox: Sandbox = None
+    credentials: tuple[str, ...] = ()  # the names of those that it gets from a client
     link: int = 0  # that it was started for; none for a spare
     state: Literal["starting", "live", "stopping"] = "starting"
     keeper_pid: int = 0  # shown and reaped, never signalled
@@ -76,6 +78,7 @@ class Session(Record, kw_only=True):
     cwd: str
     folders: list[str] = []
     sandbox: Sandbox = None
+    credentials: tuple[str, ...] = ()  # as its first run's; no later run may do without them
     created_at: float
     updated_at: float
     version: int = 1

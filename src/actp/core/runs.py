@@ -1,6 +1,7 @@
 """Starting and stopping agents, and sending them requests."""
 
 import math
+from itertools import chain
 from typing import Any
 
 from msgspec import Raw
@@ -21,22 +22,23 @@ SHOWN_STDERR_CHARACTERS = 1000
 def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
     """The link's home run, started if it is gone. Raises RpcError if that cannot be done now.
 
-    A session keeps its sandbox, so it gets a run of its own where the home run's differs.
+    A session keeps its sandbox and its need for credentials, so it gets a run of its own where the
+    home run's differ.
     """
     own = board.grant(link).sandbox
     sandbox = session.sandbox if session else own
-    home = board.runs.get(link.home)
-    if home and home.state != "stopping" and home.sandbox == sandbox:
-        return home
-    for run in board.runs.values():
-        if run.link == link.id and run.sandbox == sandbox and run.state != "stopping":
+    needed = session.credentials if session else ()
+    credentials = link.offers if set(needed) <= set(link.offers) else needed
+    for run in chain(filter(None, [board.runs.get(link.home)]), board.runs.values()):
+        fits = run.link == link.id and run.sandbox == sandbox and run.credentials == credentials
+        if fits and run.state != "stopping":
             return run
     _check_may_start(board, link)
-    spare = None if link.private else _take_spare(board, link, sandbox)
+    spare = None if link.private or credentials else _take_spare(board, link, sandbox)
     run = spare or _start(board, link, sandbox)
     board.save(run).link = link.id
-    run.since = run.needed_at = board.now
-    if sandbox == own:
+    run.credentials, run.since, run.needed_at = credentials, board.now, board.now
+    if (sandbox, credentials) == (own, link.offers):
         board.save(link).home = run.id
     if link.initialize:
         run.ready = False
@@ -89,7 +91,7 @@ def keep_spare(board: Board, link: Link) -> None:
     """Have a process ready for the next link like this one."""
     _check_may_start(board, link)
     grant = board.grant(link)
-    wanted = grant.agent.spare and not link.private
+    wanted = grant.agent.spare and not link.private and not link.offers
     if wanted and not _take_spare(board, link, grant.sandbox):
         _start(board, link, grant.sandbox)
         for oldest in spares(board)[:-MAX_SPARES]:
@@ -129,6 +131,8 @@ def exit_error(board: Board, run: Run, code: int | None, stderr: str) -> RpcErro
         return RpcError(
             rpc.INTERNAL_ERROR, f"agent {run.agent} was stopped: {run.stop_reason}", data
         )
+    if run.state == "starting" and code is not None:
+        return RpcError(rpc.INTERNAL_ERROR, f"agent {run.agent} was not started: {stderr}", data)
     how = "is gone" if code is None else f"exited with code {code}"
     tail = stderr.strip()[-SHOWN_STDERR_CHARACTERS:]
     problem = RpcError(

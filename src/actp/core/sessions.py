@@ -47,6 +47,7 @@ def create(board: Board, link: Link, run: Run, alias: str, setup: Members) -> Se
         token=link.token,
         cwd="",
         sandbox=run.sandbox,
+        credentials=run.credentials,
         version=link.version,
         created_at=board.now,
         updated_at=board.now,

@@ -68,7 +68,8 @@ async def _serve(server: Context) -> str:
             "SIGHUP": server.reload,
         }
     )
-    keepers = Keepers(hub, os.path.join(settings.state_dir, "keepers"), server.launch)
+    folder = os.path.join(settings.state_dir, "keepers")
+    keepers = Keepers(hub, folder, server.launch, server.clear_up)
     secret = secrets.token_hex(32)
     async with AsyncExitStack() as stack:
         context, pin = listening.tls_for(settings)

@@ -5,19 +5,23 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from aiohttp import web
 
-from actp.agents.launch import Launch, base_environment, prepare
+from actp.agents import guarded, sandbox
+from actp.agents.launch import Launch, NotInstalled, base_environment, locate, prepare
+from actp.config.catalog import credential_names
 from actp.config.settings import ServerSettings, load_settings
 from actp.config.tokens import Token, load_tokens
 from actp.core import lifecycle
-from actp.core.policy import Rules
+from actp.core.policy import Grant, Rules
 from actp.core.records import Link, Run
 from actp.errors import ActpError, Refused
 from actp.server.hub import Hub
 from actp.server.readiness import Readiness
+from actp.server.starting import Installs, gather_credentials
 from actp.wire.rpc import RpcError
 
 log = logging.getLogger(__name__)
@@ -47,6 +51,7 @@ class Context:
         self.started_at = time.time()
         self.readiness = Readiness()
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._installs = Installs(hub)
         self._settings_path = settings_path
         self._stamps = {settings_path: _stamp(settings_path)}
         self._read_environment()
@@ -115,15 +120,33 @@ class Context:
             raise Refused(403, "forbidden", f"this token may not use agent {agent}")
 
     async def launch(self, run: Run) -> Launch:
-        """How to start a run. Raises ActpError."""
-        return self._prepare(run.token, run.agent, await asyncio.shield(self._environment))
-
-    def _prepare(self, token: str, agent: str, environment: dict[str, str]) -> Launch:
+        """How to start a run, in the run's own sandbox whatever its token's. Raises ActpError."""
+        environment = await asyncio.shield(self._environment)
+        settings, grant = self.settings, self._grant(run.token, run.agent)
+        agent, find = grant.agent, prepare if run.sandbox is None else locate
         try:
-            grant = self.rules.grant(token, agent)
+            launch = find(settings, agent, grant.token, environment)
+        except NotInstalled:
+            await self._installs.wait_for(run, agent.preset, environment)
+            launch = find(settings, agent, grant.token, environment)
+        launch.env |= await gather_credentials(self.hub, run, agent)
+        if run.sandbox is None:
+            return launch
+        return await asyncio.to_thread(
+            sandbox.confine, launch, settings, self._settings_path, agent, run.user, run.sandbox
+        )
+
+    def clear_up(self, ended: Run) -> None:
+        """After a run: take our placeholders out of the workspaces that no sandbox has now."""
+        in_use = {folder for run in self.hub.board.runs.values() for folder in run.sandbox or ()}
+        for folder in set(ended.sandbox or ()) - in_use:
+            guarded.free_places(folder)
+
+    def _grant(self, token: str, agent: str) -> Grant:
+        try:
+            return self.rules.grant(token, agent)
         except RpcError as error:
             raise ActpError(str(error)) from None
-        return prepare(self.settings, grant.agent, grant.token, environment)
 
     async def open_link(
         self,
@@ -134,15 +157,27 @@ class Context:
         *,
         resumable: bool,
         private: bool = False,
+        offers: Collection[str] = (),
     ) -> Link:
-        """A new link, for any door. Give it a port before the next `await`. Raises Refused."""
+        """A new link, for any door. Give it a port before the next `await`. Raises Refused.
+
+        `offers` names the variables that the port's `credentials` will give (see `starting`).
+        Without it the link may get a spare process, for which nobody is asked.
+        """
         environment = await asyncio.shield(self._environment)
         self.require_agent(token, agent)
         try:
-            self._prepare(token.name, agent, environment)
+            grant = self._grant(token.name, agent)
+            if grant.sandbox is not None:
+                where = self.settings, self._settings_path
+                await asyncio.to_thread(sandbox.check, *where, grant.agent, grant.sandbox)
+                grant = self._grant(token.name, agent)
+            with suppress(NotInstalled):
+                locate(self.settings, grant.agent, token, environment)
         except ActpError as error:
             raise Refused(503, "agent_unavailable", str(error)) from None
-        return self.hub.open_link(token, agent, client, max_message, resumable, private)
+        taken = tuple(name for name in credential_names(grant.agent) if name in offers)
+        return self.hub.open_link(token, agent, client, max_message, resumable, private, taken)
 
 
 CONTEXT = web.AppKey("context", Context)

@@ -183,11 +183,14 @@ class Hub:
         max_message: int,
         resumable: bool,
         private: bool,
+        offers: tuple[str, ...] = (),
     ) -> Link:
         """A new, attached link. Give it a port before the next `await`. Raises Refused."""
         self._require_writable()
         with self.step() as board:
-            link = lifecycle.open_link(board, token, agent, client, max_message, resumable, private)
+            link = lifecycle.open_link(
+                board, token, agent, client, max_message, resumable, private, offers
+            )
         if self.engine.stalled:
             lifecycle.leave(self.board, link)
         self._require_writable()

@@ -56,11 +56,18 @@ def spawn(path: str, launch: Launch, orphan_seconds: float = keeper.ORPHAN_SECON
 
 
 class Keepers:
-    def __init__(self, hub: Hub, folder: str, launch: Callable[[Run], Awaitable[Launch]]) -> None:
+    def __init__(
+        self,
+        hub: Hub,
+        folder: str,
+        launch: Callable[[Run], Awaitable[Launch]],
+        clear_up: Callable[[Run], None],
+    ) -> None:
         """`launch` raises ActpError if the run cannot start."""
         self.hub = hub
         self.folder = folder
         self.launch = launch
+        self.clear_up = clear_up
         self._tasks: set[asyncio.Task[None]] = set()
         hub.start_run = self._start
 
@@ -138,6 +145,7 @@ class KeeperPort(asyncio.Protocol):
             lifecycle.run_exited(board, run, *self._exit)
         await hub.writable.wait()  # the keeper may go only once its exit is in the journal
         hub.ports.pop(run.id, None)
+        self._keepers.clear_up(run)
         if self._transport:
             self._lost.clear()
             self._transport.write(frames.frame(frames.RELEASE))

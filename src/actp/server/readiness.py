@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from actp.agents.launch import prepare
+from actp.agents.launch import NotInstalled, prepare
 from actp.agents.probe import Probe, probe
 from actp.config import catalog
 from actp.config.settings import Agent, ServerSettings
@@ -26,10 +26,12 @@ class Readiness:
         async def one(agent: Agent) -> None:
             try:
                 found = await probe(prepare(server, agent, None, await asyncio.shield(environment)))
+            except NotInstalled as error:
+                found = Probe("unknown", error=str(error))
             except ActpError as error:
                 found = Probe("unavailable", error=str(error))
             self._probes[agent.id] = found
-            if found.error:
+            if found.error and found.status != "unknown":
                 log.warning("agent %s is %s: %s", agent.id, found.status, found.error)
 
         async def each() -> None:

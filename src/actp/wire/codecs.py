@@ -29,6 +29,7 @@ class Codec:
     window_lines = 1000
     ack_after_lines = 50
     heartbeat_seconds = 10.0
+    extra_controls = False  # `status` and `credentials`
 
     def encode(self, batch: Batch, ack: int) -> list[Frame]:
         middle = b',"ack":%d,"msg":' % ack if ack else b',"msg":'
@@ -65,6 +66,7 @@ class BatchCodec(Codec):
     window_lines = UNLIMITED
     ack_after_lines = UNLIMITED
     heartbeat_seconds = 3.0
+    extra_controls = True
 
     PLAIN, DEFLATED = b"\0", b"\1"
     FRAME_BYTES = 512 << 10  # a batch is cut at the first line end past this

@@ -1,5 +1,6 @@
 """actp's own door: a resumable link over a WebSocket, for bridges and native clients."""
 
+import asyncio
 import logging
 import time
 
@@ -13,6 +14,7 @@ from actp.server.socket import Socket, offered_protocols
 from actp.wire import codecs, websocket
 from actp.wire.channel import Gap
 from actp.wire.connection import Connection
+from actp.wire.jsontext import Json
 from actp.wire.websocket import Frame, Violation
 
 log = logging.getLogger(__name__)
@@ -31,16 +33,26 @@ async def link_door(request: web.Request) -> web.StreamResponse:
     codec = next((kind() for name, kind in codecs.CODECS.items() if name in offered), None)
     if codec is None:
         raise Refused(426, "no_common_version", f"offer one of: {', '.join(codecs.CODECS)}")
+    listed = request.headers.get("Actp-Offer-Env", "") if codec.extra_controls else ""
+    offers = set(listed.replace(",", " ").split())
     if secret:
         link = server.hub.resume_link(token, agent, secret, int(last_seq))
     else:
         client = request.headers.get("Actp-Client-Name", "")
-        link = await server.open_link(token, agent, client, codec.max_message, resumable=True)
+        link = await server.open_link(
+            token, agent, client, codec.max_message, resumable=True, offers=offers
+        )
     socket = Socket(codecs.MAX_FRAME_BYTES)
     port = LinkPort(server.hub, link, socket, codec, int(last_seq) if secret else 0)
+    if not secret and (unused := offers.difference(link.offers)):
+        port.say(
+            f"agent {agent} does not take {', '.join(sorted(unused))}, so that is not sent. "
+            "Add it to the agent's `credentials` in the server's settings."
+        )
     try:
         return await socket.serve(request, codec.name, port.greeting)
     finally:
+        port.answer({})
         server.hub.detach(link, port)
 
 
@@ -49,6 +61,7 @@ class LinkPort:
         self._hub, self._link, self._socket = hub, link, socket
         channel = hub.engine.channels[link.id]
         self._connection = Connection(channel, codec, ack, time.monotonic())
+        self._asked: set[asyncio.Future[Json]] = set()
         self.greeting = {
             "Actp-Link-Id": link.secret,
             "Actp-Last-Seq": str(channel.ack()),
@@ -69,9 +82,32 @@ class LinkPort:
             self._hub.receive_soon(self._link, data)
         if controls or len(frames) > 1 or not data:  # a pong may be due
             self._hub.flush(self._link.id)
-        if any(control.get("t") == "bye" for control in controls):
-            self._hub.leave(self._link)
+        for control in controls:
+            if control.get("t") == "bye":
+                self._hub.leave(self._link)
+            elif control.get("t") == "credentials" and isinstance(control.get("values"), dict):
+                self.answer(control["values"])
         return None
+
+    def say(self, words: str) -> None:
+        if self._connection.codec.extra_controls:
+            self._socket.send([codecs.control("status", message=words)])
+
+    async def credentials(self, names: list[str]) -> dict[str, str]:
+        """Nothing, and at once, from a client that offered none or whose socket is lost."""
+        if not self._link.offers:
+            return {}
+        self._asked.add(answer := asyncio.get_running_loop().create_future())
+        self._socket.send([codecs.control("credentials", names=names)])
+        try:
+            return await answer
+        finally:
+            self._asked.discard(answer)
+
+    def answer(self, values: Json) -> None:
+        for asked in self._asked:
+            if not asked.done():
+                asked.set_result(values)
 
     def flush(self) -> None:
         # A client that acks without reading must not fill our memory.

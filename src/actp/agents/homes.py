@@ -1,0 +1,123 @@
+"""Folders that an agent keeps between runs in place of the user's own, and its login in them."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from actp.config.catalog import Preset, preset_of
+from actp.config.home import in_home
+from actp.config.schema import Agent
+from actp.config.setup import short_name
+from actp.config.writing import make_private_folder
+from actp.errors import ActpError
+
+
+def real_home() -> str:
+    return os.path.expanduser("~")
+
+
+def _login_files(preset: Preset, env: dict[str, str]) -> dict[str, str]:
+    """Each one's usual place under a home folder, and where it really is."""
+    moved = env.get(preset.config_variable)
+    return {
+        name: os.path.join(moved, os.path.relpath(name, preset.config_folder))
+        if moved
+        else os.path.join(real_home(), name)
+        for name in preset.login_files
+    }
+
+
+def isolate(agent: Agent, env: dict[str, str]) -> dict[str, str]:
+    """The variables that give an agent with `isolate_config` its own settings. Raises ActpError."""
+    preset = preset_of(agent)
+    if not (preset.isolate_config if agent.isolate_config is None else agent.isolate_config):
+        return {}
+    if not preset.config_variable:
+        raise ActpError(
+            f"agent {agent.id} has `isolate_config`, which works only with the presets of "
+            "Claude Code and Codex. Remove it from the settings."
+        )
+    folder = in_home("agents", "config", agent.id)
+    try:
+        make_private_folder(folder)
+        for name, source in _login_files(preset, env).items():
+            # A link, so that a refreshed login reaches the user's own copy.
+            _put_link(folder, os.path.basename(name), source)
+    except OSError as error:
+        raise ActpError(
+            f"cannot give agent {agent.id} its own settings in {folder}: {error.strerror}. "
+            "Repair that folder, or set `isolate_config: false`."
+        ) from None
+    variables = {preset.config_variable: folder}
+    if preset.login_variable and preset.login_variable not in env:
+        variables[preset.login_variable] = env.get(preset.config_variable, "")  # "" is the default
+    return variables
+
+
+def sandbox_home(user: str, agent: Agent, env: dict[str, str]) -> str:
+    """Make or refresh a user's lasting home for one agent. Raises OSError."""
+    digest = hashlib.sha256(user.encode(errors="replace")).hexdigest()[:16]
+    home = in_home("homes", f"{short_name(user, 'user')}-{digest}", agent.id)
+    make_private_folder(home)
+    for name, source in _login_files(preset_of(agent), env).items():
+        _carry_login(home, name, source)
+    for path in agent.sandbox_read:
+        if Path(real_home()) in Path(path).parents and os.path.exists(path):
+            with suppress(IsADirectoryError):  # the agent has made its own
+                _put_link(home, os.path.relpath(path, real_home()), path)
+    return os.path.realpath(home)
+
+
+def _carry_login(home: str, name: str, source: str) -> None:
+    """A copy, since agents replace the file. It never goes back: the agent could forge it."""
+    with _parent(home, name) as (folder, leaf):
+        if not os.path.isfile(source):
+            with suppress(FileNotFoundError):
+                os.unlink(leaf, dir_fd=folder)
+            return
+        with suppress(FileNotFoundError):
+            if os.lstat(leaf, dir_fd=folder).st_mtime_ns > os.stat(source).st_mtime_ns:
+                return  # the agent has refreshed it, or it is our copy of this very login
+        aside = f".{secrets.token_hex(8)}"
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with open(os.open(aside, flags, 0o600, dir_fd=folder), "wb") as file:
+            file.write(Path(source).read_bytes())
+        os.replace(aside, leaf, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def _put_link(home: str, name: str, target: str) -> None:
+    if os.symlink not in os.supports_dir_fd:  # Windows, where only `login_variable` carries it
+        return
+    with _parent(home, name) as (folder, leaf):
+        aside = f".{secrets.token_hex(8)}"
+        os.symlink(target, aside, dir_fd=folder)
+        try:
+            os.replace(aside, leaf, src_dir_fd=folder, dst_dir_fd=folder)
+        except OSError:
+            os.unlink(aside, dir_fd=folder)
+            raise
+
+
+@contextmanager
+def _parent(home: str, name: str) -> Iterator[tuple[int, str]]:
+    """The open folder that holds `name`, and its last part.
+
+    An agent writes in `home`, so a link there is replaced and never followed.
+    """
+    *parts, leaf = name.split(os.sep)
+    flags = os.O_RDONLY | os.O_DIRECTORY
+    opened = [os.open(home, flags)]
+    try:
+        for part in parts:
+            with suppress(OSError):
+                os.unlink(part, dir_fd=opened[-1])  # fails for a folder
+            with suppress(FileExistsError):
+                os.mkdir(part, 0o700, dir_fd=opened[-1])
+            opened.append(os.open(part, flags | os.O_NOFOLLOW, dir_fd=opened[-1]))
+        yield opened[-1], leaf
+    finally:
+        for descriptor in opened:
+            os.close(descriptor)

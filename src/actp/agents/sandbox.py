@@ -1,0 +1,115 @@
+"""What a sandboxed agent gets to see. docs/sandbox.md is the specification."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from functools import cache
+
+from actp.agents import guarded, homes, programs
+from actp.agents.launch import Launch
+from actp.config.catalog import credential_names, preset_of
+from actp.config.home import home
+from actp.config.schema import Agent, ServerSettings
+from actp.errors import ActpError
+from actp.system import bubblewrap
+from actp.system.bubblewrap import View, inside
+
+TRIAL_SECONDS = 20
+BASIC_VARIABLES = ("PATH", "LANG", "LANGUAGE", "TERM", "TZ", "SHELL")
+CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
+WAY_OUT = "or make a token with `--no-sandbox`, which is as good as a shell"
+
+
+def problem(*, host_network: bool = False) -> str:
+    """Why no sandbox works on this machine, or "". Blocks while it tries one."""
+    try:
+        _try(host_network)
+    except ActpError as error:
+        return str(error)
+    return ""
+
+
+@cache  # which keeps no failure, so a repair needs no restart
+def _try(host_network: bool) -> None:
+    argv = bubblewrap.command(View(host_network=host_network), ["/bin/sh", "-c", ":"], "/")
+    try:
+        done = subprocess.run(
+            argv, env={}, input=b"", capture_output=True, timeout=TRIAL_SECONDS, check=False
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise ActpError(f"a trial sandbox failed: {type(error).__name__}") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().splitlines()
+        raise ActpError("; ".join(said[-3:]) or f"bwrap exited with code {done.returncode}")
+
+
+def check(server: ServerSettings, settings_path: str, agent: Agent, folders: Sequence[str]) -> None:
+    """Raises ActpError unless a sandbox would confine `agent` to `folders`. May block."""
+    if reason := problem(host_network=agent.sandbox_network == "host"):
+        raise ActpError(
+            f"this token's agents must run in a sandbox, and none works on the server: {reason}. "
+            f"Fix that, {WAY_OUT}."
+        )
+    for folder in folders:
+        for path in _own_paths(server, settings_path):
+            if inside(path, folder):
+                raise ActpError(
+                    f"no sandbox can confine an agent to {folder}, since that holds {path}. "
+                    f"Give the token a narrower workspace, {WAY_OUT}."
+                )
+
+
+def _own_paths(server: ServerSettings, settings_path: str) -> list[str]:
+    """Whoever can write to one of these can get out."""
+    paths = homes.real_home(), home(), server.state_dir, server.log_dir, server.tokens_file
+    return [os.path.realpath(path) for path in (*paths, settings_path)]
+
+
+def confine(
+    launch: Launch,
+    server: ServerSettings,
+    settings_path: str,
+    agent: Agent,
+    user: str,
+    folders: Sequence[str],
+) -> Launch:
+    """The same agent, able to write only in `folders`. Blocks. Raises ActpError."""
+    check(server, settings_path, agent, folders)
+    env = _environment(agent, launch.env)
+    view = View(host_network=agent.sandbox_network == "host")
+    try:
+        view.home = homes.sandbox_home(user, agent, launch.env)
+    except OSError as error:
+        raise ActpError(f"cannot prepare the sandbox's home in {home()}: {error}") from None
+    others = (os.path.realpath(workspace.path) for workspace in server.workspaces)
+    view.hide = _own_paths(server, settings_path)
+    view.hide += [path for path in others if not any(inside(path, mine) for mine in folders)]
+    view.read = _readable(agent, launch.argv, env)
+    present = list(filter(os.path.isdir, folders))
+    for folder in present:
+        guarded.hold_places(
+            folder, {n for a in server.agents for n in preset_of(a).project_settings}
+        )
+        read_only, pinned = guarded.find(folder)
+        view.read += read_only
+        view.write += [folder, *pinned]
+    start = os.path.realpath(launch.cwd)
+    start = start if start in present else next(iter(present), bubblewrap.HOME)
+    return Launch(bubblewrap.command(view, launch.argv, start), env, os.sep)
+
+
+def _environment(agent: Agent, env: dict[str, str]) -> dict[str, str]:
+    preset = preset_of(agent)
+    # HOME is for the keeper. The sandbox sets its own, and the agent's settings move with it.
+    names = {"HOME", *BASIC_VARIABLES, *CERTIFICATE_VARIABLES, *credential_names(agent), *agent.env}
+    names -= {preset.config_variable, preset.login_variable}
+    return {name: value for name, value in env.items() if name in names or name.startswith("LC_")}
+
+
+def _readable(agent: Agent, argv: list[str], env: dict[str, str]) -> list[str]:
+    path, cli = env.get("PATH", ""), preset_of(agent).cli
+    adapted = cli and shutil.which(cli, path=path)
+    named = [*agent.sandbox_read, *(env.get(name, "") for name in CERTIFICATE_VARIABLES)]
+    present = (each for each in named if os.path.isabs(each) and os.path.exists(each))
+    return [*programs.needed_by([*argv, adapted or ""], path), *present]

@@ -1,0 +1,60 @@
+"""`actp runtimes`: the agents that actp knows, and its own installs of them."""
+
+import click
+
+from actp.agents import install as installing
+from actp.agents.launch import base_environment
+from actp.cli._common import config_option, note, print_table
+from actp.client.text import one_line
+from actp.config.catalog import PRESETS
+from actp.config.schema import ServerSettings
+from actp.config.settings import load_settings
+from actp.errors import ActpError
+from actp.system.shell import command_line
+
+
+@click.group()
+def command() -> None:
+    """List, install and remove the agents that `preset` can name."""
+
+
+def _environment(config: str | None) -> dict[str, str]:
+    return base_environment(load_settings(config).server or ServerSettings())
+
+
+@command.command("list")
+@config_option
+def list_runtimes(config: str | None) -> None:
+    """List every runtime, and whether this machine has it."""
+    rows = [
+        (name, PRESETS[name].name, state, program or " ".join(PRESETS[name].packages) or "-")
+        for name, state, program in installing.runtimes(_environment(config))
+    ]
+    print_table(("NAME", "AGENT", "STATE", "PROGRAM OR PACKAGES"), rows)
+
+
+@command.command()
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@config_option
+def install(names: tuple[str, ...], config: str | None) -> None:
+    """Install runtimes now, ahead of their first use, and print their programs."""
+    env = _environment(config)
+    for name in names:
+        program = installing.install(name, env, lambda words: note(one_line(words)))
+        click.echo(one_line(program))
+        used = next(each.program for each in installing.runtimes(env) if each.name == name)
+        if used != program:
+            note(one_line(f"The server will still use {used}, which is on its PATH."))
+        elif login := PRESETS[name].login_args:
+            note(one_line(f"To log it in: {command_line([program, *login])}"))
+        else:
+            note(one_line(f"To log it in, run it: {command_line([program])}"))
+
+
+@command.command()
+@click.argument("name")
+def remove(name: str) -> None:
+    """Delete actp's install of a runtime. Its login and its sessions stay."""
+    if not installing.remove(name):
+        raise ActpError(f"actp has not installed {name}; `actp runtimes list` shows what it has")
+    note(f"Removed {name}.")

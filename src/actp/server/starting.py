@@ -1,0 +1,133 @@
+"""What a run may wait for before its process starts: an install, and its client's credentials.
+
+A link's port takes part by having either of these methods:
+
+async credentials(names) -> dict   the values that its client gives for those variables
+say(words)                         tell its client what the wait is for
+"""
+
+import asyncio
+import logging
+import threading
+import time
+
+from actp.agents import install
+from actp.config.catalog import credential_names
+from actp.config.schema import Agent
+from actp.core.records import Link, Run
+from actp.errors import ActpError
+from actp.server.hub import Hub
+
+log = logging.getLogger(__name__)
+
+ANSWER_SECONDS = 10.0  # for one client to answer
+RETURN_SECONDS = 30.0  # for a client that has the credentials to reconnect
+ASK_AGAIN_SECONDS = 0.2
+MAX_CREDENTIAL_CHARACTERS = 16 << 10
+
+
+class Installs:
+    """One install for each runtime, however many runs wait for it."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._waiting: dict[int, tuple[str, Run]] = {}
+        self._latest: dict[str, str] = {}
+
+    async def wait_for(self, run: Run, name: str, env: dict[str, str]) -> None:
+        """Raises ActpError. The install goes on if the run is stopped meanwhile."""
+        if name not in self._running:
+            self._running[name] = asyncio.create_task(self._install(name, env))
+        task = self._running[name]
+        self._waiting[run.id] = name, run
+        self._tell(run, self._latest.get(name, ""))
+        try:
+            while run.state == "starting" and not task.done():
+                await asyncio.wait([task], timeout=ASK_AGAIN_SECONDS)
+        finally:
+            del self._waiting[run.id]
+        if not task.done():
+            raise ActpError("it was still being installed")
+        task.result()
+
+    async def _install(self, name: str, env: dict[str, str]) -> None:
+        loop, cancelled = asyncio.get_running_loop(), threading.Event()
+
+        def progress(words: str) -> None:
+            loop.call_soon_threadsafe(self._report, name, words)
+
+        if task := asyncio.current_task():  # a failure is logged below, even if no run waits
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            await asyncio.to_thread(install.install, name, env, progress, cancelled.is_set)
+        except ActpError as error:
+            log.error("%s", error)
+            raise
+        finally:
+            cancelled.set()
+            del self._running[name]
+            self._latest.pop(name, None)
+
+    def _report(self, name: str, words: str) -> None:
+        log.info("%s", words)
+        self._latest[name] = words
+        for wanted, run in self._waiting.values():
+            if wanted == name:
+                self._tell(run, words)
+
+    def _tell(self, run: Run, words: str) -> None:
+        if words and (say := getattr(self._hub.ports.get(run.link), "say", None)):
+            say(f"{self._hub.board.rules.host}: {words}")
+
+
+async def gather_credentials(hub: Hub, run: Run, agent: Agent) -> dict[str, str]:
+    """The variables that clients give this run. Raises ActpError if one that it needs is lacking.
+
+    It never starts on the server's own account in place of the client's.
+    """
+    names = list(credential_names(agent))
+    needed = set(run.credentials).intersection(names)
+    deadline = time.monotonic() + RETURN_SECONDS
+    while run.link and names:
+        links = _who_may_answer(hub, run, needed)
+        for link in links:
+            if needed <= (values := await _ask(hub, link, names)).keys():
+                return values
+        may_return = any(needed <= set(link.offers) for link in links)
+        if not may_return or run.state != "starting" or time.monotonic() > deadline:
+            break
+        await asyncio.sleep(ASK_AGAIN_SECONDS)
+    if needed:
+        flags = " ".join(f"--offer-env {name}" for name in sorted(needed))
+        raise ActpError(
+            f"this session runs on its client's {' and '.join(sorted(needed))}, which actp does "
+            f"not keep, and no client that watches it can answer. Connect with `{flags}`."
+        )
+    return {}
+
+
+def _who_may_answer(hub: Hub, run: Run, needed: set[str]) -> list[Link]:
+    """The run's own link, then the watchers of the sessions that wait for the run."""
+    board = hub.board
+    waiting = [board.sessions.get(held.session) for held in board.held_for(run.id) if needed]
+    ids = [run.link, *(id for session in waiting if session for id in session.watchers)]
+    links = (board.links.get(id) for id in dict.fromkeys(ids))
+    return [link for link in links if link and link.user == run.user and link.state != "left"]
+
+
+async def _ask(hub: Hub, link: Link, names: list[str]) -> dict[str, str]:
+    if (ask := getattr(hub.ports.get(link.id), "credentials", None)) is None:
+        return {}
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            values = await ask(names)
+    except TimeoutError:
+        return {}
+    return {name: values[name] for name in names if _fits_an_environment(values.get(name))}
+
+
+def _fits_an_environment(value: object) -> bool:
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_CREDENTIAL_CHARACTERS:
+        return False
+    return "\0" not in value and value.encode(errors="replace").decode() == value

@@ -1,0 +1,128 @@
+"""The command that runs a program in a sandbox. Only Linux has one."""
+
+import os
+import shutil
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import actp
+from actp.errors import ActpError
+
+HOME = "/actp/home"
+USER = "agent"
+SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
+STAND_IN_FOR_ROOT = 1000  # Codex's own sandbox fails for uid 0
+SLIRP_NAME_SERVER = "10.0.2.3"
+
+_START = "import sys; sys.path.append(sys.argv.pop(1)); from actp.system.confine import *; main()"
+_APART = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts")
+_APART_TOO = ("--unshare-cgroup-try", "--new-session", "--die-with-parent", "--cap-drop", "ALL")
+
+
+@dataclass
+class View:
+    """What a sandbox holds besides the system. Where paths nest, the deeper one counts."""
+
+    home: str = ""  # mounted at HOME
+    write: list[str] = field(default_factory=list)  # real paths
+    read: list[str] = field(default_factory=list)  # paths that exist, and may be links
+    hide: list[str] = field(default_factory=list)  # real paths, in case `read` covers them
+    host_network: bool = False
+
+
+def inside(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def command(view: View, argv: list[str], cwd: str) -> list[str]:
+    """Raises ActpError if this machine lacks a program for it."""
+    if sys.platform != "linux":
+        raise ActpError("actp has a sandbox only on Linux")
+    bwrap = _program("bwrap", "bubblewrap")
+    slirp = "" if view.host_network else _program("slirp4netns", "slirp4netns")
+    uid, gid = (str(number or STAND_IN_FOR_ROOT) for number in (os.geteuid(), os.getegid()))
+    texts = {
+        "/etc/passwd": f"root:x:0:0::/:/bin/sh\n{USER}:x:{uid}:{gid}::{HOME}:/bin/sh\n",
+        "/etc/group": f"root:x:0:\n{USER}:x:{gid}:\n",
+    } | ({} if view.host_network else {"/etc/resolv.conf": _resolver()})
+    options = [*_APART, *_APART_TOO, "--uid", uid, "--gid", gid]
+    options += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+    options += ["--bind-fd", view.home, HOME] if view.home else ["--dir", HOME]
+    options += _mounts(view)
+    for path, text in texts.items():
+        if os.path.lexists(path):
+            options += ["--ro-bind-data", text, os.path.realpath(path)]
+    for name, value in (("HOME", HOME), ("USER", USER), ("LOGNAME", USER), ("TMPDIR", "/tmp")):
+        options += ["--setenv", name, value]
+    packages = os.path.dirname(os.path.dirname(actp.__file__))
+    launcher = [sys.executable, "-I", "-S", "-c", _START, packages, slirp]
+    return [*launcher, bwrap, *options, "--remount-ro", "/", "--chdir", cwd, "--", *argv]
+
+
+def _program(name: str, package: str) -> str:
+    # The system's comes first: a folder on PATH may be one that agents can write to.
+    if found := shutil.which(name, path="/usr/bin:/usr/local/bin") or shutil.which(name):
+        return os.path.abspath(found)
+    raise ActpError(f"{name} is not installed; the package is usually named {package}")
+
+
+def _resolver() -> str:
+    kept = []
+    with suppress(OSError), open("/etc/resolv.conf", errors="replace") as file:
+        kept = [line for line in file if line.startswith(("search", "domain", "options"))]
+    return "".join([f"nameserver {SLIRP_NAME_SERVER}\n", *kept])
+
+
+def _mounts(view: View) -> list[str]:
+    readable = [*filter(os.path.exists, SYSTEM), *view.read]
+    kinds = dict.fromkeys(filter(os.path.exists, [*view.hide, *_private("/etc")]), "hide")
+    kinds |= dict.fromkeys(map(os.path.realpath, readable), "read")
+    kinds |= dict.fromkeys(view.write, "write")
+    made: dict[str, str] = {}
+    options, sealed = [], []
+
+    def around(path: str) -> str:
+        return next((made[above] for above in reversed(made) if inside(path, above)), "hide")
+
+    for path in sorted(kinds):  # so parents come first
+        kind = kinds[path]
+        if kind == around(path) != "write":
+            continue
+        made[path] = kind
+        if kind != "hide":
+            options += ["--bind-fd" if kind == "write" else "--ro-bind-fd", path, path]
+        elif os.path.isdir(path):
+            options += ["--tmpfs", path]
+            sealed += ["--remount-ro", path]
+        else:
+            options += ["--ro-bind", os.devnull, path]
+    for link in sorted({link for path in readable for link in _links_to(path)}):
+        if around(link) == "hide":
+            options += ["--symlink", os.readlink(link), link]
+    return options + sealed
+
+
+def _links_to(path: str) -> Iterator[str]:
+    """Each symbolic link on the way to `path`, which exists."""
+    reached = os.sep
+    for part in path.split(os.sep):
+        step = os.path.join(reached, part)
+        if part and os.path.islink(step):
+            yield step
+            yield from _links_to(os.path.join(reached, os.readlink(step)))
+        reached = os.path.realpath(step)
+
+
+def _private(folder: str) -> Iterator[str]:
+    """What not every user may read. Root owns /etc/shadow, even with no capabilities."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink():
+                continue
+            if not entry.stat().st_mode & stat.S_IROTH:
+                yield from [entry.path] * os.access(entry.path, os.R_OK)
+            elif entry.is_dir():
+                yield from _private(entry.path)

@@ -1,0 +1,87 @@
+"""Become bubblewrap, with a network of its own. Linux only, and the standard library only.
+
+It runs under a keeper, in place of the agent. Arguments: slirp4netns, or "" to keep the host's
+network; then bubblewrap's command, in which `--bind-fd` and `--ro-bind-fd` are followed by a real
+path, and `--ro-bind-data` by the text itself. Those are opened here.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+
+CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
+MTU_BYTES = 65520
+FAILED_EXIT_CODE = 126
+
+
+def main() -> None:
+    slirp, *argv = sys.argv[1:]
+    try:
+        held = ["--sync-fd", str(_own_network(slirp))] if slirp else []
+        for at in range(argv.index("--")):
+            if argv[at] in ("--bind-fd", "--ro-bind-fd"):
+                argv[at + 1] = str(_open_exactly(argv[at + 1]))
+            elif argv[at] == "--ro-bind-data":
+                argv[at + 1] = str(_open_text(argv[at + 1]))
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+            signal.signal(number, signal.SIG_DFL)
+        os.execv(argv[0], [argv[0], *held, *argv[1:]])
+    except OSError as error:
+        print(f"cannot make the sandbox: {error}", file=sys.stderr)
+        sys.exit(FAILED_EXIT_CODE)
+
+
+def _open_exactly(path: str) -> int:
+    """Another sandbox may have put a link where a folder was, to have its target mounted."""
+    descriptor = os.open(path, os.O_PATH)
+    if os.readlink(f"/proc/self/fd/{descriptor}") != path:
+        raise OSError(f"{path} has become a link")
+    os.set_inheritable(descriptor, True)
+    return descriptor
+
+
+def _open_text(text: str) -> int:
+    descriptor = os.memfd_create("actp", 0)
+    os.pwrite(descriptor, os.fsencode(text), 0)
+    return descriptor
+
+
+def _own_network(slirp: str) -> int:
+    """Move to a network that only leads out. It lasts while the descriptor given back is open.
+
+    slirp4netns must enter the user namespace that owns the network, and an ordinary user cannot
+    enter bubblewrap's. So it is made here, and bubblewrap nests its own inside, from which the
+    agent has no say over the network.
+    """
+    (moved, tell_moved), (ready, tell_ready), (ended, alive) = os.pipe(), os.pipe(), os.pipe()
+    pid, uid, gid = os.getpid(), os.geteuid(), os.getegid()
+    if os.fork() == 0:
+        try:
+            os.close(tell_moved)
+            if os.read(moved, 1):
+                _become_slirp(slirp, pid, tell_ready, ended)
+        finally:
+            os._exit(FAILED_EXIT_CODE)
+    os.close(tell_ready)
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWUSER | CLONE_NEWNET):
+        raise OSError(f"user namespaces are not allowed ({os.strerror(ctypes.get_errno())})")
+    for name, text in (("setgroups", "deny"), ("uid_map", f"0 {uid} 1"), ("gid_map", f"0 {gid} 1")):
+        with open(f"/proc/self/{name}", "w", encoding="ascii") as file:
+            file.write(text)
+    os.write(tell_moved, b"1")
+    if not os.read(ready, 1):
+        raise OSError("slirp4netns did not start")
+    os.set_inheritable(alive, True)
+    return alive
+
+
+def _become_slirp(slirp: str, pid: int, ready: int, ended: int) -> None:
+    quiet = os.open(os.devnull, os.O_RDWR)
+    for stream in (0, 1):  # they are the agent's
+        os.dup2(quiet, stream)
+    for descriptor in (ready, ended):
+        os.set_inheritable(descriptor, True)
+    flags = ["--configure", f"--mtu={MTU_BYTES}", "--disable-host-loopback", "--enable-seccomp"]
+    pipes = [f"--ready-fd={ready}", f"--exit-fd={ended}"]
+    os.execve(slirp, [slirp, *flags, *pipes, str(pid), "tap0"], {})
