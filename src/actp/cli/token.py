@@ -1,12 +1,17 @@
 """`actp token`: the tokens that clients present to this machine's server."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 
 import click
 
 from actp.cli._common import config_option, note, print_table
+from actp.cli._fleet import fleet_options
 from actp.config import tokens, values
+from actp.config.schema import Nats
 from actp.config.settings import load_settings
+from actp.errors import ActpError
 
 UNSANDBOXED_WARNING = (
     "This token has no sandbox, so it is as good as a shell on this machine: whoever holds it can "
@@ -37,6 +42,8 @@ def _lifetime(text: str) -> float:
 @click.option("--user", default="", help="Tokens with one user share sessions (default: the name).")
 @click.option("--expires", type=_lifetime, metavar="DURATION", help="Its life, such as 12h or 30d.")
 @click.option("--no-sandbox", is_flag=True, help="No sandbox, even with --workspaces.")
+@click.option("--hosts", metavar="H,I", help="With --fleet: the hosts it may use (default: all).")
+@fleet_options(required=False)
 @config_option
 def create(
     name: str,
@@ -46,11 +53,12 @@ def create(
     user: str,
     expires: float | None,
     no_sandbox: bool,
+    hosts: str | None,
+    fleet: Nats | None,
     config: str | None,
 ) -> None:
     """Make a token and print it, once."""
-    text, token = tokens.create_token(
-        load_settings(config).require_server(),
+    text, token = _creator(config, fleet, hosts)(
         name,
         agents=_names(agents),
         workspaces=_names(workspaces),
@@ -69,10 +77,42 @@ def create(
         note(UNSANDBOXED_WARNING)
 
 
+def _creator(
+    config: str | None, fleet: Nats | None, hosts: str | None
+) -> Callable[..., tuple[str, tokens.Token]]:
+    if fleet:
+        from actp.fleet import admin
+
+        return partial(admin.create_token, fleet, hosts=_names("*" if hosts is None else hosts))
+    if hosts is not None:
+        raise ActpError("--hosts goes with --fleet URL")
+    return partial(tokens.create_token, load_settings(config).require_server())
+
+
+def _list_fleet(fleet: Nats) -> None:
+    from actp.fleet import admin
+
+    rows = [
+        (
+            token.name,
+            *map(",".join, (token.hosts, token.agents, token.workspaces)),
+            token.user,
+            "yes" if token.sandboxed else "no",
+            _expiry(token),
+        )
+        for token in admin.list_tokens(fleet)
+    ]
+    print_table(("NAME", "HOSTS", "AGENTS", "WORKSPACES", "USER", "SANDBOX", "EXPIRES"), rows)
+
+
 @command.command("list")
+@fleet_options(required=False)
 @config_option
-def list_tokens(config: str | None) -> None:
+def list_tokens(config: str | None, fleet: Nats | None) -> None:
     """List the tokens and what each may use."""
+    if fleet:
+        _list_fleet(fleet)
+        return
     server = load_settings(config).require_server()
     rows = [
         (
@@ -97,10 +137,16 @@ def _expiry(token: tokens.Token) -> str:
 
 @command.command()
 @click.argument("name")
+@fleet_options(required=False)
 @config_option
-def revoke(name: str, config: str | None) -> None:
+def revoke(name: str, config: str | None, fleet: Nats | None) -> None:
     """Delete a token. A running server then ends its links."""
-    tokens.revoke_token(load_settings(config).require_server(), name)
+    if fleet:
+        from actp.fleet import admin
+
+        admin.revoke_token(fleet, name)
+    else:
+        tokens.revoke_token(load_settings(config).require_server(), name)
     note(f"Revoked token {name}.")
 
 

@@ -1,5 +1,6 @@
 """The session routes of the HTTP API, and finding a session by the start of its id."""
 
+import sys
 from typing import Any
 from urllib.parse import quote
 
@@ -15,8 +16,16 @@ NAMED_MATCHES = 5  # sessions that an "ambiguous id" message lists
 
 def list_sessions(target: Target, agent: str | None = None) -> list[Session]:
     """Newest first."""
-    sessions = api.get_json(target, "/api/v1/sessions")["sessions"]
-    return [session for session in sessions if agent in (None, session["agent"])]
+    answer = api.get_json(target, "/api/v1/sessions" + _about(agent))
+    for host in answer.get("offline", ()):
+        words = one_line(f"actp: host {host} is offline, so its sessions are not listed")
+        print(words, file=sys.stderr)
+    return [session for session in answer["sessions"] if agent in (None, session["agent"])]
+
+
+def _about(agent: str | None) -> str:
+    """A gateway then answers for the host that a link to `agent` would reach."""
+    return f"?agent={quote(agent, safe='')}" if agent else ""
 
 
 def match(sessions: list[Session], prefix: str) -> Session | None:
@@ -39,7 +48,8 @@ def session_path(session: Session) -> str:
 
 def default_folder(target: Target, agent: str) -> str:
     """The token's default workspace, else its first, as a `cwd` that the server resolves."""
-    agents = {entry["id"]: entry for entry in api.get_json(target, "/api/v1/agents")["agents"]}
+    listed = api.get_json(target, "/api/v1/agents" + _about(agent))["agents"]
+    agents = {entry["id"]: entry for entry in listed}
     if agent not in agents:
         offered = one_line(", ".join(agents)) or "none"
         raise ActpError(

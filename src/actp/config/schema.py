@@ -28,6 +28,9 @@ _parse_agent_id = values.matching(
 _parse_hash = values.matching(
     r"sha256:.*", "must be sha256: and the token's hash, never the token; use `actp token create`"
 )
+_parse_public_url = values.matching(
+    r"https?://[^\s/?#@]+[^\s?#]*", "write an address like https://example.com/actp"
+)
 Duration = Annotated[float, values.parse_duration]
 Size = Annotated[int, values.parse_size]
 Permissions = Annotated[str, values.one_of("forward", "auto_allow", "auto_deny")]
@@ -68,7 +71,7 @@ class Agent(msgspec.Struct, kw_only=True):
 
 
 class Token(msgspec.Struct, kw_only=True):
-    name: str
+    name: Annotated[str, values.parse_label]
     hash: Annotated[str, _parse_hash]
     agents: list[str] = []
     workspaces: list[str] = []
@@ -78,10 +81,12 @@ class Token(msgspec.Struct, kw_only=True):
     permissions: Permissions = ""  # Empty defers to the agent's setting.
     max_links: int = 8
     map: dict[str, str] = {}
-    user: str = ""
+    user: Annotated[str, values.parse_label] = ""
     expires: Annotated[float | None, values.parse_time] = None
     sandbox: bool | None = None
     notify: list[str] = []
+    parent: str = ""  # A paired device's token has this token's settings, whatever they become.
+    parent_hash: str = ""  # A new token under the parent's name has no children.
 
     def __post_init__(self) -> None:
         self.user = self.user or self.name
@@ -111,9 +116,8 @@ class Tunnel(msgspec.Struct, kw_only=True):
     token_env: str = ""
 
 
-class Fleet(msgspec.Struct, kw_only=True):
+class Nats(msgspec.Struct, kw_only=True):
     url: str
-    name: Annotated[str, _parse_agent_id]
     user: str = ""
     password_file: Location = ""
     credentials_file: Location = ""
@@ -123,15 +127,21 @@ class Fleet(msgspec.Struct, kw_only=True):
     insecure: bool = False
 
 
+class Fleet(Nats, kw_only=True):
+    name: Annotated[str, _parse_agent_id]
+
+
 class ServerSettings(msgspec.Struct, kw_only=True):
     name: str = ""
     listen: str = "127.0.0.1:7860"
     tls_cert: Location = ""
     tls_key: Location = ""
     insecure_listen: bool = False
+    public_url: Annotated[str, _parse_public_url] = ""
     idle_close: Duration = 10 * MINUTE
     prompt_timeout: Duration = DAY
     reopen_grace: Duration = 2 * MINUTE
+    notify_after: Duration = 20.0
     spool_limit: Size = GB
     transcript_age: Duration = 30 * DAY
     transcript_limit: Size = 2 * GB

@@ -2,10 +2,14 @@
 
 import base64
 import hashlib
+import itertools
 import re
 import secrets
 import time
 from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
 
 from actp.config import values
 from actp.config.reading import Document
@@ -14,11 +18,22 @@ from actp.config.settings import unknown_references
 from actp.config.writing import append_entry, locked, remove_entry
 from actp.errors import ActpError
 
-__all__ = ["Token", "create_token", "generate_token", "hash_token", "load_tokens", "revoke_token"]
+__all__ = [
+    "Token",
+    "check_token",
+    "create_child",
+    "create_token",
+    "generate_token",
+    "hash_token",
+    "load_tokens",
+    "revoke_token",
+]
 
 TOKEN_PATTERN = re.compile(r"actp_[a-z2-7]{52}")
 TOKEN_BYTES = 32
 LONGEST_NAME_CHARS = 128
+LONGEST_DEVICE_CHARS = 40
+CHILD_KEYS = ("name", "hash", "parent", "parent_hash", "notify")
 
 
 def generate_token() -> str:
@@ -30,10 +45,33 @@ def hash_token(text: str) -> str:
 
 
 def load_tokens(server: ServerSettings) -> dict[str, Token]:
-    """Every token by name, expired ones too. A name of a removed agent or folder grants nothing."""
+    """Every token by name, expired ones too. A name of a removed agent or folder grants nothing.
+
+    A child comes with its parent's settings, and is left out if its parent is gone.
+    """
+    stored = _stored(server)
+    tokens = {}
+    for name, token in stored.items():
+        parent = stored.get(token.parent)
+        if not token.parent:
+            tokens[name] = token
+        elif parent and parent.hash == token.parent_hash and not parent.parent:
+            tokens[name] = replace(parent, **_own_fields(token))
+    return tokens
+
+
+def _own_fields(child: Token) -> dict[str, Any]:
+    return {key: getattr(child, key) for key in CHILD_KEYS}
+
+
+def _stored(server: ServerSettings) -> dict[str, Token]:
     document = Document(server.tokens_file)
     tokens = server.tokens + document.read(TokensFile).tokens
     document.require_unique(tokens, "name", "a token, here or in the settings,")
+    for token in tokens:
+        if token.parent and token != Token(**_own_fields(token)):
+            problem = f"token {token.name!r} takes its settings from its parent; set them there"
+            document.fail(token, "", problem)
     return {token.name: token for token in tokens}
 
 
@@ -72,7 +110,7 @@ def create_token(
         "sandbox": sandbox,
     }
     with locked(server.tokens_file):
-        if name in load_tokens(server):
+        if name in _stored(server):
             raise ActpError(f"there is already a token {name!r}. Revoke it, or pick another name.")
         append_entry(
             server.tokens_file, {k: v for k, v in entry.items() if v is not None}, "tokens"
@@ -80,25 +118,52 @@ def create_token(
     return text, token
 
 
-def revoke_token(server: ServerSettings, name: str) -> None:
+def create_child(server: ServerSettings, parent: Token, device: str) -> tuple[str, str]:
+    """Store a token for one of `parent`'s devices. Returns its text, and its name."""
+    text = generate_token()
+    words = re.findall(r"\w+", device[:LONGEST_DEVICE_CHARS].lower()) or ["phone"]
+    stem = "-".join([parent.name, *words])
     with locked(server.tokens_file):
-        names = [token.name for token in Document(server.tokens_file).read(TokensFile).tokens]
-        if name in names:
-            remove_entry(server.tokens_file, names.index(name), "tokens")
+        taken = _stored(server)
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        name = next(name for name in names if name not in taken)
+        entry = {"name": name, "hash": hash_token(text)}
+        entry |= {"parent": parent.name, "parent_hash": parent.hash}
+        append_entry(server.tokens_file, entry, "tokens")
+    return text, name
+
+
+def revoke_token(server: ServerSettings, name: str) -> None:
+    """Its children go with it."""
+    with locked(server.tokens_file):
+        tokens = Document(server.tokens_file).read(TokensFile).tokens
+        if any(token.name == name for token in tokens):
+            for index in reversed(range(len(tokens))):
+                if name in (tokens[index].name, tokens[index].parent):
+                    remove_entry(server.tokens_file, index, "tokens")
         elif any(token.name == name for token in server.tokens):
             raise ActpError(f"token {name!r} is in the settings file; delete its entry there")
         else:
             raise ActpError(f"there is no token {name!r}; `actp token list` shows the names")
 
 
-def _check_new(server: ServerSettings, token: Token) -> None:
+def check_token(token: Token) -> None:
+    """What holds for a new token on any server. Raises ActpError."""
     for label in (token.name, token.user):
+        try:
+            values.parse_label(label)
+        except ValueError as error:
+            raise ActpError(str(error)) from None
         if not (label.strip() and label.isprintable() and len(label) <= LONGEST_NAME_CHARS):
             raise ActpError(
                 f"a name or user must be 1 to {LONGEST_NAME_CHARS} printable characters"
             )
     if not token.agents or not token.workspaces:
         raise ActpError('a token needs at least one agent and one workspace, or "*" for all')
+
+
+def _check_new(server: ServerSettings, token: Token) -> None:
+    check_token(token)
     for _, problem in unknown_references(server, token):
         raise ActpError(problem)
     default = token.default_workspace

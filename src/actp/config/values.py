@@ -10,6 +10,7 @@ _SECONDS |= {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = rf"([0-9]{{1,18}}(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_SECONDS)})"
 LONGEST_DURATION_SECONDS = 2**63 / 1e9  # About 292 years, which is also Go's limit.
 _BYTES = {"": 1, "B": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30}
+FLEET_PREFIX = "fleet:"  # on a host, starts the name and the user of each of the fleet's tokens
 
 
 def parse_duration(text: str) -> float:
@@ -69,6 +70,13 @@ def parse_folder(text: str) -> str:
     if not os.path.isabs(path):
         raise ValueError(f"{text!r} is not a full path; write one like ~/code/website")
     return os.path.normpath(path)
+
+
+def parse_label(text: str) -> str:
+    """A token's name or user."""
+    if text.startswith(FLEET_PREFIX):
+        raise ValueError(f"names that start with {FLEET_PREFIX} are kept for a fleet's tokens")
+    return text
 
 
 def one_of(*choices: str) -> Callable[[str], str]:

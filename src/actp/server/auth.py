@@ -80,7 +80,8 @@ class Gate:
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if source := _token_sources.get(request.match_info.handler, bearer):
+        source = _token_sources.get(request.match_info.handler, bearer)
+        if source and TOKEN not in request:  # a fleet's request has been given its token
             token = find_token(context(request), bearer(request) or source(request))
             if token is None:
                 await asyncio.sleep(self._delay(request.remote))

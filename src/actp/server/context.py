@@ -13,6 +13,7 @@ from aiohttp import web
 from actp.agents import guarded, sandbox
 from actp.agents.launch import Launch, NotInstalled, base_environment, locate, prepare
 from actp.config.catalog import credential_names
+from actp.config.fleet import fleet_tokens
 from actp.config.settings import ServerSettings, load_settings
 from actp.config.tokens import Token, load_tokens
 from actp.core import lifecycle
@@ -30,7 +31,8 @@ WATCH_SECONDS = 0.5  # between looks at the files that hold tokens
 
 
 def make_rules(server: ServerSettings) -> Rules:
-    return Rules(server, load_tokens(server), server.name or socket.gethostname())
+    tokens = load_tokens(server) | fleet_tokens(server)
+    return Rules(server, tokens, server.name or socket.gethostname())
 
 
 def _stamp(path: str) -> tuple[int, ...]:

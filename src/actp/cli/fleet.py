@@ -1,0 +1,75 @@
+"""`actp fleet`: the hosts of a fleet."""
+
+import click
+
+from actp.cli import _tables
+from actp.cli._common import note, print_table
+from actp.cli._fleet import fleet_options
+from actp.config.schema import Nats
+
+
+@click.group()
+def command() -> None:
+    """Show and manage the hosts of a fleet."""
+
+
+@command.command()
+@_tables.json_option
+@fleet_options(required=True)
+def status(as_json: bool, fleet: Nats) -> None:
+    """List the hosts and their load."""
+    from actp.fleet import admin
+
+    hosts = admin.status(fleet)
+    if as_json:
+        _tables.print_json({"hosts": hosts})
+    elif hosts:
+        print_table(
+            ("HOST", "STATE", "USERS", "LINKS", "TURNS", "VERSION", "AGENTS"), map(_row, hosts)
+        )
+    else:
+        click.echo("No host has joined. Set `server.fleet` on one, and restart its server.")
+
+
+def _row(host: _tables.Row) -> list[object]:
+    return [
+        host["name"],
+        ("online" if host["online"] else "offline") + ", drained" * host["drained"],
+        *(host.get(key, "-") for key in ("users", "links", "turns", "version")),
+        ",".join(host.get("agents", ())) or "-",
+    ]
+
+
+@command.command()
+@click.argument("host")
+@click.option("--undo", is_flag=True, help="Let it take new users again.")
+@fleet_options(required=True)
+def drain(host: str, undo: bool, fleet: Nats) -> None:
+    """Give a host no new users. Those who keep it go on."""
+    from actp.fleet import admin
+
+    admin.drain(fleet, host, not undo)
+    note(f"{host} takes new users." if undo else f"{host} takes no new users.")
+
+
+@command.command()
+@click.argument("user")
+@click.argument("host")
+@fleet_options(required=True)
+def move(user: str, host: str, fleet: Nats) -> None:
+    """Send a user's new links to another host. Files and sessions stay behind."""
+    from actp.fleet import admin
+
+    agents = admin.move(fleet, user, host)
+    note(f"{user} now keeps {host} for: {', '.join(agents)}. Files and sessions have not moved.")
+
+
+@command.command()
+@click.argument("host")
+@fleet_options(required=True)
+def remove(host: str, fleet: Nats) -> None:
+    """Forget an offline host, which frees its name."""
+    from actp.fleet import admin
+
+    admin.remove(fleet, host)
+    note(f"Removed {host}. Users who keep it need `actp fleet move`, or a new host of that name.")

@@ -1,0 +1,136 @@
+"""What `actp fleet` and `actp token --fleet` do. They speak to NATS, and need no gateway."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import msgspec
+
+from actp.config.fleet import FleetToken
+from actp.config.schema import EVERY, Nats
+from actp.config.tokens import check_token, generate_token, hash_token
+from actp.errors import ActpError
+from actp.fleet.directory import Directory
+from actp.fleet.store import key_for
+from actp.wire.jsontext import Json
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+RACED = "somebody else changed that just now; try again"
+
+
+def _command(
+    work: Callable[Concatenate[Directory, P], Awaitable[R]],
+) -> Callable[Concatenate[Nats, P], R]:
+    """Run `work` on a connection of its own. Raises ActpError."""
+
+    def run(settings: Nats, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        async def main() -> R:
+            fleet = Directory(settings)
+            async with fleet.bus.kept_up():
+                await fleet.bus.first_attempt()
+                if fleet.bus.problem:
+                    raise ActpError(fleet.bus.problem)
+                return await work(fleet, *args, **kwargs)
+
+        logging.getLogger("actp.fleet").addHandler(logging.NullHandler())
+        return asyncio.run(main())
+
+    return run
+
+
+@_command
+async def _add_token(fleet: Directory, token: FleetToken) -> None:
+    await fleet.store.make()
+    tokens, key = fleet.store.tokens, key_for(token.name)
+    if key in await tokens.refresh() or not await tokens.put(key, token):
+        raise ActpError(
+            f"there is already a token {token.name!r}. Revoke it, or pick another name."
+        )
+
+
+def create_token(
+    settings: Nats, name: str, *, hosts: list[str], lifetime_seconds: float | None, **scope: Any
+) -> tuple[str, FleetToken]:
+    """Like a server's, but names are not checked: a host that has them may join later."""
+    text = generate_token()
+    expires = None if lifetime_seconds is None else round(time.time() + lifetime_seconds)
+    token = FleetToken(name=name, hash=hash_token(text), hosts=hosts, expires=expires, **scope)
+    check_token(token)
+    if not hosts:
+        raise ActpError('a token needs at least one host, or "*" for all')
+    if token.default_workspace and not {EVERY, token.default_workspace} & {*token.workspaces}:
+        raise ActpError("the default workspace must be one of the token's workspaces")
+    _add_token(settings, token)
+    return text, token
+
+
+@_command
+async def list_tokens(fleet: Directory) -> list[FleetToken]:
+    return list((await fleet.store.tokens.refresh()).values())
+
+
+@_command
+async def revoke_token(fleet: Directory, name: str) -> None:
+    if key_for(name) not in await fleet.store.tokens.refresh():
+        raise ActpError(
+            f"there is no token {name!r}; `actp token list --fleet URL` shows the names"
+        )
+    if not await fleet.store.tokens.put(key_for(name), None):
+        raise ActpError(RACED)
+
+
+@_command
+async def status(fleet: Directory) -> list[Json]:
+    reports = await fleet.reports(sorted(await fleet.store.hosts.refresh()))
+    drained = await fleet.store.drained.refresh()
+    await fleet.store.users.refresh()
+    users = fleet.users_by_host()
+    return [
+        {"name": host, "online": bool(report), "drained": host in drained, "users": users[host]}
+        | (msgspec.structs.asdict(report) if report else {})
+        for host, report in reports.items()
+    ]
+
+
+async def _require_host(fleet: Directory, host: str) -> None:
+    if host not in (hosts := await fleet.store.hosts.refresh()):
+        raise ActpError(f"there is no host {host!r} (the fleet has: {', '.join(hosts) or 'none'})")
+
+
+@_command
+async def drain(fleet: Directory, host: str, drained: bool) -> None:
+    await _require_host(fleet, host)
+    await fleet.store.drained.refresh()
+    if not await fleet.store.drained.put(host, drained or None):
+        raise ActpError(RACED)
+
+
+@_command
+async def move(fleet: Directory, user: str, host: str) -> list[str]:
+    """Gives the agents that moved: those that `host` has."""
+    await _require_host(fleet, host)
+    report = (await fleet.reports([host]))[host]
+    if report is None:
+        raise ActpError(f"host {host} is offline")
+    kept = (await fleet.store.users.refresh()).get(key_for(user))
+    if not kept:
+        raise ActpError(f"user {user!r} keeps no host; `actp token list --fleet URL` shows users")
+    moved = {agent: host for agent in kept if report.offers(agent)}
+    if not moved:
+        raise ActpError(f"host {host} has none of the agents that {user} uses: {', '.join(kept)}")
+    if not await fleet.store.users.put(key_for(user), kept | moved):
+        raise ActpError(RACED)
+    return list(moved)
+
+
+@_command
+async def remove(fleet: Directory, host: str) -> None:
+    await _require_host(fleet, host)
+    if (await fleet.reports([host]))[host]:
+        raise ActpError(f"host {host} is online. Stop it, or take `fleet` out of its settings.")
+    await fleet.store.drained.purge(host)
+    await fleet.store.hosts.purge(host)

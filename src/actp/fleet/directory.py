@@ -1,0 +1,165 @@
+"""Which host a request means, and how to reach it.
+
+A host is online if it answers. Nothing here is remembered between requests but copies of the store.
+"""
+
+import asyncio
+import itertools
+import secrets
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+
+import msgspec
+
+from actp.config.fleet import FleetToken
+from actp.config.schema import Nats
+from actp.errors import Refused
+from actp.fleet.bus import DATA, OPEN, REPORT, Bus, Msg, address, return_address
+from actp.fleet.store import Store, key_for
+from actp.fleet.stream import Stream, Streams
+
+ASK_SECONDS = 0.5  # before a question to a host is repeated
+ASK_TIMES = 6
+ANY_AGENT = "*"  # for a door that names none
+
+
+class Report(msgspec.Struct):
+    version: str
+    agents: list[str]
+    links: int
+    turns: int
+
+    def offers(self, agent: str) -> bool:
+        return agent in (ANY_AGENT, *self.agents)
+
+
+Reports = dict[str, Report | None]  # None for a host that is offline
+
+
+class Directory:
+    """Its calls raise Refused."""
+
+    def __init__(self, settings: Nats) -> None:
+        self._id, self._numbers = secrets.token_hex(8), itertools.count()
+        self.bus = Bus(settings, return_address("*", self._id), self._receive)
+        self.store = Store(self.bus)
+        self.streams = Streams()
+        self._questions: dict[str, asyncio.Future[bytes]] = {}
+        self._placing = asyncio.Lock()
+
+    def _receive(self, message: Msg) -> None:
+        if stream := self.streams.get(message.subject):
+            stream.receive(message.data)
+        elif (answer := self._questions.get(message.subject)) and not answer.done():
+            answer.set_result(message.data)
+
+    # Reaching a host
+
+    def _name_for(self, host: str) -> str:
+        return return_address(host, self._id, next(self._numbers))
+
+    async def _ask(self, host: str, verb: str, data: bytes, name: str) -> bytes:
+        """Empty if it is offline, which NATS says at once if the host is not connected."""
+        machine = self.store.hosts.entries.get(host)
+        answer = self._questions[name] = asyncio.get_running_loop().create_future()
+        try:
+            for _ in range(ASK_TIMES if machine else 0):
+                self.bus.send(address(host, machine or "", verb), data, name)
+                if (await asyncio.wait([answer], timeout=ASK_SECONDS))[0]:
+                    return answer.result()
+                self.bus.client()  # it is not the host's fault if NATS has gone
+            return b""
+        finally:
+            del self._questions[name]
+
+    async def reports(self, hosts: Iterable[str]) -> Reports:
+        async def one(host: str) -> tuple[str, Report | None]:
+            answer = await self._ask(host, REPORT, b"", self._name_for(host))
+            with suppress(msgspec.DecodeError):
+                return host, msgspec.json.decode(answer, type=Report)
+            return host, None
+
+        return dict(await asyncio.gather(*map(one, hosts)))
+
+    async def open(self, token: FleetToken, host: str) -> Stream | None:
+        """A stream on which the host takes one request as from `token`. None if it is offline."""
+        name, machine = self._name_for(host), self.store.hosts.entries.get(host, "")
+        if not await self._ask(host, OPEN, token.name.encode(), name):
+            return None
+        return self.streams.add(name, Stream(self.bus, address(host, machine, DATA), name))
+
+    # Choosing a host
+
+    async def hosts_of(self, token: FleetToken) -> list[str]:
+        return sorted(filter(token.may_reach, await self.store.hosts.refresh()))
+
+    def users_by_host(self) -> Counter[str]:
+        return Counter(
+            host for kept in self.store.users.entries.values() for host in {*kept.values()}
+        )
+
+    async def locate(self, token: FleetToken, name: str, host: str = "") -> tuple[str, str]:
+        """The host and the agent for `HOST.AGENT`, for `AGENT`, or for either with a given host."""
+        hosts, agent = await self.hosts_of(token), name
+        first, dot, rest = name.partition(".")
+        if dot and (first in self.store.hosts.entries or first == host):
+            host, agent = host or first, rest
+        if not host:
+            if not (agent == ANY_AGENT or token.may_use(agent)):
+                raise Refused(403, "forbidden", f"this token may not use agent {agent}")
+            host = (await self.kept_by(token)).get(agent) or await self._place(token, agent, hosts)
+        if not token.may_reach(host):
+            allowed = ", ".join(token.hosts)
+            message = f"this token may not use host {host}; name one of {allowed}, as in HOST.AGENT"
+            raise Refused(403, "forbidden_host", message)
+        return host, agent
+
+    async def kept_by(self, token: FleetToken) -> dict[str, str]:
+        """The host that its user keeps for each agent."""
+        return (await self.store.users.refresh()).get(key_for(token.user), {})
+
+    async def _place(self, token: FleetToken, agent: str, hosts: list[str]) -> str:
+        reports, drained = await asyncio.gather(self.reports(hosts), self.store.drained.refresh())
+        async with self._placing:  # so that each choice counts the ones before it
+            while agent not in (kept := await self.kept_by(token)):
+                choice = _choose(agent, reports, kept.values(), drained, self.users_by_host())
+                await self.store.users.put(key_for(token.user), kept | {agent: choice})
+        return kept[agent]
+
+    async def offline(self, token: FleetToken, host: str, agent: str) -> Refused:
+        others = [other for other in await self.hosts_of(token) if other != host]
+        return _offline(host, agent, await self.reports(others))
+
+
+def _offering(agent: str, reports: Reports) -> dict[str, Report]:
+    return {h: r for h, r in reports.items() if r and r.offers(agent)}
+
+
+def _offline(host: str, agent: str, reports: Reports) -> Refused:
+    names = [h if agent == ANY_AGENT else f"{h}.{agent}" for h in _offering(agent, reports)]
+    others = f"Online, with other files and sessions: {', '.join(names)}"
+    message = f"host {host} is offline. {others if names else 'No other host can stand in'}"
+    return Refused(503, "host_offline", message)
+
+
+def _choose(
+    agent: str, reports: Reports, own: Iterable[str], drained: Iterable[str], users: Counter[str]
+) -> str:
+    """A host that the user keeps for another agent, else the least loaded."""
+    offering = _offering(agent, reports)
+    for host in own:
+        if host in offering:
+            return host
+        if host in reports and reports[host] is None:
+            raise _offline(host, agent, reports)
+    loads = {h: report.links + users[h] for h, report in offering.items() if h not in drained}
+    if loads:
+        return min(loads, key=loads.__getitem__)
+    wanted = "any agent" if agent == ANY_AGENT else f"an agent named {agent}"
+    reasons = [f"{host} is drained" for host in offering]
+    reasons += [f"{host} is offline" for host, report in reports.items() if report is None]
+    if reasons:
+        raise Refused(503, "no_host", f"no host with {wanted} is free: {', '.join(reasons)}")
+    known = ", ".join(reports) or "none"
+    raise Refused(404, "unknown_agent", f"no host has {wanted} (hosts: {known})")

@@ -1,0 +1,234 @@
+"""`actp gateway`: one URL for every host.
+
+It checks the token, picks the host, and passes the request on without the token. From there the
+client's socket is the host's: the gateway moves bytes, and reads no frame.
+"""
+
+import asyncio
+import hmac
+import logging
+import socket
+import ssl
+import time
+from contextlib import AsyncExitStack
+from urllib.parse import quote, urlencode
+
+from aiohttp import web
+
+from actp import __version__
+from actp.config.fleet import FleetToken
+from actp.config.schema import Nats
+from actp.config.tokens import hash_token
+from actp.errors import Refused
+from actp.fleet.directory import ANY_AGENT, Directory
+from actp.server import api, auth, listening
+from actp.server.auth import Handler, json_response
+from actp.server.doors.acp_websocket import TOKEN_PROTOCOL, protocol_token
+from actp.server.socket import offered_protocols
+from actp.system import processes
+from actp.wire import codecs
+from actp.wire.jsontext import Json, value
+
+log = logging.getLogger(__name__)
+routes = web.RouteTableDef()
+
+DIRECTORY = web.AppKey("directory", Directory)
+CALLER = web.RequestKey("caller", FleetToken)
+LIST_SECONDS = 10.0  # for a host to send its agents or sessions
+PROTOCOLS, LINK_ID = "Sec-WebSocket-Protocol", "Actp-Link-Id"
+STAND_IN = TOKEN_PROTOCOL + "fleet"  # for a token among the subprotocols, which a door may echo
+NOT_PASSED_ON = (
+    *("Authorization", "Proxy-Authorization", "Cookie", PROTOCOLS, LINK_ID),
+    *("Content-Length", "Content-Encoding", "Transfer-Encoding", "Expect"),
+)
+
+
+async def serve(
+    settings: Nats, address: tuple[str, int], tls: ssl.SSLContext | None, pin: str
+) -> None:
+    """Run until a signal. Raises ActpError if the gateway cannot start."""
+    directory, stop = Directory(settings), asyncio.Event()
+    processes.on_signals({"SIGINT": stop.set, "SIGTERM": stop.set})
+    middlewares = [auth.refusals, Gate().check]
+    app = web.Application(middlewares=middlewares, client_max_size=codecs.MAX_FRAME_BYTES)
+    app[DIRECTORY] = directory
+    app.add_routes([web.get("/health", api.health), *routes])
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(directory.bus.kept_up())
+        await directory.bus.first_attempt()
+        url = await stack.enter_async_context(listening.listen(app, *address, tls))
+        stack.callback(directory.streams.end_all)
+        stack.callback(asyncio.create_task(directory.streams.keep_time()).cancel)
+        log.info("listening on %s", url + (pin and f"#sha256={pin}"))
+        await stop.wait()
+
+
+class Gate(auth.Gate):
+    @web.middleware
+    async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path != "/health":
+            text = auth.bearer(request) or protocol_token(request)
+            text = text or (request.query.get("tkn", "") if request.path == "/ahp" else "")
+            tokens = await request.app[DIRECTORY].store.tokens.refresh() if text else {}
+            digest = hash_token(text).encode()
+            found = [t for t in tokens.values() if hmac.compare_digest(t.hash.encode(), digest)]
+            if not found or found[0].expired(time.time()):
+                await asyncio.sleep(self._delay(request.remote))
+                raise Refused(401, "unauthorized", "missing or invalid token")
+            request[CALLER] = found[0]
+        return await handler(request)
+
+
+# Lists, which join every host's
+
+
+async def _fetch(request: web.Request, host: str, path: str, key: str) -> list[Json] | None:
+    """The list under `key` in a host's answer. None if it is offline."""
+    stream = await request.app[DIRECTORY].open(request[CALLER], host)
+    if stream is None:
+        return None
+    ours, theirs = socket.socketpair()
+    await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, theirs)
+    reader, writer = await asyncio.open_connection(sock=ours)
+    stream.data_received(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+    try:
+        answer = await asyncio.wait_for(reader.read(), LIST_SECONDS)
+    except OSError:
+        return None
+    finally:
+        writer.close()
+    body = value(answer.partition(b"\r\n\r\n")[2])
+    if not isinstance(body, dict):
+        return None
+    listed = body.get(key)
+    rows = listed if isinstance(listed, list) else []
+    return [row if isinstance(row, dict) else {"id": row} for row in rows]
+
+
+async def _gather(request: web.Request, key: str, field: str) -> tuple[list[Json], list[str]]:
+    """Every host's rows, with `field` as HOST.AGENT, and the hosts that are offline.
+
+    With `?agent=NAME`, only the rows of the agent that a link to NAME would reach.
+    """
+    directory, token = request.app[DIRECTORY], request[CALLER]
+    if name := request.query.get("agent"):
+        host, agent = await directory.locate(token, name)
+        if (rows := await _fetch(request, host, request.path, key)) is None:
+            raise await directory.offline(token, host, agent)
+        named = {agent: name}
+        return [
+            row | {field: named.get(row[field], f"{host}.{row[field]}"), "host": host}
+            for row in rows
+            if isinstance(row.get(field), str)
+        ], []
+    hosts = await directory.hosts_of(token)
+    answers = await asyncio.gather(*(_fetch(request, host, request.path, key) for host in hosts))
+    by_host = dict(zip(hosts, answers, strict=True))
+    return [
+        row | {field: f"{host}.{row.get(field)}", "host": host}
+        for host, rows in by_host.items()
+        for row in rows or []
+    ], [host for host, rows in by_host.items() if rows is None]
+
+
+@routes.get("/api/v1/info")
+async def info(request: web.Request) -> web.Response:
+    return json_response({"version": __version__, "wireVersions": list(codecs.CODECS)})
+
+
+@routes.get("/api/v1/sessions")
+async def sessions(request: web.Request) -> web.Response:
+    rows, offline = await _gather(request, "sessions", "agent")
+    rows.sort(key=lambda row: -at if isinstance(at := row.get("updatedAt"), int | float) else 0)
+    return json_response({"sessions": rows, "offline": offline})
+
+
+@routes.get("/api/v1/agents")
+async def agents(request: web.Request) -> web.Response:
+    rows, offline = await _gather(request, "agents", "id")
+    return json_response({"agents": await _plain_names(request, rows) + rows, "offline": offline})
+
+
+@routes.get("/agent/v1/harnesses")
+async def harnesses(request: web.Request) -> web.Response:
+    rows, _ = await _gather(request, "configured", "id")
+    rows += await _plain_names(request, rows)
+    return json_response({"configured": sorted(row["id"] for row in rows)})
+
+
+async def _plain_names(request: web.Request, rows: list[Json]) -> list[Json]:
+    """Each agent once more without its host: as on the host that the user keeps, if any."""
+    kept = await request.app[DIRECTORY].kept_by(request[CALLER])
+    plain: dict[str, Json] = {}
+    for row in [] if request.query.get("agent") else rows:
+        agent = row["id"].partition(".")[2]
+        if kept.get(agent, row["host"]) == row["host"]:
+            plain.setdefault(agent, row | {"id": agent, "host": kept.get(agent)})
+    return list(plain.values())
+
+
+# Everything else goes to one host
+
+
+@routes.get("/actp/v1/agents/{agent}/link")
+@routes.route("*", "/api/v1/agents/{agent}/{rest:.+}")
+@routes.route("*", "/acp/{agent}")
+@routes.get("/acp/{agent}/ws")
+@routes.get("/agent/v1/acp")
+@routes.get("/ahp")
+async def relay(request: web.Request) -> web.StreamResponse:
+    directory, token = request.app[DIRECTORY], request[CALLER]
+    name = request.match_info.get("agent") or request.query.get("harness") or ANY_AGENT
+    link_host, _, link_id = request.headers.get(LINK_ID, "").rpartition(".")
+    if link_id and not link_host:
+        raise Refused(410, "link_gone", "this link was not opened through a gateway")
+    host, agent = await directory.locate(token, name, link_host or request.query.get("host", ""))
+    body = await request.read() if request.can_read_body and request.method != "GET" else b""
+    head = _head(request, agent, link_id, len(body))
+    stream = await directory.open(token, host)
+    if stream is None:
+        raise await directory.offline(token, host, agent)
+    transport = request.transport
+    if transport is None or transport.is_closing():
+        stream.end()
+        return web.Response(status=400)
+    stream.edit_first = lambda first: _restore(
+        first, host, TOKEN_PROTOCOL + protocol_token(request)
+    )
+    http = transport.get_protocol()
+    transport.set_protocol(stream)
+    stream.connection_made(transport)
+    stream.data_received(head + body)
+    await asyncio.shield(stream.ended)
+    http.connection_lost(None)  # so that aiohttp writes nothing more
+    return web.Response()
+
+
+def _head(request: web.Request, agent: str, link_id: str, size: int) -> bytes:
+    """The request as its host should see it: with that host's names, and no token."""
+    path = request.rel_url.raw_path.split("/")
+    if "agent" in request.match_info:
+        path[2 if path[1] == "acp" else 4] = quote(agent, safe="")
+    query = [
+        (key, agent if key == "harness" else item)
+        for key, item in request.query.items()
+        if key not in ("tkn", "host")
+    ]
+    headers = request.headers.copy()
+    for key in NOT_PASSED_ON:
+        headers.popall(key, None)
+    offered = offered_protocols(request) if PROTOCOLS in request.headers and not size else []
+    protocols = [STAND_IN if name.startswith(TOKEN_PROTOCOL) else name for name in offered]
+    added = {PROTOCOLS: ", ".join(protocols), LINK_ID: link_id, "Content-Length": size}
+    headers.update({key: str(item) for key, item in added.items() if item})
+    target = "/".join(path) + ("?" + urlencode(query, errors="replace") if query else "")
+    start = f"{request.method} {target} HTTP/{request.version.major}.{request.version.minor}"
+    lines = [start, *(f"{key}: {item}" for key, item in headers.items()), "", ""]
+    return "\r\n".join(lines).encode(errors="surrogateescape")
+
+
+def _restore(first: bytes, host: str, protocol: str) -> bytes:
+    """The start of the host's answer, as the client should see it."""
+    head, gap, rest = first.partition(b"\r\n\r\n")
+    head = head.replace(f"\r\n{LINK_ID}: ".encode(), f"\r\n{LINK_ID}: {host}.".encode())
+    return head.replace(STAND_IN.encode(), protocol.encode(errors="replace")) + gap + rest

@@ -1,0 +1,167 @@
+"""A host's end of the bus.
+
+Each stream becomes one connection to a second copy of the server's own application, so every door
+and route works as it does on the server's port. Nothing listens for that copy, and only there does
+a request get a token without showing one.
+"""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from weakref import WeakKeyDictionary
+
+from aiohttp import web
+
+from actp import __version__
+from actp.config.fleet import load_membership, save_membership
+from actp.config.schema import Fleet
+from actp.config.values import FLEET_PREFIX
+from actp.core import lifecycle
+from actp.core.policy import Rules
+from actp.errors import ActpError, Refused
+from actp.fleet.bus import DATA, OPEN, REPORT, Bus, Msg, address
+from actp.fleet.store import Store
+from actp.fleet.stream import GONE_MESSAGE, Stream, Streams
+from actp.server.app import make_app
+from actp.server.auth import Handler
+from actp.server.context import TOKEN, Context
+from actp.wire.jsontext import Json, encode
+
+log = logging.getLogger(__name__)
+
+FOLLOW_SECONDS = 0.5  # between looks at the fleet's tokens
+
+
+class Member:
+    """Raises ActpError for settings that cannot work."""
+
+    def __init__(self, server: Context, settings: Fleet) -> None:
+        self._server, self._name = server, settings.name
+        self._membership = load_membership(server.settings)
+        save_membership(server.settings, self._membership)
+        self._bus = Bus(settings, address(settings.name), self._receive)
+        self._store = Store(self._bus)
+        self._streams = Streams()
+        self._opening: dict[str, asyncio.Task[None]] = {}
+        self._callers: WeakKeyDictionary[web.RequestHandler, str] = WeakKeyDictionary()
+        self._problem = self._twin = ""
+        app = make_app(server)
+        app.middlewares.insert(1, self._identify)  # inside the one that words refusals
+        app.on_response_prepare.append(_close_afterwards)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._server.status_parts["fleet"] = lambda: {
+            "name": self._name,
+            "problem": self._bus.problem or self._problem or self._twin or None,
+        }
+        async with AsyncExitStack() as stack:
+            await self._runner.setup()
+            stack.push_async_callback(self._runner.cleanup)
+            await stack.enter_async_context(self._bus.kept_up())
+            stack.callback(self._streams.end_all)
+            for work in (self._streams.keep_time(), self._follow()):
+                stack.callback(asyncio.create_task(work).cancel)
+            yield
+
+    # The fleet's records
+
+    async def _follow(self) -> None:
+        await self._bus.first_attempt()
+        while True:
+            try:
+                await self._take_tokens()
+                if await self._store.hosts.put(self._name, self._membership.machine):
+                    log.info("fleet: joined as %s", self._name)
+                    self._twin = ""
+                self._problem = ""
+            except Refused as refusal:
+                if not self._bus.problem and str(refusal) != self._problem:
+                    log.warning("%s", refusal)
+                self._problem = str(refusal)
+            await asyncio.sleep(FOLLOW_SECONDS)
+
+    async def _take_tokens(self) -> None:
+        """Raises Refused, and then the tokens stay as they were."""
+        entries = await self._store.tokens.refresh()
+        rules = self._server.rules
+        ours = [t.on_host() for t in entries.values() if t.may_reach(self._name)]
+        wanted = {token.name: token for token in ours if rules.server.fleet}
+        if wanted != self._membership.tokens:
+            self._membership.tokens = wanted
+            try:
+                save_membership(rules.server, self._membership)
+            except ActpError as error:
+                log.error("fleet: %s", error)
+        tokens = {k: t for k, t in rules.tokens.items() if not k.startswith(FLEET_PREFIX)} | wanted
+        if tokens != rules.tokens:
+            with self._server.hub.step() as board:
+                lifecycle.apply_rules(board, Rules(rules.server, tokens, rules.host))
+
+    # Gateways
+
+    def _receive(self, message: Msg) -> None:
+        *_, machine, verb = message.subject.split(".")
+        name = message.reply
+        if not name.startswith(f"actp.from.{self._name}."):
+            return
+        if machine != self._membership.machine:
+            self._note_twin()
+        elif verb == DATA and name in self._streams:
+            self._streams[name].receive(message.data)
+        elif verb == DATA and message.data != GONE_MESSAGE:
+            self._bus.send(name, GONE_MESSAGE)
+        elif verb == REPORT:
+            self._bus.send(name, encode(self._report()))
+        elif verb == OPEN and name not in self._opening:
+            self._opening[name] = asyncio.create_task(self._open(name, message.data))
+            self._opening[name].add_done_callback(lambda _: self._opening.pop(name))
+
+    def _note_twin(self) -> None:
+        if not self._twin:
+            self._twin = (
+                f"another machine has the name {self._name} in this fleet. Choose another; or, "
+                f"if that machine is gone, run `actp fleet remove {self._name}`."
+            )
+            log.error("fleet: %s", self._twin)
+
+    def _report(self) -> Json:
+        board = self._server.hub.board
+        return {
+            "version": __version__,
+            "agents": [agent.id for agent in self._server.settings.agents],
+            "links": sum(link.state == "attached" for link in board.links.values()),
+            "turns": sum(session.working for session in board.sessions.values()),
+        }
+
+    async def _open(self, name: str, token: bytes) -> None:
+        """A gateway asks until it is answered, so a host that cannot check the token is silent."""
+        with suppress(Refused):
+            if name not in self._streams:
+                await self._take_tokens()
+                assert self._runner.server
+                handler, stream = self._runner.server(), Stream(self._bus, name)
+                self._callers[handler] = FLEET_PREFIX + token.decode(errors="replace")
+                loop, (ours, theirs) = asyncio.get_running_loop(), socket.socketpair()
+                await loop.connect_accepted_socket(lambda: handler, theirs)
+                await loop.connect_accepted_socket(lambda: stream, ours)
+                self._streams.add(name, stream)
+            self._bus.send(name, b"{}")
+
+    @web.middleware
+    async def _identify(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        # Taken once: behind a proxy, a connection's next request may be somebody else's.
+        token = self._server.rules.tokens.get(self._callers.pop(request.protocol, ""))
+        if token is None:
+            raise Refused(401, "unauthorized", "missing or invalid token")
+        request[TOKEN] = token
+        return await handler(request)
+
+
+async def _close_afterwards(request: web.Request, response: web.StreamResponse) -> None:
+    if response.status != 101:
+        response.headers["Connection"] = "close"
+        response.force_close()

@@ -1,0 +1,150 @@
+"""What the fleet remembers, in four JetStream key-value buckets.
+
+Readers keep a copy, and ask for what has changed. They do not watch: a watch needs the right to
+make consumers, which a host should not have, and it can fall silent without saying so.
+"""
+
+import asyncio
+import base64
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated, Any, Generic, TypeVar
+
+import msgspec
+from nats.js import JetStreamContext, api
+from nats.js.errors import APIError, NotFoundError
+
+from actp.config.fleet import FleetToken
+from actp.fleet.bus import Bus, NatsError, unavailable
+
+REQUEST_SECONDS = 3.0
+WRONG_REVISION = (10071, 10164)
+NO_SUCH_MESSAGE = 10037
+NO_SUCH_STREAM = 10059
+
+V = TypeVar("V")
+Machine = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+
+
+def key_for(name: str) -> str:
+    """Keys take few characters, and names take any."""
+    if re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        return name
+    return "=" + base64.urlsafe_b64encode(name.encode(errors="replace")).decode()
+
+
+class Bucket(Generic[V]):
+    """Every call raises Refused (503) when NATS does not answer."""
+
+    def __init__(self, bus: Bus, name: str, kind: Any) -> None:
+        self.entries: dict[str, V] = {}  # as of the last `refresh`
+        self._bus, self._name, self._kind = bus, name, kind
+        self._stream, self._prefix = f"KV_{name}", f"$KV.{name}."
+        self._revisions: dict[str, int] = {}  # of deleted keys too
+        self._created: object = None
+        self._lock = asyncio.Lock()
+        self._fresh_at = 0.0
+
+    @contextmanager
+    def _jetstream(self) -> Iterator[JetStreamContext]:
+        try:
+            yield self._bus.client().jetstream(timeout=REQUEST_SECONDS)
+        except (NatsError, OSError) as error:
+            if getattr(error, "err_code", None) == NO_SUCH_STREAM:
+                raise unavailable(
+                    "NATS holds no fleet yet. Start one with `actp token create --fleet URL`."
+                ) from None
+            raise unavailable(
+                f"NATS did not serve the bucket {self._name} ({error}). Check that JetStream is "
+                "on, and this NATS user's permissions."
+            ) from None
+
+    async def make(self) -> None:
+        """Create the bucket if it is missing. It takes no roll-ups: one would erase every key."""
+        with self._jetstream() as jetstream:
+            try:
+                await jetstream.stream_info(self._stream)
+            except NotFoundError:
+                await jetstream.add_stream(
+                    name=self._stream,
+                    subjects=[self._prefix + ">"],
+                    max_msgs_per_subject=1,
+                    discard=api.DiscardPolicy.NEW,
+                )
+
+    async def refresh(self) -> dict[str, V]:
+        """The entries, with every change that was made before this call."""
+        asked_at = time.monotonic()
+        async with self._lock:
+            if self._fresh_at <= asked_at:  # callers that queued up share one look
+                started_at = time.monotonic()
+                with self._jetstream() as jetstream:
+                    await self._catch_up(jetstream)
+                self._fresh_at = started_at
+        return self.entries
+
+    async def _catch_up(self, jetstream: JetStreamContext) -> None:
+        info = await jetstream.stream_info(self._stream)
+        known = max(self._revisions.values(), default=0)
+        if info.created == self._created and known <= info.state.last_seq:
+            await self._read(jetstream, self.entries, self._revisions, info.state.last_seq)
+            if len(self._revisions) == info.state.messages:
+                return
+        # The bucket is new to us, or it has been purged or restored.
+        entries: dict[str, V] = {}
+        revisions: dict[str, int] = {}
+        await self._read(jetstream, entries, revisions, info.state.last_seq)
+        self.entries, self._revisions, self._created = entries, revisions, info.created
+
+    async def _read(
+        self, jetstream: JetStreamContext, entries: dict[str, V], seen: dict[str, int], last: int
+    ) -> None:
+        seq = max(seen.values(), default=0)
+        while seq < last:
+            try:
+                found = await jetstream.get_msg(
+                    self._stream, seq + 1, self._prefix + ">", next=True
+                )
+            except NotFoundError as error:
+                if error.err_code == NO_SUCH_MESSAGE:
+                    return
+                raise
+            key = str(found.subject).removeprefix(self._prefix)
+            seen[key] = seq = found.seq or last
+            entries.pop(key, None)
+            with suppress(msgspec.DecodeError):  # a deletion has no value
+                entries[key] = msgspec.json.decode(found.data or b"", type=self._kind)
+
+    async def put(self, key: str, value: V | None) -> bool:
+        """Write, or with None delete. False if the key has changed since the last `refresh`."""
+        headers = {"Nats-Expected-Last-Subject-Sequence": str(self._revisions.get(key, 0))}
+        headers |= {"KV-Operation": "DEL"} if value is None else {}
+        data = b"" if value is None else msgspec.json.encode(value)
+        with self._jetstream() as jetstream:
+            try:
+                await jetstream.publish(self._prefix + key, data, headers=headers)
+            except APIError as error:
+                if error.err_code in WRONG_REVISION:
+                    return False
+                raise
+        return True
+
+    async def purge(self, key: str) -> None:
+        """Delete with no trace, so that one who cannot read the bucket can write the key again."""
+        with self._jetstream() as jetstream:
+            await jetstream.purge_stream(self._stream, subject=self._prefix + key)
+
+
+class Store:
+    def __init__(self, bus: Bus) -> None:
+        self.tokens = Bucket[FleetToken](bus, "actp_tokens", FleetToken)
+        # A name belongs to the first machine that writes it, or a twin would run prompts twice.
+        self.hosts = Bucket[str](bus, "actp_hosts", Machine)
+        self.users = Bucket[dict[str, str]](bus, "actp_users", dict[str, str])  # host by agent
+        self.drained = Bucket[bool](bus, "actp_drained", bool)
+
+    async def make(self) -> None:
+        for bucket in (self.hosts, self.users, self.drained, self.tokens):
+            await bucket.make()
