@@ -79,16 +79,35 @@ def ssh(stack):
 
 def acpremote(stack):
     """`expose` on the agent's side, and `mirror` as the command."""
-    folder = Path(".tools/python/acpremote")
-    made = subprocess.run([_program("make"), "-s", folder / ".stamp"], cwd=ROOT, stdout=sys.stderr)
-    if made.returncode:
-        raise Missing("it could not be installed")
-    program, home, port = str(ROOT / folder / "bin/acpremote"), _scratch(stack), _free_port()
+    program = str(_tool("python/acpremote") / "bin/acpremote")
+    home, port = _scratch(stack), _free_port()
     token, secret = ["--token-env", "TOKEN"], {"TOKEN": os.urandom(16).hex()}
     expose = [program, "expose", "--host", "127.0.0.1", "--port", str(port), *token, "--", *AGENT]
     serving = _serve(stack, expose, home, port, **secret)
     mirror = [program, "mirror", f"ws://127.0.0.1:{port}/acp/ws", *token]
     return Peer(mirror, clean_environment(home, **secret), home, serving)
+
+
+def acpremote_expose(stack):
+    """The URL and the token of `expose` alone."""
+    mirror = acpremote(stack)
+    return mirror.argv[2], mirror.env["TOKEN"]
+
+
+def stdio_to_ws(stack):
+    """Its URL, and no token. It has no flag for its host, so a preload keeps it on loopback."""
+    program = _tool("npm/stdio-to-ws") / "node_modules/.bin/stdio-to-ws"
+    home, port = _scratch(stack), _free_port()
+    (home / "loopback.cjs").write_text(
+        'const server = require("net").Server.prototype, { listen } = server;'
+        'server.listen = function (port, _, ...r) { listen.call(this, port, "127.0.0.1", ...r) };'
+        # Even when quiet it pretty-prints every message, which would be most of its work.
+        'console.log = require("util").inspect = () => "";'
+        'require("module").syncBuiltinESMExports();'
+    )
+    argv = [_program("node"), "-r", home / "loopback.cjs", program, "-q", "-p", str(port)]
+    _serve(stack, [*argv, shlex.join(AGENT)], home, port)
+    return f"ws://127.0.0.1:{port}/", ""
 
 
 def actp_server(stack, *, spare=True):
@@ -128,6 +147,14 @@ def actp_saved(server):
 def _close(server):
     with redirect_stdout(None):  # the harness prints the server's log, for pytest
         server.close()
+
+
+def _tool(name):
+    """Install what requirements/NAME.txt lists, and return its folder."""
+    stamp = f".tools/{name}/.stamp"
+    if subprocess.run([_program("make"), "-s", stamp], cwd=ROOT, stdout=sys.stderr).returncode:
+        raise Missing("it could not be installed")
+    return ROOT / ".tools" / name
 
 
 def _program(name):
