@@ -64,6 +64,12 @@ class Proxy:
             self._swallowing_new = new_too
             self.drop(*DIRECTIONS)
 
+    def forget_broken(self):
+        """Close the connections that have lost bytes."""
+        with self._lock:
+            for flow in [flow for flow in self._flows if flow.dropping]:
+                self._end(flow)
+
     def restore(self):
         """Let new connections through again. One that lost bytes stays broken."""
         self._refusing = self._swallowing_new = False

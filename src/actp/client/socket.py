@@ -1,6 +1,6 @@
 """The bridge's WebSocket: one thread reads it, and any may write."""
 
-import select
+import selectors
 import socket
 import threading
 import time
@@ -34,6 +34,11 @@ class Socket:
         self._lock = threading.Lock()  # TLS allows one call at a time
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
+        # select() fails on a descriptor over 1,023, which a bot with many links can reach.
+        self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        for end in (connection, self._woken):
+            self._selector.register(end, selectors.EVENT_READ)
+        self._writing = False
         self._end = ""
         self._buffered = getattr(connection, "pending", lambda: 0)
 
@@ -89,9 +94,13 @@ class Socket:
     def _read(self) -> bytes:
         connection = self._connection
         if not self._buffered():
-            writing = [connection] if self._unsent else []
-            if self._woken in select.select([connection, self._woken], writing, [])[0]:
-                self._woken.recv(READ_BYTES)
+            if self._writing != bool(self._unsent):
+                self._writing = not self._writing
+                events = selectors.EVENT_READ | selectors.EVENT_WRITE * self._writing
+                self._selector.modify(connection, events)
+            for key, _ in self._selector.select():
+                if key.fileobj is self._woken:
+                    self._woken.recv(READ_BYTES)
         with self._lock:
             self._write()
             try:

@@ -28,7 +28,8 @@ from actp.wire.channel import Batch, Channel, Outbox
 log = logging.getLogger(__name__)
 
 ID_BLOCK = 1000  # ids are reserved this many at a time, to spare most steps a write
-PRUNE_EVERY_SECONDS = 60.0
+PRUNE_EVERY_SECONDS = 20.0
+PRUNE_BYTES = 16 << 20  # in one step, and from 20 sessions at most
 
 
 class JournalOutbox(Outbox):
@@ -227,8 +228,13 @@ class Engine:
         kept = (s for s in board.sessions.values() if not s.parent and not s.removed)
         due: list[Session] = [s for s in kept if excess > 0 or s.created_at < before]
         self._prune_at = board.now + PRUNE_EVERY_SECONDS
+        budget = PRUNE_BYTES
         for session in sorted(due, key=lambda s: s.updated_at):
-            if self.journal.prune(session.id, before, excess):
+            if freed := self.journal.prune(session.id, before, min(excess, budget)):
                 board.save(session).truncated = True
+                if session.updated_at < before and not session.run:
+                    session.choices.offered = b"{}"  # most of the record, and only joining needs it
                 self._prune_at = board.now
-                break
+                excess, budget = excess - freed, budget - max(freed, PRUNE_BYTES // 20)
+                if budget <= 0:
+                    break

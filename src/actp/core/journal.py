@@ -289,7 +289,7 @@ class Journal:
             "SELECT key, time, size FROM transcript WHERE key BETWEEN ? AND ? ORDER BY key LIMIT ?"
         )
         last = freed = 0
-        for key, time, size in self._run(query, (*_span(session), PRUNE_ROWS)).fetchall():
+        for key, time, size in self._run(query, (*_span(session), PRUNE_ROWS)):
             if time >= before and freed >= most_bytes:
                 break
             last, freed = key, freed + size

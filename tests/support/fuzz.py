@@ -1,0 +1,157 @@
+"""Properties of the parsers that we wrote, for any bytes. With atheris installed:
+
+    python tests/support/fuzz.py NAME -max_total_time=60
+
+test_fuzz.py runs them on seeded mutations, and on the inputs that once broke them.
+"""
+
+import json
+import logging
+import sys
+from contextlib import nullcontext, suppress
+
+if __name__ == "__main__":
+    import atheris
+
+with atheris.instrument_imports(include=["actp"]) if __name__ == "__main__" else nullcontext():
+    from actp.client.guard import Guard
+    from actp.client.paths import Paths
+    from actp.client.target import Target
+    from actp.config.schema import Agent, ServerSettings, Token, Workspace
+    from actp.core import lifecycle
+    from actp.core.engine import Engine
+    from actp.core.journal import Journal
+    from actp.core.policy import Rules
+    from actp.errors import ActpError
+    from actp.wire import codecs, jsontext, lines, rpc, websocket
+    from actp.wire.channel import Channel, Gap
+    from actp.wire.connection import Connection
+
+
+def refuse(name):
+    raise ValueError(name)
+
+
+def splitter(data):
+    cut, step = lines.LineSplitter(limit=16), len(data) % 15 + 1
+    whole = b"".join(cut.feed(data[at : at + step]) for at in range(0, len(data), step))
+    found = lines.split(whole + cut.finish())
+    for line, got in zip(data.removesuffix(b"\n").split(b"\n") if data else [], found, strict=True):
+        assert got == line or len(line) > 16
+        rpc.salvage(got)
+
+
+def members(data):
+    try:
+        expected = json.loads(data.decode(errors="replace"), parse_constant=refuse)
+    except (ValueError, RecursionError):
+        expected = None
+    found = jsontext.members(data)
+    assert (found is None) == (not isinstance(expected, dict))
+    assert found is None or found.keys() == expected.keys()
+
+
+def frames(data):
+    with suppress(websocket.Violation):
+        websocket.Reader(1 << 16).feed(data)
+    for codec in codecs.CODECS.values():
+        parts = [
+            (websocket.TEXT if p[:1] == b"{" else websocket.BINARY, p) for p in data.split(b"|")
+        ]
+        connection = Connection(Channel(), codec(), 0, 0)
+        with suppress(websocket.Violation, Gap):
+            received, _ = connection.receive(parts)
+            assert received.count(b"\n") == connection.channel.received
+
+
+def url(data):
+    with suppress(ActpError):
+        target = Target("name", data.decode(errors="surrogateescape"), "")
+        assert (target.host + target.prefix).isascii()
+
+
+def bridge(data):
+    guard = Guard(Paths(None, ["/w/app=actp://app", "C:\\w=actp://w"]), lambda words: None)
+    guard.from_client(data + b"\n", 1 << 20, 0)
+    for line in guard.from_server(data + b"\n")[0]:
+        method = json.loads(line.decode(errors="replace")).get("method")
+        assert not str(method).startswith(("fs/", "terminal/"))
+
+
+class Faults(logging.Handler):
+    def emit(self, record):
+        assert not record.exc_info, record.exc_info
+
+
+def switchboard(data):
+    """Lines from a client, or after `<` from its agent, in which `#` is the newest open id."""
+    token = Token(name="t", hash="h", agents=["*"], workspaces=["*"])
+    settings = ServerSettings(
+        workspaces=[Workspace("w", "/w")], agents=[Agent(id="a", command="a")]
+    )
+    engine = Engine(Journal(":memory:"), Rules(settings, {"t": token}, "", str, bool), 1.0, "boot")
+    board, logger = engine.board, logging.getLogger("actp.core")
+    link = lifecycle.open_link(board, token, "a", "", 1 << 20, True)
+    logger.addHandler(faults := Faults())
+    try:
+        for line in [*OPENING, *data.split(b"\n")]:
+            engine.commit()
+            line = line.replace(b"#", b"%d" % board.last_id).replace(
+                b"%", b"%d" % max([0, *board.requests])
+            )
+            run = board.runs.get(link.home)
+            if line == b"!" and run:
+                lifecycle.run_exited(board, run, 1, "")
+            elif line.startswith(b"<") and run:
+                engine.receive(run, line[1:] + b"\n")
+            else:
+                engine.receive(link, line + b"\n")
+            engine.tick()
+        lifecycle.leave(board, link)
+        engine.commit()
+        Engine(engine.journal, board.rules, 2.0, "boot").commit()
+    finally:
+        logger.removeHandler(faults)
+        engine.close()
+
+
+OPENING = b"""{"id":0,"method":"initialize","params":{"protocolVersion":1}}
+<{"id":%,"result":{"protocolVersion":1,"agentCapabilities":{"loadSession":true}}}
+{"id":1,"method":"session/new","params":{"cwd":"/w"}}
+<{"id":%,"result":{"sessionId":"s","modes":{"currentModeId":"default"}}}""".split(b"\n")
+
+TALK = b"""{"id":2,"method":"session/prompt","params":{"sessionId":"s","prompt":[{"type":"text","text":"a"}]}}
+<{"method":"session/update","params":{"sessionId":"s","update":{"sessionUpdate":"subagent_update","sessionId":"c"}}}
+<{"id":1,"method":"session/request_permission","params":{"sessionId":"c","options":[{"optionId":"a"}]}}
+{"id":#,"result":{"outcome":{"outcome":"selected","optionId":"a"}}}
+<{"method":"session/update","params":{"sessionId":"s","update":{"sessionUpdate":"current_mode_update","currentModeId":"plan"}}}
+<{"id":%,"result":{"stopReason":"end_turn"}}
+{"id":3,"method":"session/set_config_option","params":{"sessionId":"s","configId":"m","value":"v"}}
+<{"id":%,"result":{"configOptions":[{"id":"mode","currentValue":"plan","options":[{"value":"plan"}]}]}}
+!
+{"id":4,"method":"session/load","params":{"sessionId":"s","cwd":"actp://w","additionalDirectories":["/w"],"mcpServers":[{"type":"http","url":"http://a"}]}}
+<{"id":%,"result":{"agentCapabilities":{"loadSession":true,"sessionCapabilities":{"close":{}}}}}
+<{"id":%,"result":{"modes":{"currentModeId":"yolo"}}}
+<{"id":%,"error":{"code":-32002,"message":"not found"}}
+<{"id":%,"result":{}}
+{"id":5,"method":"session/list","params":{"cwd":"/w/app"}}
+<{"id":%,"result":{"sessions":[{"sessionId":"s","cwd":"/w"}]}}
+{"method":"$/cancel_request","params":{"requestId":5}}
+{"id":6,"method":"session/close","params":{"sessionId":"s"}}
+<{"id":%,"result":{}}"""  # noqa: E501
+
+# Each property, and an input to start from.
+TARGETS = {
+    splitter: b'{"id":1,"method":"a long line of text"}\nb\n',
+    members: b'{"a": [1, {"b": "\\ud800"}], "c": -1.5e3}',
+    frames: b'\x81\x82abcdef|{"t":"msg","seq":1,"msg":{}}|\x002 0\n{}\n|{"t":"ping"}',
+    url: b"https://host.example:7860/prefix#sha256=" + b"a" * 64,
+    bridge: TALK.replace(b"<", b"").replace(b"%", b"1").replace(b"#", b"2"),
+    switchboard: TALK,
+}
+
+if __name__ == "__main__":
+    logging.getLogger("actp").propagate = False
+    check = next(target for target in TARGETS if target.__name__ == sys.argv[1])
+    atheris.Setup(sys.argv[1:], lambda data: check(data or TARGETS[check]))
+    atheris.Fuzz()
