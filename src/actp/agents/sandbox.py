@@ -9,6 +9,7 @@ from functools import cache
 from actp.agents import guarded, homes, programs
 from actp.agents.launch import Launch
 from actp.config.catalog import credential_names, preset_of
+from actp.config.harnesses import Harness
 from actp.config.home import home
 from actp.config.schema import Agent, ServerSettings
 from actp.errors import ActpError
@@ -95,7 +96,7 @@ def confine(
         view.read += read_only
         view.write += [folder, *pinned]
     start = os.path.realpath(launch.cwd)
-    start = start if start in present else next(iter(present), bubblewrap.HOME)
+    start = start if any(inside(start, folder) for folder in present) else bubblewrap.HOME
     return Launch(bubblewrap.command(view, launch.argv, start), env, os.sep)
 
 
@@ -103,6 +104,7 @@ def _environment(agent: Agent, env: dict[str, str]) -> dict[str, str]:
     preset = preset_of(agent)
     # HOME is for the keeper. The sandbox sets its own, and the agent's settings move with it.
     names = {"HOME", *BASIC_VARIABLES, *CERTIFICATE_VARIABLES, *credential_names(agent), *agent.env}
+    names.update(agent.inherit_env if isinstance(agent, Harness) else ())
     names -= {preset.config_variable, preset.login_variable}
     return {name: value for name, value in env.items() if name in names or name.startswith("LC_")}
 

@@ -14,6 +14,7 @@ from actp.errors import ActpError
 @click.option("--new", is_flag=True, help="Start a new session.")
 @click.option("--cwd", metavar="FOLDER", help="The folder on the server, for a new session.")
 @click.option("--name", metavar="NAME", help="What other clients and the server call this one.")
+@click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
 @target_options
 def command(
     address: str, session: str | None, new: bool, cwd: str | None, name: str | None, **how: Any

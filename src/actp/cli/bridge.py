@@ -12,6 +12,7 @@ FLAGS = {
     "map": ("FROM=TO", "Translate a folder of this machine to one of the server. Repeatable."),
     "token-env": ("NAME", "Read the token from this variable."),
     "token-file": ("PATH", "Read the token from this file."),
+    "offer-env": ("NAME", "Give the agent this variable, such as an API key. Repeatable."),
     "insecure": ("", "Allow http:// to another machine."),
     "name": ("NAME", "How the server lists this client. The default is the host name."),
     "log-file": ("PATH", "Append a log of connections and errors to this file."),
@@ -92,6 +93,7 @@ def main(argv: list[str]) -> int:
         token_env=last("token-env"),
         token_file=last("token-file"),
         insecure="insecure" in flags,
+        offer_env=flags.get("offer-env", []),
     )
     if "prompt" in flags:
         from actp.client.prompt import run_prompt

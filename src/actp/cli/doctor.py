@@ -1,5 +1,6 @@
 """`actp doctor`: try everything that the settings name, and say what to fix."""
 
+import asyncio
 import os
 import re
 import time
@@ -8,7 +9,9 @@ from functools import partial
 
 import click
 
-from actp.agents.launch import base_environment, prepare
+from actp.agents import sandbox
+from actp.agents.launch import Launch, NotInstalled, base_environment, locate, prepare
+from actp.agents.probe import Probe, probe
 from actp.cli._common import config_option
 from actp.cli.agents import fetch_offers
 from actp.client.text import one_line
@@ -38,7 +41,7 @@ def command(config: str | None) -> None:
     settings = load_settings(config)
     absent = "" if os.path.exists(settings.path) else " (no such file, so the defaults apply)"
     click.echo(one_line(f"config: ok {settings.path}{absent}"))
-    checks = [*_server_checks(settings.server), *_remote_checks(settings, config)]
+    checks = [*_server_checks(settings), *_remote_checks(settings, config)]
     failed = []
     with ThreadPoolExecutor(CHECKS_AT_ONCE) as pool:
         for label, outcome in [(label, pool.submit(check)) for label, check in checks]:
@@ -52,8 +55,8 @@ def command(config: str | None) -> None:
         raise ActpError(f"these checks failed: {', '.join(failed)}")
 
 
-def _server_checks(server: ServerSettings | None) -> Iterator[Check]:
-    if server is None:
+def _server_checks(settings: Settings) -> Iterator[Check]:
+    if (server := settings.server) is None:
         yield "server", lambda: "not configured"
         return
     env = base_environment(server)
@@ -65,6 +68,7 @@ def _server_checks(server: ServerSettings | None) -> Iterator[Check]:
         yield f"workspace {workspace.name}", partial(_check_folder, workspace.path)
     for agent in server.agents:
         yield f"agent {agent.id}", partial(_check_agent, server, agent, env)
+    yield "sandbox", partial(_check_sandbox, server, settings.path, env)
     for key in ("workspaces", "agents"):
         if not getattr(server, key):
             yield key, lambda: "none yet; no session can start until the settings list one"
@@ -107,20 +111,55 @@ def _check_folder(path: str) -> str:
 
 
 def _check_agent(server: ServerSettings, agent: Agent, env: dict[str, str]) -> str:
-    import asyncio
-
-    from actp.agents.probe import probe
-
     try:
         launch = prepare(server, agent, None, env)
+    except NotInstalled as error:
+        return str(error)
     except ActpError as error:
         raise _Unready(f"unavailable: {error}") from None
-    result = asyncio.run(probe(launch))
+    result = _probe(launch)
     found = f"{result.status} ({launch.argv[0]})"
     if result.status == "ready":
         return found
     reason = login_hint(agent) if result.status == "auth_required" else result.error
     raise _Unready(f"{found}: {reason}")
+
+
+def _probe(launch: Launch) -> Probe:
+    return asyncio.run(probe(launch))
+
+
+def _check_sandbox(server: ServerSettings, settings_path: str, env: dict[str, str]) -> str:
+    """Start in a sandbox each agent that a token would run in one."""
+    tokens = [token for token in load_tokens(server).values() if token.sandboxed]
+    if not tokens:
+        reason = sandbox.problem()
+        return f"none works here, and no token needs one: {reason}" if reason else "ok"
+    tried = []
+    for agent in server.agents:
+        users = [token for token in tokens if token.may_use(agent.id)]
+        for token in users:
+            folders = [os.path.realpath(workspace.path) for workspace in token.granted(server)]
+            try:
+                sandbox.check(server, settings_path, agent, folders)
+            except ActpError as error:
+                raise ActpError(f"token {token.name}: {error}") from None
+        try:
+            launch = locate(server, agent, None, env)
+        except ActpError:
+            continue  # the agent's own check says why
+        if users:
+            # With no workspace, so that it leaves nothing in one.
+            result = _probe(
+                sandbox.confine(launch, server, settings_path, agent, users[0].user, ())
+            )
+            if result.status == "unavailable":
+                raise ActpError(
+                    f"agent {agent.id} does not start in it: {result.error}. If it lacks a file, "
+                    "add that to its `sandbox_read`."
+                )
+            tried.append(agent.id)
+    return f"ok ({', '.join(tried) or 'no agent'} started in it)"
 
 
 def _check_remote(name: str, url: str, config: str | None) -> str:

@@ -72,7 +72,7 @@ def create(
     if token.expires:
         note(f"It expires at {values.format_time(token.expires)}.")
     if token.sandboxed:
-        note(f"Its agents must run in a sandbox, limited to: {', '.join(token.workspaces)}.")
+        _describe_sandbox(token)
     else:
         note(UNSANDBOXED_WARNING)
 
@@ -103,6 +103,15 @@ def _list_fleet(fleet: Nats) -> None:
         for token in admin.list_tokens(fleet)
     ]
     print_table(("NAME", "HOSTS", "AGENTS", "WORKSPACES", "USER", "SANDBOX", "EXPIRES"), rows)
+
+
+def _describe_sandbox(token: tokens.Token) -> None:
+    from actp.agents import sandbox
+
+    note(f"Its agents run in a sandbox, limited to: {', '.join(token.workspaces)}.")
+    if reason := sandbox.problem():
+        note(f"Warning: the server will refuse it, since no sandbox works here: {reason}.")
+        note(f"Fix that, {sandbox.WAY_OUT}.")
 
 
 @command.command("list")

@@ -136,6 +136,8 @@ class Bridge:
             "Sec-WebSocket-Protocol": ", ".join(self._protocols),
             "Actp-Client-Name": self._name,
         }
+        if self._target.offered:
+            headers["Actp-Offer-Env"] = ", ".join(self._target.offered)
         if self._link_id:
             headers |= {"Actp-Link-Id": self._link_id, "Actp-Last-Seq": str(self._channel.ack())}
         raw, answer, early = net.upgrade(self._target, self._path, headers, timeout)
@@ -143,6 +145,9 @@ class Bridge:
         if protocol not in self._protocols or not ack.isdecimal() or "actp-link-id" not in answer:
             raw.close()
             raise ActpError(f"the WebSocket at {self._target.shown} is not actp's; check the URL")
+        if self._target.offered and not codecs.CODECS[protocol].extra_controls:
+            raw.close()
+            raise ActpError(f"{self._target.name} cannot take credentials; leave out --offer-env")
         with self._lock:
             same = self._link_id in ("", answer["actp-link-id"])
             if not same or not self._channel.can_resume_from(int(ack)):
@@ -205,7 +210,14 @@ class Bridge:
             self._obey(control)
 
     def _obey(self, control: Json) -> None:
-        if control.get("t") == "error" and control.get("code") not in RESUMABLE_ERRORS:
+        if control.get("t") == "status":
+            self._say(text(control, "message"))
+        elif control.get("t") == "credentials" and isinstance(names := control.get("names"), list):
+            values = {name: item for name, item in self._target.offered.items() if name in names}
+            with self._lock:
+                self._connection.tell("credentials", values=values)
+                self._flush()
+        elif control.get("t") == "error" and control.get("code") not in RESUMABLE_ERRORS:
             stderr = text(control, "data", "stderr").strip().rpartition("\n")[2]
             raise _Ended(": ".join(filter(None, [text(control, "message") or "ended", stderr])))
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from actp.config.remotes import find_remote
@@ -17,6 +18,7 @@ class Target:
         self.name = name
         self.url = url
         self.token = token
+        self.offered: dict[str, str] = {}  # variables that it gets if it asks for them
         try:
             parts = urlsplit(url)
             self.tls = parts.scheme in ("https", "wss")
@@ -56,6 +58,7 @@ def resolve(
     token_env: str | None = None,
     token_file: str | None = None,
     insecure: bool = False,
+    offer_env: Sequence[str] = (),
 ) -> Target:
     """`server` is a URL, a saved remote's name, or a host. Raises ActpError."""
     remote = None if "://" in server else find_remote(server, config)
@@ -80,7 +83,18 @@ def resolve(
     if not re.fullmatch(r"[!-~]+", token):
         raise ActpError("the token has spaces or stray characters in it; copy it again")
     target.token = token
+    target.offered = {name: _offered_value(name) for name in offer_env}
     return target
+
+
+def _offered_value(name: str) -> str:
+    # What is not a name may be the secret itself, so it is not repeated.
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", name):
+        raise ActpError("--offer-env takes one variable's name, such as ANTHROPIC_API_KEY")
+    if not (value := os.environ.get(name)):
+        shown = name if name.isupper() else "that variable"
+        raise ActpError(f"--offer-env: {shown} is not set here. Set it, or leave the flag out.")
+    return value
 
 
 def _host(server: str) -> Target:

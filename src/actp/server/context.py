@@ -16,9 +16,9 @@ from actp.config.catalog import credential_names
 from actp.config.fleet import fleet_tokens
 from actp.config.settings import ServerSettings, load_settings
 from actp.config.tokens import Token, load_tokens
-from actp.core import lifecycle
+from actp.core import lifecycle, runs
 from actp.core.policy import Grant, Rules
-from actp.core.records import Link, Run
+from actp.core.records import Happened, Link, Run
 from actp.errors import ActpError, Refused
 from actp.server.hub import Hub
 from actp.server.readiness import Readiness
@@ -57,7 +57,7 @@ class Context:
         self._settings_path = settings_path
         self._stamps = {settings_path: _stamp(settings_path)}
         self._read_environment()
-        hub.listeners.append(self.readiness.observe)
+        hub.listeners += [self.readiness.observe, self._observe]
 
     @property
     def rules(self) -> Rules:
@@ -143,6 +143,18 @@ class Context:
         in_use = {folder for run in self.hub.board.runs.values() for folder in run.sandbox or ()}
         for folder in set(ended.sandbox or ()) - in_use:
             guarded.free_places(folder)
+
+    def _observe(self, happened: Happened) -> None:
+        if happened.event == "agent_needs_login":
+            asyncio.get_running_loop().call_soon(self._drop_spares, happened.details.get("agent"))
+
+    def _drop_spares(self, agent: object) -> None:
+        """They started before the login that is about to be made."""
+        with self.hub.step() as board:
+            board.spares_wanted -= {k.id for k in board.links.values() if k.agent == agent}
+            for run in runs.spares(board):
+                if run.agent == agent:
+                    runs.stop(board, run, "its agent needs a login")
 
     def _grant(self, token: str, agent: str) -> Grant:
         try:
