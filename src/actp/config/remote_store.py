@@ -1,4 +1,4 @@
-"""List, add and remove saved remotes, and the tokens that actp keeps for them."""
+"""List, add, edit and remove saved remotes, and the tokens that actp keeps for them."""
 
 import contextlib
 import os
@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from actp.config import editing
 from actp.config.home import absolute, in_home
-from actp.config.reading import Document
+from actp.config.reading import Document, read_text
 from actp.config.saved_remote import LONGEST_TOKEN_CHARS, SavedRemote
 from actp.config.schema import RemotesFile, Settings
 from actp.config.settings import check_remotes, parse_url
@@ -45,18 +46,43 @@ def add_remote(settings: Settings, wanted: SavedRemote, token: str | None = None
     return remote
 
 
+def edit_remote(settings: Settings, wanted: SavedRemote, token: str | None = None) -> None:
+    """Give a saved remote the URL and `insecure` of `wanted`. With no `token` it keeps its own."""
+    wanted = _checked(wanted, token)
+    with locked(settings.remotes_file):
+        index, old = _stored(settings, wanted.name, "change")
+        if token is None:
+            wanted = msgspec.structs.replace(old, url=wanted.url, insecure=wanted.insecure)
+        else:
+            _store_token(wanted, token)
+        text = read_text(settings.remotes_file)
+        for key, value in msgspec.structs.asdict(wanted).items():
+            if value != getattr(old, key):
+                text = editing.assigned(
+                    text, ["remotes", index, key], None if value == "" else value
+                )
+        write_private(settings.remotes_file, text)
+        if old.token_source != wanted.token_source:
+            with contextlib.suppress(ActpError):  # a keychain that failed is why the token moved
+                _delete_token(old)
+
+
+def _stored(settings: Settings, name: str, verb: str) -> tuple[int, SavedRemote]:
+    for index, remote in enumerate(Document(settings.remotes_file).read(RemotesFile).remotes):
+        if remote.name == name:
+            return index, remote
+    if any(remote.name == name for remote in settings.remotes):
+        raise ActpError(f"remote {name} is in {settings.path}; {verb} its entry there")
+    raise ActpError(f"there is no remote {name!r}; `actp remote list` shows the names")
+
+
 def remove_remote(settings: Settings, name: str) -> None:
     """Forget a remote, and its token if actp stored that."""
     with locked(settings.remotes_file):
-        remotes = Document(settings.remotes_file).read(RemotesFile).remotes
-        names = [remote.name for remote in remotes]
-        if name not in names:
-            if any(remote.name == name for remote in settings.remotes):
-                raise ActpError(f"remote {name} is in {settings.path}; delete its entry there")
-            raise ActpError(f"there is no remote {name!r}; `actp remote list` shows the names")
-        remove_entry(settings.remotes_file, names.index(name), "remotes")
+        index, remote = _stored(settings, name, "delete")
+        remove_entry(settings.remotes_file, index, "remotes")
         try:
-            _delete_token(remotes[names.index(name)])
+            _delete_token(remote)
         except ActpError:
             raise ActpError(
                 f"remote {name} is removed, but the OS keychain could not be used. "

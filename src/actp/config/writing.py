@@ -2,16 +2,12 @@
 
 import contextlib
 import errno
-import io
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.nodes import MappingNode
-
-from actp.config.reading import Document, read_text
+from actp.config import editing
+from actp.config.reading import read_text
 from actp.errors import ActpError
 
 LOCK_TIMEOUT_SECONDS = 20
@@ -74,61 +70,10 @@ def locked(path: str) -> Iterator[None]:
         lock.release()
 
 
-def to_yaml(data: Any) -> str:
-    yaml, text = YAML(), io.StringIO()
-    yaml.width = 2**20
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.dump(data, text)
-    return text.getvalue()
-
-
 def append_entry(path: str, entry: Mapping[str, object], key: str) -> None:
-    """Add to the list `key` in a valid file that holds only that list. The caller has the lock."""
-    text = read_text(path)
-    lines, entries = text.splitlines(keepends=True), _list_node(path, text)
-    if entries is not None and entries.value and entries.flow_style:
-        data = YAML().load(text)
-        data[key].append(dict(entry))
-        return write_private(path, to_yaml(data))
-    if lines and not lines[-1].endswith("\n"):
-        lines[-1] += "\n"
-    heading, *added = to_yaml({key: [dict(entry)]}).splitlines(keepends=True)
-    if entries is not None and entries.value and isinstance(entries.value, list):
-        end, indent = _last_line(entries.value[-1]) + 1, " " * entries.start_mark.column
-        lines[end:end] = [indent + line[2:] for line in added]
-    else:
-        lines = [*(line for line in lines if _is_comment(line)), heading, *added]
-    return write_private(path, "".join(lines))
+    """Add to the list `key` in a valid file. The caller has the lock."""
+    write_private(path, editing.appended(read_text(path), [key], dict(entry)))
 
 
 def remove_entry(path: str, index: int, key: str) -> None:
-    """The reverse of append_entry. Comments on lines of their own stay, outside that entry."""
-    text = read_text(path)
-    lines, entries = text.splitlines(keepends=True), _list_node(path, text)
-    if entries.flow_style or "&" in text:
-        data = YAML().load(text)
-        del data[key][index]
-        return write_private(path, to_yaml(data))
-    # Lines are cut from the text, because ruamel drops the next entry's comment with an entry.
-    first = entries.value[index].start_mark.line
-    while not lines[first].lstrip().startswith("-"):
-        first -= 1
-    del lines[first : _last_line(entries.value[index]) + 1]
-    return write_private(path, "".join(lines))
-
-
-def _list_node(path: str, text: str) -> Any:
-    root = Document(path, text).root
-    return root.value[0][1] if isinstance(root, MappingNode) and root.value else None
-
-
-def _last_line(node: Any) -> int:
-    if node.id == "scalar" or node.flow_style:
-        return int(node.end_mark.line - (node.end_mark.column == 0))
-    if node.id == "sequence":
-        return max(map(_last_line, node.value))
-    return max(_last_line(part) for pair in node.value for part in pair)
-
-
-def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith("#")
+    write_private(path, editing.removed(read_text(path), [key], index))

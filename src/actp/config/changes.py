@@ -1,0 +1,91 @@
+"""Change a server's settings. Comments stay, and a change that is not valid changes nothing."""
+
+import os
+from collections.abc import Callable
+
+from actp.config import editing
+from actp.config.catalog import PRESETS
+from actp.config.home import absolute
+from actp.config.reading import Document, read_text
+from actp.config.schema import ServerSettings, SettingsFile, Tunnel
+from actp.config.settings import parse_settings
+from actp.config.setup import short_name, unused_name
+from actp.config.writing import locked, write_private
+from actp.errors import ActpError
+
+_AGENTS, _WORKSPACES = ("server", "agents"), ("server", "workspaces")
+
+
+def add_agent(path: str, preset: str) -> None:
+    if preset not in PRESETS:
+        raise ActpError(f"there is no preset {preset!r}")
+
+    def change(text: str, server: ServerSettings) -> str:
+        name = unused_name(PRESETS[preset].agent_id or preset, [a.id for a in server.agents])
+        return editing.appended(text, _AGENTS, {"id": name, "preset": preset})
+
+    _change(path, change)
+
+
+def remove_agent(path: str, agent_id: str) -> None:
+    def change(text: str, server: ServerSettings) -> str:
+        return editing.removed(text, _AGENTS, _index([a.id for a in server.agents], agent_id))
+
+    _change(path, change)
+
+
+def add_workspace(path: str, folder: str) -> None:
+    if not os.path.isdir(folder := absolute(folder)):
+        raise ActpError(f"{folder} is not a folder")
+
+    def change(text: str, server: ServerSettings) -> str:
+        if any(workspace.path == folder for workspace in server.workspaces):
+            raise ActpError(f"{folder} is shared already")
+        taken = [workspace.name for workspace in server.workspaces]
+        name = unused_name(short_name(os.path.basename(folder), "workspace"), taken)
+        return editing.appended(text, _WORKSPACES, {"name": name, "path": folder})
+
+    _change(path, change)
+
+
+def remove_workspace(path: str, name: str) -> None:
+    def change(text: str, server: ServerSettings) -> str:
+        return editing.removed(text, _WORKSPACES, _index([w.name for w in server.workspaces], name))
+
+    _change(path, change)
+
+
+def set_address(path: str, listen: str, tunnel: Tunnel) -> None:
+    def change(text: str, server: ServerSettings) -> str:
+        for keys, old, new in (
+            (["listen"], server.listen, listen),
+            (["tunnel", "mode"], server.tunnel.mode, tunnel.mode),
+            (["tunnel", "token_env"], server.tunnel.token_env, tunnel.token_env),
+        ):
+            if new and new != old:
+                text = editing.assigned(text, ["server", *keys], new)
+        return text
+
+    _change(path, change)
+
+
+def _index(names: list[str], name: str) -> int:
+    if name not in names:
+        raise ActpError(f"{name!r} is not in the settings file")
+    return names.index(name)
+
+
+def _change(path: str, change: Callable[[str, ServerSettings], str]) -> None:
+    with locked(path):
+        before = read_text(path)
+        parse_settings(Document(path, before)).require_server()
+        server = Document(path, before).read(SettingsFile).server  # only what the file itself has
+        assert server
+        after = change(before, server)
+        try:
+            parse_settings(Document(path, after))
+        except ActpError as error:
+            raise ActpError(
+                f"nothing was changed, as the settings would be wrong: {error}"
+            ) from None
+        write_private(path, after)

@@ -1,0 +1,88 @@
+"""Changing settings and remotes as people wrote them."""
+
+import re
+
+import pytest
+
+from actp.config import changes
+from actp.config.remote_store import add_remote, edit_remote, load_remotes
+from actp.config.saved_remote import SavedRemote
+from actp.config.schema import Tunnel
+from actp.config.settings import load_settings
+from actp.errors import ActpError
+
+BLOCK = """\
+# top
+server:
+    listen: '127.0.0.1:7860'   # beside listen
+    workspaces:
+    # above a
+    - name: a
+      path: /a
+    # above b
+    - {name: b, path: /b}
+
+    # above agents
+    agents:   # beside agents
+    # above tunnel
+    tunnel:
+        mode: off # beside mode
+# bottom
+"""
+LAYOUTS = {
+    "block": BLOCK,
+    "windows": "\ufeff" + BLOCK.replace("\n", "\r\n"),
+    "empty list": BLOCK.replace("agents: ", "agents: []"),
+    "no tunnel": BLOCK.partition("    tunnel:")[0].rstrip(),
+    "empty tunnel": BLOCK.replace("mode: off ", ""),
+    "flow": "# top\nserver:\n  tunnel: {mode: off}  # beside\n"
+    "  workspaces: [{name: a, path: /a}, {name: b, path: /b}]\n",
+    "anchor": "# top\nserver:\n  workspaces: &all\n    - {name: a, path: /a}\n"
+    "    - {name: b, path: /b}\n",
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_changes_keep_every_comment(tmp_path, layout):
+    file, folder = tmp_path / "actp.yaml", tmp_path / "odd: #name"
+    folder.mkdir()
+    file.write_bytes(LAYOUTS[layout].encode())
+    path = str(file)
+    changes.add_workspace(path, str(folder))
+    changes.remove_workspace(path, "a")
+    for preset in ("claude-code", "demo", "demo"):
+        changes.add_agent(path, preset)
+    changes.remove_agent(path, "demo")
+    changes.set_address(path, "[::]:9", Tunnel(mode="named", token_env="T"))
+    server = load_settings(path).server
+    assert [(w.name, w.path) for w in server.workspaces] == [("b", "/b"), ("odd-name", str(folder))]
+    assert [agent.id for agent in server.agents] == ["claude", "demo-2"]
+    assert (server.listen, server.tunnel) == ("[::]:9", Tunnel(mode="named", token_env="T"))
+    assert re.findall(r"# [a-z ]+", file.read_text()) == re.findall(r"# [a-z ]+", LAYOUTS[layout])
+
+
+def test_a_change_that_would_break_the_settings_changes_nothing(tmp_path):
+    file = tmp_path / "actp.yaml"
+    text = BLOCK + "    tokens:\n    - {name: t, hash: 'sha256:0', workspaces: [a]}\n"
+    file.write_text(text)
+    with pytest.raises(ActpError, match="token t: there is no workspace 'a'"):
+        changes.remove_workspace(str(file), "a")
+    with pytest.raises(ActpError, match="needs token_env"):
+        changes.set_address(str(file), "", Tunnel(mode="named"))
+    with pytest.raises(ActpError, match="is not a folder"):
+        changes.add_workspace(str(file), str(file))
+    assert file.read_text() == text
+
+
+def test_an_edited_remote_keeps_its_token_unless_given_another():
+    settings = load_settings()
+    add_remote(settings, SavedRemote(name="one", url="https://one.example", token_env="ONE"))
+    add_remote(settings, SavedRemote(name="two", url="https://two.example"), "first")
+    edit_remote(settings, SavedRemote(name="two", url="http://new.example", insecure=True))
+    edit_remote(settings, SavedRemote(name="one", url="https://one.example"), "second")
+    with pytest.raises(ActpError, match="clear text"):
+        edit_remote(settings, SavedRemote(name="one", url="http://one.example"), "third")
+    assert [(r.url, r.insecure, r.token()) for r in load_remotes(settings).values()] == [
+        ("https://one.example", False, "second"),
+        ("http://new.example", True, "first"),
+    ]
