@@ -3,38 +3,10 @@
 from typing import Any
 
 import click
-import msgspec
 
 from actp.cli._common import note, print_table, target_options
-from actp.errors import ActpError
+from actp.client.offers import Offer, fetch_offers
 from actp.system.shell import command_line
-
-
-class _Workspace(msgspec.Struct):
-    name: str
-    default: bool = False
-
-
-class Offer(msgspec.Struct, rename="camel"):
-    id: str
-    status: str = "unknown"
-    auth_hint: str | None = None
-    error: str | None = None
-    workspaces: list[_Workspace] | None = None
-
-
-class _Answer(msgspec.Struct):
-    agents: list[Offer] | None
-
-
-def fetch_offers(server: str, **how: Any) -> list[Offer]:
-    from actp.client import api, target
-
-    resolved = target.resolve(server, **how)
-    try:
-        return msgspec.convert(api.get_json(resolved, "/api/v1/agents"), _Answer).agents or []
-    except msgspec.ValidationError:
-        raise ActpError(f"no actp server answers at {resolved.url}. Check the URL.") from None
 
 
 @click.command()

@@ -13,7 +13,7 @@ from actp.agents import sandbox
 from actp.agents.launch import Launch, NotInstalled, base_environment, locate, prepare
 from actp.agents.probe import Probe, probe
 from actp.cli._common import config_option
-from actp.cli.agents import fetch_offers
+from actp.client.offers import fetch_offers
 from actp.client.text import one_line
 from actp.config.catalog import login_hint
 from actp.config.remote_store import load_remotes

@@ -1,0 +1,35 @@
+"""The agents and workspaces that a server offers to a token."""
+
+from typing import Any
+
+import msgspec
+
+from actp.errors import ActpError
+
+
+class _Workspace(msgspec.Struct):
+    name: str
+    default: bool = False
+
+
+class Offer(msgspec.Struct, rename="camel"):
+    id: str
+    name: str = ""
+    status: str = "unknown"
+    auth_hint: str | None = None
+    error: str | None = None
+    workspaces: list[_Workspace] | None = None
+
+
+class _Answer(msgspec.Struct):
+    agents: list[Offer] | None
+
+
+def fetch_offers(server: str, **how: Any) -> list[Offer]:
+    from actp.client import api, target
+
+    resolved = target.resolve(server, **how)
+    try:
+        return msgspec.convert(api.get_json(resolved, "/api/v1/agents"), _Answer).agents or []
+    except msgspec.ValidationError:
+        raise ActpError(f"no actp server answers at {resolved.url}. Check the URL.") from None
