@@ -118,6 +118,7 @@ class Tunnel(msgspec.Struct, kw_only=True):
 
 class Nats(msgspec.Struct, kw_only=True):
     url: str
+    jetstream_prefix: str = "$JS.API"
     user: str = ""
     password_file: Location = ""
     credentials_file: Location = ""
