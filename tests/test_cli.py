@@ -138,9 +138,8 @@ def test_init_finds_agents_and_pins_its_certificate(actp, tmp_path):
         (tmp_path / folder).mkdir(parents=True)
     printed = actp("init", "a/site", "b/site", "-listen", "box.example:7860", check=True).stdout
     server = load_settings().server
-    assert [agent.id for agent in server.agents] == ["gemini", "demo"]
+    assert [agent.id for agent in server.agents] == ["claude", "gemini", "demo"]
     assert [workspace.name for workspace in server.workspaces] == ["site", "site-2"]
-    assert "npm install -g @agentclientprotocol/claude-agent-acp" in printed
     assert re.search(r"'https://box.example:7860#sha256=[0-9a-f]{64}' --token-stdin", printed)
 
 

@@ -97,7 +97,8 @@ class LinkPort:
         """Nothing, and at once, from a client that offered none or whose socket is lost."""
         if not self._link.offers:
             return {}
-        self._asked.add(answer := asyncio.get_running_loop().create_future())
+        answer: asyncio.Future[Json] = asyncio.Future()
+        self._asked.add(answer)
         self._socket.send([codecs.control("credentials", names=names)])
         try:
             return await answer

@@ -1,0 +1,252 @@
+"""The sandbox, tried only against files, processes and listeners that each test makes."""
+
+import json
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from support import ROOT, agent_entry, gone, need, wait_until
+
+from actp.agents import programs
+from actp.system import bubblewrap
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sandbox")
+HOME = bubblewrap.HOME
+NOBODY = 65534
+
+
+@pytest.fixture(autouse=True)
+def programs_installed():
+    need("bwrap"), need("slirp4netns")
+
+
+class Guest:
+    """A session of a token that is limited to the workspace `project`."""
+
+    def __init__(self, server, name="guest", agent="test", **fields):
+        self.token = server.create_token(name, workspaces=["project"], sandbox=None, **fields)
+        self.client = server.connect(agent, token=self.token)
+        self.session = self.client.new_session()
+
+    def run(self, command):
+        return self.client.ask_json(self.session, f"shell {command}")
+
+    def can(self, command):
+        return self.run(command)["code"] == 0
+
+    def reaches(self, family, address):
+        code = f"import socket as s; c = s.socket({family:d}); c.connect({address!r})"
+        return self.can(shlex.join([sys.executable, "-c", code]))
+
+
+def write(path, text="private"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def test_only_its_own_files_processes_and_variables_exist(make_server):
+    server = make_server(start=False, env={"SHELL_SECRET": "s", "NAMED": "n", "LC_TIME": "C"})
+    shared, real_home = server.folder("shared"), server.home.parent
+    other = server.folder("shared/other")  # inside what the agent may read, and still hidden
+    gitconfig = write(real_home / ".gitconfig", "[user]")
+    entry = agent_entry(env={"MINE": "m"}, credentials=["NAMED"], sandbox_read=[shared, gitconfig])
+    spaces = [*server.settings["workspaces"], {"name": "other", "path": other}]
+    server.configure(agents=[entry], workspaces=spaces)
+    guest = Guest(server.start())
+
+    assert guest.can("echo a > a.txt && echo b > /tmp/b && echo c > ~/c")
+    assert (server.workspace / "a.txt").read_text() == "a\n"
+    assert guest.run(f"cat {write(shared / 'manual', 'read me')}")["output"] == "read me"
+    assert guest.run("cat ~/.gitconfig")["output"] == "[user]"
+    for path in (write(real_home / "key"), write(other / "key"), server.home / "tokens.yaml"):
+        assert not guest.can(f"cat {path}")
+    assert not guest.can(f"ls {server.home}/state")
+    for path in (shared / "new", other / "new", gitconfig):
+        assert not guest.can(f"echo x >> {path}")
+
+    env = guest.client.ask_json(guest.session, "env")
+    assert (env["HOME"], env["MINE"], env["NAMED"], env["LC_TIME"]) == (HOME, "m", "n", "C")
+    assert not {"SHELL_SECRET", "ACTP_HOME"} & set(env)
+    everyone = guest.run("cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ")["output"]
+    assert "agent.py" in everyone
+    assert "actp\0serve" not in everyone and "SHELL_SECRET" not in everyone
+    assert "CapEff:\t0000000000000000" in guest.run("cat /proc/self/status")["output"]
+
+
+def test_what_runs_outside_later_is_read_only(make_server):
+    server = make_server(agents=[agent_entry(preset="claude-code", spare=False)])
+    project, secret = server.workspace, write(server.folder("outside") / "key")
+    for repository in (project, project / "libs/inner"):
+        subprocess.run([need("git"), "init", "-q", repository], check=True)
+    subprocess.run(["git", "-C", project, "config", "core.hooksPath", ".husky/_"], check=True)
+    write(project / ".husky/pre-commit", "")
+    write(project / "libs/.codex/config.toml", "")
+    (project / ".gemini").symlink_to(secret.parent)  # as an earlier run could have left it
+    guest = Guest(server)
+
+    for path in (
+        *(".git/config", ".git/hooks/pre-commit", ".husky/pre-commit", "libs/inner/.git/config"),
+        *(".claude/settings.json", ".mcp.json", "libs/.codex/config.toml"),
+    ):
+        assert not guest.can(f"echo x >> {path}"), path
+    for path in (".git", ".git/hooks", ".claude", ".mcp.json"):
+        assert not guest.can(f"mv {path} moved"), path
+    assert not guest.can(f"cat .gemini/key || cat {secret}")
+    commit = "echo a > a && git add a && git -c user.name=a -c user.email=a@b commit -qm a"
+    assert guest.run(commit) == {"code": 0, "output": ""}
+
+    guest.client.close()
+    wait_until(lambda: not {".claude", ".mcp.json"} & set(os.listdir(project)), "the clearing up")
+
+
+def test_local_listeners_are_out_of_reach_unless_the_network_is_the_hosts(make_server):
+    server = make_server(agents=[agent_entry(), agent_entry("local", sandbox_network="host")])
+    abstract, path = f"\0{server.root.name}", str(server.root / "socket")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as tcp,
+        socket.create_server(abstract, family=socket.AF_UNIX),
+        socket.create_server(path, family=socket.AF_UNIX),
+    ):
+        targets = (socket.AF_INET, tcp.getsockname()), (socket.AF_UNIX, abstract)
+        targets += ((socket.AF_UNIX, path),)
+        apart, local = Guest(server), Guest(server, "second", "local")
+        assert [apart.reaches(*target) for target in targets] == [False, False, False]
+        assert [local.reaches(*target) for target in targets] == [True, True, False]
+
+
+# Runs in a network of its own, in which 192.0.2.1 stands for the internet and is ours.
+WORLD = """
+import json, socket, subprocess, sys
+ip, user, *sandbox = sys.argv[1:]
+for words in ("link set lo up", "address add 192.0.2.1/32 dev lo"):
+    subprocess.run([ip, *words.split()], check=True)
+listeners = [socket.create_server(("127.0.0.1", 81)), socket.create_server(("192.0.2.1", 82))]
+listeners.append(socket.create_server("\\0test", family=socket.AF_UNIX))
+who = {"user": int(user), "group": int(user), "extra_groups": []} if user else {}
+sys.exit(subprocess.run(sandbox, **who).returncode)
+"""
+INSIDE = """
+import json, os, socket
+def reaches(family, address):
+    with socket.socket(family) as client:
+        client.settimeout(10)
+        return client.connect_ex(address) == 0
+open("made", "w").close()
+print(json.dumps({
+    "outside": reaches(socket.AF_INET, ("192.0.2.1", 82)),
+    "loopback": reaches(socket.AF_INET, ("127.0.0.1", 81)),
+    "gateway": reaches(socket.AF_INET, ("10.0.2.2", 81)),
+    "abstract": reaches(socket.AF_UNIX, "\\0test"),
+    "root": os.getuid() == 0,
+}))
+"""
+
+
+@pytest.mark.parametrize("user", ["", str(NOBODY)], ids=["root", "ordinary"])
+def test_the_network_leads_only_out(user):
+    if user and os.geteuid() != 0:
+        pytest.skip("changing user needs root; the other tests run as an ordinary one")
+    python = "/usr/bin/python3"  # which any user can run
+    if not os.path.exists(python):
+        pytest.skip("there is no system Python")
+    with tempfile.TemporaryDirectory() as root:
+        os.chmod(root, 0o755)
+        shutil.copytree(ROOT / "src/actp/system", f"{root}/actp/system")
+        (work := Path(root, "work").resolve()).mkdir()
+        work.chmod(0o777)
+        argv = bubblewrap.command(bubblewrap.View(write=[str(work)]), [python, "-c", INSIDE], "/")
+        argv[0], argv[argv.index(str(ROOT / "src"))] = python, root
+        argv[argv.index("--chdir") + 1] = str(work)
+        apart = [need("unshare"), "--net", *(["--map-root-user"] if os.geteuid() else [])]
+        world = [*apart, sys.executable, "-c", WORLD, need("ip"), user, *argv]
+        done = subprocess.run(world, env={}, cwd="/", capture_output=True, text=True, timeout=60)
+        assert done.returncode == 0, done.stderr
+        assert [name for name, found in json.loads(done.stdout).items() if found] == ["outside"]
+        assert (work / "made").stat().st_uid == int(user or os.geteuid())
+
+
+def test_the_home_lasts_is_the_users_own_and_gets_the_login(make_server):
+    server = make_server(agents=[agent_entry(preset="claude-code", spare=False)])
+    login = write(server.home.parent / ".claude/.credentials.json", "first")
+    write(server.home.parent / ".claude/settings.json")
+    guest, elsewhere = Guest(server), server.folder("elsewhere")
+    assert guest.run("ls -A ~/.claude; cat ~/.claude/.c*")["output"] == ".credentials.json\nfirst"
+    assert guest.can("echo kept > ~/note && echo kept > /tmp/note")
+    assert guest.can(f"rm -r ~/.claude && ln -s {elsewhere} ~/.claude")
+
+    login.write_text("second")
+    again = Guest(server, "phone", user="guest")
+    assert again.run("cat ~/note ~/.claude/.credentials.json")["output"] == "kept\nsecond"
+    assert not again.can("cat /tmp/note") and not any(elsewhere.iterdir())
+    assert again.can("echo forged > ~/.claude/.credentials.json") and login.read_text() == "second"
+    assert not Guest(server, "stranger").can("cat ~/note")
+
+
+def test_a_session_keeps_its_sandbox_and_a_spare_is_not_shared(server):
+    secret = write(server.folder("outside") / "key")
+    owner = server.connect(token=server.create_token("owner", user="guest"))
+    wait_until(lambda: any(run["spare"] for run in server.status()["runs"]), "a spare")
+    guest = Guest(server)
+    assert not guest.can(f"cat {secret}")
+    assert guest.client.prompt(guest.session, "exit 3").error()["data"]["exitCode"] == 3
+    guest.client.close()
+
+    owner.load(guest.session)
+    assert owner.ask_json(guest.session, f"shell cat {secret}")["code"] != 0
+    assert owner.ask_json(owner.new_session(), f"shell cat {secret}")["output"] == "private"
+
+
+def test_nothing_outlives_a_killed_keeper(make_server):
+    server = make_server(agents=[agent_entry(spare=False)])
+    guest = Guest(server)
+    assert guest.can("env -i setsid sleep 300 >/dev/null 2>&1 &")
+    [run] = server.status()["runs"]
+    keeper = psutil.Process(run["keeperPid"])
+    family = keeper.children(recursive=True)
+    assert "slirp4netns" in [process.name() for process in family]
+    keeper.kill()
+    wait_until(lambda: all(gone(process.pid) for process in family), "its processes to end")
+
+
+def test_where_no_sandbox_works_the_token_is_refused(make_server):
+    server = make_server(start=False)
+    # Python loads this at its start, so that actp finds no bwrap.
+    hide = "import shutil; w = shutil.which\n"
+    hide += "shutil.which = lambda name, **how: None if name == 'bwrap' else w(name, **how)"
+    server.env["PYTHONPATH"] = str(write(server.folder("site") / "sitecustomize.py", hide).parent)
+    made = server.actp("token", "create", "--name", "bot", "--workspaces", "project", check=True)
+    server.start()
+    used = server.client_actp(f"test@{server.url}", "-p", "echo hi", token=made.stdout.strip())
+    doctor = server.actp("doctor")
+    for said in (made.stderr, used.stderr, doctor.stdout):
+        assert "bwrap is not installed" in said and "--no-sandbox" in said
+    assert (used.returncode, doctor.returncode, server.status()["runs"]) == (1, 1, [])
+
+
+def test_doctor_tries_each_agent_and_a_workspace_that_holds_actp_is_refused(server):
+    made = server.actp("token", "create", "--name", "bot", "--workspaces", "project", check=True)
+    assert "run in a sandbox" in made.stderr and "Warning" not in made.stderr
+    assert "sandbox: ok (test started in it)" in server.actp("doctor", check=True).stdout
+
+    server.configure(workspaces=[{"name": "project", "path": server.root}])
+    wait_until(lambda: "settings reloaded" in server.log(), "the reload")
+    used = server.client_actp(f"test@{server.url}", "-p", "echo hi", token=made.stdout.strip())
+    assert f"since that holds {server.home.parent}" in used.stderr and used.returncode == 1
+
+
+def test_a_program_brings_its_package_and_interpreter_but_not_its_neighbours(tmp_path):
+    script = write(tmp_path / "lib/node_modules/agent/cli.js", "#!/usr/bin/env -S runner --flag")
+    runner, settings = write(tmp_path / "tools/runner"), write(tmp_path / "agent.toml")
+    runner.chmod(0o755)
+    (link := tmp_path / "agent").symlink_to(script)
+    argv = [str(link), f"--config={settings}", str(tmp_path), "relative"]
+    expected = {link, tmp_path / "lib/node_modules", runner, settings}
+    assert programs.needed_by(argv, str(runner.parent)) == set(map(str, expected))
