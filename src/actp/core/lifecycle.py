@@ -8,7 +8,7 @@ from actp.core.board import Board
 from actp.core.policy import Rules
 from actp.core.records import CloseLink, Link, Run, Session
 from actp.errors import Refused
-from actp.wire.rpc import RpcError
+from actp.wire.rpc import INTERNAL_ERROR, RpcError
 
 RESUME_SECONDS = 7 * 24 * 3600.0
 MAX_DORMANT_LINKS = 256  # for each token
@@ -29,8 +29,12 @@ def open_link(
     resumable: bool,
     private: bool = False,
     offers: tuple[str, ...] = (),
+    initialize: bytes = b"",
 ) -> Link:
-    """Raises Refused past a limit. The agent starts at once, ahead of the client's `initialize`."""
+    """Raises Refused past a limit. The agent starts at once, ahead of the client's `initialize`.
+
+    A door that is its own client gives those parameters here, and no agent starts until needed.
+    """
     active = [link for link in board.links.values() if _is_active(board, link)]
     for what, count, limit in (
         (
@@ -59,13 +63,15 @@ def open_link(
             max_message=max_message,
             resumable=resumable,
             private=private,
+            initialize=initialize,
             offers=offers,
             since=board.now,
         )
     )
     board.report("link_opened", link, agent=agent, token=token.name, client=link.client)
     with suppress(RpcError):  # `initialize` will try again, and be told why not
-        runs.for_link(board, link)
+        if not initialize:
+            runs.for_link(board, link)
     return link
 
 
@@ -127,9 +133,11 @@ def end(board: Board, link: Link, code: str, reason: str) -> None:
             sessions.cancel(board, session)
     for held in [held for held in board.held.values() if held.link == link.id]:
         board.delete(held)
+    used = _runs_of(board, link) + [run for run in board.runs.values() if run.link == link.id]
     leave(board, link, code, reason)
-    for run in list(board.runs.values()):
-        if run.link == link.id and not _links_of(board, run):
+    for run in used:
+        owner = board.links.get(run.link)
+        if owner and owner.token == link.token and not _links_of(board, run):
             runs.stop(board, run, reason)
 
 
@@ -180,11 +188,9 @@ def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
             board.fail_held(session, problem)
         if session.adopting:
             sessions.failed_to_open(board, session, problem)
-            continue
-        if session.working:
+        else:
             error = {"code": problem.code, "message": str(problem)}
-            sessions.end_turn(board, session, {"error": error})
-        sessions.take_off(board, session)
+            sessions.take_off(board, session, {"error": error})
     for request in [r for r in board.requests.values() if r.run == run.id]:
         from_agent.fail(board, run, request, problem)
     board.fail_held(run, problem)
@@ -272,13 +278,16 @@ def recover(board: Board, *, power_cut: bool) -> None:
             end(board, link, "link_ended", reason)
         detach(board, link)
     for held in list(board.held.values()) if power_cut else ():
-        board.delete(held)  # it may have run already
+        board.delete(held)
+        lost = f"{board.rules.host} went down without warning; this request may have run"
+        board.refuse(board.links[held.link], held.client_id, RpcError(INTERNAL_ERROR, lost))
     apply_rules(board, board.rules)
 
 
 def tick(board: Board) -> None:
     _check_tokens(board)
     _review_questions(board)
+    _review_held(board)
     for run in list(board.runs.values()):
         _review_run(board, run)
     while board.spares_wanted:
@@ -288,6 +297,16 @@ def tick(board: Board) -> None:
                 runs.keep_spare(board, link)
     _review_links(board)
     board.ticked_at = board.now
+
+
+def _review_held(board: Board) -> None:
+    """A message whose client has quit does not wait for ever on an agent that hangs."""
+    for held in list(board.held.values()):
+        link, session = board.links[held.link], board.sessions.get(held.waits_for)
+        agent = board.rules.server.agent(link.agent)
+        overdue = not agent or board.now - link.since >= agent.max_unattended
+        if link.state == "left" and overdue and not (session and session.working):
+            board.delete(held)
 
 
 def _review_links(board: Board) -> None:

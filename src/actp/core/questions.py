@@ -6,7 +6,7 @@ from actp.core.board import Board
 from actp.core.policy import Grant
 from actp.core.records import Link, Question, Run, Session
 from actp.wire import acp, rpc
-from actp.wire.jsontext import text
+from actp.wire.jsontext import members, text
 from actp.wire.rpc import Message, RpcError
 
 PERMISSION = "session/request_permission"
@@ -67,10 +67,10 @@ def ask(board: Board, run: Run, message: Message, session: Session | None, link:
             return _settle(board, question, rpc.result(message.id, {"outcome": outcome}))
     if audience and len(message.line) > (limit := max(link.max_message for link in audience)):
         return _settle(board, question, rpc.error(message.id, rpc.why_unfit(message.line, limit)))
-    if review(board, question):
-        _mark(board, question, state="asked", request=message.params)
-        for watcher in audience:
-            _offer(board, question, watcher)
+    _mark(board, question, state="asked", request=message.params)
+    for watcher in audience:
+        _offer(board, question, watcher)
+    review(board, question)
     return None
 
 
@@ -110,11 +110,14 @@ def answer(board: Board, link: Link, message: Message) -> None:
     del board.save(question).asked[id]
     if message.failed and question.asked:
         return  # this client cannot answer, and another still may
+    message.fields.pop("result" if message.failed else "error", None)  # an agent might read either
     line = message.changed(id=question.agent_id)
     if question.method == PERMISSION and not message.failed:
-        outcome = message.fields.get("result")
-        choice = {key: text(outcome, "outcome", key) for key in ("outcome", "optionId")}
-        if not board.grant(link).allows_answer(choice["optionId"]):
+        result = members(message.fields.get("result")) or {}
+        choice = {key: text(result, "outcome", key) for key in ("outcome", "optionId")}
+        if board.grant(link).check_answer(result):
+            line = message.changed(id=question.agent_id, result=result)
+        else:
             board.report("mode_refused", link, mode=choice["optionId"])
             choice, line = {"outcome": "cancelled"}, acp.unanswered(question.agent_id, PERMISSION)
         _report(board, question, link, choice, by="client", token=link.token, client=link.client)
@@ -134,24 +137,25 @@ def cancel(board: Board, question: Question) -> None:
     _settle(board, question, acp.unanswered(question.agent_id, question.method))
 
 
-def review(board: Board, question: Question) -> bool:
-    """Cancel the question if nobody is going to answer it. True if it stays open."""
-    if any(link.state == "attached" for link in _audience(board, question)):
+def review(board: Board, question: Question) -> None:
+    """Cancel the question if nobody is going to answer it."""
+    asked = question.asked.values()
+    if any(link.state == "attached" and link.id in asked for link in _audience(board, question)):
         if question.alone_at or not question.seen:
             board.save(question).alone_at, question.seen = 0.0, True
-        return True
+        return
     if not question.alone_at:
         board.save(question).alone_at = board.now
-    if board.now - question.alone_at < _patience(board, question):
-        return True
-    cancel(board, question)
-    return False
+    if board.now - question.alone_at >= _patience(board, question):
+        cancel(board, question)
 
 
 def _patience(board: Board, question: Question) -> float:
     """How long a question waits with no client attached."""
     settings = board.rules.server
     away = any(link.state == "detached" for link in _askers(board, question))
+    # Whoever lost their connection in front of the question is waited for too.
+    away |= any(link.since > question.since for link in _audience(board, question))
     if away or (question.session and board.rules.notify_urls(board.sessions[question.session])):
         return settings.prompt_timeout
     # Someone who quits an editor in front of a question may be about to open it again.

@@ -184,12 +184,13 @@ class Hub:
         resumable: bool,
         private: bool,
         offers: tuple[str, ...] = (),
+        initialize: bytes = b"",
     ) -> Link:
         """A new, attached link. Give it a port before the next `await`. Raises Refused."""
         self._require_writable()
         with self.step() as board:
             link = lifecycle.open_link(
-                board, token, agent, client, max_message, resumable, private, offers
+                board, token, agent, client, max_message, resumable, private, offers, initialize
             )
         if self.engine.stalled:
             lifecycle.leave(self.board, link)
