@@ -43,6 +43,13 @@ class Browser:
         context.on("request", self._requested)
         return context.new_page()
 
+    def close_pages(self):
+        """So that one browser can serve several tests. Fails as leaving the block does."""
+        for context in self._browser.contexts:
+            context.close()
+        faults, self.faults = self.faults, []
+        assert not faults
+
     def _logged(self, message):
         if "Content Security Policy" in message.text:
             self.faults.append(message.text)

@@ -5,6 +5,7 @@ the `Change`s that it made, so a view can stream; `turns` is the whole state at 
 Agents are not trusted to follow the schema: what cannot be understood changes nothing.
 """
 
+import difflib
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -12,6 +13,8 @@ from msgspec import Struct
 
 Json = dict[str, Any]
 Role = Literal["agent", "thought", "user"]
+
+MAX_COMPARED_LINE_PAIRS = 25_000_000
 
 
 class Text(Struct, tag="text"):
@@ -41,6 +44,25 @@ class Diff(Struct):
     old: str | None = None
     new: str = ""
     patch: str = ""
+
+    @property
+    def lines(self) -> list[str]:
+        """As in a unified diff. In files too long to compare, all between the ends is replaced."""
+        if self.patch:
+            return self.patch.splitlines()
+        old, new = (self.old or "").splitlines(), self.new.splitlines()
+        if len(old) * len(new) <= MAX_COMPARED_LINE_PAIRS:
+            return list(difflib.unified_diff(old, new, lineterm=""))[2:]
+        head = _shared_start(old, new)
+        tail = _shared_start(old[head:][::-1], new[head:][::-1])
+        old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+        place = f"@@ -{head + 1},{len(old)} +{head + 1},{len(new)} @@"
+        return [place, *(f"-{line}" for line in old), *(f"+{line}" for line in new)]
+
+
+def _shared_start(first: list[str], second: list[str]) -> int:
+    different = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(different, min(len(first), len(second)))
 
 
 class ToolCall(Struct, tag="tool"):
@@ -359,6 +381,25 @@ _HANDLERS: dict[str, Callable[[Conversation, Json], None]] = {
     "current_mode_update": lambda self, update: self._set("mode", update.get("currentModeId")),
     "config_option_update": Conversation._options,
 }
+
+
+def label(block: Json) -> str:
+    """A few words for a content block that cannot be shown."""
+    name = block.get("uri") or mapping(block.get("resource")).get("uri") or block.get("mimeType")
+    return f"{block['type']} {string(name)}"
+
+
+def field_choices(spec: Json) -> list[tuple[str, Any]]:
+    """The titles and values that a field of an agent's form offers; none if it is typed in."""
+    if spec.get("type") == "boolean":
+        return [("Yes", True), ("No", False)]
+    spec = mapping(spec.get("items")) or spec
+    if isinstance(spec.get("enum"), list):
+        return [(str(value), value) for value in spec["enum"]]
+    titled = objects(spec.get("oneOf") or spec.get("anyOf"))
+    return [
+        (str(option.get("title", option.get("const"))), option.get("const")) for option in titled
+    ]
 
 
 def string(value: object) -> str:

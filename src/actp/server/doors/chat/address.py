@@ -1,0 +1,36 @@
+"""Where a phone finds the chat page."""
+
+from urllib.parse import urlencode, urlsplit
+
+from actp.server.context import Context
+from actp.wire.addresses import is_loopback
+
+
+def _base(server: Context) -> str:
+    return server.settings.public_url or server.public_url or server.url
+
+
+def chat_url(server: Context, **place: str) -> str:
+    """`place` goes in the fragment, which neither proxies nor link previews see."""
+    return f"{_base(server).partition('#')[0].rstrip('/')}/chat#{urlencode(place)}"
+
+
+def obstacle(server: Context) -> str:
+    """What will stand between a phone and the page, if anything."""
+    parts = urlsplit(_base(server))
+    if is_loopback(parts.hostname or ""):
+        return (
+            "A phone cannot reach this address: it works only in a browser on this machine. "
+            "Turn on a tunnel, or set `public_url` to the address of your own proxy."
+        )
+    if parts.fragment:
+        return (
+            "The phone must be on this machine's network, and its browser will warn about the "
+            "server's self-made certificate. A tunnel, or a certificate of your own, avoids both."
+        )
+    if parts.scheme == "http":
+        return (
+            "This address is not encrypted, so the phone's token would travel in clear text. "
+            "If a TLS proxy stands in front of the server, set `public_url` to its address."
+        )
+    return ""

@@ -1,0 +1,98 @@
+"""Notifications, through Apprise: a question has waited, or a turn ended with nobody attached.
+
+They name the agent and the host, and link to the chat page. They leave this machine, so they hold
+nothing that was said in the session, not even its title.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+
+from actp.core.records import Happened, Session
+from actp.server.context import Context
+from actp.server.doors.chat.address import chat_url
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.5
+MAX_DELIVERIES = 16  # under way at once for each URL; past that, a service that hangs loses some
+NOT_INSTALLED = "a token has `notify`, but nothing is sent until you install actp[notify]"
+
+
+class Notifier:
+    def __init__(self, server: Context) -> None:
+        self._server, self._board = server, server.hub.board
+        self._announced: set[int] = set()  # open questions
+        self._room: dict[str, threading.Semaphore] = {}
+
+    def observe(self, happened: Happened) -> None:
+        if happened.event == "turn_ended":
+            agent, name = (str(happened.details[key]) for key in ("agent", "session"))
+            session = self._board.named(agent, name)
+            if session and all(k.state != "attached" for k in self._board.watchers(session)):
+                self._announce(session, "has ended its turn")
+
+    async def watch_questions(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            asked_by = time.time() - self._server.settings.notify_after
+            due = {id: q for id, q in self._board.questions.items() if q.since <= asked_by}
+            new = {question.session for id, question in due.items() if id not in self._announced}
+            self._announced = set(due)
+            for id in new - {0}:
+                self._announce(self._board.sessions[id], "is waiting for your answer")
+
+    def _announce(self, session: Session, news: str) -> None:
+        rules = self._server.rules
+        for url in rules.notify_urls(session):
+            agent = rules.server.agent(session.agent)
+            title = f"{agent.name if agent else session.agent} on {rules.host} {news}"
+            link = chat_url(self._server, agent=session.agent, session=session.name)
+            room = self._room.setdefault(url, threading.Semaphore(MAX_DELIVERIES))
+            if room.acquire(blocking=False):
+                # A daemon, so that a service which hangs cannot hold up a restart either.
+                arguments = url, title, link, room
+                threading.Thread(target=_deliver, args=arguments, daemon=True).start()
+            else:
+                log.warning("dropped a notification: %s is not answering", _service(url))
+
+
+def _service(url: str) -> str:
+    """All of a URL that may be logged: the rest is a secret."""
+    scheme, found, _ = url.partition("://")
+    return f"the {scheme}:// URL under `notify`" if found else "a URL under `notify`"
+
+
+def _deliver(url: str, title: str, link: str, room: threading.Semaphore) -> None:
+    try:
+        import apprise
+
+        sender = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False))
+        if not sender.add(url):
+            log.warning("Apprise cannot read %s; check it against Apprise's manual", _service(url))
+        elif not sender.notify(title=title, body=link, body_format=apprise.NotifyFormat.TEXT):
+            log.warning("a notification to %s failed; try it with `apprise -vv`", _service(url))
+    except ImportError:
+        log.warning(NOT_INSTALLED)
+    except Exception as error:  # its message may hold the URL
+        log.warning("a notification to %s failed: %s", _service(url), type(error).__name__)
+    finally:
+        room.release()
+
+
+@asynccontextmanager
+async def running(server: Context) -> AsyncIterator[None]:
+    logging.getLogger("apprise").propagate = False  # its lines quote the URLs
+    if any(token.notify for token in server.rules.tokens.values()) and not find_spec("apprise"):
+        log.warning(NOT_INSTALLED)
+    notifier = Notifier(server)
+    server.hub.listeners.append(notifier.observe)
+    task = asyncio.create_task(notifier.watch_questions())
+    try:
+        yield
+    finally:
+        task.cancel()
