@@ -80,6 +80,10 @@ class Context:
         )
         self.readiness.probe_all(self.settings, self._environment)
 
+    async def environment(self) -> dict[str, str]:
+        """What every agent's environment starts from."""
+        return await asyncio.shield(self._environment)
+
     def reload(self) -> None:
         """Take up the settings file. A bad one changes nothing."""
         try:

@@ -124,10 +124,10 @@ async def _ask(hub: Hub, link: Link, names: list[str]) -> dict[str, str]:
             values = await ask(names)
     except TimeoutError:
         return {}
-    return {name: values[name] for name in names if _fits_an_environment(values.get(name))}
+    return {name: values[name] for name in names if fits_an_environment(values.get(name))}
 
 
-def _fits_an_environment(value: object) -> bool:
+def fits_an_environment(value: object) -> bool:
     if not isinstance(value, str) or not 0 < len(value) <= MAX_CREDENTIAL_CHARACTERS:
         return False
     return "\0" not in value and value.encode(errors="replace").decode() == value
