@@ -44,7 +44,9 @@ def splitter(data):
 def members(data):
     try:
         expected = json.loads(data.decode(errors="replace"), parse_constant=refuse)
-    except (ValueError, RecursionError):
+    except RecursionError:
+        return
+    except ValueError:
         expected = None
     found = jsontext.members(data)
     assert (found is None) == (not isinstance(expected, dict))
@@ -74,8 +76,9 @@ def bridge(data):
     guard = Guard(Paths(None, ["/w/app=actp://app", "C:\\w=actp://w"]), lambda words: None)
     guard.from_client(data + b"\n", 1 << 20, 0)
     for line in guard.from_server(data + b"\n")[0]:
-        method = json.loads(line.decode(errors="replace")).get("method")
-        assert not str(method).startswith(("fs/", "terminal/"))
+        with suppress(RecursionError):
+            method = json.loads(line.decode(errors="replace")).get("method")
+            assert not str(method).startswith(("fs/", "terminal/"))
 
 
 class Faults(logging.Handler):

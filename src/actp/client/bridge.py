@@ -184,10 +184,9 @@ class Bridge:
         except (Closed, Gap, Violation) as error:
             if self._said_bye and current.closed_by_server:
                 raise _Ended("the client has quit") from None
-            if not self._leaving and not isinstance(error, Closed):
-                time.sleep(
-                    max(0.0, since + TICK_SECONDS - time.monotonic())
-                )  # it may recur at once
+            # What ends a socket at once may do so again, so dials are spaced.
+            spacing = MIN_BACKOFF_SECONDS if isinstance(error, Closed) else TICK_SECONDS
+            time.sleep(max(0.0, since + spacing - time.monotonic()))
             return str(error)
         finally:
             with self._lock:

@@ -56,6 +56,7 @@ class Board:
         self.woken: list[int] = []
         # Forgotten at a restart
         self.closing = False
+        self.clogged: set[int] = set()  # runs that have stopped reading or answering
         self.crashes: dict[tuple[str, str], tuple[int, float, RpcError]] = {}
         self.spares_wanted: set[int] = set()
         for record in records:

@@ -5,7 +5,7 @@ commands reach the caller, only once the journal holds them; so a crash at any m
 step either whole or never taken.
 """
 
-import logging
+from collections import Counter
 
 from actp.core import from_agent, from_client, lifecycle
 from actp.core.board import Board
@@ -25,8 +25,7 @@ from actp.core.records import (
 from actp.wire import lines
 from actp.wire.channel import Batch, Channel, Outbox
 
-log = logging.getLogger(__name__)
-
+MAX_OPEN_REQUESTS = 10_000  # on one run
 ID_BLOCK = 1000  # ids are reserved this many at a time, to spare most steps a write
 PRUNE_EVERY_SECONDS = 20.0
 PRUNE_BYTES = 16 << 20  # in one step, and from 20 sessions at most
@@ -38,6 +37,7 @@ class JournalOutbox(Outbox):
     def __init__(self, journal: Journal, channel: int, stored: int, trimmed: int) -> None:
         super().__init__()
         self.stored = stored  # bytes
+        self.replayed = 0  # bytes of those that are a replay, which takes no space of its own
         self.trimmed = trimmed  # the last line deleted
         self._journal = journal
         self._channel = channel
@@ -98,21 +98,30 @@ class Engine:
 
     def tick(self) -> None:
         board = self.board
-        limit = board.rules.server.spool_limit
-        for id, outbox in list(self.outboxes.items()):
-            if outbox.stored > limit and id in board.links and not self._owes_trim(id):
+        for link in list(board.links.values()):
+            channel = self.channels.get(link.id) if link.ended else None
+            if channel and channel.acked == channel.queued:
+                lifecycle.leave(board, link, "agent_exited", link.ended)
+        lifecycle.tick(board)
+        self._trimming = True
+
+    def _limit_backlogs(self) -> None:
+        """Just after a trim, when the outboxes hold only what really waits."""
+        board, limit = self.board, self.board.rules.server.spool_limit
+        counts = Counter(request.run for request in board.requests.values())
+        board.clogged = {run for run, count in counts.items() if count > MAX_OPEN_REQUESTS}
+        for id, outbox in self.outboxes.items():
+            outbox.replayed = min(outbox.replayed, outbox.stored)
+            if outbox.stored - outbox.replayed - self.channels[id].flight_bytes <= limit:
+                continue
+            if id in board.runs:
+                board.clogged.add(id)
+            else:
                 reason = (
                     f"more than spool_limit ({limit:,} bytes) of output waited for this client. "
                     "Connect again and load the session."
                 )
                 lifecycle.leave(board, board.links[id], "spool_full", reason)
-            elif (link := board.links.get(id)) and link.ended and self._delivered(id):
-                lifecycle.leave(board, link, "agent_exited", link.ended)
-        lifecycle.tick(board)
-        self._trimming = True
-
-    def _delivered(self, id: int) -> bool:
-        return self.channels[id].acked == self.channels[id].queued
 
     def _owes_trim(self, id: int) -> bool:
         return self.channels[id].acked > self.outboxes[id].trimmed
@@ -129,7 +138,7 @@ class Engine:
         pruning = self._trimming and board.now >= self._prune_at
         trims = [id for id in self.channels if self._owes_trim(id)] if self._trimming else []
         touched: set[int] = set()
-        self._trimming = False
+        trimming, self._trimming = self._trimming, False
         if board.changed or board.outputs or self._received or trims or pruning:
             try:
                 touched = self._write(trims, pruning)
@@ -139,6 +148,11 @@ class Engine:
                 board.commands = [c for c in board.commands if c not in urgent]
                 return set(), list(urgent)
         self.stalled = ""
+        if trimming:
+            self._limit_backlogs()
+            if board.changed:
+                more, commands = self.commit()
+                return touched | more, commands
         commands, board.commands = board.commands, []
         return touched, commands
 
@@ -171,6 +185,8 @@ class Engine:
             self.outboxes[id].stored += size
             if batch.data:
                 self.outboxes[id].add(batch)
+            else:
+                self.outboxes[id].replayed = max(self.outboxes[id].replayed, size)
         for id, size in freed.items():
             self.outboxes[id].stored -= size
             self.outboxes[id].trimmed = channels[id].acked

@@ -169,6 +169,9 @@ def _response(board: Board, run: Run, message: Message) -> None:
         changed = reply.succeeded(result)
     except RpcError as problem:  # its token went while the agent worked
         fail(board, run, board.save(request), problem)
+    except Exception:
+        fail(board, run, board.save(request), RpcError(rpc.INTERNAL_ERROR, rpc.OUR_FAULT))
+        raise
     else:
         reply.deliver(message.changed(id=request.client_id, result=changed or result))
 
@@ -306,9 +309,6 @@ class _Reply:
             self.board.output(others, [line])
 
     def _closed(self, session: Session) -> None:
-        for turn in session.turns:
-            sessions.end_turn(self.board, session, {"stopReason": "cancelled"})
-            self.board.save(self.board.requests[turn]).session = 0
         sessions.take_off(self.board, session)
         if self.link:
             sessions.unwatch(self.board, session, self.link)

@@ -1,6 +1,7 @@
 """Routes what a client sends: checks it, finds its run, and gives it an id there."""
 
 import logging
+import re
 
 from actp.core import choices, policy, questions, runs, sessions
 from actp.core.board import Board
@@ -12,6 +13,7 @@ from actp.wire.rpc import Message, RpcError
 
 log = logging.getLogger(__name__)
 
+_MAY_NAME_SESSIONS = re.compile(rb"session|thread|\\u", re.I)
 OPENERS = ("session/load", "session/resume")
 # An agent answers these from its files, so they need no revival.
 WHILE_STOPPED = frozenset(
@@ -20,6 +22,7 @@ WHILE_STOPPED = frozenset(
 
 
 def receive(board: Board, link: Link, data: bytes) -> None:
+    release(board)  # what was held comes before what is new
     for line in lines.split(rpc.clean(data)):
         if line and not line.isspace():
             _handle(board, link, line)
@@ -54,7 +57,7 @@ def _handle(board: Board, link: Link, line: bytes) -> None:
         board.refuse(link, message.id if message.method else None, problem)
     except Exception:  # a fault of ours must cost this message only, not the step
         log.exception("link %s: could not route %s", link.label, message.method or "a response")
-        fault = RpcError(rpc.INTERNAL_ERROR, "actp failed on this message; its log has the cause")
+        fault = RpcError(rpc.INTERNAL_ERROR, rpc.OUR_FAULT)
         board.refuse(link, message.id if message.method else None, fault)
     return None
 
@@ -119,14 +122,17 @@ class _Call:
         standard = self.method.startswith("session/")
         if self.name and not self.session and standard and grant.token.sandboxed:
             raise policy.unknown_session(self.name)
-        others = () if standard else policy.named_sessions(value(self.message.fields.get("params")))
-        for name in (self.name, *others):
+        raw = self.message.fields.get("params")
+        suspect = not standard and raw is not None and _MAY_NAME_SESSIONS.search(raw)
+        params = value(raw) if suspect else {}
+        for name in (self.name, *policy.named_sessions(params)):
             if name and _may_not_name(board, grant, name):
                 raise policy.unknown_session(name)
-        if self.method.startswith("_session/list") and not grant.token.sandboxed:
+        uncheckable = params is None or self.method.startswith("_session/list")
+        if uncheckable and not grant.token.sandboxed:
             known = (s for s in board.sessions.values() if s.agent == self.link.agent)
             if not all(grant.may_use(board.root(session)) for session in known):
-                message = f"{self.method} would show other users' sessions; use session/list"
+                message = f"{self.method} could reach other users' sessions; use a standard method"
                 raise Denied("session_method_refused", message, method=self.method)
 
     def _ready_run(self, session: Session | None = None) -> Run | None:
@@ -145,7 +151,8 @@ class _Call:
         run = board.runs.get(root.run)
         if method == "session/cancel" and self._cancel_waiting_prompts(root):
             return
-        if run and (root.opening or run.state == "stopping"):
+        urgent = method == "session/cancel" and root.working
+        if run and (root.opening or run.state == "stopping") and not urgent:
             self._hold(root)
         elif run is None or not session.run:
             self._to_stopped(session, root)
@@ -213,7 +220,7 @@ class _Call:
         if self.message.id is None:
             return None  # nothing runs that could take a notification
         if method == "session/close":
-            return self._leave(root)
+            return self._leave(session)
         barred = session is not root or root.removed or (link.private and method not in OPENERS)
         if barred and method not in WHILE_STOPPED:
             raise policy.unknown_session(self.name)
@@ -269,6 +276,9 @@ class _Call:
 
     def _forward(self, run: Run, session: Session | None = None) -> Request | None:
         board, message, method, params = self.board, self.message, self.method, self.params
+        if run.id in board.clogged and method != "session/cancel":
+            reason = f"agent {run.agent} has too much unread or unanswered; wait, or connect again"
+            raise RpcError(rpc.INTERNAL_ERROR, reason)
         if session and session.alias != session.name:
             params["sessionId"], self.changed = session.alias, True
         if message.id is None:

@@ -34,7 +34,6 @@ CREATE TABLE transcript (key INTEGER PRIMARY KEY, time, mark, count, size, crc, 
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-_encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(AnyRecord).decode
 
 
@@ -64,6 +63,21 @@ def _reading() -> Iterator[None]:
         raise _translate(error) from error
     except (msgspec.DecodeError, TypeError) as error:
         raise Damaged(f"unreadable row: {error}") from error
+
+
+def _encode(record: AnyRecord) -> bytes:
+    try:
+        return msgspec.msgpack.encode(record)
+    except UnicodeEncodeError:  # one bad name must not fail this commit and every later one
+        return msgspec.msgpack.encode(_mended(msgspec.to_builtins(record, builtin_types=[bytes])))
+
+
+def _mended(item: object) -> object:
+    if isinstance(item, dict):
+        return {_mended(key): _mended(entry) for key, entry in item.items()}
+    if isinstance(item, list | tuple):
+        return list(map(_mended, item))
+    return item.encode(errors="replace").decode() if isinstance(item, str) else item
 
 
 def _checked(data: object, crc: int) -> bytes:

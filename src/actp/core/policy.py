@@ -109,7 +109,7 @@ def _is_local(url: str) -> bool:
 
 def named_sessions(params: Any) -> Iterator[str]:
     """Whatever could be a session's id in the parameters of a method that we do not know."""
-    todo = [(False, params)]
+    todo = [(False, params)] if params else []
     while todo:
         likely, item = todo.pop()
         if isinstance(item, dict):
@@ -131,7 +131,7 @@ class Grant:
     @cached_property
     def workspaces(self) -> dict[str, str]:
         granted = self.token.granted(self.rules.server)
-        return {space.name: self.rules.real_path(space.path) for space in granted}
+        return {space.name: real for space in granted if (real := self._real(space.path))}
 
     @cached_property
     def sandbox(self) -> Sandbox:
@@ -160,9 +160,11 @@ class Grant:
 
     def _real(self, path: str) -> str:
         try:
-            return self.rules.real_path(path)
-        except ValueError:  # a NUL in it
+            real = self.rules.real_path(path)
+            real.encode()  # JSON cannot carry a name that is not UTF-8
+        except ValueError:  # that, or a NUL
             return ""
+        return real
 
     def folder(self, given: object, *, extra: bool = False) -> str:
         """The real path for a client's `cwd`, or with `extra` for an additional directory."""
@@ -261,8 +263,6 @@ class Grant:
             raise Denied("message_refused", f"the parameters of {method} must be an object")
         if not isinstance(value(params.get("sessionId")), str | None):
             raise Denied("message_refused", "sessionId must be a string")
-        if method in acp.SETUP_METHODS or any(_spelling(k) in _FOLDER_SPELLINGS for k in params):
-            return True, self.check_setup(method, params)
         checked: tuple[str, ...] = ("sessionId",)
         if method == "session/set_mode":
             checked += CHOICE_FIELDS
@@ -270,6 +270,8 @@ class Grant:
         elif method == "session/set_config_option":
             checked += CHOICE_FIELDS
             self.check_option(value(params.get("configId")), dig(params, "value"), mode_options)
+        if method in acp.SETUP_METHODS or any(_spelling(k) in _FOLDER_SPELLINGS for k in params):
+            return True, self.check_setup(method, params)
         changed = _drop_spellings(params, "_meta", *checked)
         # Agents on older Python SDKs let `_meta` overwrite the arguments of their handlers.
         if meta := members(params.get("_meta")):
@@ -299,10 +301,10 @@ class Grant:
                 self.check_option(entry.get("configId", entry.get("id")), entry.get("value"), set())
         if self.token.mcp_servers == "all" or not (servers := _list(params, "mcpServers", of=dict)):
             return []
-        params["mcpServers"] = kept = [server for server in servers if self._allows_mcp(server)]
-        if len(kept) == len(servers):
+        params["mcpServers"] = list(filter(self._allows_mcp, servers))
+        dropped = [text(s, "name") or "unnamed" for s in servers if not self._allows_mcp(s)]
+        if not (names := ", ".join(dropped)):
             return []
-        names = ", ".join(text(s, "name") or "unnamed" for s in servers if s not in kept)
         return [
             f"MCP servers not started: {names}. They would run on {self.rules.host}, "
             "which needs a token with `mcp_servers: all`."
@@ -323,6 +325,14 @@ class Grant:
             if option.get("kind") == kind and self.allows_answer(text(option, "optionId")):
                 return {"outcome": "selected", "optionId": option.get("optionId")}
         return {"outcome": "cancelled"} if self.permissions == "auto_deny" else None
+
+    def check_answer(self, result: Members) -> bool:
+        """Whether the answer to a permission request may pass. Leaves in it only what was read."""
+        _drop_spellings(result, "outcome")
+        result["outcome"] = outcome = members(result.get("outcome")) or {}
+        _drop_spellings(outcome, "outcome", "optionId")
+        option = value(outcome.get("optionId"))
+        return option is None or (isinstance(option, str) and self.allows_answer(option))
 
     def allows_answer(self, option: str) -> bool:
         """Some permission options are named for the mode that they switch to."""

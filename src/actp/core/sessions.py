@@ -7,6 +7,7 @@ from msgspec import Raw
 
 from actp.core import choices, questions, runs
 from actp.core.board import Board
+from actp.core.policy import Denied
 from actp.core.records import Choices, Erase, Link, Replay, Request, Run, Session
 from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, Members, dig, elements, encode, members, text, value
@@ -91,8 +92,12 @@ def put_on(board: Board, session: Session, run: Run) -> None:
     board.save(run).sessions[session.alias] = session.id
 
 
-def take_off(board: Board, session: Session) -> None:
-    """The session is no longer live. Its next use revives it."""
+def take_off(board: Board, session: Session, outcome: Json | None = None) -> None:
+    """The session is no longer live, and a turn in it ends. Its next use revives it."""
+    if session.working:
+        end_turn(board, session, outcome or {"stopReason": "cancelled"})
+    for turn in session.turns:
+        board.save(board.requests[turn]).session = 0
     for question in questions.of(board, session):
         questions.cancel(board, question)
     if run := board.runs.get(session.run):
@@ -177,6 +182,11 @@ def begin_opening(board: Board, session: Session, run: Run, replay_to: list[int]
 def opened(board: Board, session: Session, result: Members) -> bool:
     """The agent has opened the session: set its choices. True if `result` was changed."""
     board.save(session).replay_to, session.adopting = None, False
+    for option, params in list(session.choices.options.items()):
+        try:
+            board.grant(session).check_option(option, dig(params, "value"), set())
+        except Denied:  # another token set it
+            del session.choices.options[option]
     before = text(result.get("modes"), "currentModeId")
     session.steps = choices.opened(session.choices, result, board.grant(session).allows_mode)
     if before and not board.grant(session).allows_mode(before):
@@ -210,6 +220,7 @@ def step_failed(board: Board, session: Session, request: Request, reason: str) -
     session.choices.mode = ""
     message = f"session refused: agent {session.agent} did not accept mode {mode}: {reason}"
     board.fail_held(session, RpcError(rpc.INTERNAL_ERROR, message))
+    cancel(board, session)
     return close(board, session)
 
 
@@ -220,7 +231,8 @@ def failed_to_open(board: Board, session: Session, problem: RpcError) -> None:
         for link in board.watchers(session):
             unwatch(board, session, link)
         board.outputs.append(Erase(session.id))
-        board.delete(session)
+        for each in [s for s in board.sessions.values() if session.id in (s.id, s.parent)]:
+            board.delete(each)
 
 
 def close(board: Board, session: Session) -> None:

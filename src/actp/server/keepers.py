@@ -1,6 +1,7 @@
 """The server's side of each keeper: starting or adopting it, and carrying its channel."""
 
 import asyncio
+import errno
 import logging
 import os
 import socket
@@ -25,6 +26,7 @@ from actp.wire.channel import Gap
 log = logging.getLogger(__name__)
 
 CANNOT_RUN = 127  # as a shell reports it
+RETRY_SECONDS = 1.0
 STOP_SECONDS = 8.0  # a keeper needs five at most
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from actp.agents.keeper import main; main()"
 
@@ -128,6 +130,9 @@ class KeeperPort(asyncio.Protocol):
             await self._start_if_new()
         except ActpError as error:
             self._exit = CANNOT_RUN, str(error)
+        except Exception as error:  # otherwise its requests would wait for ever
+            log.exception("could not start agent %s", run.agent)
+            self._exit = CANNOT_RUN, repr(error)
         while self._exit is None and await self._talk():
             pass
         if self._exit is None:
@@ -175,8 +180,11 @@ class KeeperPort(asyncio.Protocol):
         try:
             connected = socket.socket(fileno=sockets.connect(self._path))
             await asyncio.get_running_loop().connect_accepted_socket(lambda: self, connected)
-        except OSError:
-            return False
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
+                return False
+            await asyncio.sleep(RETRY_SECONDS)  # the shortage is ours; the keeper may be well
+            return True
         await self._lost.wait()
         return self._greeted
 

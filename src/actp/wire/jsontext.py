@@ -5,6 +5,7 @@ msgspec does the work. It refuses two things that agents and editors accept: hal
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import msgspec
@@ -13,7 +14,7 @@ from msgspec import Raw
 Json = dict[str, Any]
 Members = dict[str, Any]  # each value is Raw until someone replaces it
 
-# Bounds the time spent on a value that is nested too deeply for the fast parsers.
+# Bounds the time spent on a text that the fast parser refuses.
 MAX_DEEP_TOKENS = 500_000
 
 UNREADABLE = (ValueError, RecursionError)
@@ -105,14 +106,16 @@ def _members_slowly(data: bytes) -> Members:
     source = data.decode("latin-1")  # one character a byte, so that offsets hold for both
     scan = json.JSONDecoder(parse_int=len, parse_constant=_refuse).raw_decode
     found: Members = {}
+    budget = iter(range(MAX_DEEP_TOKENS))
     at, before = 0, rb"\{"
     while key := re.compile(_SPACE.join([b"", before, b"(%b)" % _STRING, b":", b""])).match(
         data, at
     ):
+        next(budget)
         try:
             at = scan(source, key.end())[1]
         except RecursionError:
-            at = _skip_deep(data, key.end(), scan)
+            at = _skip_deep(data, key.end(), scan, budget)
         found[json.loads(key[1].decode(errors="replace"))] = Raw(data[key.end() : at])
         before = b","
     if not found or data[at:].strip(b" \t\r\n") != b"}":
@@ -120,12 +123,12 @@ def _members_slowly(data: bytes) -> Members:
     return found
 
 
-def _skip_deep(data: bytes, start: int, scan: Any) -> int:
+def _skip_deep(data: bytes, start: int, scan: Any, budget: Iterator[int]) -> int:
     """Where the value at `start` ends. Checks each container alone, its children made nulls."""
     open_parts: list[list[bytes]] = [[]]
     at = start
-    for count, token in enumerate(re.compile(_STRING + rb'|[\[\]{}"]').finditer(data, start)):
-        if count > MAX_DEEP_TOKENS or token[0] == b'"':
+    for token in re.compile(_STRING + rb'|[\[\]{}"]').finditer(data, start):
+        if next(budget, None) is None or token[0] == b'"':
             break
         if token[0] in b"[{":
             open_parts[-1].append(data[at : token.start()])

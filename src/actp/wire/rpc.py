@@ -19,6 +19,7 @@ INTERNAL_ERROR = -32603
 CANCELLED = -32800
 LOGIN_NEEDED = -32000  # the agent's alone: editors answer it by starting a login
 NOT_FOUND = -32002
+OUR_FAULT = "actp failed on this message; the server's log has the cause"
 
 _ENVELOPE = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
 
