@@ -60,24 +60,33 @@ CLIENTS: dict[str, tuple[Callable[[Launcher], str], str]] = {
 @click.argument("address", metavar="AGENT@SERVER")
 @click.option("--cwd", metavar="FOLDER", help="Start every session there, such as actp://website.")
 @click.option("--map", "maps", metavar="FROM=TO", multiple=True, help="Translate a folder.")
+@click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
 @target_options
-def command(client: str, address: str, cwd: str | None, maps: tuple[str, ...], **how: Any) -> None:
+def command(
+    client: str,
+    address: str,
+    cwd: str | None,
+    maps: tuple[str, ...],
+    offer_env: tuple[str, ...],
+    **how: Any,
+) -> None:
     """Print the configuration that connects an editor to an agent."""
     agent, server = split_address(address)
     # A variable may be set only where the client runs.
     target = resolve(server, token="unchecked" if how["token_env"] else None, **how)
     flags = [("cwd", cwd), *(("map", "=".join(parse_map(entry))) for entry in maps)]
     flags += [("token-env", how["token_env"]), ("token-file", _full(how["token_file"]))]
-    flags += [("config", _full(how["config"]))]
+    flags += [("config", _full(how["config"])), *(("offer-env", name) for name in offer_env)]
     argv = [*_program(), address, *(w for flag, x in flags if x for w in (f"--{flag}", x))]
     argv += ["--insecure"] * how["insecure"]
-    name = f"{agent}@{target.host if '://' in server else server}"
+    saved = None if "://" in server else find_remote(server, how["config"])
+    name = f"{agent}@{server if saved else target.host}"
     render, advice = CLIENTS[client]
     env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
     click.echo(render(Launcher(name, argv, env)))
     if advice:
         note(advice.format(name=name))
-    if not (how["token_file"] or how["token_env"] or find_remote(server, how["config"])):
+    if not (how["token_file"] or how["token_env"] or (saved and saved.token())):
         note(
             "The token comes from ACTP_TOKEN, which an editor may not have. To save it, run "
             "`actp remote add NAME URL --token-stdin`, and use NAME as the server."

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self
@@ -30,10 +30,11 @@ def connect(
     token: str | None = None,
     token_env: str | None = None,
     token_file: str | None = None,
+    offer_env: Sequence[str] = (),
     insecure: bool = False,
     config: str | None = None,
 ) -> "Transport":
-    """The agent at `AGENT@SERVER`. The keywords are the bridge's flags; `token` is the token itself.
+    """The agent at `AGENT@SERVER`. The keywords are the bridge's flags, and the `token` itself.
 
         async with actp.connect("claude@workstation") as transport:
             agent = acp.connect_to_agent(client, transport)
@@ -47,6 +48,7 @@ def connect(
         token=token,
         token_env=token_env,
         token_file=token_file,
+        offer_env=offer_env,
         insecure=insecure,
     )
     paths = Paths(cwd, [f"{source}={folder}" for source, folder in maps.items()])

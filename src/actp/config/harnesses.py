@@ -1,4 +1,4 @@
-"""The catalog that AGENT_CONFIG_PATH names: agents that get only the environment that it selects."""
+"""The catalog that AGENT_CONFIG_PATH names: agents with only the environment that it selects."""
 
 import os
 import re
@@ -7,14 +7,15 @@ from typing import Annotated, NoReturn, TypeVar
 import msgspec
 from msgspec import Meta, Raw
 
+from actp.config.reading import read_text
 from actp.config.schema import Agent, ServerSettings, Workspace, _parse_agent_id
 from actp.errors import ActpError
 
 CATALOG_VARIABLE = "AGENT_CONFIG_PATH"
 LARGEST_CATALOG_BYTES = 65_536
 MAX_CONNECTIONS = 64
-ALWAYS_INHERITED = ("PATH", "HOME", "USER", "LANG", "TMPDIR", "TERM")
-ALWAYS_INHERITED += ("SSL_CERT_FILE", "SSL_CERT_DIR")
+ALWAYS_INHERITED = {"PATH", "HOME", "USER", "LANG", "TMPDIR", "TERM"}
+ALWAYS_INHERITED |= {"SSL_CERT_FILE", "SSL_CERT_DIR"}
 RESERVED_VARIABLES = ("ACTP_TOKEN", "ACTP_RUN", "KERNEL_ACP_BRIDGE_TOKEN")
 
 S = TypeVar("S")
@@ -68,15 +69,12 @@ def add_harnesses(server: ServerSettings) -> None:
 
 def _read(path: str) -> str:
     try:
-        with open(path, "rb") as file:
-            data = file.read(LARGEST_CATALOG_BYTES + 1)
-        if len(data) > LARGEST_CATALOG_BYTES:
-            raise ValueError(f"a catalog may have {LARGEST_CATALOG_BYTES:,} bytes; this has more")
-        return data.decode("utf-8-sig")
+        size = os.path.getsize(path)
     except OSError as error:
         raise ValueError(f"cannot read it: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8 text. Save it again as UTF-8.") from None
+    if size > LARGEST_CATALOG_BYTES:
+        raise ValueError(f"a catalog may have {LARGEST_CATALOG_BYTES:,} bytes; this has {size:,}")
+    return read_text(path)
 
 
 def _decode(text: str | Raw, kind: type[S], where: str) -> S:

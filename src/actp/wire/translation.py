@@ -79,11 +79,11 @@ class Translation:
         return bool(params)
 
     def to_client(self, batch: list[bytes]) -> list[bytes]:
-        if self._initializing or self._listing:
-            return list(map(self._for_client, batch))
-        if self._back and _may_name_path(b"".join(batch)):
-            return [self._for_client(line) if _may_name_path(line) else line for line in batch]
-        return batch
+        """A stream of text is searched as a whole, and never parsed."""
+        signs = _SIGNS * bool(self._back) + (b'"id"',) * bool(self._initializing or self._listing)
+        if not signs or not _has_any(b"".join(batch), signs):
+            return batch
+        return [self._for_client(line) if _has_any(line, signs) else line for line in batch]
 
     def _for_client(self, line: bytes) -> bytes:
         message = rpc.parse(line)
@@ -100,8 +100,8 @@ class Translation:
         return line
 
 
-def _may_name_path(data: bytes) -> bool:
-    return any(sign in data for sign in _SIGNS)
+def _has_any(data: bytes, signs: tuple[bytes, ...]) -> bool:
+    return any(sign in data for sign in signs)
 
 
 def _translate(holder: Members, maps: Mapping[str, str], depth: int = 0) -> bool:
@@ -130,7 +130,7 @@ def _below(item: Raw | bytes, maps: Mapping[str, str], depth: int) -> Any:
         child = entry if isinstance(entry, dict) else members(entry)
         return child if child and _translate(child, maps, depth) else None
 
-    if memoryview(item)[:1] != b"[":
+    if bytes(memoryview(item)[:1]) != b"[":
         return changed(item)
     entries = elements(item)
     return _merged(list(map(changed, entries)), entries)

@@ -18,6 +18,7 @@ from actp.core.records import Link
 from actp.errors import Refused
 from actp.server.doors.acp_messages import translation
 from actp.server.hub import Hub
+from actp.server.socket import CLOSE_SECONDS
 from actp.wire import lines, rpc, websocket
 from actp.wire.channel import Batch
 from actp.wire.translation import Translation
@@ -53,12 +54,15 @@ class Stream:
 
 
 class Connection:
-    def __init__(self, hub: Hub, link: Link, paths: Translation | None) -> None:
+    """Make it with `open` or `recover`, and `touch` it with each request."""
+
+    def __init__(self, hub: Hub, link: Link, cursor: int | None) -> None:
         self.link = link
-        self._hub, self._paths = hub, paths
+        self.paths = Translation()
+        self._hub = hub
         self._channel = hub.engine.channels[link.id]
         self._streams: dict[str, Stream] = {}
-        self._cursor: int | None = 0  # the last line written; unknown after a restart
+        self._cursor = cursor  # the last line written; unknown after a restart
         self._answered = 0  # the line that went in the answer to a POST
         self._next: Batch | None = None
         self._marks: deque[list[int]] = deque()  # each kept part's last line, and its bytes
@@ -67,24 +71,21 @@ class Connection:
         hub.ports[link.id] = self
 
     @classmethod
-    def open(cls, hub: Hub, link: Link, paths: Translation) -> Self:
+    def open(cls, hub: Hub, link: Link) -> Self:
         with hub.step() as board:
             board.save(link).door = DOOR
-        return cls(hub, link, paths)
+        return cls(hub, link, 0)
 
     @classmethod
     def recover(cls, hub: Hub, link: Link) -> None:
-        cls(hub, link, None)._cursor = None
+        cls(hub, link, None)
         with hub.step() as board:
             lifecycle.attach(board, link)
 
-    @property
-    def paths(self) -> Translation:
-        return self._paths or Translation()
-
     def touch(self, request: web.Request) -> None:
         self._used_at = time.monotonic()
-        self._paths = self._paths or translation(request)
+        if not self.paths.changes_anything:  # `?cwd=` is not journalled; every request has it
+            self.paths = translation(request)
 
     # From the client
 
@@ -147,7 +148,7 @@ class Connection:
         self._cursor, self._next = cursor, None
 
     async def events(self, stream: Stream, session: str) -> AsyncIterator[bytes]:
-        # So that even a client that is cut off before its first message has an id to come back with.
+        # Even a client that is cut off before its first message needs an id to come back with.
         yield b"id: %d\n\n" % (self._cursor or 0) if session == MAIN else b":\n\n"
         while self._serves(stream):
             if session == MAIN and (batch := self._take()):
@@ -211,3 +212,8 @@ class Connection:
         self._ended = True
         for stream in self._streams.values():
             stream.woken.set()
+        asyncio.get_running_loop().call_later(CLOSE_SECONDS, self._abort_unread)
+
+    def _abort_unread(self) -> None:
+        for stream in self._streams.values():
+            stream.abort()

@@ -14,7 +14,7 @@ from actp.server.auth import token_from
 from actp.server.context import Context, context, token_of
 from actp.server.doors import acp_websocket
 from actp.server.doors.acp_connection import DOOR, Connection, Stream
-from actp.server.doors.acp_messages import NO_BATCHES, client_name, is_batch, to_server, translation
+from actp.server.doors.acp_messages import NO_BATCHES, client_name, is_batch, to_server
 from actp.wire import lines, rpc
 from actp.wire.jsontext import text
 
@@ -102,7 +102,8 @@ async def _initialize(request: web.Request, message: rpc.Message) -> web.Respons
     link = await server.open_link(
         token_of(request), agent, client, lines.MAX_MESSAGE_BYTES, resumable=True
     )
-    connection = Connection.open(server.hub, link, translation(request))
+    connection = Connection.open(server.hub, link)
+    connection.touch(request)
     answer = await connection.initialize(Stream(request), to_server(message.line, connection.paths))
     if answer is None or answer.failed:
         server.hub.leave(link)  # its client will never come back for it
@@ -124,11 +125,11 @@ async def get(request: web.Request) -> web.StreamResponse:
     if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 20):
         raise Refused(400, "bad_request", "Last-Event-ID must be the id of an event")
     response = web.StreamResponse(headers=_STREAM_HEADERS)
-    with connection.reading(stream, session, int(cursor) if cursor else None):
-        with suppress(ConnectionError):
-            await response.prepare(request)
-            async for events in connection.events(stream, session):
-                await response.write(events)
+    last = int(cursor) if cursor else None
+    with connection.reading(stream, session, last), suppress(ConnectionError):
+        await response.prepare(request)
+        async for events in connection.events(stream, session):
+            await response.write(events)
     return response
 
 

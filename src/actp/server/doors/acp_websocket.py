@@ -1,4 +1,4 @@
-"""ACP's own WebSocket transport: one message a text frame. A closed socket is a client that quit."""
+"""ACP's own WebSocket transport: one message a frame. A closed socket is a client that quit."""
 
 import asyncio
 import time
@@ -88,10 +88,10 @@ class FramePort:
     def _receive(self, frames: list[Frame]) -> None:
         onward = []
         for opcode, payload in frames:
-            if opcode == TEXT and is_batch(payload):
-                self._socket.send([(TEXT, rpc.error(b"null", NO_BATCHES))])
-            elif opcode == TEXT:
+            if opcode == TEXT and not is_batch(payload):
                 onward.append(to_server(payload, self._paths))
+            elif opcode == TEXT and self._socket.drained.is_set():
+                self._socket.send([(TEXT, rpc.error(b"null", NO_BATCHES))])
         if onward:
             batch = Batch(self._channel.received + 1, len(onward), lines.join(onward))
             self._hub.receive(self.link, self._channel.accept(batch))
