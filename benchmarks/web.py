@@ -17,8 +17,9 @@ from actp.wire import websocket
 from .rig import peers
 from .rig.client import PATIENCE_SECONDS, READ_BYTES, Failed
 from .rig.table import Goal, Table
-from .stdio import CHUNKS, ROUNDS, compare
+from .stdio import CHUNKS, compare
 
+ROUNDS = 3
 OTHERS = {"acpremote expose": peers.acpremote_expose, "stdio-to-ws": peers.stdio_to_ws}
 
 
