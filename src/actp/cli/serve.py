@@ -2,18 +2,34 @@ import logging
 
 import click
 
-from actp.cli._common import config_option
+from actp.cli._common import config_option, note
 
 
 @click.command()
+@click.option("--dashboard", is_flag=True, help="Serve the dashboard too, and print its link.")
 @config_option
-def command(config: str | None) -> None:
+def command(dashboard: bool, config: str | None) -> None:
     """Run the server on this machine."""
     from actp.config.settings import load_settings
     from actp.server.app import serve
 
     log_to_stderr()
-    serve(load_settings(config))
+    settings = load_settings(config)
+    if dashboard:
+        _add_dashboard(config, set_up=settings.server is not None)
+    serve(settings)
+
+
+def _add_dashboard(config: str | None, *, set_up: bool) -> None:
+    from actp.cli.dashboard import show_until_interrupted
+    from actp.desktop.machine import Machine
+    from actp.desktop.web import Dashboard
+
+    dashboard = Dashboard(Machine(config))
+    if not set_up:
+        note("No server is set up yet. The dashboard sets one up, and starts it.")
+        show_until_interrupted(dashboard, no_open=True)
+    click.echo(dashboard.new_link())
 
 
 def log_to_stderr() -> None:

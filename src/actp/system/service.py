@@ -15,10 +15,12 @@ from actp.config.home import home, in_home
 from actp.config.reading import read_text
 from actp.config.writing import make_private_folder, write_private
 from actp.errors import ActpError
+from actp.system.program import windowless_python
 
 MANAGER_TIMEOUT_SECONDS = 60
 LAUNCHD_UNLOAD_SECONDS = 20  # launchd kills a job this long after asking it to stop.
 POLL_SECONDS = 0.1
+RUN_KEY = r"HKCU\Software\Microsoft\Windows\CurrentVersion\Run"
 
 
 class Service(ABC):
@@ -129,16 +131,8 @@ class Launchd(Service):
         self._domain = f"gui/{os.getuid()}"
 
     def definition(self) -> str:
-        job = {
-            "Label": self.LABEL,
-            "ProgramArguments": self.argv,
-            "EnvironmentVariables": self.env,
-            "RunAtLoad": True,
-            "KeepAlive": {"SuccessfulExit": False},
-            "AbandonProcessGroup": True,
-            "ProcessType": "Interactive",  # Otherwise launchd throttles the agents' CPU and disk.
-            "StandardErrorPath": self.log,
-        }
+        job = launchd_job(self.LABEL, self.argv, self.env)
+        job |= {"KeepAlive": {"SuccessfulExit": False}, "StandardErrorPath": self.log}
         return plistlib.dumps(job).decode()
 
     def _start(self) -> None:
@@ -163,30 +157,49 @@ class Launchd(Service):
 class WindowsLogon(Service):
     """A Run entry can set no variables and has no stderr, so it names a script that does both."""
 
-    RUN_KEY = r"HKCU\Software\Microsoft\Windows\CurrentVersion\Run"
-
     def __init__(self, config: str, log_dir: str) -> None:
         super().__init__(config, log_dir)
         self.path = in_home("service.pyw")
 
     def definition(self) -> str:
-        return (
-            "# Starts the actp server at logon. `actp service uninstall` removes it.\n"
-            "import os, subprocess\n"
-            f"subprocess.Popen(\n    {self.argv!a},\n    env=os.environ | {self.env!a},\n"
-            f"    stdin=subprocess.DEVNULL,\n    stdout=open({self.log!a}, 'ab'),\n"
-            "    stderr=subprocess.STDOUT,\n"
-            "    creationflags=getattr(subprocess, 'CREATE_NO_WINDOW', 0),\n)\n"
-        )
+        return logon_script(self.argv, self.env, self.log)
 
     def _start(self) -> None:
-        windowless = os.path.join(os.path.dirname(sys.executable), "pythonw.exe")
-        entry = subprocess.list2cmdline([windowless, self.path])
-        _run("reg", "add", self.RUN_KEY, "/v", "actp", "/t", "REG_SZ", "/d", entry, "/f")
+        set_run_entry("actp", self.path)
         _run(sys.executable, self.path)
 
     def _stop(self) -> None:
-        _run("reg", "delete", self.RUN_KEY, "/v", "actp", "/f")
+        set_run_entry("actp", None)
+
+
+def launchd_job(label: str, argv: list[str], env: dict[str, str]) -> dict[str, object]:
+    return {
+        "Label": label,
+        "ProgramArguments": argv,
+        "EnvironmentVariables": env,
+        "RunAtLoad": True,
+        "AbandonProcessGroup": True,
+        "ProcessType": "Interactive",  # Otherwise launchd throttles the agents' CPU and disk.
+    }
+
+
+def logon_script(argv: list[str], env: dict[str, str], log: str) -> str:
+    return (
+        "# Starts actp at logon.\n"
+        "import os, subprocess\n"
+        f"subprocess.Popen(\n    {argv!a},\n    env=os.environ | {env!a},\n"
+        f"    stdin=subprocess.DEVNULL,\n    stdout=open({log!a}, 'ab'),\n"
+        "    stderr=subprocess.STDOUT,\n"
+        "    creationflags=getattr(subprocess, 'CREATE_NO_WINDOW', 0),\n)\n"
+    )
+
+
+def set_run_entry(name: str, script: str | None) -> None:
+    """Have Windows run a Python script at logon; with None, no longer."""
+    if script is None:
+        return _run("reg", "delete", RUN_KEY, "/v", name, "/f")
+    entry = subprocess.list2cmdline([windowless_python(), script])
+    return _run("reg", "add", RUN_KEY, "/v", name, "/t", "REG_SZ", "/d", entry, "/f")
 
 
 def for_this_system(config: str, log_dir: str) -> Service:

@@ -1,0 +1,260 @@
+"""What the dashboard's buttons do. An action may give the HTML of a dialog to show next."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from urllib.parse import urlencode
+
+from multidict import MultiDict
+
+from actp import pages
+from actp.agents import install, sandbox
+from actp.client import api, sessions
+from actp.config import changes, remote_store, setup, tokens, values
+from actp.config.catalog import PRESETS
+from actp.config.home import absolute
+from actp.config.saved_remote import SavedRemote
+from actp.config.schema import EVERY, ServerSettings, Tunnel
+from actp.desktop.jobs import Job
+from actp.desktop.machine import Machine, address
+from actp.desktop.views import render
+from actp.errors import ActpError
+from actp.server.tunnel import download
+from actp.system import autostart, program
+from actp.wire.addresses import is_loopback, join_host
+from actp.wire.jsontext import value
+
+Form = MultiDict[str]
+Action = Callable[[Machine, Form], str | None]
+ACTIONS: dict[str, Action] = {}
+
+
+def action(function: Action) -> Action:
+    ACTIONS[function.__name__] = function
+    return function
+
+
+def _one(form: Form, name: str) -> str:
+    if not (text := form.get(name, "")):
+        raise ActpError(f"the {name} is missing")
+    return text
+
+
+def _some(form: Form, name: str) -> list[str]:
+    if not (chosen := [text for text in form.getall(name, []) if text]):
+        raise ActpError(f"choose at least one {name}")
+    return chosen
+
+
+# Sharing
+
+
+@action
+def set_up(machine: Machine, form: Form) -> None:
+    presets = [_preset(key) for key in _some(form, "agent")]
+    folders = [_folder(text) for text in _some(form, "folder")]
+    listen, tunnel = _address(form, ServerSettings())
+    setup.write_server_settings(
+        machine.path, folders=folders, presets=presets, listen=listen, name=form.get("name", "")
+    )
+    changes.set_address(machine.path, listen, tunnel)
+    start(machine, form)
+
+
+@action
+def start(machine: Machine, form: Form) -> None:
+    with suppress(ActpError):  # the page shows why, for as long as it is so
+        machine.start()
+
+
+@action
+def stop(machine: Machine, form: Form) -> None:
+    machine.admin().stop()
+
+
+@action
+def change_address(machine: Machine, form: Form) -> None:
+    before = machine.server()
+    listen, tunnel = _address(form, before)
+    changes.set_address(machine.path, listen, tunnel)
+    if listen != before.listen and machine.status():
+        machine.admin().restart()
+
+
+def _address(form: Form, server: ServerSettings) -> tuple[str, Tunnel]:
+    reach, port = _one(form, "reach"), _one(form, "port")
+    if not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise ActpError("the port must be a number from 1 to 65535")
+    host = server.address[0]
+    if is_loopback(host) == (reach == "network"):
+        host = "0.0.0.0" if reach == "network" else "127.0.0.1"
+    tunnel = Tunnel(mode=reach if reach in ("quick", "named") else "off")
+    if reach == "named":
+        tunnel.token_env = _one(form, "variable")
+        if not tunnel.token_env.isidentifier() or tunnel.token_env.startswith("eyJ"):
+            raise ActpError("give the name of a variable that holds the token, not the token")
+    return join_host(host, int(port)), tunnel
+
+
+def _preset(key: str) -> str:
+    if key not in PRESETS:
+        raise ActpError(f"there is no preset {key!r}")
+    return key
+
+
+def _folder(text: str) -> str:
+    if not os.path.isabs(os.path.expanduser(text)):
+        raise ActpError(f"write the whole path of {text}, such as {os.path.join('~', text)}")
+    return absolute(text)
+
+
+@action
+def add_agent(machine: Machine, form: Form) -> None:
+    for key in _some(form, "agent"):
+        changes.add_agent(machine.path, _preset(key))
+
+
+@action
+def remove_agent(machine: Machine, form: Form) -> None:
+    changes.remove_agent(machine.path, _one(form, "id"))
+
+
+@action
+def check_agents(machine: Machine, form: Form) -> None:
+    machine.check_agents()
+
+
+@action
+def add_folder(machine: Machine, form: Form) -> None:
+    changes.add_workspace(machine.path, _folder(_one(form, "folder")))
+
+
+@action
+def remove_folder(machine: Machine, form: Form) -> None:
+    changes.remove_workspace(machine.path, _one(form, "name"))
+
+
+# Installing
+
+
+@action
+def install_runtime(machine: Machine, form: Form) -> None:
+    preset = _preset(_one(form, "preset"))
+
+    def work(job: Job) -> None:
+        install.install(preset, machine.environment(), lambda words: setattr(job, "note", words))
+        machine.check_agents()
+
+    machine.jobs.start(preset, work)
+
+
+@action
+def install_cloudflared(machine: Machine, form: Form) -> None:
+    def work(job: Job) -> None:
+        def progress(done: int, total: int | None) -> None:
+            job.note, job.fraction = f"downloaded {done >> 20} MB", done / total if total else None
+
+        download.install(progress)
+
+    machine.jobs.start("cloudflared", work)
+
+
+@action
+def install_command(machine: Machine, form: Form) -> str | None:
+    path = program.install_command(machine.search_path())
+    if program.installed_command(machine.search_path()):
+        return None
+    return render("dialogs/path_advice.html", folder=os.path.dirname(path))
+
+
+@action
+def start_at_login(machine: Machine, form: Form) -> None:
+    autostart.turn(form.get("on") == "yes", machine.path)
+
+
+# Tokens
+
+
+@action
+def create_token(machine: Machine, form: Form) -> str:
+    server, limited = machine.server(), form.get("access") != "all"
+    folders = _some(form, "folder") if limited else [w.name for w in server.workspaces]
+    unboxed = limited and "unboxed" in form
+    if limited and not unboxed and sandbox.problem():
+        raise ActpError("no sandbox works on this machine. To go without one, tick that box.")
+    text, token = tokens.create_token(
+        server,
+        _one(form, "name"),
+        agents=_all_or_these(_some(form, "agent"), [agent.id for agent in server.agents]),
+        workspaces=folders if limited else [EVERY],
+        default_workspace=next(iter(folders), ""),
+        user=form.get("user", ""),
+        lifetime_seconds=values.parse_duration(form["expires"]) if form.get("expires") else None,
+        sandbox=False if unboxed else None,
+    )
+    where = None
+    with suppress(ActpError):  # nothing may keep the token from being shown
+        where = (status := machine.status()) and address(server, status)
+    return render("dialogs/new_token.html", text=text, token=token, address=where)
+
+
+def _all_or_these(chosen: list[str], offered: Sequence[str]) -> list[str]:
+    return [EVERY] if set(chosen) == set(offered) else chosen
+
+
+@action
+def revoke_token(machine: Machine, form: Form) -> None:
+    tokens.revoke_token(machine.server(), _one(form, "name"))
+
+
+@action
+def pair(machine: Machine, form: Form) -> str:
+    path = "/pair?" + urlencode({"token": _one(form, "name")})
+    offer = value(api.request(machine.admin().target, "POST", path))
+    return render("dialogs/pair.html", offer=offer, qr=pages.qr_svg(offer["url"]))
+
+
+# Activity
+
+
+@action
+def end_link(machine: Machine, form: Form) -> None:
+    machine.admin().end_link(_one(form, "id"))
+
+
+@action
+def end_turn(machine: Machine, form: Form) -> None:
+    api.request(machine.admin().target, "POST", _session_path(form) + "/cancel")
+
+
+@action
+def remove_session(machine: Machine, form: Form) -> None:
+    api.request(machine.admin().target, "DELETE", _session_path(form))
+
+
+def _session_path(form: Form) -> str:
+    return sessions.session_path({"agent": _one(form, "agent"), "id": _one(form, "id")})
+
+
+# Remotes
+
+
+@action
+def add_remote(machine: Machine, form: Form) -> None:
+    remote_store.add_remote(machine.settings(), _remote(form), _one(form, "token"))
+    machine.lookups.forget(("remote", form["name"]))
+
+
+@action
+def edit_remote(machine: Machine, form: Form) -> None:
+    remote_store.edit_remote(machine.settings(), _remote(form), form.get("token") or None)
+    machine.lookups.forget(("remote", form["name"]))
+
+
+@action
+def remove_remote(machine: Machine, form: Form) -> None:
+    remote_store.remove_remote(machine.settings(), _one(form, "name"))
+
+
+def _remote(form: Form) -> SavedRemote:
+    return SavedRemote(name=_one(form, "name"), url=_one(form, "url"), insecure="insecure" in form)

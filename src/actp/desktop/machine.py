@@ -1,0 +1,132 @@
+"""This machine, as the dashboard and the tray see it. Methods block, and raise ActpError."""
+
+import os
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from actp.agents.launch import base_environment
+from actp.client.admin import Admin, NoServer
+from actp.config.home import settings_path
+from actp.config.reading import Document
+from actp.config.schema import ServerSettings, Settings
+from actp.config.settings import parse_settings
+from actp.config.writing import make_private_folder
+from actp.desktop.jobs import Jobs, Lookups
+from actp.errors import ActpError
+from actp.system import program
+from actp.wire.addresses import is_loopback
+
+START_SECONDS = 30
+POLL_SECONDS = 0.05
+ROTATE_LOG_BYTES = 10 << 20
+SYSTEM_FRESH_SECONDS = 300  # for the login shell's environment
+
+Status = dict[str, Any]
+_TUNNEL_STATES = {
+    "reachable": ("Reachable", "ok"),
+    "starting": ("Starting the tunnel", "info"),
+    "unreachable": ("Not reachable yet", "warn"),
+    "unrouted": ("No public hostname", "warn"),
+    "missing": ("Needs cloudflared", "warn"),
+    "failed": ("Tunnel failed", "bad"),
+}
+
+
+class Address(NamedTuple):
+    """The URL to give to clients, and how far it reaches."""
+
+    url: str
+    label: str
+    tone: str
+
+
+def address(server: ServerSettings, status: Status) -> Address:
+    if tunnel := status.get("tunnel"):
+        return Address(tunnel["url"], *_TUNNEL_STATES[tunnel["state"]])
+    if server.tunnel.mode != "off":  # the server has yet to read its new settings
+        return Address("", *_TUNNEL_STATES["starting"])
+    if server.public_url:
+        return Address(server.public_url, "Behind your proxy", "")
+    if is_loopback(urlsplit(status["url"]).hostname or ""):
+        return Address(status["url"], "This machine only", "")
+    return Address(status["url"], "On your network", "ok")
+
+
+class Machine:
+    def __init__(self, config: str | None) -> None:
+        self.path = settings_path(config)
+        self.jobs = Jobs()
+        self.lookups = Lookups()
+        self.start_error = ""  # why the last start failed
+        self._started: subprocess.Popen[bytes] | None = None
+        self._starting = threading.Lock()
+
+    def settings(self) -> Settings:
+        return parse_settings(Document(self.path))
+
+    def server(self) -> ServerSettings:
+        return self.settings().require_server()
+
+    def admin(self) -> Admin:
+        return Admin(self.settings())
+
+    def status(self) -> Status | None:
+        """None if no server runs."""
+        try:
+            return self.admin().status()
+        except NoServer:
+            return None
+
+    @property
+    def started_the_server(self) -> bool:
+        return self._started is not None and self._started.poll() is None
+
+    def start(self) -> None:
+        """Start the server in a process of its own, unless it runs, and wait until it serves."""
+        with self._starting:
+            try:
+                self.start_error = ""
+                if not self.status():
+                    self._start(Path(self.server().log_dir, "actp.log"))
+            except (ActpError, OSError) as error:
+                self.start_error = f"The server did not start: {error}"
+                raise ActpError(self.start_error) from None
+
+    def _start(self, log: Path) -> None:
+        make_private_folder(str(log.parent))
+        with suppress(FileNotFoundError):
+            if log.stat().st_size > ROTATE_LOG_BYTES:
+                log.replace(f"{log}.1")
+        self._started = program.start_in_background(["serve", "--config", self.path], str(log))
+        deadline = time.monotonic() + START_SECONDS
+        while not self.status():
+            if self._started.poll() is not None:
+                last_line = log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
+                raise ActpError(last_line.removeprefix("actp: "))
+            if time.monotonic() > deadline:
+                raise ActpError(f"it has not answered in {START_SECONDS} s. Its log is {log}.")
+            time.sleep(POLL_SECONDS)
+
+    def environment(self) -> dict[str, str]:
+        """What agents get. An app started from the desktop has a much shorter PATH itself."""
+        server = self.settings().server or ServerSettings()
+        found = self.lookups.get("env", lambda: base_environment(server), SYSTEM_FRESH_SECONDS)
+        return found.result()
+
+    def search_path(self) -> str:
+        return self.environment()["PATH"]
+
+    def check_agents(self) -> None:
+        """A server starts each agent on trial whenever its settings file is touched."""
+        os.utime(self.path)
+
+
+def shortened(path: str) -> str:
+    """With `~` for the user's home."""
+    home = os.path.expanduser("~").rstrip(os.sep)
+    return "~" + path[len(home) :] if home and (path + os.sep).startswith(home + os.sep) else path

@@ -1,0 +1,154 @@
+// The server draws every page and dialog. This fetches them, and acts on these attributes:
+//   data-dialog  opens a view as a dialog     data-action  posts data-fields, or the form
+//   data-ask     confirms an action first     data-copy    puts its text on the clipboard
+//   data-keep    is left alone by updates     data-close, data-more
+
+const REFRESH_MS = 1000;
+const TOAST_MS = { good: 1500, bad: 8000 };
+const GONE = "The dashboard has stopped. Start actp again, or run actp dashboard, for a new link.";
+
+const $ = (selector, root = document) => root.querySelector(selector);
+const [main, dialog, toast] = [$("main"), $("dialog"), $("#toast")];
+const tabs = [...document.querySelectorAll(".tabs a")];
+let newest = 0; // the number of the last refresh, whose answer alone is shown
+let refreshTimer, toastTimer, linkProblem;
+
+async function call(path, body, key = localStorage.getItem("key")) {
+  const options = { method: body ? "POST" : "GET", body, headers: { Authorization: `Bearer ${key}` } };
+  const response = await fetch(path, options).catch(() => {
+    throw Object.assign(new Error(GONE), { title: "Not connected" });
+  });
+  if (response.ok) return response.text();
+  const { message = "Something went wrong. See actp's log." } = await response.json().catch(() => ({}));
+  if (response.status !== 401) throw new Error(message[0].toUpperCase() + message.slice(1));
+  throw Object.assign(new Error(linkProblem ?? message), { title: "A new link is needed" });
+}
+
+function parse(html) {
+  return Object.assign(document.createElement("template"), { innerHTML: html }).content;
+}
+
+function copyOf(template) {
+  return $(template).content.cloneNode(true);
+}
+
+// Changes only what differs, so that focus and selected text survive an update.
+function morph(old, fresh) {
+  const wanted = [...fresh.childNodes];
+  wanted.forEach((node, index) => {
+    const rest = [...old.childNodes].slice(index);
+    const twin = rest.find((each) => each.nodeName === node.nodeName && each.id === node.id);
+    if (!twin || (!node.id && twin !== rest[0])) return old.insertBefore(node, rest[0] ?? null);
+    while (old.childNodes[index] !== twin) old.childNodes[index].remove();
+    if (twin.nodeType !== Node.ELEMENT_NODE) return twin.data === node.data || (twin.data = node.data);
+    if (twin.hasAttribute("data-keep") || twin.ariaBusy === "true" || twin.isEqualNode(node)) return;
+    for (const { name } of [...twin.attributes]) if (!node.hasAttribute(name)) twin.removeAttribute(name);
+    for (const { name, value } of node.attributes) twin.setAttribute(name, value);
+    morph(twin, node);
+  });
+  while (old.childNodes.length > wanted.length) old.lastChild.remove();
+}
+
+async function refresh() {
+  const number = ++newest;
+  const tab = tabs.find((each) => each.hash === location.hash) ?? tabs[0];
+  const page = await call(`/api/${tab.hash.slice(1)}`).then(parse, (error) => {
+    const trouble = copyOf("#trouble");
+    $("h1", trouble).textContent = error.title ?? "This needs mending first";
+    $("p", trouble).textContent = error.message;
+    return trouble;
+  });
+  if (number !== newest) return;
+  for (const each of tabs) each.ariaCurrent = each === tab ? "page" : null;
+  document.title = `${tab.textContent} · actp`;
+  const state = $("#state", page) ?? document.createElement("span");
+  state.remove();
+  $("#state").className = state.className;
+  morph($("#state"), state);
+  morph(main, page);
+  clearTimeout(refreshTimer);
+  if (!document.hidden) refreshTimer = setTimeout(refresh, REFRESH_MS);
+}
+
+function say(text, tone) {
+  Object.assign(toast, { textContent: text, className: `notice ${tone}`, hidden: false });
+  (dialog.open ? dialog : document.body).append(toast);
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => (toast.hidden = true), TOAST_MS[tone]);
+}
+
+function show(content) {
+  dialog.replaceChildren(content);
+  if (dialog.open) $("button", dialog).focus();
+  else dialog.showModal();
+}
+
+async function act(button, { action }, fields) {
+  if (button.ariaBusy === "true") return;
+  const alert = button.type === "submit" && $("[role=alert]", button.form);
+  button.ariaBusy = "true";
+  try {
+    const next = await call(`/api/${action}`, new URLSearchParams(fields));
+    if (next) show(parse(next));
+    else dialog.close();
+  } catch (error) {
+    if (alert?.isConnected) Object.assign(alert, { textContent: error.message, hidden: false });
+    else say(error.message, "bad");
+  }
+  button.ariaBusy = null;
+  await refresh();
+}
+
+function confirmFirst(button) {
+  const form = $("form", copyOf("#confirm"));
+  $("h2", form).textContent = button.dataset.ask;
+  $("p", form).textContent = button.dataset.detail;
+  $("[type=submit]", form).textContent = button.textContent;
+  Object.assign(form.dataset, { action: button.dataset.action, fields: button.dataset.fields });
+  show(form);
+}
+
+async function press(button) {
+  const { dataset } = button;
+  if ("close" in dataset) dialog.close();
+  else if (dataset.ask) confirmFirst(button);
+  else if (dataset.action) await act(button, dataset, dataset.fields);
+  else if (dataset.dialog) show(parse(await call(`/api/${dataset.dialog}`)));
+  else if (dataset.copy) await navigator.clipboard.writeText(dataset.copy).then(() => say("Copied", "good"));
+  else if ("more" in dataset) {
+    const first = $("[name=folder]", button.form);
+    Object.assign(first.parentNode.appendChild(first.cloneNode()), { value: "" }).focus();
+  }
+}
+
+async function suggestFolders({ target }) {
+  if (target.list?.id !== "folders") return;
+  const path = target.value;
+  const options = await call(`/api/folders?${new URLSearchParams({ path })}`).catch(() => "");
+  if (target.value === path) morph(target.list ?? $("#folders"), parse(options));
+}
+
+document.addEventListener("click", ({ target }) => {
+  const button = target.closest("button[type=button]");
+  if (button) press(button).catch((error) => say(error.message, "bad"));
+});
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  event.preventDefault();
+  act($("[type=submit]", form), form.dataset, form.dataset.fields ?? new FormData(form));
+});
+document.addEventListener("input", suggestFolders);
+document.addEventListener("focusin", suggestFolders);
+document.addEventListener("visibilitychange", refresh);
+window.addEventListener("hashchange", refresh);
+dialog.addEventListener("close", () => dialog.open || dialog.replaceChildren()); // it may hold a token
+
+const code = new URLSearchParams(location.search).get("t");
+if (code) {
+  history.replaceState(null, "", `/${location.hash}`);
+  await call("/enter", new URLSearchParams(), code).then(
+    (answer) => localStorage.setItem("key", JSON.parse(answer).key),
+    (error) => (linkProblem = error.message),
+  );
+}
+refresh();

@@ -1,0 +1,184 @@
+"""The tray icon and its menu. Importing this needs the `desktop` extra."""
+
+import hashlib
+import signal
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from PySide6.QtCore import QPointF, Qt, QTimer
+from PySide6.QtGui import QColor, QIcon, QPainter, QPainterPath, QPen, QPixmap
+from PySide6.QtNetwork import QLocalServer, QLocalSocket
+from PySide6.QtWidgets import QApplication, QMenu, QSystemTrayIcon
+
+from actp.client.text import one_line
+from actp.desktop.jobs import in_background
+from actp.desktop.machine import Machine, address
+from actp.desktop.views import count
+from actp.errors import ActpError
+from actp.system import autostart, program
+
+REFRESH_MS = 1000
+KNOCK_MS = 1000  # for a tray that is already running to answer
+LONGEST_ITEM_CHARS = 60
+ICON_PIXELS = 64
+_COLOURS = {"sharing": "#3d5bd9", "off": "#77777f", "waiting": "#d97706"}
+
+
+class Summary(NamedTuple):
+    look: str  # a key of _COLOURS
+    state: str
+    questions: str = ""
+    url: str = ""
+
+
+def summarize(machine: Machine) -> Summary:
+    try:
+        server, status = machine.settings().server, machine.status()
+    except ActpError:
+        return Summary("off", "Something is wrong; open the dashboard")
+    if not (server and status):
+        return Summary("off", "The server did not start" if machine.start_error else "Not sharing")
+    connected = sum(link["state"] == "attached" for link in status["links"])
+    working = sum(session["state"] == "running" for session in status["sessions"])
+    state = f"Sharing {count(len(status['agents']), 'agent')}, {count(connected, 'connection')}"
+    questions = ""
+    if asked := status["questions"]:
+        questions = f"{count(len(asked), 'question')} waiting: {asked[0]['title'] or 'unnamed'}"
+    where = address(server, status)
+    state += f", {working} working" if working else ""
+    state += f" ({where.label.lower()})" if where.tone not in ("", "ok") else ""
+    return Summary("waiting" if asked else "sharing", state, questions, where.url)
+
+
+class Tray:
+    def __init__(self, machine: Machine, open_dashboard: Callable[[str], None]) -> None:
+        """`open_dashboard` takes the name of a tab."""
+        self._machine = machine
+        self._summary = Summary("off", "Starting")
+        self._next: Future[Summary] = in_background(partial(summarize, machine))
+        self._menu = menu = QMenu()
+        self._state = menu.addAction("")
+        self._state.setEnabled(False)
+        self._questions = menu.addAction("", lambda: open_dashboard("activity"))
+        self._url = menu.addAction("", lambda: QApplication.clipboard().setText(self._summary.url))
+        menu.addSeparator()
+        menu.addAction("&Open dashboard", lambda: open_dashboard("share"))
+        self._login = menu.addAction("Start at &login", self._switch_login)
+        self._login.setCheckable(True)
+        menu.addSeparator()
+        self._quit = menu.addAction("", QApplication.quit)
+        self._icon = QSystemTrayIcon(_icon("off"))
+        self._icon.setContextMenu(menu)
+        self._timer = QTimer(interval=REFRESH_MS)
+        self._timer.timeout.connect(self._refresh)
+        self._timer.start()
+        self._refresh()
+        self._icon.show()
+
+    def _refresh(self) -> None:
+        before = self._summary
+        if self._next.done():
+            done, self._next = self._next, in_background(partial(summarize, self._machine))
+            self._summary = done.result()
+        now = self._summary
+        if now.look != before.look:
+            self._icon.setIcon(_icon(now.look))
+        self._icon.setToolTip(f"actp: {now.state}")
+        self._state.setText(now.state)
+        for item, text in (
+            (self._questions, now.questions),
+            (self._url, now.url and f"Copy {now.url}"),
+        ):
+            item.setText(_label(text))
+            item.setVisible(bool(text))
+        self._login.setChecked(autostart.is_on())
+        self._quit.setText("&Quit" + " and stop sharing" * self._machine.started_the_server)
+
+    def _switch_login(self) -> None:
+        try:
+            autostart.turn(not autostart.is_on(), self._machine.path)
+        except ActpError as error:
+            self._icon.showMessage("actp", str(error), QSystemTrayIcon.MessageIcon.Warning)
+
+
+def _label(text: str) -> str:
+    """An agent's words as a menu item, in which & would mark a shortcut."""
+    line = one_line(text)
+    cut = line if len(line) <= LONGEST_ITEM_CHARS else line[: LONGEST_ITEM_CHARS - 1] + "…"
+    return cut.replace("&", "&&")
+
+
+def _icon(look: str) -> QIcon:
+    return QIcon(logo(ICON_PIXELS, look))
+
+
+def logo(pixels: int, look: str = "sharing") -> QPixmap:
+    picture = QPixmap(pixels, pixels)
+    picture.fill(Qt.GlobalColor.transparent)
+    with QPainter(picture) as painter:
+        painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+        painter.scale(pixels / 32, pixels / 32)
+        painter.setPen(Qt.PenStyle.NoPen)
+        painter.setBrush(QColor(_COLOURS[look]))
+        painter.drawRoundedRect(0, 0, 32, 32, 8, 8)
+        start, end = QPointF(9, 21), QPointF(23, 11)
+        wire = QPainterPath(start)
+        wire.cubicTo(QPointF(14, 21), QPointF(18, 11), end)
+        painter.strokePath(wire, QPen(QColor("white"), 2.5))
+        painter.setBrush(QColor("white"))
+        for point in (start, end):
+            painter.drawEllipse(point, 3.5, 3.5)
+    return picture
+
+
+def run(machine: Machine, begin: Callable[[], Callable[[str], None]], at_login: bool) -> str:
+    """Show the icon until Quit. `begin` starts the rest, and gives what opens the dashboard.
+
+    Returns at once with a reason if there can be no icon. At login it waits for a tray instead.
+    """
+    app = QApplication(["actp", *program.qt_arguments()])
+    app.setQuitOnLastWindowClosed(False)
+    if app.platformName() == "offscreen":
+        return "Qt cannot use this screen"
+    if not (at_login or QSystemTrayIcon.isSystemTrayAvailable()):
+        return "this desktop has no tray"
+    name = "actp-tray-" + hashlib.sha256(machine.path.encode(errors="replace")).hexdigest()[:16]
+    if _knock(name, at_login):
+        return ""
+    open_dashboard = begin()
+    QLocalServer.removeServer(name)
+    door = QLocalServer(socketOptions=QLocalServer.SocketOption.UserAccessOption)
+    door.listen(name)
+
+    def knocked() -> None:
+        caller = door.nextPendingConnection()
+        if caller.bytesAvailable() or caller.waitForReadyRead(KNOCK_MS):
+            open_dashboard("share")
+        caller.deleteLater()
+
+    door.newConnection.connect(knocked)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: app.exit(1))
+    tray = Tray(machine, open_dashboard)
+    chose_quit = app.exec() == 0
+    del tray
+    door.close()
+    if chose_quit and machine.started_the_server:
+        with suppress(ActpError):
+            machine.admin().stop()
+    return ""
+
+
+def _knock(name: str, quietly: bool) -> bool:
+    """Whether a tray runs for these settings already. It is asked to open its dashboard."""
+    other = QLocalSocket()
+    other.connectToServer(name)
+    if not other.waitForConnected(KNOCK_MS):
+        return False
+    if not quietly:
+        other.write(b"\n")
+        other.waitForBytesWritten(KNOCK_MS)
+    return True

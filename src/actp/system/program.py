@@ -1,0 +1,108 @@
+"""This program as the system sees it: how to start it, and its place on the PATH."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+from actp.errors import ActpError
+
+_SUFFIX = ".exe" if sys.platform == "win32" else ""
+_BUNDLED = bool(getattr(sys, "frozen", False))
+_COMMAND_FOLDERS = (
+    ("~/AppData/Local/Microsoft/WindowsApps",)
+    if sys.platform == "win32"
+    else ("~/.local/bin", "~/bin", "/opt/homebrew/bin", "/usr/local/bin")
+)
+
+
+def own_command() -> list[str]:
+    """What starts this actp from any folder, with any PATH."""
+    if _BUNDLED:
+        return [sys.executable]
+    schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+    scripts = (os.path.join(sysconfig.get_path("scripts", s), f"actp{_SUFFIX}") for s in schemes)
+    # With -P, files in the current folder cannot stand in for our modules.
+    module = [sys.executable, "-P", "-m", "actp"]
+    return next(([script] for script in scripts if os.path.exists(script)), module)
+
+
+def windowless_python() -> str:
+    """On Windows, the twin of `sys.executable` that opens no console."""
+    twin = "actp-tray.exe" if _BUNDLED else "pythonw.exe"
+    return os.path.join(os.path.dirname(sys.executable), twin)
+
+
+def installed_command(search_path: str) -> str:
+    """The `actp` that a terminal finds, if it is this one."""
+    found = shutil.which("actp", path=search_path) or ""
+    if found.lower().endswith(".cmd"):
+        with open(found, "rb") as file:
+            return found if file.read() == _batch_file() else ""
+    return found if found and os.path.samefile(found, own_command()[0]) else ""
+
+
+def install_command(search_path: str) -> str:
+    """Make `actp` a command. Gives its path, whose folder may still have to be put on the PATH."""
+    folders = [os.path.normpath(os.path.expanduser(folder)) for folder in _COMMAND_FOLDERS]
+    listed = [os.path.normpath(folder) for folder in search_path.split(os.pathsep)]
+    usable = (f for f in folders if f in listed and (os.access(f, os.W_OK) or f == folders[0]))
+    path = os.path.join(next(usable, folders[0]), "actp.cmd" if _SUFFIX else "actp")
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if sys.platform == "win32":
+            with open(path, "wb") as file:
+                file.write(_batch_file())
+            return path
+        if len(command := own_command()) > 1:
+            raise ActpError("this copy has no `actp` script to link to; install it with pip")
+        if os.path.islink(path):
+            os.unlink(path)
+        os.symlink(command[0], path)
+    except FileExistsError:
+        raise ActpError(f"there is already a program at {path}. Remove it first.") from None
+    except OSError as error:
+        raise ActpError(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
+def _batch_file() -> bytes:
+    line = " ".join(f'"{word}"' for word in own_command()).replace("%", "%%")
+    return f"@{line} %*\r\n".encode("oem" if sys.platform == "win32" else "utf-8")
+
+
+def has_screen() -> bool:
+    names = ("DISPLAY", "WAYLAND_DISPLAY")
+    return sys.platform in ("darwin", "win32") or any(map(os.environ.get, names))
+
+
+def qt_arguments() -> list[str]:
+    """Qt aborts if none of its platforms loads, as where a library of X is missing."""
+    if sys.platform != "linux":
+        return []
+    usual = "xcb;wayland" if os.environ.get("DISPLAY") else "wayland"
+    return ["-platform", f"{os.environ.get('QT_QPA_PLATFORM') or usual};offscreen"]
+
+
+def open_browser(url: str) -> None:
+    """Does not wait for it. With no screen, a text browser would only spend a one-time link."""
+    import threading
+    import webbrowser
+
+    if has_screen() or os.environ.get("BROWSER"):
+        threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+
+
+def start_in_background(args: list[str], log: str) -> "subprocess.Popen[bytes]":
+    """Start `actp ARGS` so that it outlives us. Raises OSError."""
+    # On Windows a hidden console, not none: its children would each open a window.
+    with open(log, "ab") as output:
+        return subprocess.Popen(
+            [*own_command(), *args],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
