@@ -8,7 +8,7 @@ import click
 
 from actp.config.schema import Nats
 
-# Each setting: its flag, what that takes, and its help. NATS_USER stands for --nats-user, and so on.
+# Each setting: its flag, what that takes, and its help. A flag is a variable too, as NATS_USER.
 _FLAGS = {
     "user": ("--nats-user", "NAME", "The NATS user."),
     "password_file": ("--nats-password-file", "PATH", "That user's password, or a NATS token."),

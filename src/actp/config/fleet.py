@@ -12,7 +12,7 @@ from actp.errors import ActpError
 
 
 class FleetToken(Token, kw_only=True):
-    hosts: list[str] = []
+    hosts: list[str]
 
     def may_reach(self, host: str) -> bool:
         return EVERY in self.hosts or host in self.hosts

@@ -7,7 +7,7 @@ answers. A host needs nothing outside its own two prefixes, so NATS can keep hos
 import asyncio
 import logging
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,12 +21,15 @@ try:
     from nats.aio.client import Client
     from nats.aio.msg import Msg
     from nats.errors import Error as NatsError
+    from nats.js import JetStreamContext
 except ImportError:
     raise ActpError("a fleet needs the NATS client: pip install 'actp[fleet]'") from None
 
-__all__ = ["Bus", "Client", "Msg", "NatsError", "address", "return_address", "unavailable"]
+__all__ = ["Bus", "Msg", "NatsError", "address", "in_background", "return_address", "unavailable"]
 
 log = logging.getLogger(__name__)
+# The library's way of starting TLS makes asyncio say this, harmlessly, whenever NATS hangs up.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received" not in str(record.msg))
 
 OPEN, DATA, REPORT = "open", "data", "report"
 CONNECT_SECONDS = 5
@@ -46,6 +49,17 @@ def return_address(host: str, gateway: str, number: object = "*") -> str:
 
 def unavailable(detail: object) -> Refused:
     return Refused(503, "fleet_unavailable", f"the fleet is out of reach: {detail}")
+
+
+@asynccontextmanager
+async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        # The library waits with `wait_for`, which in Python 3.11 can swallow a cancellation.
+        while task.cancel():
+            await asyncio.wait([task], timeout=CLOSE_SECONDS)
 
 
 def _servers(settings: Nats) -> tuple[list[str], bool]:
@@ -110,11 +124,15 @@ class Bus:
         self._unsent: asyncio.Queue[tuple[str, bytes, str]] = asyncio.Queue()
         self._tried = asyncio.Event()
 
-    def client(self) -> Client:
-        """Raises Refused."""
+    def require(self) -> None:
         if self.problem:
             raise unavailable(self.problem)
-        return self._client
+
+    def jetstream(self, timeout: float) -> JetStreamContext:
+        """Raises Refused."""
+        self.require()
+        prefix = self._settings.jetstream_prefix
+        return self._client.jetstream(prefix=prefix, timeout=timeout)
 
     def send(self, subject: str, data: bytes, reply: str = "") -> None:
         """In order, and at most once."""
@@ -126,14 +144,12 @@ class Bus:
 
     @asynccontextmanager
     async def kept_up(self) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._keep_up())
-        try:
-            yield
-        finally:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._unsent.join(), CLOSE_SECONDS)
-            task.cancel()
-            await asyncio.wait([task])
+        async with in_background(self._keep_up()):
+            try:
+                yield
+            finally:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._unsent.join(), CLOSE_SECONDS)
 
     async def _keep_up(self) -> None:
         # Each connection is a new client: the library's own reconnecting gives up for good on

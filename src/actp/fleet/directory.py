@@ -62,13 +62,13 @@ class Directory:
     async def _ask(self, host: str, verb: str, data: bytes, name: str) -> bytes:
         """Empty if it is offline, which NATS says at once if the host is not connected."""
         machine = self.store.hosts.entries.get(host)
-        answer = self._questions[name] = asyncio.get_running_loop().create_future()
+        answer = self._questions[name] = asyncio.Future[bytes]()
         try:
             for _ in range(ASK_TIMES if machine else 0):
                 self.bus.send(address(host, machine or "", verb), data, name)
                 if (await asyncio.wait([answer], timeout=ASK_SECONDS))[0]:
                     return answer.result()
-                self.bus.client()  # it is not the host's fault if NATS has gone
+                self.bus.require()  # it is not the host's fault if NATS has gone
             return b""
         finally:
             del self._questions[name]

@@ -20,6 +20,7 @@ from actp.config.fleet import FleetToken
 from actp.config.schema import Nats
 from actp.config.tokens import hash_token
 from actp.errors import Refused
+from actp.fleet.bus import in_background
 from actp.fleet.directory import ANY_AGENT, Directory
 from actp.server import api, auth, listening
 from actp.server.auth import Handler, json_response
@@ -58,7 +59,7 @@ async def serve(
         await directory.bus.first_attempt()
         url = await stack.enter_async_context(listening.listen(app, *address, tls))
         stack.callback(directory.streams.end_all)
-        stack.callback(asyncio.create_task(directory.streams.keep_time()).cancel)
+        await stack.enter_async_context(in_background(directory.streams.keep_time()))
         log.info("listening on %s", url + (pin and f"#sha256={pin}"))
         await stop.wait()
 

@@ -10,7 +10,6 @@ import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
@@ -21,7 +20,7 @@ from actp.config.values import FLEET_PREFIX
 from actp.core import lifecycle
 from actp.core.policy import Rules
 from actp.errors import ActpError, Refused
-from actp.fleet.bus import DATA, OPEN, REPORT, Bus, Msg, address
+from actp.fleet.bus import DATA, OPEN, REPORT, Bus, Msg, address, in_background
 from actp.fleet.store import Store
 from actp.fleet.stream import GONE_MESSAGE, Stream, Streams
 from actp.server.app import make_app
@@ -45,7 +44,7 @@ class Member:
         self._store = Store(self._bus)
         self._streams = Streams()
         self._opening: dict[str, asyncio.Task[None]] = {}
-        self._callers: WeakKeyDictionary[web.RequestHandler, str] = WeakKeyDictionary()
+        self._callers: dict[web.RequestHandler, str] = {}  # the name of each connection's token
         self._problem = self._twin = ""
         app = make_app(server)
         app.middlewares.insert(1, self._identify)  # inside the one that words refusals
@@ -64,7 +63,7 @@ class Member:
             await stack.enter_async_context(self._bus.kept_up())
             stack.callback(self._streams.end_all)
             for work in (self._streams.keep_time(), self._follow()):
-                stack.callback(asyncio.create_task(work).cancel)
+                await stack.enter_async_context(in_background(work))
             yield
 
     # The fleet's records
@@ -145,6 +144,7 @@ class Member:
                 assert self._runner.server
                 handler, stream = self._runner.server(), Stream(self._bus, name)
                 self._callers[handler] = FLEET_PREFIX + token.decode(errors="replace")
+                stream.ended.add_done_callback(lambda _: self._callers.pop(handler, None))
                 loop, (ours, theirs) = asyncio.get_running_loop(), socket.socketpair()
                 await loop.connect_accepted_socket(lambda: handler, theirs)
                 await loop.connect_accepted_socket(lambda: stream, ours)

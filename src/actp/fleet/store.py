@@ -6,8 +6,8 @@ make consumers, which a host should not have, and it can fall silent without say
 
 import asyncio
 import base64
+import itertools
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Generic, TypeVar
@@ -19,7 +19,8 @@ from nats.js.errors import APIError, NotFoundError
 from actp.config.fleet import FleetToken
 from actp.fleet.bus import Bus, NatsError, unavailable
 
-REQUEST_SECONDS = 3.0
+WRITE_SECONDS = 5.0
+READ_SECONDS = (1.0, 2.0, 4.0)  # for each try, since NATS may drop a request or its answer
 WRONG_REVISION = (10071, 10164)
 NO_SUCH_MESSAGE = 10037
 NO_SUCH_STREAM = 10059
@@ -45,12 +46,12 @@ class Bucket(Generic[V]):
         self._revisions: dict[str, int] = {}  # of deleted keys too
         self._created: object = None
         self._lock = asyncio.Lock()
-        self._fresh_at = 0.0
+        self._clock, self._fresh_at = itertools.count(1), 0
 
     @contextmanager
-    def _jetstream(self) -> Iterator[JetStreamContext]:
+    def _jetstream(self, timeout: float = WRITE_SECONDS) -> Iterator[JetStreamContext]:
         try:
-            yield self._bus.client().jetstream(timeout=REQUEST_SECONDS)
+            yield self._bus.jetstream(timeout)
         except (NatsError, OSError) as error:
             if getattr(error, "err_code", None) == NO_SUCH_STREAM:
                 raise unavailable(
@@ -58,7 +59,7 @@ class Bucket(Generic[V]):
                 ) from None
             raise unavailable(
                 f"NATS did not serve the bucket {self._name} ({error}). Check that JetStream is "
-                "on, and this NATS user's permissions."
+                "on, this NATS user's permissions, and a host's `jetstream_prefix`."
             ) from None
 
     async def make(self) -> None:
@@ -76,13 +77,16 @@ class Bucket(Generic[V]):
 
     async def refresh(self) -> dict[str, V]:
         """The entries, with every change that was made before this call."""
-        asked_at = time.monotonic()
+        asked_at = next(self._clock)
         async with self._lock:
-            if self._fresh_at <= asked_at:  # callers that queued up share one look
-                started_at = time.monotonic()
-                with self._jetstream() as jetstream:
+            for timeout in READ_SECONDS:
+                if self._fresh_at >= asked_at:  # callers that queued up share one look
+                    break
+                again = () if timeout == READ_SECONDS[-1] else (TimeoutError,)
+                with self._jetstream(timeout) as jetstream, suppress(*again):
+                    started_at = next(self._clock)
                     await self._catch_up(jetstream)
-                self._fresh_at = started_at
+                    self._fresh_at = started_at
         return self.entries
 
     async def _catch_up(self, jetstream: JetStreamContext) -> None:

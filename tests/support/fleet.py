@@ -1,0 +1,147 @@
+"""Real NATS with the configuration of docs/fleet.md, and hosts and gateways that join it."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from .programs import ACTP, ROOT, clean_environment, need, run_actp
+from .server import Server, http, reserve_port
+from .waiting import PATIENCE_SECONDS, wait_until
+
+LOGINS = ("admin", "gateway", "ws1", "ws2", "ws3")
+
+
+def documented(start):
+    """The block of docs/fleet.md that starts so."""
+    blocks = re.findall(r"^```\w*\n(.*?)^```$", (ROOT / "docs/fleet.md").read_text(), re.M | re.S)
+    return next(block for block in blocks if block.startswith(start))
+
+
+class Daemon:
+    """A program on a loopback port that never changes."""
+
+    def __init__(self, fleet, name, ready):
+        self._fleet, self._ready = fleet, ready
+        self._log = fleet.root / f"{name}.log"
+        self.port = fleet.reserve_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.argv = self.process = None
+        fleet.stack.callback(self._close)
+
+    def start(self):
+        with open(self._log, "ab") as log:
+            before = self.log().count(self._ready)
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            where = {"env": self._fleet.env, "cwd": self._fleet.root, "start_new_session": True}
+            self.process = subprocess.Popen(self.argv, **streams, **where)
+        wait_until(lambda: self.log().count(self._ready) > before or not self.running())
+        assert self.running(), self.log()
+        return self
+
+    def running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(PATIENCE_SECONDS)
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def log(self):
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+    def _close(self):
+        if self.running():
+            self.kill()
+        print(self.log())  # pytest shows it when the test has failed
+        assert "Traceback (most recent call last)" not in self.log()
+
+
+class Fleet:
+    """Running NATS, and the token `ada` (its text is `token`). `edit` changes nats.conf's text."""
+
+    def __init__(self, edit=str):
+        self.stack = ExitStack()
+        self._edit = edit
+
+    def __enter__(self):
+        with ExitStack() as on_failure:
+            on_failure.push(self.stack)
+            self.root = Path(tempfile.mkdtemp(prefix="actp-fleet-"))
+            self.stack.callback(shutil.rmtree, self.root)
+            self.env = clean_environment(self.root)
+            self._start_nats()
+            self.token = self.create_token("ada")
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, *failure):
+        self.stack.close()
+
+    def reserve_port(self):
+        holder, port = reserve_port()
+        self.stack.callback(holder.close)
+        return port
+
+    def _start_nats(self):
+        self.nats, websocket_port = Daemon(self, "nats", "Server is ready"), self.reserve_port()
+        self.nats.argv = [need("nats-server"), "-c", "nats.conf"]
+        self.url = f"tls://127.0.0.1:{self.nats.port}"
+        self.websocket_url = f"wss://127.0.0.1:{websocket_port}"
+        local = {
+            "TCP_ADDRESS": f"127.0.0.1:{self.nats.port}",
+            "WEBSOCKET_ADDRESS": f"127.0.0.1:{websocket_port}",
+        }
+        for login in LOGINS:
+            local[f"{login.upper()}_PASSWORD"] = password = os.urandom(24).hex()
+            (self.root / f"{login}.password").write_text(password + "\n")
+        lines = [f'{key}: "{item}"' for key, item in local.items()]
+        (self.root / "local.conf").write_text("\n".join([*lines, ""]))
+        (self.root / "nats.conf").write_text(self._edit(documented("include")))
+        need("openssl")
+        openssl = documented("openssl").partition("nats-server")[0]
+        openssl = openssl.replace("DNS:nats.example.com", "IP:127.0.0.1")
+        subprocess.run(openssl, shell=True, cwd=self.root, env=self.env, capture_output=True)
+        self.nats.start()
+
+    def login(self, user):
+        password, authority = self.root / f"{user}.password", self.root / "nats.pem"
+        return {"user": user, "password_file": str(password), "tls_ca": str(authority)}
+
+    def actp(self, *args, user="admin", url=None, **options):
+        """Run `actp ARGS --fleet URL`."""
+        login = {"NATS_USER": user, "NATS_PASSWORD_FILE": f"{user}.password", "NATS_CA": "nats.pem"}
+        return run_actp(*args, "--fleet", url or self.url, env=self.env | login, **options)
+
+    def create_token(self, name, *flags):
+        return self.actp("token", "create", "--name", name, *flags, check=True).stdout.strip()
+
+    def host(self, name, url=None, joins=True, **settings):
+        """A running Server that has joined."""
+        member = YAML(typ="safe").load(documented("server:"))["server"]["fleet"]
+        member |= self.login(name) | {"name": name, "url": url or self.url}
+        server = Server(fleet=member, **settings)
+        self.stack.callback(server.close)
+        server.start()
+        wait_until(lambda: not joins or f"joined as {name}" in server.log(), f"{name} to join")
+        return server
+
+    def gateway(self, *flags):
+        gateway = Daemon(self, f"gateway-{os.urandom(4).hex()}", "listening on")
+        gateway.argv = [
+            *(*ACTP, "gateway", "--fleet", self.url, "--listen", f"127.0.0.1:{gateway.port}"),
+            *("--nats-user", "gateway", "--nats-password-file", "gateway.password"),
+            *("--nats-ca", "nats.pem", *flags),
+        ]
+        gateway.http = lambda path, token=self.token, method="GET", headers=None, body=None: http(
+            method, gateway.url + path, token, headers, body
+        )
+        return gateway.start()
