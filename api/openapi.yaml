@@ -130,6 +130,7 @@ components:
         version: {type: string}
         wireVersions: {type: array, items: {type: string}, description: Newest first.}
         promptTimeoutSeconds: {type: integer}
+        sandboxed: {type: boolean, description: Whether this token's agents run in a sandbox.}
         publicUrl: {type: string, description: The tunnel's address.}
     Agent:
       type: object

@@ -38,6 +38,7 @@ async def info(request: web.Request) -> web.Response:
             "version": __version__,
             "wireVersions": list(codecs.CODECS),
             "promptTimeoutSeconds": int(settings.prompt_timeout),
+            "sandboxed": token_of(request).sandboxed,
         }
     )
 

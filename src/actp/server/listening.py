@@ -46,7 +46,11 @@ def tls_for(settings: ServerSettings) -> tuple[ssl.SSLContext | None, str]:
 
 @asynccontextmanager
 async def listen(
-    app: web.Application, host: str, port: int, context: ssl.SSLContext | None = None
+    app: web.Application,
+    host: str,
+    port: int,
+    context: ssl.SSLContext | None = None,
+    chosen_with: str = "`listen` in the settings",
 ) -> AsyncIterator[str]:
     """Serve `app`, and give its URL. Raises ActpError."""
     waiting: set[web.RequestHandler] = set()
@@ -76,7 +80,7 @@ async def listen(
     except OSError as error:
         raise ActpError(
             f"cannot listen on {join_host(host, port)}: {error.strerror or error}. "
-            "Stop what uses that address, or choose another with `listen` in the settings."
+            f"Stop what uses that address, or choose another with {chosen_with}."
         ) from None
     try:
         shown = own_address() if host in ("", "0.0.0.0", "::") else host

@@ -35,6 +35,7 @@ class Socket(asyncio.Protocol):
     def __init__(self, limit: int) -> None:
         self.on_frames: Callable[[list[Frame]], None] = lambda frames: None
         self.on_drained: Callable[[], None] = lambda: None
+        self.on_pong: Callable[[bytes], None] = lambda payload: None
         self.heard_at = time.monotonic()
         self.drained = asyncio.Event()  # clear while the other end is behind
         self.drained.set()
@@ -103,6 +104,8 @@ class Socket(asyncio.Protocol):
         for opcode, payload in frames if len(frames) > len(messages) else ():
             if opcode == PING and self.drained.is_set():
                 self.send([(PONG, payload)])
+            elif opcode == PONG:
+                self.on_pong(payload)
             elif opcode == CLOSE:
                 self.send([(CLOSE, payload[:2])])
                 self._closing = True
