@@ -10,7 +10,7 @@ from typing import Any
 
 from actp.client.screen import BOLD, YELLOW, Screen
 from actp.client.text import one_line
-from actp.core.conversation import Json, ToolCall, mapping, objects, string
+from actp.core.conversation import Json, ToolCall, field_choices, mapping, objects, string
 
 Dialogue = Generator[str, str, Json]
 
@@ -67,7 +67,7 @@ def _field(screen: Screen, name: str, spec: Json, required: bool) -> Generator[s
     label = one_line(string(spec.get("title")) or name)
     if description := string(spec.get("description")):
         screen.line(description)
-    choices = _choices(spec)
+    choices = field_choices(spec)
     _menu(screen, [title for title, _ in choices])
     default, kind = spec.get("default"), spec.get("type")
     hint = " (numbers, with commas)" if kind == "array" else ""
@@ -79,18 +79,6 @@ def _field(screen: Screen, name: str, spec: Json, required: bool) -> Generator[s
             return default
         if typed and (value := _value(typed, kind, [value for _, value in choices])) is not None:
             return value
-
-
-def _choices(spec: Json) -> list[tuple[str, Any]]:
-    if spec.get("type") == "boolean":
-        return [("Yes", True), ("No", False)]
-    spec = mapping(spec.get("items")) or spec
-    if isinstance(spec.get("enum"), list):
-        return [(str(value), value) for value in spec["enum"]]
-    titled = objects(spec.get("oneOf") or spec.get("anyOf"))
-    return [
-        (str(option.get("title", option.get("const"))), option.get("const")) for option in titled
-    ]
 
 
 def _value(typed: str, kind: object, choices: list[Any]) -> Any:

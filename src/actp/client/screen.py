@@ -19,8 +19,7 @@ from actp.core.conversation import (
     Text,
     ToolCall,
     Turn,
-    mapping,
-    string,
+    label,
 )
 
 DETAIL_LINES = 40  # of a diff or of a tool's output; a command to approve is always shown whole
@@ -186,13 +185,9 @@ class Screen:
                 self.line(f"stopped: {one_line(turn.stop_reason)}", YELLOW)
 
     def _diffs(self, diffs: list[Diff]) -> None:
-        import difflib
-
         for diff in diffs:
-            old, new = (diff.old or "").splitlines(), diff.new.splitlines()
-            changed = list(difflib.unified_diff(old, new, lineterm=""))[2:]
             self._block([one_line(diff.path)])
-            self._block(diff.patch.splitlines() or changed, styles=_DIFF_STYLES)
+            self._block(diff.lines, styles=_DIFF_STYLES)
 
     def _block(
         self,
@@ -207,8 +202,7 @@ class Screen:
 
 
 def _describe(block: Json) -> str:
-    name = block.get("uri") or mapping(block.get("resource")).get("uri") or block.get("mimeType")
-    return "[" + one_line(f"{block['type']} {string(name)}") + "]"
+    return f"[{one_line(label(block))}]"
 
 
 def _clock(seconds: float | None) -> str:
