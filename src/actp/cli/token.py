@@ -128,7 +128,8 @@ def list_tokens(config: str | None, fleet: Nats | None) -> None:
             token.name,
             ",".join(token.agents) or "-",
             ",".join(token.workspaces) or "-",
-            "config" if token in server.tokens else "tokens file",
+            (token.parent and f"paired with {token.parent}")
+            or ("config" if token in server.tokens else "tokens file"),
             token.user,
             "yes" if token.sandboxed else "no",
             _expiry(token),

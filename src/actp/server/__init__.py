@@ -7,5 +7,6 @@ admin       the API for this machine's own commands     audit      the audit log
 readiness   whether each agent can start                listening  the address and its TLS
 socket      a WebSocket, as callbacks                   attachment a link for a door to drive
 tunnel/     a Cloudflare tunnel to the server
+notify      tells people that a session needs them
 doors/      each turns one outside protocol into links
 """
