@@ -8,5 +8,6 @@ readiness   whether each agent can start                listening  the address a
 socket      a WebSocket, as callbacks                   attachment a link for a door to drive
 tunnel/     a Cloudflare tunnel to the server
 notify      tells people that a session needs them
+starting    installs and credentials that a run awaits
 doors/      each turns one outside protocol into links
 """

@@ -2,6 +2,7 @@
 
 child       a keeper's view of its agent: pipes, exit, descendants
 sockets     the private socket between the server and a keeper
+bubblewrap  the command for a sandbox; `confine` is the process that it starts with
 processes   starting keepers, ending strays, restarting, and knowing that the host rebooted
 service     starting the server at login
 """
