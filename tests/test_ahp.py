@@ -1,0 +1,261 @@
+"""/ahp with a bare client: the handshake, bad input, and what a token may see and do."""
+
+import json
+from contextlib import ExitStack
+
+import pytest
+from support import agent_entry, wait_until
+from support.ahp import ROOT, Bare, chat_of, said, tool_calls, turn_started
+
+ALWAYS = {"optionId": "always", "name": "Always", "kind": "allow_always"}
+ONCE = {"optionId": "once", "name": "Once", "kind": "allow_once"}
+
+
+@pytest.fixture
+def connect():
+    with ExitStack() as stack:
+
+        def connect(server, token=None, **params):
+            client = stack.enter_context(Bare(server, token))
+            client.initialize(**{"initialSubscriptions": [ROOT]} | params)
+            return client
+
+        yield connect
+
+
+def ask_permission(client, chat, *options):
+    """Start a turn that asks, and return the action that would approve."""
+    params = {"toolCall": {"toolCallId": "c", "title": "Run"}, "options": options}
+    start, prompt = len(client.heard), f"call session/request_permission {json.dumps(params)}"
+    client.dispatch(chat, turn_started(prompt))
+    ready = client.wait_for_action("chat/toolCallReady", start)["action"]
+    approval = {"type": "chat/toolCallConfirmed", "approved": True, "confirmed": "user-action"}
+    return approval | {"turnId": ready["turnId"], "toolCallId": "c"}
+
+
+def test_the_handshake_and_bad_requests(server):
+    assert server.http("/ahp", token=None).status == 401
+    assert server.http("/ahp?tkn=wrong-guess", token=None).status == 401
+    assert server.http(f"/ahp?tkn={server.token}", token=None).status == 426
+    with Bare(server) as old:
+        error = old.error("initialize", protocolVersions=["0.5.2", "2.0.0"], clientId="old")
+        assert (error["code"], error["data"]) == (-32005, {"supportedVersions": ["1.0.0", "0.9.0"]})
+        wait_until(lambda: not old.read())
+    with Bare(server) as client:
+        assert client.request("ping") is None
+        assert client.error("listSessions")["code"] == -32600
+        unknown = {"clientId": "who", "lastSeenServerSeq": 0, "subscriptions": []}
+        assert client.error("reconnect", **unknown)["code"] == -32008
+        offered = ["0.9.0", "1.10.0", "1.2.0", "2.0.0"]
+        assert client.initialize(protocolVersions=offered)["protocolVersion"] == "1.10.0"
+        client.write(b"{nonsense")
+        assert client.wait_for(lambda m: m["id"] is None)["error"]["code"] == -32700
+        client.send("noSuchNotification")
+        new = "ahp-session:/new"
+        for code, method, channel, params in [
+            (-32601, "createTerminal", ROOT, {}),
+            (-32602, "subscribe", 7, {}),
+            (-32001, "subscribe", "ahp-chat://default/é", {}),
+            (-32001, "disposeSession", new, {}),
+            (-32602, "createSession", "no-uri", {}),
+            (-32602, "createSession", "a:/" + "x" * 300, {}),
+            (-32002, "createSession", new, {"provider": "nobody"}),
+            (-32602, "createSession", new, {"workingDirectories": ["https://example.com/"]}),
+            (-32602, "createSession", new, {"workingDirectories": [server.root.as_uri()]}),
+            (-32602, "authenticate", ROOT, {"resource": "actp://credentials/PATH", "token": "x"}),
+        ]:
+            assert client.error(method, channel, **params)["code"] == code, (method, params)
+        assert client.request("createSession", new) is None
+        assert client.error("createSession", "test:/new")["code"] == -32003
+    assert "wrong-guess" not in server.log()
+    assert server.token not in server.log()
+
+
+def test_only_the_sender_hears_a_rejection(server, connect):
+    sender, other = connect(server), connect(server)
+    session, chat = sender.create()
+    other.snapshot(chat)
+    sender.dispatch(chat, turn_started("gate go", "first"))
+    answer = {"type": "chat/toolCallConfirmed", "turnId": "first", "toolCallId": "none"}
+    for channel, action in [
+        (chat, turn_started("echo too soon")),
+        (chat, turn_started("echo again", "first")),
+        (chat, {"type": "chat/turnStarted", "turnId": "bare"}),
+        (chat, {"type": "chat/turnCancelled", "turnId": "other", "duration": 0}),
+        (chat, {"type": "chat/delta", "turnId": "first", "partId": "p", "content": "forged"}),
+        (chat, answer | {"approved": False, "reason": "denied"}),
+        (chat, {"type": ["no"]}),
+        (session, turn_started("echo wrong channel")),
+        (ROOT, {"type": "root/configChanged", "config": {"autoApprove": True}}),
+    ]:
+        assert sender.dispatch(channel, action)["rejectionReason"], action
+    server.open_gate("go")
+    other.wait_for_action("chat/turnComplete")
+    actions = [m["params"] for m in other.heard if m.get("method") == "action"]
+    assert [a["action"]["type"] for a in actions] == ["chat/turnStarted", "chat/turnComplete"]
+    assert len(server.agent_received("session/prompt")) == 1
+
+
+def test_approval_is_a_person_s_and_never_widened(server, connect):
+    client = connect(server)
+    _, chat = client.create()
+    approval = ask_permission(client, chat, ALWAYS, ONCE)
+    for change in {"confirmed": "setting"}, {"editedToolInput": "x"}, {"selectedOptionId": "?"}:
+        assert client.dispatch(chat, approval | change)["rejectionReason"]
+    assert client.dispatch(chat, approval)["action"]["selectedOptionId"] == "once"
+    assert client.dispatch(chat, approval)["rejectionReason"]
+    client.wait_for_action("chat/turnComplete")
+
+    approval = ask_permission(client, chat, ALWAYS)
+    assert "selectedOptionId" in client.dispatch(chat, approval)["rejectionReason"]
+    assert "rejectionReason" not in client.dispatch(chat, approval | {"selectedOptionId": "always"})
+    answers = wait_until(lambda: (found := server.agent_received(None))[1:] and found)
+    assert [answer["result"]["outcome"]["optionId"] for answer in answers] == ["once", "always"]
+
+
+def test_a_token_sees_only_its_own(make_server, connect):
+    server = make_server(start=False, agents=[agent_entry(), agent_entry("other")])
+    side = server.folder("side")
+    spaces = [*server.settings["workspaces"], {"name": "side", "path": str(side)}]
+    server.configure(workspaces=spaces)
+    (side / "src").mkdir()
+    (side / "a b.txt").touch()
+    (side / "out").symlink_to(server.workspace)
+    token = server.create_token("guest", agents=["other"], workspaces=["side"])
+    owner = connect(server.start())
+    guest = connect(server, token)
+    session, chat = owner.create(provider="other", workingDirectories=[side.as_uri()])
+
+    assert [agent["provider"] for agent in guest.snapshot(ROOT)["agents"]] == ["other"]
+    assert guest.request("listSessions") == {"items": []}
+    absent = guest.error("subscribe", "ahp-session:/absent")
+    assert json.dumps(guest.error("subscribe", session)) == json.dumps(absent).replace(
+        "ahp-session:/absent", session
+    )
+    assert guest.error("subscribe", chat)["code"] == -32001
+    assert guest.error("disposeSession", session)["code"] == -32001
+    guest.send("dispatchAction", chat, clientSeq=99, action=turn_started("echo mine"))
+    guest.request("createSession", session)  # not even its name is taken
+    assert owner.snapshot(chat)["turns"] == server.agent_received("session/prompt") == []
+
+    def names(folder):
+        return [e["name"] for e in guest.request("resourceList", uri=folder.as_uri())["entries"]]
+
+    assert names(server.root) == ["side"]
+    assert names(side) == ["a b.txt", "out", "src"]
+    assert guest.request("resourceResolve", uri=(side / "a b.txt").as_uri())["type"] == "file"
+    for code, uri in (-32009, "out"), (-32009, "../host"), (-32008, "gone"), (-32602, "%00"):
+        assert guest.error("resourceList", uri=f"{side.as_uri()}/{uri}")["code"] == code
+
+    server.actp("token", "revoke", "guest", check=True)
+    wait_until(lambda: not guest.read())
+    assert guest.close_code == 1008
+
+
+def test_a_session_moves_between_doors(make_server, connect):
+    server = make_server(agents=[agent_entry(spare=False)])
+    client = connect(server)
+    session, chat = client.create()
+    assert said(client.ask(chat, "echo one")) == "one"
+    [entry] = client.request("listSessions")["items"]
+    editor, id = server.connect(), entry["_meta"]["actp/sessionId"]
+    assert editor.load(id) == "one"
+    turn = editor.prompt(id, "subagent permission From a subagent\nlater quiet between turns")
+    start = len(client.heard)
+    editor.choose(editor.question())
+    turn.result()
+    server.open_gate("quiet")
+    wait_until(lambda: len(client.snapshot(chat)["turns"]) == 3)
+    assert client.wait_for_action("chat/toolCallConfirmed", start)["action"]["approved"]
+    _, second, third = (before := client.snapshot(chat))["turns"]
+    assert (tool_calls(second)[0]["success"], said(third)) == (True, "between turns")
+
+    theirs = editor.new_session()
+    added = lambda m: m.get("method") == "root/sessionAdded" and theirs in json.dumps(m)  # noqa: E731
+    uri = client.wait_for(added)["params"]["summary"]["resource"]
+    server.http(f"/api/v1/agents/test/sessions/{theirs}", "DELETE")
+    assert (
+        client.wait_for(lambda m: m.get("method") == "root/sessionRemoved")["params"]["session"]
+        == uri
+    )
+
+    editor.close()
+    server.stop()
+    reader = connect(server.start())
+    assert reader.snapshot(chat) == before
+    assert server.status()["runs"] == []
+    assert "echo one" in said(reader.ask(chat, "recall"))
+    assert reader.snapshot(session)["title"] == "echo one"
+
+
+def test_a_question_waits_for_the_next_window(make_server, connect):
+    server = make_server(reopen_grace="1ms")
+    token = server.create_token("small", max_links=1)
+    with Bare(server, token) as first:
+        first.initialize()
+        session, chat = first.create()
+        approval = ask_permission(first, chat, ONCE)
+    wait_until(lambda: server.status()["links"][0]["state"] == "detached")
+    second = connect(server, token)
+    assert second.request("listSessions")["items"][0]["status"] == 24
+    assert "rejectionReason" not in second.dispatch(chat, approval)
+    assert len(server.status()["links"]) == 1
+
+    second.snapshot(chat)
+    wait_until(lambda: second.snapshot(chat)["turns"])
+    second.dispatch(chat, turn_started("gate never"))
+    assert second.request("disposeSession", session) is None
+    assert server.agent_received("session/cancel")
+    assert second.error("subscribe", chat)["code"] == -32001
+
+
+def test_credentials_belong_to_one_client(make_server, connect):
+    agents = [agent_entry(credentials=["KEY"]), agent_entry("hosted", credentials=["HOST_KEY"])]
+    locked = agent_entry("locked", "--needs-login", credentials=["HOST_KEY"])
+    server = make_server(agents=[*agents, locked], env={"HOST_KEY": "the host's"})
+    giver, key = connect(server), "actp://credentials/KEY"
+    giver.create(provider="hosted")
+    error = giver.error("createSession", "ahp-session:/a", provider="locked")
+    assert (error["code"], error["data"]["resources"][0]["resource_name"]) == (-32007, "HOST_KEY")
+    assert giver.error("authenticate", resource=key, token="a\0b")["code"] == -32602
+    giver.request("authenticate", resource=key, token="mine")
+    session, chat = giver.create()
+    assert json.loads(said(giver.ask(chat, "env")))["KEY"] == "mine"
+
+    other = connect(server)
+    assert other.error("createSession", "ahp-session:/b")["code"] == -32007
+    giver.ask(chat, "exit")
+    assert "needs KEY" in other.dispatch(chat_of(session), turn_started("env"))["rejectionReason"]
+    asked = other.wait_for(lambda message: message.get("method") == "auth/required")
+    assert asked["params"]["resource"]["resource"] == key
+
+    giver.request("authenticate", resource=key, token="")
+    assert giver.error("createSession", "ahp-session:/c")["code"] == -32007
+    giver.request("authenticate", resource=key, token="brief", expiresIn=1e-9)
+    assert giver.error("createSession", "ahp-session:/c")["code"] == -32007
+
+
+def test_what_a_client_keeps_for_itself(server, connect):
+    client = connect(server, clientId="me")
+    session, chat = client.create()
+    draft = {"text": "half a thought", "origin": {"kind": "user"}}
+    active = {"type": "session/activeClientSet", "activeClient": {"clientId": "me", "tools": []}}
+    client.snapshot(session)
+    client.dispatch(chat, {"type": "chat/draftChanged", "draft": draft})
+    client.dispatch(session, {"type": "session/isReadChanged", "isRead": True})
+    client.dispatch(session, active)
+    assert client.dispatch(session, active)["rejectionReason"]
+    assert client.snapshot(chat)["draft"] == draft
+    state = client.snapshot(session)
+    assert (state["status"], state["activeClients"]) == (33, [active["activeClient"]])
+    assert client.request("listSessions")["items"][0]["status"] == 33
+
+
+def test_a_client_that_does_not_read_holds_nobody_up(server, connect):
+    stuck, reader = connect(server), connect(server)
+    _, chat = stuck.create()
+    reader.snapshot(chat)
+    assert len(said(reader.ask(chat, "\n".join(["big 4000000"] * 5)))) == 20_000_000
+    stuck.wait_for_action("chat/turnComplete")
+    actions = [m["params"]["action"] for m in stuck.heard if m.get("method") == "action"]
+    assert sum(len(a["content"]) for a in actions if a["type"] == "chat/delta") == 20_000_000
