@@ -23,6 +23,8 @@ def command(as_json: bool, config: str | None) -> None:
     if tunnel := status.get("tunnel"):
         shown = f"{tunnel['url']} ({tunnel['state']})" if tunnel["url"] else tunnel["state"]
         click.echo(one_line(f"Tunnel: {shown}. {tunnel['error']}".removesuffix(". ")))
+    if fleet := status.get("fleet"):
+        click.echo(f"Fleet host {fleet['name']}: {one_line(fleet['problem'] or 'connected')}")
     if status["problem"]:
         click.secho(f"Problem: {one_line(status['problem'])}", fg="red")
     click.echo()

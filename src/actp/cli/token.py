@@ -74,7 +74,7 @@ def create(
     if token.sandboxed:
         _describe_sandbox(token)
     else:
-        note(UNSANDBOXED_WARNING)
+        note(UNSANDBOXED_WARNING.replace("this machine", "its hosts" if fleet else "this machine"))
 
 
 def _creator(

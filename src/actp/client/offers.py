@@ -26,10 +26,12 @@ class _Answer(msgspec.Struct):
 
 
 def fetch_offers(server: str, **how: Any) -> list[Offer]:
-    from actp.client import api, target
+    from actp.client import api, sessions, target
 
     resolved = target.resolve(server, **how)
+    answer = api.get_json(resolved, "/api/v1/agents")
+    sessions.name_offline_hosts(answer)
     try:
-        return msgspec.convert(api.get_json(resolved, "/api/v1/agents"), _Answer).agents or []
+        return msgspec.convert(answer, _Answer).agents or []
     except msgspec.ValidationError:
         raise ActpError(f"no actp server answers at {resolved.url}. Check the URL.") from None

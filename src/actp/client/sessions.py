@@ -17,10 +17,14 @@ NAMED_MATCHES = 5  # sessions that an "ambiguous id" message lists
 def list_sessions(target: Target, agent: str | None = None) -> list[Session]:
     """Newest first."""
     answer = api.get_json(target, "/api/v1/sessions" + _about(agent))
-    for host in answer.get("offline", ()):
-        words = one_line(f"actp: host {host} is offline, so its sessions are not listed")
-        print(words, file=sys.stderr)
+    name_offline_hosts(answer)
     return [session for session in answer["sessions"] if agent in (None, session["agent"])]
+
+
+def name_offline_hosts(answer: dict[str, Any]) -> None:
+    """A gateway's lists say which hosts they lack."""
+    for host in answer.get("offline", ()):
+        print(one_line(f"actp: host {host} is offline, and is left out"), file=sys.stderr)
 
 
 def _about(agent: str | None) -> str:

@@ -145,7 +145,8 @@ class Document:
             if key not in fields:
                 advice = "; YAML reads a bare ~ as nothing, so write ~/" if key == "path" else ""
                 advice = advice if key in entries else ""
-                self._fail(_line(node), f"this entry of {where[:-2]} needs `{key}`{advice}")
+                what = f"this entry of {where[:-2]}" if where.endswith("[]") else where
+                self._fail(_line(node), f"{what} needs `{key}`{advice}")
         struct = kind(**fields)
         self._lines[id(struct), ""] = _line(node)
         self._lines |= {(id(struct), key): line for key, (line, _) in entries.items()}
