@@ -55,7 +55,7 @@ def test_command_environment_and_folder(tmp_path):
     token.default_workspace = "b"
     assert prepare(server, agent, token, base).cwd == "/etc"
     assert prepare(server, agent, None, base).cwd == str(tmp_path)
-    with pytest.raises(ActpError, match="installing Gemini CLI needs Node.js"):
+    with pytest.raises(ActpError, match="installing Gemini CLI needs Node"):
         prepare(server, Agent(id="g", preset="gemini"), None, {"PATH": str(tmp_path)})
 
 

@@ -1,6 +1,5 @@
 """The sandbox, tried only against files, processes and listeners that each test makes."""
 
-import json
 import os
 import shlex
 import shutil
@@ -97,14 +96,32 @@ def test_what_runs_outside_later_is_read_only(make_server):
         *(".claude/settings.json", ".mcp.json", "libs/.codex/config.toml"),
     ):
         assert not guest.can(f"echo x >> {path}"), path
-    for path in (".git", ".git/hooks", ".claude", ".mcp.json"):
+    for path in (".git", ".git/hooks", ".claude", ".mcp.json", "libs", "libs/inner"):
         assert not guest.can(f"mv {path} moved"), path
     assert not guest.can(f"cat .gemini/key || cat {secret}")
     commit = "echo a > a && git add a && git -c user.name=a -c user.email=a@b commit -qm a"
-    assert guest.run(commit) == {"code": 0, "output": ""}
+    assert guest.run(f"{commit} && git mv a libs/a") == {"code": 0, "output": ""}
 
     guest.client.close()
     wait_until(lambda: not {".claude", ".mcp.json"} & set(os.listdir(project)), "the clearing up")
+
+
+def test_a_program_in_the_workspace_is_read_only_and_leads_nowhere_else(make_server):
+    server = make_server(start=False)
+    project, secret = server.workspace, write(server.folder("outside") / "key")
+    script = write(project / "tool/bin/script", "")
+    (project / "on-path").mkdir()
+    server.env["PATH"] += f":{project}/on-path"
+    # What an earlier run could have left, to have more mounted.
+    write(project / "tool/pyvenv.cfg", "")
+    write(project / "tool/lib/python3/site-packages/more.pth", str(secret.parent))
+    (project / "tool/lib64").symlink_to(secret.parent)
+    (project / "manual").symlink_to(secret)
+    entry = agent_entry("test", f"--hold={script}", sandbox_read=[project / "manual"])
+    server.configure(agents=[entry])
+    guest = Guest(server.start())
+    for command in (f"cat {secret}", f"echo x >> {script}", "mv tool moved", "touch on-path/node"):
+        assert not guest.can(command), command
 
 
 def test_local_listeners_are_out_of_reach_unless_the_network_is_the_hosts(make_server):
@@ -124,29 +141,40 @@ def test_local_listeners_are_out_of_reach_unless_the_network_is_the_hosts(make_s
 
 # Runs in a network of its own, in which 192.0.2.1 stands for the internet and is ours.
 WORLD = """
-import json, socket, subprocess, sys
-ip, user, *sandbox = sys.argv[1:]
+import socket, subprocess, sys, threading
+ip, resolver, user, *sandbox = sys.argv[1:]
+subprocess.run(["/bin/mount", "--bind", resolver, "/etc/resolv.conf"], check=True)
 for words in ("link set lo up", "address add 192.0.2.1/32 dev lo"):
     subprocess.run([ip, *words.split()], check=True)
 listeners = [socket.create_server(("127.0.0.1", 81)), socket.create_server(("192.0.2.1", 82))]
 listeners.append(socket.create_server("\\0test", family=socket.AF_UNIX))
+names = socket.socket(type=socket.SOCK_DGRAM)
+names.bind(("127.0.0.53", 53))
+def answer():  # every question, with 192.0.2.1
+    while True:
+        query, asker = names.recvfrom(512)
+        question = query[12 : query.index(0, 12) + 5]
+        record = bytes.fromhex("c00c 0001 0001 00000001 0004 c0000201")
+        names.sendto(query[:2] + bytes.fromhex("8180 0001 0001 0000 0000") + question + record, asker)
+threading.Thread(target=answer, daemon=True).start()
 who = {"user": int(user), "group": int(user), "extra_groups": []} if user else {}
 sys.exit(subprocess.run(sandbox, **who).returncode)
 """
 INSIDE = """
-import json, os, socket
+import os, socket
 def reaches(family, address):
     with socket.socket(family) as client:
         client.settimeout(10)
         return client.connect_ex(address) == 0
 open("made", "w").close()
-print(json.dumps({
-    "outside": reaches(socket.AF_INET, ("192.0.2.1", 82)),
+found = {
+    "outside": reaches(socket.AF_INET, ("outside.test", 82)),
     "loopback": reaches(socket.AF_INET, ("127.0.0.1", 81)),
     "gateway": reaches(socket.AF_INET, ("10.0.2.2", 81)),
     "abstract": reaches(socket.AF_UNIX, "\\0test"),
     "root": os.getuid() == 0,
-}))
+}
+print(*filter(found.get, found))
 """
 
 
@@ -165,11 +193,17 @@ def test_the_network_leads_only_out(user):
         argv = bubblewrap.command(bubblewrap.View(write=[str(work)]), [python, "-c", INSIDE], "/")
         argv[0], argv[argv.index(str(ROOT / "src"))] = python, root
         argv[argv.index("--chdir") + 1] = str(work)
-        apart = [need("unshare"), "--net", *(["--map-root-user"] if os.geteuid() else [])]
-        world = [*apart, sys.executable, "-c", WORLD, need("ip"), user, *argv]
+        apart = [
+            need("unshare"),
+            "--net",
+            "--mount",
+            *(["--map-root-user"] if os.geteuid() else []),
+        ]
+        resolver = write(Path(root, "resolv.conf"), "nameserver 127.0.0.53\n")
+        world = [*apart, sys.executable, "-c", WORLD, need("ip"), resolver, user, *argv]
         done = subprocess.run(world, env={}, cwd="/", capture_output=True, text=True, timeout=60)
         assert done.returncode == 0, done.stderr
-        assert [name for name, found in json.loads(done.stdout).items() if found] == ["outside"]
+        assert done.stdout.split() == ["outside"]
         assert (work / "made").stat().st_uid == int(user or os.geteuid())
 
 
@@ -196,7 +230,8 @@ def test_a_session_keeps_its_sandbox_and_a_spare_is_not_shared(server):
     wait_until(lambda: any(run["spare"] for run in server.status()["runs"]), "a spare")
     guest = Guest(server)
     assert not guest.can(f"cat {secret}")
-    assert guest.client.prompt(guest.session, "exit 3").error()["data"]["exitCode"] == 3
+    crash = guest.client.prompt(guest.session, "exit 3").error()["data"]
+    assert crash["exitCode"] == 3 and "slirp" not in crash["stderr"]
     guest.client.close()
 
     owner.load(guest.session)

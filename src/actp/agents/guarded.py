@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from actp.config.catalog import PROJECT_SETTINGS
 from actp.system.bubblewrap import inside
@@ -32,26 +33,26 @@ def free_places(workspace: str) -> None:
                 os.rmdir(path)
 
 
-def find(workspace: str) -> tuple[list[str], list[str]]:
-    """The real paths to make read-only, and the Git folders that must not be renamed."""
-    read_only, pinned = [], []
+def find(workspace: str, programs: Iterable[str]) -> list[str]:
+    """The real paths to make read-only: Git's and agents' settings, and those of `programs` here."""
+    read_only = list(programs)
     for project, names in _projects(workspace, PROJECT_DEPTH):
         read_only += [f"{project}/{n}" for n in PROJECT_SETTINGS if n.partition("/")[0] in names]
         if ".git" not in names:
             continue
         if os.path.isdir(git := f"{project}/.git"):
-            pinned.append(git)
             read_only += _git_settings(git)
             read_only += _hook_folders(project)
         else:
             read_only.append(git)  # a file that says where the repository is
-    return _within(workspace, read_only), _within(workspace, pinned)
-
-
-def _within(workspace: str, paths: list[str]) -> list[str]:
-    """An agent may have left links to anywhere."""
-    real = map(os.path.realpath, paths)
+    real = map(os.path.realpath, read_only)  # an agent may have left links to anywhere
     return [p for p in real if p != workspace and inside(p, workspace) and os.path.exists(p)]
+
+
+def above(workspace: str, paths: list[str]) -> list[str]:
+    """The folders that hold `paths`. Renaming one would make room for a writable copy."""
+    parents = {str(parent) for path in paths for parent in Path(path).parents}
+    return [parent for parent in parents if parent != workspace and inside(parent, workspace)]
 
 
 def _projects(folder: str, depth: int) -> Iterator[tuple[str, set[str]]]:

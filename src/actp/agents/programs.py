@@ -4,25 +4,36 @@ import glob
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from actp.system.bubblewrap import links_to
+
 FIRST_LINE_BYTES = 512
 
+Doubtful = Callable[[str], bool]  # whether a sandboxed agent may have made this real path
 
-def needed_by(argv: list[str], search_path: str) -> set[str]:
+
+def needed_by(
+    argv: list[str], search_path: str, doubtful: Doubtful = lambda path: False
+) -> set[str]:
     """Paths that exist: the command's, and those of the files that its arguments name in full."""
     named = (word if os.path.isabs(word) else word.partition("=")[2] for word in argv)
     waiting = [word for word in named if os.path.isabs(word) and os.path.isfile(word)]
     seen: set[str] = set()
     found: set[str] = set()
     while waiting:
-        if (file := waiting.pop()) not in seen:
+        if (file := waiting.pop()) not in seen and is_sound(file, doubtful):
             seen.add(file)
-            found |= {file, *_surroundings(Path(file))}
+            found |= {file, *_surroundings(Path(file), doubtful)}
             waiting += _interpreter(file, search_path)
-    return set(filter(os.path.exists, found))
+    return {path for path in found if is_sound(path, doubtful)}
+
+
+def is_sound(path: str, doubtful: Doubtful) -> bool:
+    """Whether it exists, and no agent can have chosen where it leads."""
+    return os.path.isabs(path) and os.path.exists(path) and not any(map(doubtful, links_to(path)))
 
 
 def _interpreter(file: str, search_path: str) -> list[str]:
@@ -36,7 +47,7 @@ def _interpreter(file: str, search_path: str) -> list[str]:
     return [program] if program and os.path.isabs(program) else []
 
 
-def _surroundings(file: Path) -> Iterator[str]:
+def _surroundings(file: Path, doubtful: Doubtful) -> Iterator[str]:
     real = file.resolve()
     if "node_modules" in real.parts:
         yield str(Path(*real.parts[: real.parts.index("node_modules") + 1]))
@@ -46,9 +57,13 @@ def _surroundings(file: Path) -> Iterator[str]:
         yield from (str(real.with_name(name)) for name in ("npm", "npx"))
     if getattr(sys, "frozen", False) and real == Path(sys.executable).resolve():
         yield str(real.parent)
-    if (environment := file.parent.parent).joinpath("pyvenv.cfg").is_file():
+    if (
+        file.parent.name == "bin"
+        and (environment := file.parents[1]).joinpath("pyvenv.cfg").is_file()
+    ):
         yield str(environment)
-        yield from _editable_sources(environment)
+        if not doubtful(str(environment.resolve())):
+            yield from _editable_sources(environment)
 
 
 def _editable_sources(environment: Path) -> Iterator[str]:

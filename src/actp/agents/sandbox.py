@@ -3,9 +3,11 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from functools import cache
 
+import actp
 from actp.agents import guarded, homes, programs
 from actp.agents.launch import Launch
 from actp.config.catalog import credential_names, preset_of
@@ -78,26 +80,60 @@ def confine(
     """The same agent, able to write only in `folders`. Blocks. Raises ActpError."""
     check(server, settings_path, agent, folders)
     env = _environment(agent, launch.env)
-    view = View(host_network=agent.sandbox_network == "host")
-    try:
-        view.home = homes.sandbox_home(user, agent, launch.env)
-    except OSError as error:
-        raise ActpError(f"cannot prepare the sandbox's home in {home()}: {error}") from None
-    others = (os.path.realpath(workspace.path) for workspace in server.workspaces)
-    view.hide = _own_paths(server, settings_path)
-    view.hide += [path for path in others if not any(inside(path, mine) for mine in folders)]
-    view.read = _readable(agent, launch.argv, env)
     present = list(filter(os.path.isdir, folders))
-    for folder in present:
-        guarded.hold_places(
-            folder, {n for a in server.agents for n in preset_of(a).project_settings}
-        )
-        read_only, pinned = guarded.find(folder)
-        view.read += read_only
-        view.write += [folder, *pinned]
     start = os.path.realpath(launch.cwd)
-    start = start if any(inside(start, folder) for folder in present) else bubblewrap.HOME
-    return Launch(bubblewrap.command(view, launch.argv, start), env, os.sep)
+    start = start if _in_any(start, present) else bubblewrap.HOME
+    try:
+        view = View(write=present, hide=_own_paths(server, settings_path))
+        _add_readable(view, server, agent, launch.argv, env)
+        _guard(view, server, env.get("PATH", ""))
+        view.host_network = agent.sandbox_network == "host"
+        view.home = homes.sandbox_home(user, agent, launch.env)
+        return Launch(bubblewrap.command(view, launch.argv, start), env, os.sep)
+    except (OSError, RuntimeError) as error:  # the second is a loop of links
+        raise ActpError(f"cannot prepare its sandbox: {error}") from None
+
+
+def _add_readable(
+    view: View, server: ServerSettings, agent: Agent, argv: list[str], env: dict[str, str]
+) -> None:
+    path = env.get("PATH", "")
+    workspaces = [os.path.realpath(workspace.path) for workspace in server.workspaces]
+    ours = [own for own in _our_code(path) if not any(inside(w, own) for w in workspaces)]
+
+    def doubtful(real: str) -> bool:
+        return _in_any(real, workspaces) and not _in_any(real, ours)
+
+    view.hide += [workspace for workspace in workspaces if not _in_any(workspace, view.write)]
+    needed = programs.needed_by([*argv, *_commands(agent, path)], path, doubtful)
+    view.read += [each for each in needed if os.path.realpath(each) not in view.hide]
+    named = [*agent.sandbox_read, *(env.get(name, "") for name in CERTIFICATE_VARIABLES)]
+    view.read += [each for each in named if programs.is_sound(each, doubtful)]
+
+
+def _guard(view: View, server: ServerSettings, path: str) -> None:
+    commands = [word for agent in server.agents for word in _commands(agent, path)]
+    run_outside = [*_our_code(path), *programs.needed_by(commands, path), *path.split(os.pathsep)]
+    settings = {name for agent in server.agents for name in preset_of(agent).project_settings}
+    for folder in view.write:
+        guarded.hold_places(folder, settings)
+        read_only = guarded.find(folder, filter(os.path.isabs, run_outside))
+        view.read += read_only
+        view.pin += guarded.above(folder, read_only)
+
+
+def _our_code(path: str) -> list[str]:
+    found = [*programs.needed_by([sys.executable], path), os.path.dirname(actp.__file__)]
+    return list(map(os.path.realpath, found))
+
+
+def _in_any(path: str, folders: Iterable[str]) -> bool:
+    return any(inside(path, folder) for folder in folders)
+
+
+def _commands(agent: Agent, path: str) -> list[str]:
+    names = os.path.expanduser(agent.command), preset_of(agent).cli
+    return [*(shutil.which(name, path=path) or "" for name in names if name), *agent.args]
 
 
 def _environment(agent: Agent, env: dict[str, str]) -> dict[str, str]:
@@ -107,11 +143,3 @@ def _environment(agent: Agent, env: dict[str, str]) -> dict[str, str]:
     names.update(agent.inherit_env if isinstance(agent, Harness) else ())
     names -= {preset.config_variable, preset.login_variable}
     return {name: value for name, value in env.items() if name in names or name.startswith("LC_")}
-
-
-def _readable(agent: Agent, argv: list[str], env: dict[str, str]) -> list[str]:
-    path, cli = env.get("PATH", ""), preset_of(agent).cli
-    adapted = cli and shutil.which(cli, path=path)
-    named = [*agent.sandbox_read, *(env.get(name, "") for name in CERTIFICATE_VARIABLES)]
-    present = (each for each in named if os.path.isabs(each) and os.path.exists(each))
-    return [*programs.needed_by([*argv, adapted or ""], path), *present]

@@ -1,6 +1,7 @@
 """`actp doctor`: try everything that the settings name, and say what to fix."""
 
 import asyncio
+import itertools
 import os
 import re
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import click
+from msgspec.structs import replace
 
 from actp.agents import sandbox
 from actp.agents.launch import Launch, NotInstalled, base_environment, locate, prepare
@@ -135,31 +137,37 @@ def _check_sandbox(server: ServerSettings, settings_path: str, env: dict[str, st
     if not tokens:
         reason = sandbox.problem()
         return f"none works here, and no token needs one: {reason}" if reason else "ok"
-    tried = []
-    for agent in server.agents:
-        users = [token for token in tokens if token.may_use(agent.id)]
-        for token in users:
+    tried = set()
+    for token, agent in itertools.product(tokens, server.agents):
+        if token.may_use(agent.id):
             folders = [os.path.realpath(workspace.path) for workspace in token.granted(server)]
             try:
                 sandbox.check(server, settings_path, agent, folders)
             except ActpError as error:
                 raise ActpError(f"token {token.name}: {error}") from None
-        try:
-            launch = locate(server, agent, None, env)
-        except ActpError:
-            continue  # the agent's own check says why
-        if users:
-            # With no workspace, so that it leaves nothing in one.
-            result = _probe(
-                sandbox.confine(launch, server, settings_path, agent, users[0].user, ())
-            )
-            if result.status == "unavailable":
-                raise ActpError(
-                    f"agent {agent.id} does not start in it: {result.error}. If it lacks a file, "
-                    "add that to its `sandbox_read`."
+            if agent.id not in tried and (launch := _located(server, agent, env)):
+                # Its workspaces are only read, so that nothing is left in them.
+                reader = replace(agent, sandbox_read=agent.sandbox_read + folders)
+                _start_in(
+                    sandbox.confine(launch, server, settings_path, reader, token.user, ()), agent
                 )
-            tried.append(agent.id)
-    return f"ok ({', '.join(tried) or 'no agent'} started in it)"
+                tried.add(agent.id)
+    return f"ok ({', '.join(sorted(tried)) or 'no agent'} started in it)"
+
+
+def _located(server: ServerSettings, agent: Agent, env: dict[str, str]) -> Launch | None:
+    try:
+        return locate(server, agent, None, env)
+    except ActpError:
+        return None  # the agent's own check says why
+
+
+def _start_in(confined: Launch, agent: Agent) -> None:
+    if (result := _probe(confined)).status == "unavailable":
+        raise ActpError(
+            f"agent {agent.id} does not start in it: {result.error}. If it lacks a file, "
+            "add that to its `sandbox_read`."
+        )
 
 
 def _check_remote(name: str, url: str, config: str | None) -> str:

@@ -30,6 +30,7 @@ class View:
     write: list[str] = field(default_factory=list)  # real paths
     read: list[str] = field(default_factory=list)  # paths that exist, and may be links
     hide: list[str] = field(default_factory=list)  # real paths, in case `read` covers them
+    pin: list[str] = field(default_factory=list)  # folders in `write` that cannot be renamed
     host_network: bool = False
 
 
@@ -92,27 +93,40 @@ def _mounts(view: View) -> list[str]:
         if kind == around(path) != "write":
             continue
         made[path] = kind
-        if kind != "hide":
-            options += ["--bind-fd" if kind == "write" else "--ro-bind-fd", path, path]
+        if kind == "write":
+            options += _writable(path, view.pin)
+        elif kind == "read":
+            options += ["--ro-bind-fd", path, path]
         elif os.path.isdir(path):
             options += ["--tmpfs", path]
             sealed += ["--remount-ro", path]
         else:
             options += ["--ro-bind", os.devnull, path]
-    for link in sorted({link for path in readable for link in _links_to(path)}):
+    for link in sorted({link for path in readable for link in links_to(path)}):
         if around(link) == "hide":
             options += ["--symlink", os.readlink(link), link]
     return options + sealed
 
 
-def _links_to(path: str) -> Iterator[str]:
+def _writable(folder: str, pinned: list[str]) -> list[str]:
+    """A mount point cannot be renamed, even under a later mount. The later one makes the folder
+    one mount again, so that files can still be moved within it."""
+    pins = sorted({path for path in pinned if inside(path, folder)})
+    return [
+        word
+        for path in [folder, *pins, *[folder] * bool(pins)]
+        for word in ("--bind-fd", path, path)
+    ]
+
+
+def links_to(path: str) -> Iterator[str]:
     """Each symbolic link on the way to `path`, which exists."""
     reached = os.sep
     for part in path.split(os.sep):
         step = os.path.join(reached, part)
         if part and os.path.islink(step):
             yield step
-            yield from _links_to(os.path.join(reached, os.readlink(step)))
+            yield from links_to(os.path.join(reached, os.readlink(step)))
         reached = os.path.realpath(step)
 
 

@@ -13,6 +13,7 @@ import sys
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 MTU_BYTES = 65520
 FAILED_EXIT_CODE = 126
+SAID_BYTES = 1000
 
 
 def main() -> None:
@@ -55,12 +56,13 @@ def _own_network(slirp: str) -> int:
     agent has no say over the network.
     """
     (moved, tell_moved), (ready, tell_ready), (ended, alive) = os.pipe(), os.pipe(), os.pipe()
+    said = os.memfd_create("slirp")
     pid, uid, gid = os.getpid(), os.geteuid(), os.getegid()
     if os.fork() == 0:
         try:
             os.close(tell_moved)
             if os.read(moved, 1):
-                _become_slirp(slirp, pid, tell_ready, ended)
+                _become_slirp(slirp, pid, tell_ready, ended, said)
         finally:
             os._exit(FAILED_EXIT_CODE)
     os.close(tell_ready)
@@ -71,15 +73,17 @@ def _own_network(slirp: str) -> int:
             file.write(text)
     os.write(tell_moved, b"1")
     if not os.read(ready, 1):
-        raise OSError("slirp4netns did not start")
+        raise OSError(
+            f"slirp4netns failed: {os.pread(said, SAID_BYTES, 0).decode(errors='replace')}"
+        )
     os.set_inheritable(alive, True)
     return alive
 
 
-def _become_slirp(slirp: str, pid: int, ready: int, ended: int) -> None:
+def _become_slirp(slirp: str, pid: int, ready: int, ended: int, said: int) -> None:
     quiet = os.open(os.devnull, os.O_RDWR)
-    for stream in (0, 1):  # they are the agent's
-        os.dup2(quiet, stream)
+    for stream, ours in enumerate((quiet, quiet, said)):  # the three are the agent's
+        os.dup2(ours, stream)
     for descriptor in (ready, ended):
         os.set_inheritable(descriptor, True)
     flags = ["--configure", f"--mtu={MTU_BYTES}", "--disable-host-loopback", "--enable-seccomp"]
