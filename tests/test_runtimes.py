@@ -13,6 +13,7 @@ from support.registry import Registry, node_folder
 from actp.config.catalog import PRESETS
 
 NAME = "codex-acp"
+PING = '{"jsonrpc": "2.0", "id": 7, "method": "initialize", "params": {}}\n'
 
 
 @pytest.fixture
@@ -71,6 +72,9 @@ def test_first_use_installs_once_for_all_who_wait_and_tells_them(host, registry)
         assert client.ask(client.new_session(), "echo hello") == "hello"
     assert Path(os.fsdecode(by_hand.communicate()[0].strip())).name == "codex-acp"
     assert (state(host), registry.downloads, len(folders(host))) == ("installed", 1, 1)
+
+    # The stand-in ignores its arguments, and ends with its input.
+    assert '"id": 7' in host.actp("runtimes", "login", NAME, input=PING, check=True).stdout
 
     host.stop()
     host.actp("runtimes", "remove", NAME, check=True)

@@ -155,7 +155,8 @@ def answer():  # every question, with 192.0.2.1
         query, asker = names.recvfrom(512)
         question = query[12 : query.index(0, 12) + 5]
         record = bytes.fromhex("c00c 0001 0001 00000001 0004 c0000201")
-        names.sendto(query[:2] + bytes.fromhex("8180 0001 0001 0000 0000") + question + record, asker)
+        head = query[:2] + bytes.fromhex("8180 0001 0001 0000 0000")
+        names.sendto(head + question + record, asker)
 threading.Thread(target=answer, daemon=True).start()
 who = {"user": int(user), "group": int(user), "extra_groups": []} if user else {}
 sys.exit(subprocess.run(sandbox, **who).returncode)

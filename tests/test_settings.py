@@ -123,7 +123,7 @@ def test_presets_yield_to_own_commands_and_arguments():
     assert Agent(id="a", preset="gemini", command="mine").args == []
     assert Agent(id="a", preset="demo").command == sys.executable
     assert Agent(id="a", command="mine").name == "a"
-    assert login_hint(Agent(id="a", preset="claude-code")) == "run `claude /login`"
+    assert login_hint(Agent(id="a", preset="claude-code")).startswith("run `claude /login`")
     assert {"bypassPermissions", "agent-full-access", "yolo"} <= UNSAFE_MODES
 
 

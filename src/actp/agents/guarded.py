@@ -12,29 +12,33 @@ from actp.system.bubblewrap import inside
 
 PROJECT_DEPTH = 2  # how many folders below a workspace projects are looked for
 PLACEHOLDER_MODE = 0o1755  # the sticky bit tells an empty folder of ours from the user's
+_NO_PLACEHOLDER = {"opencode.json", "opencode.jsonc"}  # OpenCode exits if one is a folder
 _GIT_SETTINGS = ("config", "config.worktree", "commondir", "hooks")
 
 
 def hold_places(workspace: str, names: Iterable[str]) -> None:
     """Only what exists can be made read-only. An empty folder is invisible to Git."""
-    for name in names:
-        path = os.path.join(workspace, name)
+    for path in _places(workspace, names):
         with suppress(OSError):  # it exists, or the agent could not make it either
-            if os.path.realpath(path) == path:
-                os.mkdir(path, PLACEHOLDER_MODE)
+            os.mkdir(path, PLACEHOLDER_MODE)
 
 
 def free_places(workspace: str) -> None:
     """Call it once no sandbox has this workspace: removing a folder unmounts it in them."""
-    for name in PROJECT_SETTINGS:
-        path = os.path.join(workspace, name)
+    for path in reversed(_places(workspace, PROJECT_SETTINGS)):
         with suppress(OSError):
-            if os.path.realpath(path) == path and os.lstat(path).st_mode & stat.S_ISVTX:
+            if os.lstat(path).st_mode & stat.S_ISVTX:
                 os.rmdir(path)
 
 
+def _places(workspace: str, names: Iterable[str]) -> list[str]:
+    """Parents first, and none that is reached through a link."""
+    paths = [os.path.join(workspace, name) for name in set(names) - _NO_PLACEHOLDER]
+    return sorted(p for p in [*paths, *above(workspace, paths)] if os.path.realpath(p) == p)
+
+
 def find(workspace: str, programs: Iterable[str]) -> list[str]:
-    """The real paths to make read-only: Git's and agents' settings, and those of `programs` here."""
+    """The real paths in it to make read-only: Git's and agents' settings, and `programs`."""
     read_only = list(programs)
     for project, names in _projects(workspace, PROJECT_DEPTH):
         read_only += [f"{project}/{n}" for n in PROJECT_SETTINGS if n.partition("/")[0] in names]

@@ -1,5 +1,8 @@
 """`actp runtimes`: the agents that actp knows, and its own installs of them."""
 
+import os
+import subprocess
+
 import click
 
 from actp.agents import install as installing
@@ -10,16 +13,23 @@ from actp.config.catalog import PRESETS
 from actp.config.schema import ServerSettings
 from actp.config.settings import load_settings
 from actp.errors import ActpError
-from actp.system.shell import command_line
 
 
 @click.group()
 def command() -> None:
-    """List, install and remove the agents that `preset` can name."""
+    """List, install, log in and remove the agents that `preset` can name."""
 
 
 def _environment(config: str | None) -> dict[str, str]:
     return base_environment(load_settings(config).server or ServerSettings())
+
+
+def _in_use(name: str, env: dict[str, str]) -> str:
+    return next((each.program for each in installing.runtimes(env) if each.name == name), "")
+
+
+def _show(words: str) -> None:
+    note(one_line(words))
 
 
 @command.command("list")
@@ -40,15 +50,23 @@ def install(names: tuple[str, ...], config: str | None) -> None:
     """Install runtimes now, ahead of their first use, and print their programs."""
     env = _environment(config)
     for name in names:
-        program = installing.install(name, env, lambda words: note(one_line(words)))
+        program = installing.install(name, env, _show)
         click.echo(one_line(program))
-        used = next(each.program for each in installing.runtimes(env) if each.name == name)
-        if used != program:
+        if (used := _in_use(name, env)) != program:
             note(one_line(f"The server will still use {used}, which is on its PATH."))
-        elif login := PRESETS[name].login_args:
-            note(one_line(f"To log it in: {command_line([program, *login])}"))
-        else:
-            note(one_line(f"To log it in, run it: {command_line([program])}"))
+
+
+@command.command()
+@click.argument("name")
+@config_option
+def login(name: str, config: str | None) -> None:
+    """Run a runtime's own login, installing it first if need be."""
+    env = _environment(config)
+    program = _in_use(name, env) or installing.install(name, env, _show)
+    if not PRESETS[name].login_args:
+        note(f"Starting {PRESETS[name].name}. Sign in there, and then leave it.")
+    env["PATH"] = os.pathsep.join([env["PATH"], os.path.dirname(program)])
+    raise SystemExit(subprocess.call([program, *PRESETS[name].login_args], env=env))
 
 
 @command.command()

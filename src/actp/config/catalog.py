@@ -16,7 +16,7 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True):
     agent_id: str = ""  # In settings that we write, where it is not the preset's key.
     cli: str = ""  # The agent's own program, where `command` is a separate adapter.
     login: str = ""
-    login_args: tuple[str, ...] = ()  # The same through `command`, where only actp installed it.
+    login_args: tuple[str, ...] = ()  # Make `command` do the same.
     login_files: tuple[str, ...] = ()  # Under the home folder.
     credentials: tuple[str, ...] = ()  # Variables that stand in for a login.
     config_folder: str = ""  # Under the home folder, unless `config_variable` moves it.
@@ -197,4 +197,7 @@ def credential_names(agent: _Configured) -> tuple[str, ...]:
 
 def login_hint(agent: _Configured) -> str:
     """What a person does on the server's machine to log this agent in."""
-    return preset_of(agent).login or "log in with the agent's own program"
+    preset = preset_of(agent)
+    if preset.packages:  # its own program may be on no PATH
+        return f"{preset.login}, or `actp runtimes login {agent.preset}`"
+    return preset.login or "log in with the agent's own program"
