@@ -14,6 +14,10 @@ from support import agent_entry, counted, wait_until, web
 from support.fleet import Fleet
 from websockets.exceptions import InvalidStatus
 
+from actp.config.schema import Nats
+from actp.errors import ActpError
+from actp.fleet.bus import Bus
+
 PROMPT_BYTES = 20 << 20
 
 
@@ -95,7 +99,17 @@ def test_dropped_and_small_messages_lose_nothing():
             conf = conf.replace(f"  {account} {{\n", f"  {account} {{\n{mapping}\n")
         return conf + "max_payload: 65536\n"
 
+    async def delivered(count):
+        async with await log_in(fleet, "admin") as client:
+            arrivals = await client.subscribe("actp.to.nobody")
+            for _ in range(count):
+                await client.publish("actp.to.nobody")
+            await client.flush()
+            await client.flush()  # the first ping can overtake what was published
+            return arrivals.pending_msgs
+
     with Fleet(lossy) as fleet:
+        assert 1800 < asyncio.run(delivered(2000)) < 2000
         host, gateway = fleet.host("ws1"), fleet.gateway()
         host.url = gateway.url
         client = web.socket_client(host, token=fleet.token)  # a door that cannot resume
@@ -129,6 +143,9 @@ def test_a_user_keeps_the_least_loaded_host(fleet):
     assert sorted(listed) == ["rare", "test", "ws1.test", "ws2.rare", "ws2.test"]
     assert gateway.http("/api/v1/agents?agent=nobody").json()["error"] == "unknown_agent"
 
+    boxed = fleet.create_token("boxed", "--workspaces", "elsewhere")
+    assert gateway.http("/api/v1/agents?agent=test", boxed).status == 404
+
     fleet.actp("fleet", "drain", "ws1", check=True)
     assert host_for(gateway, fleet.create_token("Bob the builder")) == "ws2"
     ws2.kill()
@@ -136,7 +153,8 @@ def test_a_user_keeps_the_least_loaded_host(fleet):
         failed = ada(f"test@{gateway.url}", *flags)
         assert failed.returncode == 1
         assert "host ws2 is offline" in failed.stderr and "ws1.test" in failed.stderr
-    assert "host ws2 is offline" in ada("sessions", gateway.url).stderr
+    for command in ("sessions", "agents"):
+        assert "host ws2 is offline" in ada(command, gateway.url).stderr
     newcomer = fleet.create_token("eve")
     refusal = gateway.http("/api/v1/agents?agent=test", newcomer).json()["message"]
     assert "ws1 is drained, ws2 is offline" in refusal
@@ -252,6 +270,7 @@ def test_the_documented_logins_can_do_only_their_own_work(fleet):
     assert list(hosts(fleet)) == ["ws1"] and host.status()["fleet"]["problem"] is None
 
 
+@pytest.mark.full
 def test_a_name_belongs_to_one_machine(fleet):
     first, gateway = fleet.host("ws1"), fleet.gateway()
     twin = fleet.host("ws1", joins=False, agents=[agent_entry("other")])
@@ -280,10 +299,6 @@ def test_mistakes_are_explained(fleet):
 
 
 def test_nats_in_clear_text_is_refused_off_loopback():
-    from actp.config.schema import Nats
-    from actp.errors import ActpError
-    from actp.fleet.bus import Bus
-
     with pytest.raises(ActpError, match="clear text"):
         Bus(Nats(url="nats://nats.invalid"), "unused", print)  # which does not dial
 

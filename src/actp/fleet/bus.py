@@ -33,7 +33,7 @@ logging.getLogger("asyncio").addFilter(lambda record: "eof_received" not in str(
 
 OPEN, DATA, REPORT = "open", "data", "report"
 CONNECT_SECONDS = 5
-REDIAL_SECONDS = 0.25
+REDIAL_SECONDS = 0.1
 MAX_REDIAL_SECONDS = 2.0
 PING_SECONDS = 5  # NATS is given up after two pings without an answer
 CLOSE_SECONDS = 1.0
@@ -136,7 +136,7 @@ class Bus:
 
     def send(self, subject: str, data: bytes, reply: str = "") -> None:
         """In order, and at most once."""
-        if not self.problem:
+        if not self.problem and len(data) <= self.max_payload:
             self._unsent.put_nowait((subject, data, reply))
 
     async def first_attempt(self) -> None:
@@ -158,7 +158,8 @@ class Bus:
         while True:
             try:
                 await self._use_connection()
-                problem, pause = f"lost the connection to NATS at {self._settings.url}", 0.0
+                problem = f"lost the connection to NATS at {self._settings.url}"
+                pause = REDIAL_SECONDS
             except ActpError as error:
                 problem = str(error)
             if problem != self.problem:
@@ -166,7 +167,7 @@ class Bus:
             self.problem = problem
             self._tried.set()
             await asyncio.sleep(pause)
-            pause = min(max(pause * 1.3, REDIAL_SECONDS), MAX_REDIAL_SECONDS)
+            pause = min(pause * 1.3, MAX_REDIAL_SECONDS)
 
     async def _use_connection(self) -> None:
         """Returns when it is lost. Raises ActpError if it cannot be made."""
@@ -190,8 +191,8 @@ class Bus:
         errors: list[Exception] = []
 
         async def failed(error: Exception) -> None:
-            if not self.problem and error.args[:1] != (errors[0].args[:1] if errors else None):
-                log.warning("fleet: %s", str(error) or repr(error))
+            if not self.problem and str(error) not in map(str, errors):
+                log.warning("fleet: %s", error)
             errors[:] = [error]
 
         async def closed() -> None:

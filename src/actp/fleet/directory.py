@@ -13,7 +13,7 @@ from contextlib import suppress
 import msgspec
 
 from actp.config.fleet import FleetToken
-from actp.config.schema import Nats
+from actp.config.schema import EVERY, Nats
 from actp.errors import Refused
 from actp.fleet.bus import DATA, OPEN, REPORT, Bus, Msg, address, return_address
 from actp.fleet.store import Store, key_for
@@ -27,11 +27,18 @@ ANY_AGENT = "*"  # for a door that names none
 class Report(msgspec.Struct):
     version: str
     agents: list[str]
+    workspaces: list[str]
     links: int
     turns: int
 
     def offers(self, agent: str) -> bool:
-        return agent in (ANY_AGENT, *self.agents)
+        return bool(self.agents) if agent == ANY_AGENT else agent in self.agents
+
+    def seen_by(self, token: FleetToken) -> "Report":
+        """With only the agents that `token` could put to work there."""
+        has_folder = EVERY in token.workspaces or {*token.workspaces} & {*self.workspaces}
+        usable = [agent for agent in self.agents if has_folder and token.may_use(agent)]
+        return msgspec.structs.replace(self, agents=usable)
 
 
 Reports = dict[str, Report | None]  # None for a host that is offline
@@ -73,11 +80,12 @@ class Directory:
         finally:
             del self._questions[name]
 
-    async def reports(self, hosts: Iterable[str]) -> Reports:
+    async def reports(self, hosts: Iterable[str], token: FleetToken | None = None) -> Reports:
         async def one(host: str) -> tuple[str, Report | None]:
             answer = await self._ask(host, REPORT, b"", self._name_for(host))
             with suppress(msgspec.DecodeError):
-                return host, msgspec.json.decode(answer, type=Report)
+                report = msgspec.json.decode(answer, type=Report)
+                return host, report.seen_by(token) if token else report
             return host, None
 
         return dict(await asyncio.gather(*map(one, hosts)))
@@ -120,7 +128,7 @@ class Directory:
         return (await self.store.users.refresh()).get(key_for(token.user), {})
 
     async def _place(self, token: FleetToken, agent: str, hosts: list[str]) -> str:
-        reports, drained = await asyncio.gather(self.reports(hosts), self.store.drained.refresh())
+        reports, drained = await self.reports(hosts, token), await self.store.drained.refresh()
         async with self._placing:  # so that each choice counts the ones before it
             while agent not in (kept := await self.kept_by(token)):
                 choice = _choose(agent, reports, kept.values(), drained, self.users_by_host())
@@ -129,7 +137,7 @@ class Directory:
 
     async def offline(self, token: FleetToken, host: str, agent: str) -> Refused:
         others = [other for other in await self.hosts_of(token) if other != host]
-        return _offline(host, agent, await self.reports(others))
+        return _offline(host, agent, await self.reports(others, token))
 
 
 def _offering(agent: str, reports: Reports) -> dict[str, Report]:
@@ -162,4 +170,4 @@ def _choose(
     if reasons:
         raise Refused(503, "no_host", f"no host with {wanted} is free: {', '.join(reasons)}")
     known = ", ".join(reports) or "none"
-    raise Refused(404, "unknown_agent", f"no host has {wanted} (hosts: {known})")
+    raise Refused(404, "unknown_agent", f"no host has {wanted} for this token (hosts: {known})")

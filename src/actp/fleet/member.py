@@ -132,6 +132,7 @@ class Member:
         return {
             "version": __version__,
             "agents": [agent.id for agent in self._server.settings.agents],
+            "workspaces": [space.name for space in self._server.settings.workspaces],
             "links": sum(link.state == "attached" for link in board.links.values()),
             "turns": sum(session.working for session in board.sessions.values()),
         }
