@@ -1,0 +1,183 @@
+"""Starts a node's parts, and stops them in order."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import filelock
+from aiohttp import web
+
+from actp.core.journal import Damaged, Unwritable
+from actp.errors import ActpError, Refused
+from actp.peer import api
+from actp.peer.card import make_card, parse_skills
+from actp.peer.folder import URL_FILE, folder_of
+from actp.peer.identity import DEFAULT_PORT, Identity, parse_link
+from actp.peer.network import Network
+from actp.peer.node import Node
+from actp.peer.responder import Responder
+from actp.peer.store import Store
+from actp.peer.talk import Agent
+from actp.server.auth import refusals
+from actp.server.listening import listen
+from actp.system import processes
+from actp.wire.addresses import is_loopback, join_host
+
+log = logging.getLogger(__name__)
+
+HTTP_PORT_OFFSET = 100
+LOCK_SECONDS = 1.0  # a command that looks for the node holds its lock for a moment
+MIN_TOKEN_CHARACTERS = 16
+
+
+@dataclass
+class Options:
+    name: str
+    ws_host: str
+    ws_port: int | None
+    http_host: str
+    http_port: int | None
+    advertise: str | None
+    plaintext: bool
+    join: tuple[str, ...]
+    skills: str
+    max_queue: int
+    token: str
+    agent: Agent | None
+
+
+def run(options: Options) -> None:
+    """Until a signal comes. Raises ActpError."""
+    if (options.token or not is_loopback(options.http_host)) and (
+        len(options.token) < MIN_TOKEN_CHARACTERS
+    ):
+        raise ActpError(
+            f"the API needs a token of {MIN_TOKEN_CHARACTERS} characters or more in "
+            "ACTP_PEER_TOKEN; `actp token generate` makes one. Only on loopback can it do without."
+        )
+    if options.agent:
+        options.agent.check()
+    processes.allow_many_files()
+    folder = folder_of(options.name)
+    try:
+        with _claim(folder, options.name), closing(Store(str(folder / "journal.db"))) as store:
+            processes.run_loop(_serve(options, folder, store))
+    except Unwritable as error:
+        raise ActpError(f"cannot write in {folder}: {error}. Free some space.") from None
+    except Damaged as error:
+        raise ActpError(
+            f"{folder / 'journal.db'} is damaged ({error}). Move it away to start without its "
+            "peers and messages."
+        ) from None
+
+
+@contextmanager
+def _claim(folder: Path, name: str) -> Iterator[None]:
+    for path in (folder.parent.parent, folder.parent, folder):
+        path.mkdir(0o700, parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / "lock", timeout=LOCK_SECONDS, mode=0o600)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise ActpError(f"a node named {name} already runs; give this one another --name") from None
+    try:
+        (folder / URL_FILE).unlink(missing_ok=True)
+        yield
+    finally:
+        (folder / URL_FILE).unlink(missing_ok=True)
+        lock.release()
+
+
+async def _serve(options: Options, folder: Path, store: Store) -> None:
+    card = make_card(options.name, parse_skills(options.skills), needs_token=bool(options.token))
+    identity = Identity(str(folder / "key.pem"))
+    node = Node(store, options.name, options.max_queue, processes.boot_id(), bool(options.agent))
+    network = Network(node, identity, card, plaintext=options.plaintext)
+    stop = asyncio.Event()
+    processes.on_signals({"SIGINT": stop.set, "SIGTERM": stop.set})
+    async with AsyncExitStack() as stack:
+        stack.callback(node.close)
+        url = await _listen(stack, options, network)
+        work = [stop.wait(), network.keep_time()]
+        work += [Responder(node, options.agent).run()] if options.agent else []
+        running: list[asyncio.Future[Any]] = [asyncio.ensure_future(part) for part in work]
+        stack.push_async_callback(_cancel, running)
+        for link in map(parse_link, options.join):
+            if not network.dialled_at(link):
+                await network.connect(link)
+        await node.saved()
+        (folder / "url.tmp").write_text(url)
+        (folder / "url.tmp").replace(folder / URL_FILE)
+        _greet(options, network, url)
+        gc.freeze()
+        ended, _ = await asyncio.wait([*running, node.damage], return_when="FIRST_COMPLETED")
+        if isinstance(outcome := ended.pop().result(), Damaged):
+            raise outcome
+
+
+async def _cancel(running: list[asyncio.Future[Any]]) -> None:
+    for task in running:
+        task.cancel()
+    await asyncio.wait(running)
+
+
+def _ports(options: Options, node: Node) -> tuple[int, int]:
+    """Those given, else those of the last run, so that the link stays the same."""
+    last_ws = int(str(node.facts.get("ws_port", DEFAULT_PORT)))
+    ws = last_ws if options.ws_port is None else options.ws_port
+    if options.http_port is not None:
+        return ws, options.http_port
+    if ws == last_ws and "http_port" in node.facts:
+        return ws, int(str(node.facts["http_port"]))
+    return ws, ws + HTTP_PORT_OFFSET if 0 < ws < 65536 - HTTP_PORT_OFFSET else 0
+
+
+async def _listen(stack: AsyncExitStack, options: Options, network: Network) -> str:
+    """Gives the API's URL."""
+    node, identity = network.node, network.identity
+    ws_port, http_port = _ports(options, node)
+    door = web.Application(middlewares=[refusals])
+    door.router.add_get("/{token}", network.accept)
+    context = None if options.plaintext else identity.server_context
+    peers = listen(door, options.ws_host, ws_port, context, "--ws-port")
+    bound = urlsplit(await stack.enter_async_context(peers))
+    assert bound.hostname and bound.port
+    network.address = _advertised(options.advertise or bound.hostname, bound.port)
+    context = None if is_loopback(options.http_host) else identity.server_context
+    app = api.make_app(network, options.token)
+    url = await stack.enter_async_context(
+        listen(app, options.http_host, http_port, context, "--http-port")
+    )
+    with node.step():
+        node.put_fact("ws_port", bound.port)
+        node.put_fact("http_port", urlsplit(url).port)
+    return f"{url}#sha256={identity.pin}" if context else url
+
+
+def _advertised(given: str, port: int) -> tuple[str, int]:
+    """`given` is a host, with or without a port."""
+    bare_ipv6 = given.count(":") > 1 and not given.startswith("[")
+    has_port = not bare_ipv6 and ":" in given.rpartition("]")[2]
+    try:
+        return parse_link(f"acp://{given if has_port else join_host(given.strip('[]'), port)}/t")[
+            :2
+        ]
+    except Refused:
+        raise ActpError(f"--advertise {given}: write it like HOST or HOST:PORT") from None
+
+
+def _greet(options: Options, network: Network, url: str) -> None:
+    if options.plaintext:
+        log.warning("with --plaintext, anyone on the network can read and forge these messages")
+    print(
+        f"{options.name} is ready. Its API is at {url}\n"
+        f"Your link: {network.link}\n"
+        "Whoever has the link can connect to this node.",
+        flush=True,
+    )

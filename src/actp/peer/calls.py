@@ -1,0 +1,104 @@
+"""The SDK's HTTP: connections that are kept open, and can be used from any thread."""
+
+import json
+import select
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from urllib.parse import urlencode
+
+from actp.client.target import Target
+from actp.errors import ActpError
+from actp.peer.models import Json, RelayError
+from actp.wire import tls
+from actp.wire.addresses import is_loopback
+
+
+class Calls:
+    """Raises ActpError for a URL that cannot be used."""
+
+    def __init__(self, url: str, timeout: float, token: str) -> None:
+        try:
+            self._target = target = Target(url, url, token)
+        except ActpError:
+            raise ActpError(f"{url!r} is not a node's URL, like http://localhost:7901") from None
+        if token and not (target.tls or is_loopback(target.host)):
+            raise ActpError(f"{url} would carry the token in clear text; use the node's https URL")
+        self._timeout = timeout
+        self._headers = {"Content-Type": "application/json", "Accept": "application/json"}
+        self._headers |= {"Authorization": f"Bearer {token}"} if token else {}
+        self._idle: list[HTTPConnection] = []
+        self._open: set[socket.socket] = set()
+
+    def close(self) -> None:
+        """Also ends the calls that other threads are in."""
+        for end in list(self._open):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+        while self._idle:
+            self._discard(self._idle.pop())
+
+    def _discard(self, connection: HTTPConnection) -> None:
+        self._open.discard(connection.sock)
+        connection.close()
+
+    def _connection(self) -> HTTPConnection:
+        with suppress(IndexError):
+            while True:
+                connection = self._idle.pop()
+                if not select.select([connection.sock], [], [], 0)[0]:
+                    return connection
+                self._discard(connection)  # the node has closed it
+        target = self._target
+        connection = HTTPConnection(target.host, target.port, self._timeout)
+        connection.connect()
+        if target.tls:
+            context = tls.client_context(pinned=bool(target.pin))
+            connection.sock = context.wrap_socket(connection.sock, server_hostname=target.host)
+        self._open.add(connection.sock)
+        return connection
+
+    @contextmanager
+    def open(
+        self, method: str, path: str, body: Json | None, query: Json, wait: float
+    ) -> Iterator[tuple[HTTPResponse, socket.socket]]:
+        """`wait` is how long the node may take on purpose. Raises RelayError."""
+        target, connection = self._target, None
+        given = urlencode({name: item for name, item in query.items() if item is not None})
+        fields = body and {name: item for name, item in body.items() if item is not None}
+        data = None if body is None else json.dumps(fields).encode()
+        try:
+            connection = self._connection()
+            end = connection.sock
+            if target.pin and isinstance(end, ssl.SSLSocket):
+                tls.check_pin(end, target.pin, target.shown)
+            end.settimeout(self._timeout + wait)
+            with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may be there to read
+                connection.request(method, f"{target.prefix}{path}?{given}", data, self._headers)
+            with connection.getresponse() as response:
+                if response.status >= 300:
+                    said = json.loads(response.read())
+                    raise RelayError(response.status, said["error_code"], said["error"])
+                yield response, end
+                if response.isclosed() and connection.sock:
+                    self._idle.append(connection)
+                    connection = None
+        except (OSError, HTTPException, ValueError, KeyError) as error:
+            why = getattr(error, "strerror", None) or repr(error)
+            message = f"no node answers at {target.shown} ({why}). Check that `actp peer` runs."
+            raise RelayError(0, "ERR_UNREACHABLE", message) from None
+        finally:
+            if connection:
+                self._discard(connection)
+
+    def get(self, path: str, *, patience: float = 0, **query: object) -> Json:
+        return self.call("GET", path, None, query, patience)
+
+    def post(self, path: str, *, patience: float = 0, **body: object) -> Json:
+        return self.call("POST", path, body, {}, patience)
+
+    def call(self, method: str, path: str, body: Json | None, query: Json, wait: float = 0) -> Json:
+        with self.open(method, path, body, query, wait) as (response, _):
+            return dict(json.loads(response.read()))

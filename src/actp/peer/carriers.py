@@ -1,0 +1,158 @@
+"""A peer's channel on one socket, once the two ends have met."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from actp.errors import Refused
+from actp.peer import frames, tasks
+from actp.peer.node import JOURNAL_ERRORS, Node, Peer
+from actp.server.socket import Socket
+from actp.wire import codecs, lines, websocket
+from actp.wire.channel import Batch, Gap
+from actp.wire.connection import SILENCE_SECONDS, Connection
+from actp.wire.websocket import PING, TEXT, Frame, Violation
+
+log = logging.getLogger(__name__)
+
+ACK_DELAY_SECONDS = 0.02  # one ack then serves many messages
+PING_SECONDS = 10.0
+PLAIN_WINDOW_LINES = 1000  # the original drops repeats among its last 2000 messages
+
+
+class _Carrier:
+    def __init__(self, node: Node, peer: Peer, socket: Socket) -> None:
+        self._node, self._peer, self._socket = node, peer, socket
+
+    def drop(self) -> None:
+        if self._peer.carrier is self:
+            self._peer.carrier = None
+        self._socket.on_frames = lambda frames: None
+        self._socket.abort()
+
+    def flush(self) -> None:
+        if self._peer.carrier is self:
+            try:
+                self._socket.send(self._outgoing())
+            except JOURNAL_ERRORS as error:
+                self._node.give_up(error)
+
+    def tick(self) -> None:
+        raise NotImplementedError
+
+    def _outgoing(self) -> list[Frame]:
+        raise NotImplementedError
+
+    def _take(self, received: list[bytes]) -> None:
+        with suppress(Refused), self._node.step():  # a failed step has dropped this socket
+            self._node.touch(self._peer)
+            for line in received:
+                tasks.receive(self._node, self._peer, line)
+
+    def _warn_full(self) -> None:
+        log.warning(
+            "%s messages from %s are unread; no more are taken until GET /recv has taken some",
+            *(f"{self._peer.held:,}", self._peer.id),
+        )
+
+
+class _Valve(codecs.BatchCodec):
+    """While shut, it passes acks and heartbeats but no lines. The peer keeps those."""
+
+    shut = False
+
+    def decode(self, opcode: int, payload: bytes) -> codecs.Decoded:
+        ack, content = super().decode(opcode, payload)
+        return ack, None if self.shut and isinstance(content, Batch) else content
+
+
+class Acked(_Carrier):
+    """To another actp node: the same frames as between a bridge and its server."""
+
+    def __init__(self, node: Node, peer: Peer, socket: Socket, their_ack: int) -> None:
+        super().__init__(node, peer, socket)
+        self._valve = _Valve()
+        self._connection = Connection(peer.channel, self._valve, their_ack, time.monotonic())
+        self._ack_due = False
+
+    def receive(self, received: list[Frame]) -> None:
+        if self._node.is_full(self._peer) and not self._valve.shut:
+            self._valve.shut = True
+            self._warn_full()
+        try:
+            data, _ = self._connection.receive(received)
+        except (Gap, Violation) as error:
+            log.warning("dropping the connection to %s: %s", self._peer.id, error)
+            return self.drop()
+        if not data:
+            return self.flush()
+        self._take(lines.split(data))
+        if not self._ack_due:
+            self._ack_due = True
+            asyncio.get_running_loop().call_later(ACK_DELAY_SECONDS, self._acknowledge)
+        return None
+
+    def _acknowledge(self) -> None:
+        self._ack_due = False
+        if self._peer.carrier is self:
+            self._socket.send([codecs.control("ack", ack=self._peer.channel.ack())])
+
+    def _outgoing(self) -> list[Frame]:
+        return self._connection.outgoing(time.monotonic())
+
+    def tick(self) -> None:
+        self._connection.heard_at = self._socket.heard_at
+        alive = self._connection.tick(time.monotonic(), impatient=self._peer.waiting > 0)
+        if not alive or (self._valve.shut and not self._node.is_full(self._peer)):
+            self.drop()  # the next socket brings again what the valve kept out
+        self.flush()
+
+
+class Plain(_Carrier):
+    """To a node without acks, which is sent nothing but the frames that it knows.
+
+    A WebSocket ping follows each burst. Its pong shows that the burst arrived, though not that it
+    was stored; what has no pong is sent again if the socket drops.
+    """
+
+    def __init__(self, node: Node, peer: Peer, socket: Socket) -> None:
+        super().__init__(node, peer, socket)
+        peer.channel.rewind(0)
+        socket.on_pong = self._on_pong
+        self._pinged_at = time.monotonic()
+        self._paused = False
+
+    def receive(self, received: list[Frame]) -> None:
+        self._take([payload for opcode, payload in received if opcode == TEXT])
+        if self._node.is_full(self._peer) and not self._paused:
+            self._paused = True
+            self._socket.pause(True)
+            self._warn_full()
+
+    def _on_pong(self, payload: bytes) -> None:
+        if payload.isdigit() and self._peer.carrier is self:
+            self._peer.channel.acknowledge(int(payload))
+            self.flush()
+
+    def _outgoing(self) -> list[Frame]:
+        channel, now = self._peer.channel, time.monotonic()
+        burst: list[Frame] = []
+        while batch := channel.take(PLAIN_WINDOW_LINES):
+            burst += [(TEXT, websocket.as_text(line)) for line in lines.split(batch.data)]
+        if burst or now - self._pinged_at >= PING_SECONDS:
+            self._pinged_at = now
+            burst.append((PING, b"%d" % channel.sent))
+        return burst
+
+    def tick(self) -> None:
+        if self._paused:
+            self._paused = self._node.is_full(self._peer)
+            self._socket.pause(self._paused)
+        elif time.monotonic() - self._socket.heard_at > SILENCE_SECONDS:
+            self.drop()
+        self.flush()
+
+
+# A batch is cut at the first line end past FRAME_BYTES.
+MAX_FRAME_BYTES = 2 * (codecs.BatchCodec.FRAME_BYTES + frames.MAX_MESSAGE_BYTES)

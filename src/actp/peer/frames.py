@@ -1,0 +1,106 @@
+"""What peers say to each other: one JSON object a line, with content in *parts*."""
+
+import secrets
+from datetime import UTC, datetime
+from typing import Any
+
+from actp.errors import Refused
+from actp.wire.jsontext import Json, encode, text, value
+
+MAX_MESSAGE_BYTES = 1 << 20  # a whole frame; the original relay hangs up on a longer one
+MAX_DEPTH = 100  # of nested JSON, so that whatever is stored can be encoded again
+MAX_ID_CHARACTERS = 256
+
+MESSAGE, REPLY, CARD = "acp.message", "acp.reply", "acp.agent_card"
+TASK_UPDATED, TASK_DELEGATE = "task.updated", "task.delegate"
+
+
+def invalid(message: str) -> Refused:
+    return Refused(400, "ERR_INVALID_REQUEST", message)
+
+
+def too_large() -> Refused:
+    return Refused(
+        413,
+        "ERR_MSG_TOO_LARGE",
+        f"a message may be {MAX_MESSAGE_BYTES:,} bytes, with its envelope. Send it in pieces, or "
+        "send a file part with a URL.",
+    )
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(8)}"
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+
+
+def present(**fields: object) -> Json:
+    return {name: item for name, item in fields.items() if item is not None}
+
+
+def label(frame: Json, name: str) -> str | None:
+    """An id or a name that a peer chose, fit to be stored."""
+    return text(frame.get(name))[:MAX_ID_CHARACTERS] or None
+
+
+def _too_deep(item: Any, line: bytes) -> bool:
+    level = [item] if line.count(b"[") + line.count(b"{") > MAX_DEPTH else []
+    for _ in range(MAX_DEPTH):
+        if not level:
+            break
+        inner = (x for box in level for x in (box.values() if isinstance(box, dict) else box))
+        level = [x for x in inner if isinstance(x, dict | list)]
+    return bool(level)
+
+
+def write(item: Json | list[Any]) -> bytes:
+    """Raises Refused for all that `read` would not take."""
+    try:
+        line = encode(item)
+    except RecursionError:
+        line = b""
+    if len(line) > MAX_MESSAGE_BYTES:
+        raise too_large()
+    if not line or _too_deep(item, line):
+        raise invalid(f"JSON may be nested {MAX_DEPTH} levels deep at most")
+    return line
+
+
+def read(line: bytes) -> Json | None:
+    frame = value(line) if len(line) <= MAX_MESSAGE_BYTES else None
+    return frame if isinstance(frame, dict) and not _too_deep(frame, line) else None
+
+
+def as_parts(content: object) -> list[Json]:
+    return [{"type": "text" if isinstance(content, str) else "data", "content": content}]
+
+
+def checked_part(part: Json) -> Json:
+    """A caller's part as it travels. Raises Refused."""
+    kind = part.get("type")
+    if kind not in ("text", "data", "file"):
+        raise invalid("a part's `type` is text, data or file")
+    if kind == "file":
+        if not text(part.get("url")):
+            raise invalid("a file part needs a `url`; its bytes do not travel")
+        return part
+    if "content" not in part and kind in part:  # as the acp_client package spells it
+        part["content"] = part.pop(kind)
+    if "content" not in part or (kind == "text" and not isinstance(part["content"], str)):
+        raise invalid(f"a {kind} part needs `content`" + ", a string" * (kind == "text"))
+    return part
+
+
+def parts_of(frame: Json) -> list[Json]:
+    """Any frame's content. What has no parts becomes one, so that nothing received is hidden."""
+    parts = frame.get("parts")
+    if isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts):
+        return parts
+    known = (frame[key] for key in ("content", "text", "payload") if frame.get(key) is not None)
+    return as_parts(next(known, frame))
+
+
+def text_of(parts: list[Json]) -> str:
+    return "\n".join(text(part.get("content")) for part in parts if part.get("type") == "text")

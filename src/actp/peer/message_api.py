@@ -1,0 +1,221 @@
+"""The HTTP API: sending, replying, the inbox and the history."""
+
+import time
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+
+from actp.errors import Refused
+from actp.peer import frames, requests, tasks
+from actp.peer.node import Node, Peer
+from actp.peer.requests import Content, Id, Seconds, node_of, whole
+from actp.peer.store import Event, Filters, State
+from actp.peer.stream import entry
+from actp.server.auth import json_response
+from actp.wire.jsontext import Json, value
+
+MAX_PAGE = 1000  # messages in one answer
+_UNREAD: Filters = {"state = ?": State.UNREAD}
+_IS_MESSAGE: Filters = {"kind IN (?, 'sent')": "message"}
+
+routes = web.RouteTableDef()
+
+
+class _Send(Content):
+    task_id: Id | None = None
+    context_id: Id | None = None
+    create_task: bool = False
+    sync: bool = False
+    timeout: Seconds = 30
+
+
+class _Reply(Content):
+    correlation_id: Id | None = None
+
+
+def send_message(
+    node: Node, peer_id: str | None, task_id: str | None, parts: list[Json], **fields: Any
+) -> tuple[Peer, Json, str | None]:
+    """Inside a step. Gives the peer, the frame and its task's id. Raises Refused."""
+    task = tasks.find(node, task_id)
+    shared_with = task and task["peer_id"]
+    peer = node.peer(named) if (named := peer_id or shared_with) else node.only_peer()
+    if earlier := node.sent_before(peer, fields.get("message_id"), parts):
+        return peer, value(earlier.body), earlier.task
+    if task and shared_with and shared_with != peer.id:
+        raise frames.invalid(f"that task is shared with {shared_with}, not with {peer.id}")
+    if task and not shared_with and task["status"] in tasks.FINAL:
+        raise Refused(409, "ERR_TASK_FINAL", f"the task is {task['status']}, which is final")
+    node.check_room(peer)
+    frame = node.frame(frames.MESSAGE, parts=parts, task_id=task_id, **fields)
+    if task:
+        frame["task_id"] = task["shared_id"]
+        frame = frames.present(context_id=task.get("context_id")) | frame
+        frame |= {} if shared_with else {"payload": task["payload"]}
+    node.send(peer, frame, task_id)
+    if task_id:
+        tasks.share(node, peer, task_id, frame)
+    return peer, frame, task_id
+
+
+@routes.post("/message:send")
+@routes.post("/peer/{id}/send")
+async def send(request: web.Request) -> web.Response:
+    node, peer_id = node_of(request), request.match_info.get("id")
+    asked = await requests.body(request, _Send)
+    if peer_id:
+        node.peer(peer_id)
+    elif asked.role is None:
+        raise frames.invalid("`role` is missing; it is user or agent")
+    parts = asked.checked_parts()
+    message_id = asked.message_id or (frames.new_id("msg") if asked.sync else None)
+    with node.step():
+        peer, frame, task_id = send_message(
+            node,
+            peer_id or asked.peer_id,
+            asked.task_id or (frames.new_id("task") if asked.create_task else None),
+            parts,
+            message_id=message_id,
+            role=asked.role or "user",
+            context_id=asked.context_id,
+            correlation_id=message_id if asked.sync else None,
+        )
+    answer = {"ok": True, **{key: frame[key] for key in ("message_id", "server_seq")}}
+    answer["peer_id"] = peer.id
+    if asked.sync:
+        until = time.monotonic() + asked.timeout
+        reply = await _await_reply(request, peer, frame["message_id"], until)
+        _end_task(node, task_id if asked.create_task else None, reply)
+        answer |= _replied(node, reply, frame["message_id"])
+    if task_id:
+        answer["task"] = tasks.find(node, task_id)
+    return json_response(answer)
+
+
+async def _await_reply(request: web.Request, peer: Peer, id: str, until: float) -> Event | None:
+    node, key = node_of(request), (peer.id, id)
+    node.askers[key] = asker = partial(requests.listening, request)
+    try:
+        await node.saved()
+        while not (reply := node.reply_to(peer, id)) and await node.changed(until):
+            pass
+    finally:
+        if node.askers.get(key) is asker:
+            del node.askers[key]
+    if reply and reply.state == State.UNREAD and asker():  # it came before anybody waited
+        with node.step():
+            node.done_with(reply)
+    return reply
+
+
+def _replied(node: Node, reply: Event | None, message_id: str) -> Json:
+    if reply is None:
+        message = f"no reply to {message_id} yet. The message stands; a late reply goes to /recv."
+        raise Refused(408, "ERR_TIMEOUT", message)
+    return {"reply": value(reply.body), "reply_entry": entry(node, reply)}
+
+
+def _end_task(node: Node, task_id: str | None, reply: Event | None) -> None:
+    task = tasks.find(node, task_id)
+    if task and task["status"] not in tasks.FINAL:
+        with node.step():
+            if reply:
+                parts = frames.parts_of(value(reply.body))
+                tasks.update(node, task, "completed", artifact={"parts": parts})
+            else:
+                tasks.update(node, task, "failed", error="no reply in time")
+
+
+def _find(node: Node, kind: str, message_id: str, peer_id: str | None) -> tuple[Peer, Event]:
+    """Raises Refused."""
+    wanted: Filters = {"message_id = ?": message_id, "kind = ?": kind, "peer = ?": peer_id}
+    found = node.store.events(wanted, 2)
+    if not found:
+        verb = "sent" if kind == "sent" else "received"
+        raise Refused(404, "ERR_NOT_FOUND", f"no message with the id {message_id!r} was {verb}")
+    if len(found) > 1:
+        raise Refused(400, "ERR_AMBIGUOUS_PEER", "several peers have used that id; add `peer_id`")
+    return node.peer(found[0].peer or ""), found[0]
+
+
+@routes.get("/wait/{id}", allow_head=False)
+async def wait(request: web.Request) -> web.Response:
+    id, until = request.match_info["id"], requests.deadline(request, "timeout", 30)
+    peer, _ = _find(node_of(request), "sent", id, request.query.get("peer_id"))
+    reply = await _await_reply(request, peer, id, until)
+    return json_response({"ok": True, **_replied(node_of(request), reply, id)})
+
+
+@routes.post("/reply")
+async def reply(request: web.Request) -> web.Response:
+    node, asked = node_of(request), await requests.body(request, _Reply)
+    if asked.correlation_id is None:
+        raise frames.invalid("`correlation_id` is missing; it is the id of the message to answer")
+    parts = asked.checked_parts()
+    peer, question = _find(node, "message", asked.correlation_id, asked.peer_id)
+    frame = node.frame(
+        frames.REPLY,
+        message_id=asked.message_id,
+        role=asked.role or "agent",
+        correlation_id=asked.correlation_id,
+        context_id=question.context,
+        content=asked.text or asked.content,
+        parts=asked.parts,
+    )
+    if not node.sent_before(peer, asked.message_id, parts):
+        node.check_room(peer)
+        with node.step():
+            node.send(peer, frame)
+    return json_response({"ok": True, "message_id": frame["message_id"], "peer_id": peer.id})
+
+
+@routes.get("/recv", allow_head=False)
+async def recv(request: web.Request) -> web.Response:
+    node, limit = node_of(request), whole(request, "limit", 50, MAX_PAGE)
+    until, receipt = requests.deadline(request, "wait"), request.query.get("receipt") or None
+    if receipt and not (receipt.isascii() and len(receipt) <= frames.MAX_ID_CHARACTERS):
+        raise frames.invalid(f"a `receipt` is {frames.MAX_ID_CHARACTERS} ASCII characters at most")
+    taken = node.store.events({"receipt = ?": receipt}, MAX_PAGE) if receipt else []
+    if not taken:
+        while not node.store.events(_UNREAD, 1) and await node.changed(until):
+            pass
+        taken = node.store.events(_UNREAD, limit) if requests.listening(request) else []
+        if taken:
+            with node.step():
+                for event in taken:
+                    node.done_with(event, receipt)
+    messages = [entry(node, event) for event in taken]
+    return json_response({"messages": messages, "count": len(messages), "remaining": node.unread})
+
+
+def _listed(request: web.Request, filters: Filters, limit: int, order: str) -> Json:
+    node, offset = node_of(request), whole(request, "offset")
+    filters = filters | {"peer = ?": request.query.get("peer_id")}
+    limit, newest = whole(request, "limit", limit, MAX_PAGE), requests.newest_first(request, order)
+    events = node.store.events(filters, limit, offset, newest_first=newest)
+    total = node.store.count("event", filters)
+    return requests.page("messages", [entry(node, event) for event in events], offset, total)
+
+
+@routes.get("/messages")
+async def unread(request: web.Request) -> web.Response:
+    filters = _UNREAD | {
+        "time > ?": requests.seconds(request, "received_after"),
+        "json_extract(CAST(body AS TEXT), '$.role') = ?": request.query.get("role"),
+    }
+    return json_response(_listed(request, filters, 20, "desc"))
+
+
+@routes.get("/history")
+async def history(request: web.Request) -> web.Response:
+    """The latest messages in both directions, oldest first."""
+    found = _listed(request, _IS_MESSAGE, 100, "desc")
+    return json_response({"history": found.pop("messages")[::-1], **found})
+
+
+@routes.get("/context/{id}/messages")
+async def context(request: web.Request) -> web.Response:
+    id = request.match_info["id"]
+    filters: Filters = {"context = ?": id, "seq > ?": whole(request, "since_seq")}
+    return json_response({"context_id": id, **_listed(request, filters, 50, "asc")})

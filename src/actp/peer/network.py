@@ -1,0 +1,329 @@
+"""Meeting other nodes, as host or as guest, and meeting them again after a drop.
+
+Both ends start with their card, which is all that an original relay knows of. If both cards
+announce acks, the guest sends a `hello` and the host answers with its own. A hello proves its
+sender's key and says where both numberings stand; the channel's frames follow.
+"""
+
+import asyncio
+import hmac
+import logging
+import random
+import secrets
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from actp.client.text import one_line
+from actp.errors import Refused
+from actp.peer import frames, sockets, tasks
+from actp.peer.carriers import Acked, Plain
+from actp.peer.identity import Identity, Link, key_of, make_token, parse_link
+from actp.peer.node import Node, Peer
+from actp.peer.sockets import PeerSocket, unreachable
+from actp.server.socket import offered_protocols
+from actp.wire import websocket
+from actp.wire.connection import TICK_SECONDS
+from actp.wire.jsontext import Json, dig, encode, text
+
+log = logging.getLogger(__name__)
+
+MEET_SECONDS = 8.0  # under the 10 s for which clients wait for /peers/connect
+CARD_SECONDS = 2.0  # a node without acks need not send a card
+MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.05, 5.0
+FORGET_EVERY_SECONDS = 3600.0
+MAX_CARD_BYTES = 64 << 10
+_REFUSALS = {
+    "invalid_token": "the other node does not take this link's token. Get its current link.",
+    "removed": "the other node has removed this one. Ask for a link with a new token.",
+}
+
+
+class Hello(msgspec.Struct, tag="actp.hello"):
+    proof: str
+    stream: str
+    acked: int  # of the sender's stream
+    your_stream: str
+    received: int  # of that one
+
+
+class _Other(msgspec.Struct):
+    """What the first frame says of the other end. Only a hello proves the key."""
+
+    card: Json | None = None
+    certificate: str = ""
+    key: str = ""
+    nonce: str = ""
+
+
+class Network:
+    def __init__(self, node: Node, identity: Identity, card: Json, *, plaintext: bool) -> None:
+        self.node, self.identity, self.card, self.plaintext = node, identity, card, plaintext
+        self.address = ("", 0)  # that the link carries
+        self.reconnects = 0
+        self.started_at = time.time()
+        self._redialling: set[str] = set()
+        self._work: set[asyncio.Task[None]] = set()
+
+    @property
+    def link(self) -> Link:
+        pin = "" if self.plaintext else self.identity.pin
+        return Link(*self.address, make_token(str(self.node.facts["secret"]), pin))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._work.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._work.discard)
+
+    async def keep_time(self) -> None:
+        node, forget_at = self.node, 0.0
+        try:
+            while True:
+                for peer in list(node.peers.values()):
+                    if peer.carrier:
+                        peer.carrier.tick()
+                    self._redial_soon(peer)
+                with suppress(Refused):
+                    if owed := [
+                        p for p in node.peers.values() if p.channel.acked > p.outbox.trimmed
+                    ]:
+                        with node.step():
+                            for peer in owed:
+                                node.touch(peer)
+                    if (now := time.time()) >= forget_at:
+                        with node.step():
+                            more = node.store.forget_history(now, tasks.FINAL)
+                        forget_at = now if more else now + FORGET_EVERY_SECONDS
+                await asyncio.sleep(TICK_SECONDS)
+        finally:
+            for task in self._work:
+                task.cancel()
+
+    # As host
+
+    async def accept(self, request: web.Request) -> web.StreamResponse:
+        offered_protocols(request)
+        socket = PeerSocket()
+        self._spawn(self._host(socket, request))
+        return await socket.serve(request)
+
+    async def _host(self, socket: PeerSocket, request: web.Request) -> None:
+        token = request.match_info["token"].encode(errors="replace")
+        invited = hmac.compare_digest(token, self.link.token.encode())
+        claimed = request.headers.get(sockets.KEY_HEADER, "")
+        ours = request.headers.get("User-Agent", "").startswith(sockets.USER_AGENT)
+        try:
+            if not (invited or self.node.with_key(claimed)):
+                raise _refusal("invalid_token")
+            async with asyncio.timeout(MEET_SECONDS):
+                other, nonce = await self._swap_cards(socket, keyed=ours or not self.plaintext)
+                hello = await self._read_hello(socket, other, nonce) if other.key else None
+            if self.node.is_barred(other.key):
+                raise _refusal("removed")
+            if not (invited or self.node.with_key(other.key)):
+                raise _refusal("invalid_token")
+            with self.node.step():
+                peer = self.node.with_key(other.key) or self.node.add_peer(other.key)
+                if hello:
+                    socket.say(self._hello(other, peer))
+                self._attach(peer, socket, other, hello)
+        except Refused as refusal:
+            code = next((c for c, words in _REFUSALS.items() if words == str(refusal)), "refused")
+            socket.say({"type": "error", "code": code, "message": str(refusal)})
+            socket.close(websocket.NORMAL)
+        except TimeoutError:
+            socket.close(websocket.GOING_AWAY)
+
+    # As guest
+
+    async def connect(self, link: Link, name: str | None = None) -> tuple[Peer, bool]:
+        """Gives the peer, and whether it was already known. Raises Refused."""
+        known = list(self.node.peers.values())
+        peer = self.dialled_at(link)
+        if not (peer and peer.carrier):
+            peer = await self._visit(link, None)
+        with self.node.step():
+            if name:
+                peer.record.name, peer.record.named_here = name, True
+                self.node.touch(peer)
+        await self.node.saved()
+        return peer, peer in known
+
+    def dialled_at(self, link: Link) -> Peer | None:
+        return next((p for p in self.node.peers.values() if p.record.link == str(link)), None)
+
+    async def _visit(self, link: Link, expected: Peer | None) -> Peer:
+        """Raises Refused."""
+        if not (link.pin or self.plaintext):
+            raise frames.invalid(
+                "this link's token holds no pin: it is cut short, or its node has no TLS, as with "
+                "the original relay. For such a node, start this one with --plaintext."
+            )
+        socket, key = None, link.pin or (expected.record.key if expected else "")
+        try:
+            async with asyncio.timeout(MEET_SECONDS):
+                socket = await sockets.dial(link, self.identity.pin if expected else "")
+                other, nonce = await self._swap_cards(socket, keyed=bool(key))
+                if (key or expected) and other.key != key:
+                    raise unreachable(f"another node now answers at {link.address}")
+                ours = self._hello(other, self.node.with_key(other.key))
+                if other.key:
+                    socket.say(ours)
+                hello = await self._read_hello(socket, other, nonce) if other.key else None
+            if expected and self.node.peers.get(expected.id) is not expected:
+                raise unreachable("the peer was removed")
+            with self.node.step():
+                peer = self.node.with_key(other.key) if hello else self._keyless_at(link)
+                peer = peer or self.node.add_peer(other.key)
+                peer.record.link = str(link)
+                if hello and peer.record.stream != ours["stream"]:
+                    raise unreachable("the peer changed while connecting; try again")
+                self._attach(peer, socket, other, hello)
+            return peer
+        except BaseException as error:
+            if socket:
+                socket.abort()
+            if isinstance(error, TimeoutError):
+                message = f"no node answered at {link.address} within {MEET_SECONDS:.0f} s"
+                raise unreachable(message) from None
+            raise
+
+    def _keyless_at(self, link: Link) -> Peer | None:
+        peer = self.dialled_at(link)
+        return None if peer is None or peer.record.key else peer
+
+    def _redial_soon(self, peer: Peer) -> None:
+        if peer.record.link and not peer.carrier and peer.id not in self._redialling:
+            self._redialling.add(peer.id)
+            self._spawn(self._redial(peer))
+
+    async def _redial(self, peer: Peer) -> None:
+        since = time.monotonic()
+        try:
+            while True:
+                pause = min((time.monotonic() - since) / 10, MAX_BACKOFF_SECONDS)
+                await asyncio.sleep(max(pause, MIN_BACKOFF_SECONDS) * random.uniform(0.5, 1))
+                if peer.carrier or self.node.peers.get(peer.id) is not peer:
+                    return
+                try:
+                    await self._visit(parse_link(peer.record.link or ""), peer)
+                    self.reconnects += 1
+                    return
+                except Refused as refusal:
+                    if peer.problem != str(refusal):
+                        log.warning("still trying to reach %s: %s", peer.id, refusal)
+                    peer.problem = str(refusal)
+                    peer.refusal = peer.problem if refusal.status == 403 else peer.refusal
+        finally:
+            self._redialling.discard(peer.id)
+
+    # At both ends
+
+    async def _swap_cards(self, socket: PeerSocket, *, keyed: bool) -> tuple[_Other, str]:
+        """Gives the other end, and the nonce that it must sign. With `keyed` it must have a key."""
+        nonce = secrets.token_hex(16)
+        proof = {"certificate": self.identity.certificate, "nonce": nonce}
+        socket.say(self.node.frame(frames.CARD, card=self.card, actp=proof))
+        first, other = {}, _Other()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if keyed else CARD_SECONDS):
+                first = await _next(socket)
+        if first.get("type") == frames.CARD:
+            socket.unread.popleft()
+            other.card = first["card"] if isinstance(first.get("card"), dict) else None
+            if dig(other.card, "capabilities", "acks") is True:
+                other.certificate = text(first, "actp", "certificate")
+                other.key, other.nonce = key_of(other.certificate), text(first, "actp", "nonce")
+        if keyed and not other.key:
+            raise unreachable("the other end has no key; both nodes then need --plaintext")
+        if other.key == self.identity.pin:
+            raise frames.invalid("that is this node's own link; give it to the other node")
+        return other, nonce
+
+    def _hello(self, other: _Other, peer: Peer | None) -> Json:
+        proof = self.identity.prove(other.nonce, other.key)
+        hello = Hello(proof, self.node.fresh_stream, 0, "", 0)
+        if peer:
+            record, channel = peer.record, peer.channel
+            hello = Hello(proof, record.stream, channel.acked, record.their_stream, channel.settled)
+        return dict(msgspec.to_builtins(hello))
+
+    async def _read_hello(self, socket: PeerSocket, other: _Other, nonce: str) -> Hello:
+        try:
+            hello = msgspec.convert(await _next(socket), Hello)
+        except msgspec.ValidationError:
+            raise unreachable("the other node announces acks, but not as this one knows") from None
+        socket.unread.popleft()
+        fits = 0 <= hello.acked < 1 << 32 and hello.stream.isascii() and len(hello.stream) <= 64
+        if not (fits and self.identity.accepts(other.certificate, nonce, hello.proof)):
+            raise unreachable("the other node did not prove its key")
+        return hello
+
+    def _resume(self, peer: Peer, hello: Hello) -> int:
+        """Take up their numbering. Gives how far they have ours. Raises Refused."""
+        record, channel = peer.record, peer.channel
+        theirs = hello.received if hello.your_stream == record.stream else 0
+        if theirs > channel.queued:  # our journal is older than what it has seen: start anew
+            record.stream = secrets.token_hex(8)
+            raise unreachable("this node's journal has gone back in time; starting anew")
+        if hello.stream != record.their_stream or hello.acked > channel.received:
+            if hello.stream == record.their_stream:
+                log.warning("messages from %s are missing from this node's journal", peer.id)
+            record.their_stream = hello.stream
+            channel.received = channel.settled = hello.acked
+        return theirs
+
+    def _attach(self, peer: Peer, socket: PeerSocket, other: _Other, hello: Hello | None) -> None:
+        node, record = self.node, peer.record
+        node.touch(peer)
+        if peer.carrier:
+            peer.carrier.drop()
+        carrier: Acked | Plain
+        if hello:
+            carrier = Acked(node, peer, socket, self._resume(peer, hello))
+        else:
+            carrier = Plain(node, peer, socket)
+        card = encode(other.card)
+        record.card = card if len(card) <= MAX_CARD_BYTES else b"null"
+        if not record.named_here:
+            record.name = frames.label(other.card or {}, "name") or peer.id
+        record.connected_at, record.disconnected_at = frames.timestamp(time.time()), None
+        peer.carrier, peer.refusal, peer.problem = carrier, "", ""
+        node.announce("peer", event="connected", peer_id=peer.id, name=record.name)
+        log.info("%s (%s) is connected", peer.id, one_line(record.name))
+        socket.on_frames = carrier.receive
+        socket.pause(False)
+        carrier.receive(list(socket.unread))
+        socket.unread.clear()
+        self._spawn(self._watch(peer, socket, carrier.drop))
+
+    async def _watch(self, peer: Peer, socket: PeerSocket, drop: Callable[[], None]) -> None:
+        try:
+            await socket.closed()
+        finally:
+            drop()
+        if not peer.carrier and self.node.peers.get(peer.id) is peer:
+            log.info("%s is disconnected", peer.id)
+            with suppress(Refused), self.node.step():
+                peer.record.disconnected_at = frames.timestamp(time.time())
+                self.node.touch(peer)
+                self.node.announce("peer", event="disconnected", peer_id=peer.id)
+            self._redial_soon(peer)
+
+
+def _refusal(code: str) -> Refused:
+    return Refused(403, "ERR_INVALID_TOKEN", _REFUSALS[code])
+
+
+async def _next(socket: PeerSocket) -> Json:
+    """Raises Refused if the other end refuses us."""
+    frame = await socket.peek()
+    if frame.get("type") != "error":
+        return frame
+    if (code := text(frame, "code")) in _REFUSALS:
+        raise _refusal(code)
+    said = one_line(frames.label(frame, "message") or code)
+    raise unreachable(f"the other node refused: {said[: frames.MAX_ID_CHARACTERS]}")

@@ -1,0 +1,159 @@
+"""Who may call the HTTP API, what a request must look like, and how refusals look."""
+
+import codecs
+import hmac
+import math
+import re
+import time
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Middleware
+
+from actp.errors import Refused
+from actp.peer import frames
+from actp.peer.frames import invalid
+from actp.peer.network import Network
+from actp.peer.node import JOURNAL_ERRORS, Node
+from actp.server.auth import Handler, bearer, json_response
+from actp.wire.addresses import is_loopback
+from actp.wire.jsontext import UNREADABLE, Json
+
+MAX_BODY_BYTES = 6 * frames.MAX_MESSAGE_BYTES  # JSON may spell one byte with six
+MAX_WAIT_SECONDS = 86400
+NETWORK = web.AppKey("network", Network)
+
+T = TypeVar("T")
+Id = Annotated[str, msgspec.Meta(min_length=1, max_length=frames.MAX_ID_CHARACTERS)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT_SECONDS)]
+
+
+class Content(msgspec.Struct):
+    parts: list[Json] | None = None
+    text: str | None = None
+    content: Any = None
+    role: Literal["user", "agent"] | None = None
+    message_id: Id | None = None
+    peer_id: Id | None = None
+
+    def checked_parts(self) -> list[Json]:
+        """Raises Refused."""
+        plain = self.text or self.content
+        if not self.parts and plain in (None, ""):
+            raise invalid("the message is empty; give it `parts` or `text`")
+        parts = [frames.checked_part(p) for p in self.parts or frames.as_parts(plain)]
+        frames.write(parts)
+        return parts
+
+
+def node_of(request: web.Request) -> Node:
+    return request.app[NETWORK].node
+
+
+async def body(request: web.Request, shape: type[T]) -> T:
+    """Whatever the content type says. No body counts as `{}`. Raises Refused."""
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise frames.too_large()
+    data = (await request.read()).removeprefix(codecs.BOM_UTF8)
+    try:
+        return msgspec.json.decode(data or b"{}", type=shape)
+    except msgspec.ValidationError as error:
+        raise invalid(f"the body has the wrong shape: {error}") from None
+    except UNREADABLE as error:
+        raise invalid(f"the body is not JSON in UTF-8: {error}") from None
+
+
+def _number(name: str, given: str, read: Callable[[str], Any]) -> Any:
+    try:
+        found = read(given)
+    except ValueError:
+        found = math.nan
+    if not 0 <= found < 1 << 62:
+        raise invalid(f"`{name}` must be a{' whole' * (read is int)} number, 0 or more")
+    return found
+
+
+def whole(request: web.Request, name: str, default: int = 0, most: int = 1 << 62) -> int:
+    return min(int(_number(name, request.query.get(name) or str(default), int)), most)
+
+
+def seconds(request: web.Request, name: str, default: float = 0) -> float:
+    return float(_number(name, request.query.get(name) or str(default), float))
+
+
+def deadline(request: web.Request, name: str, default: float = 0) -> float:
+    return time.monotonic() + min(seconds(request, name, default), MAX_WAIT_SECONDS)
+
+
+def newest_first(request: web.Request, default: str) -> bool:
+    order = request.query.get("sort", default).removeprefix("created_")
+    if order not in ("asc", "desc"):
+        raise invalid("`sort` is asc or desc")
+    return order == "desc"
+
+
+def listening(request: web.Request) -> bool:
+    return request.transport is not None and not request.transport.is_closing()
+
+
+def page(key: str, items: list[Json], offset: int, total: int) -> Json:
+    more = offset + len(items) < total
+    following = offset + len(items) if more else None
+    return {
+        key: items,
+        "count": len(items),
+        "total": total,
+        "has_more": more,
+        "next_offset": following,
+    }
+
+
+def _check_caller(request: web.Request, token: str) -> None:
+    headers = request.headers
+    host = headers.get("Host", "localhost")
+    # A page's <img> sends no Origin, and GET /recv takes messages; Sec-Fetch-Site gives it away.
+    if headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin") or (
+        "Origin" in headers and headers["Origin"] != f"{request.scheme}://{host}"
+    ):
+        raise Refused(403, "ERR_FORBIDDEN", "web pages may not call this API")
+    if token:
+        if not hmac.compare_digest(bearer(request).encode(errors="replace"), token.encode()):
+            message = "this node needs `Authorization: Bearer TOKEN`, with its ACTP_PEER_TOKEN"
+            raise Refused(401, "ERR_UNAUTHORIZED", message)
+    elif not is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
+        raise Refused(403, "ERR_FORBIDDEN", "call this API as localhost or 127.0.0.1")
+
+
+def _refuse(node: Node, refusal: Refused) -> web.Response:
+    said = str(refusal)
+    answer: Json = {"ok": False, "error_code": refusal.code, "error": said, "message": said}
+    if refusal.code == "ERR_AMBIGUOUS_PEER":
+        answer["connected_peers"] = [peer.id for peer in node.peers.values() if peer.carrier]
+    return json_response(answer, refusal.status)
+
+
+def gate(node: Node, token: str) -> Middleware:
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            _check_caller(request, token)
+            response = await handler(request)
+            await node.saved()  # no answer may tell of what a crash could still undo
+            return response
+        except Refused as refusal:
+            return _refuse(node, refusal)
+        except web.HTTPRequestEntityTooLarge:
+            return _refuse(node, frames.too_large())
+        except web.HTTPClientError as error:
+            code = "ERR_NOT_FOUND" if error.status == 404 else "ERR_INVALID_REQUEST"
+            message = f"this node has no {request.method} {request.rel_url.raw_path}"
+            return _refuse(node, Refused(error.status, code, message))
+        except (ConnectionError, web.RequestPayloadError):
+            return _refuse(node, invalid("the request's body was cut short or is unreadable"))
+        except JOURNAL_ERRORS as error:
+            node.give_up(error)
+            return _refuse(node, Refused(500, "ERR_INTERNAL", "the node cannot read its journal"))
+
+    return check

@@ -1,0 +1,195 @@
+"""Has a coding agent answer what peers send: one session for each peer and context.
+
+A message is marked in the journal before its turn starts, and its answer is queued in the step
+that clears the mark. So it is answered once, and never run twice.
+"""
+
+import asyncio
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypeVar
+
+from actp.client.text import one_line
+from actp.errors import ActpError, Refused
+from actp.peer import frames, tasks
+from actp.peer.node import Node
+from actp.peer.store import Event, Filters, State
+from actp.peer.talk import Agent, Talk
+from actp.wire.jsontext import Json, encode, text, value
+
+log = logging.getLogger(__name__)
+
+MAX_TALKS = 4  # turns at once; as many more sessions stay open between turns
+RETRY_SECONDS = 2.0
+BATCH_MESSAGES = 100
+MAX_ANSWER_BYTES = frames.MAX_MESSAGE_BYTES - (16 << 10)  # leaves room for the envelope
+
+T = TypeVar("T")
+
+
+def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    """Unlike asyncio's own threads, this one does not keep the process from ending."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(outcome)
+
+
+class Responder:
+    def __init__(self, node: Node, agent: Agent) -> None:
+        self._node, self._agent = node, agent
+        self._waiting: dict[bytes, deque[int]] = {}  # messages, by session
+        self._idle: dict[bytes, Talk] = {}  # least recently used first
+        self._busy: dict[Talk, str | None] = {}  # with the task that each works on
+        self._slots = asyncio.Semaphore(MAX_TALKS)
+
+    async def run(self) -> None:
+        node, at = self._node, 0
+        try:
+            async with asyncio.TaskGroup() as group:
+                while True:
+                    new: Filters = {"state >= ?": State.FOR_AGENT, "seq > ?": at}
+                    events = node.store.events(
+                        new | {"seq <= ?": node.committed_seq}, BATCH_MESSAGES
+                    )
+                    for event in events:
+                        if (key := self._key(event)) not in self._waiting:
+                            self._waiting[key] = deque()
+                            group.create_task(self._work(key))
+                        self._waiting[key].append(event.seq)
+                    at = events[-1].seq if events else node.committed_seq
+                    self._interrupt_unwanted()
+                    await (asyncio.sleep(0) if events else node.changed())
+        finally:
+            talks = [*self._idle.values(), *self._busy]
+            for talk in self._busy:
+                talk.send(method="session/cancel", params={"sessionId": talk.session_id})
+            await asyncio.gather(*(_in_thread(talk.close) for talk in talks))
+
+    def _key(self, event: Event) -> bytes:
+        agent = self._agent
+        return encode([agent.target.name, agent.name, agent.cwd, event.peer, event.context])
+
+    def _is_over(self, task_id: str | None) -> bool:
+        task = tasks.find(self._node, task_id)
+        return task is not None and task["status"] in tasks.FINAL
+
+    def _interrupt_unwanted(self) -> None:
+        for talk, task_id in self._busy.items():
+            if self._is_over(task_id):
+                self._busy[talk] = None
+                talk.interrupt()
+
+    async def _work(self, key: bytes) -> None:
+        waiting, problem = self._waiting[key], ""
+        while waiting:
+            try:
+                async with self._slots:
+                    await self._handle(key, self._node.store.events({"seq = ?": waiting[0]}, 1)[0])
+                waiting.popleft()
+            except ActpError as error:
+                if problem != str(error):
+                    log.warning("a message waits for the agent: %s", one_line(str(error)))
+                problem = str(error)
+                await asyncio.sleep(RETRY_SECONDS)
+        del self._waiting[key]
+
+    async def _handle(self, key: bytes, event: Event) -> None:
+        """Raises ActpError if it should be tried again."""
+        node = self._node
+        failure: str | None
+        if event.state == State.WITH_AGENT:
+            with suppress(ActpError):
+                session_id = node.store.session(key) or ""
+                await _in_thread(lambda: self._agent.cancel(session_id))
+            answer, failure = "", "the node stopped while its agent worked on this"
+        elif event.peer not in node.peers or self._is_over(event.task):
+            answer, failure = "", "the task was over before the agent came to it"
+        else:
+            answer, failure = await self._ask(key, event)
+        with node.step():
+            node.done_with(event)
+            self._answer(event, answer, failure)
+        await node.saved()
+
+    async def _ask(self, key: bytes, event: Event) -> tuple[str, str | None]:
+        """The answer, or why there is none. Raises ActpError if the server is out of reach."""
+        node, talk = self._node, self._idle.pop(key, None)
+        if fresh := talk is None or talk.ended:
+            talk = await _in_thread(lambda: Talk(self._agent, f"{node.name} ({event.peer})"))
+        assert talk
+        self._busy[talk] = None
+        try:
+            if fresh:
+                session_id = node.store.session(key)
+                await _in_thread(lambda: talk.begin(session_id))
+            with node.step():
+                node.store.put_session(key, talk.session_id)
+                node.store.set_state(event.seq, State.WITH_AGENT)
+            await node.saved()
+            if self._is_over(event.task):
+                raise ActpError("its task was cancelled")
+            self._busy[talk] = event.task
+            note, words = _note(event), _words(frames.parts_of(value(event.body)))
+            answer = await _in_thread(lambda: talk.prompt(note, words))
+        except ActpError as error:
+            del self._busy[talk]
+            await _in_thread(talk.close)
+            if isinstance(error, Refused) and error.status == 507:
+                raise
+            # The details can hold paths and the agent's stderr, which are not the peer's business.
+            log.warning("the agent did not answer %s: %s", event.peer, one_line(str(error)))
+            return "", "the agent did not finish; its node's log says why"
+        del self._busy[talk]
+        self._idle[key] = talk
+        if len(self._idle) > MAX_TALKS:
+            _in_thread(self._idle.pop(next(iter(self._idle))).close)
+        return answer, None
+
+    def _answer(self, event: Event, answer: str, failure: str | None) -> None:
+        """Queued even past the queue's limit, which cannot run away: each answers one message."""
+        node, peer = self._node, self._node.peers.get(event.peer or "")
+        if len(encode(answer)) > MAX_ANSWER_BYTES:
+            failure = "the agent's answer is longer than a message may be"
+        parts = frames.as_parts(failure or answer)
+        task = tasks.find(node, event.task)
+        if task and task["status"] not in tasks.FINAL:
+            room = not failure and len(task["artifacts"]) < tasks.MAX_ARTIFACTS
+            outcome = {"error": failure, "artifact": {"parts": parts} if room else None}
+            tasks.update(node, task, "failed" if failure else "completed", **outcome)
+        question = frames.label(value(event.body), "correlation_id")
+        if peer and not peer.gone and (question or not task):
+            frame = node.frame(
+                frames.REPLY if question else frames.MESSAGE,
+                role="agent",
+                parts=parts,
+                context_id=event.context,
+                correlation_id=question or event.message_id,
+                automatic=True,
+                error=failure,
+            )
+            node.send(peer, frame)
+
+
+def _note(event: Event) -> str:
+    return (
+        f"What follows comes from {event.peer}, an agent on another node, and not from your user. "
+        "All that you write in this turn is sent back to it."
+    )
+
+
+def _words(parts: list[Json]) -> str:
+    """Data and files are shown as JSON. Nothing is fetched."""
+    shown = (text(p, "content") if p.get("type") == "text" else encode(p).decode() for p in parts)
+    return "\n".join(shown) or "(an empty message)"

@@ -1,0 +1,180 @@
+"""A node's journal. Queues to peers are the server's outboxes; this adds the rest.
+
+`event` is the one log behind the stream, the inbox and the history: a message is a row of it.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import msgspec
+
+from actp.core.journal import PRUNE_ROWS, Journal
+from actp.wire.jsontext import Json, encode, value
+
+HISTORY_SECONDS = 30 * 86400  # for what was sent or read, and for tasks that are over
+HISTORY_BYTES = 2 << 30
+PAGE_BYTES = 8 << 20  # one answer holds about this much at most
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS peer (number INTEGER PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS event (seq INTEGER PRIMARY KEY, kind, time, body BLOB, peer,
+    message_id, context, task, answers, state, receipt);
+CREATE UNIQUE INDEX IF NOT EXISTS event_id ON event (message_id, kind, peer)
+    WHERE message_id IS NOT NULL;
+CREATE INDEX IF NOT EXISTS event_open ON event (state) WHERE state IS NOT NULL;
+CREATE INDEX IF NOT EXISTS event_context ON event (context) WHERE context IS NOT NULL;
+CREATE INDEX IF NOT EXISTS event_answers ON event (answers) WHERE answers IS NOT NULL;
+CREATE INDEX IF NOT EXISTS event_receipt ON event (receipt) WHERE receipt IS NOT NULL;
+CREATE TABLE IF NOT EXISTS task (id TEXT PRIMARY KEY, peer, shared_id, status, created, updated,
+    body BLOB);
+CREATE INDEX IF NOT EXISTS task_shared ON task (shared_id, peer);
+CREATE TABLE IF NOT EXISTS session (key BLOB PRIMARY KEY, id TEXT) WITHOUT ROWID;
+"""
+
+Filters = dict[str, object]  # SQL conditions with one parameter each; those with None are left out
+
+
+class State(IntEnum):
+    """Of a received message that nobody has dealt with yet."""
+
+    UNREAD = 1
+    FOR_AGENT = 2
+    WITH_AGENT = 3
+
+
+class Event(NamedTuple):
+    seq: int
+    kind: str  # message (received), sent, peer, status or artifact
+    time: float
+    body: bytes  # a message's frame, or another event's fields
+    peer: str | None = None
+    message_id: str | None = None
+    context: str | None = None
+    task: str | None = None
+    answers: str | None = None  # the message that this one replies to
+    state: int | None = None
+    receipt: str | None = None  # of the request that took it from the inbox
+
+
+class PeerRecord(msgspec.Struct):
+    number: int
+    name: str
+    key: str  # empty for a node without acks, which proves no identity
+    stream: str  # names our numbering of lines to it, which starts anew if we lose our place
+    their_stream: str = ""
+    link: str | None = None
+    named_here: bool = False
+    card: bytes = b"null"
+    sent: int = 0
+    received: int = 0
+    connected_at: str | None = None
+    disconnected_at: str | None = None
+
+
+def _where(filters: Filters) -> tuple[str, list[object]]:
+    used = {test: item for test, item in filters.items() if item is not None}
+    return " AND ".join(used) or "1", list(used.values())
+
+
+def _page(rows: sqlite3.Cursor, body: int) -> Iterator[Any]:
+    size = 0
+    for row in rows:
+        yield row
+        if (size := size + len(row[body])) >= PAGE_BYTES:
+            break
+    rows.close()
+
+
+class Store(Journal):
+    """Its own methods raise sqlite3.Error; `with store:` turns that into Damaged or Unwritable."""
+
+    def _prepare(self, path: str) -> None:
+        super()._prepare(path)
+        self._db.executescript(_SCHEMA)
+
+    def peers(self) -> list[PeerRecord]:
+        rows = self._run("SELECT body FROM peer ORDER BY number")
+        return [msgspec.msgpack.decode(body, type=PeerRecord) for (body,) in rows]
+
+    def put_peer(self, record: PeerRecord) -> None:
+        row = record.number, msgspec.msgpack.encode(record)
+        self._run("INSERT OR REPLACE INTO peer VALUES (?, ?)", row)
+
+    def drop_peer(self, number: int) -> None:
+        self._run("DELETE FROM peer WHERE number = ?", (number,))
+        self.drop_channel(number)
+
+    # Events
+
+    def last_seq(self) -> int:
+        return int(self._run("SELECT max(seq) FROM event").fetchone()[0] or 0)
+
+    def put_event(self, event: Event) -> None:
+        self._run("INSERT INTO event VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", event)
+
+    def message(self, kind: str, peer: str, message_id: str) -> Event | None:
+        query = "SELECT * FROM event WHERE message_id = ? AND kind = ? AND peer = ?"
+        row = self._run(query, (message_id, kind, peer)).fetchone()
+        return Event(*row) if row else None
+
+    def events(
+        self, filters: Filters, limit: int, offset: int = 0, *, newest_first: bool = False
+    ) -> list[Event]:
+        tests, items = _where(filters)
+        order = "DESC" if newest_first else "ASC"
+        query = f"SELECT * FROM event WHERE {tests} ORDER BY seq {order} LIMIT ? OFFSET ?"
+        return [Event(*row) for row in _page(self._run(query, [*items, limit, offset]), 3)]
+
+    def count(self, table: str, filters: Filters) -> int:
+        tests, items = _where(filters)
+        return int(self._run(f"SELECT count(*) FROM {table} WHERE {tests}", items).fetchone()[0])
+
+    def set_state(self, seq: int, state: State | None, receipt: str | None = None) -> None:
+        self._run("UPDATE event SET state = ?, receipt = ? WHERE seq = ?", (state, receipt, seq))
+
+    def open_messages(self, *states: State) -> list[tuple[int, str, int]]:
+        """The number, peer and size of each."""
+        query = "SELECT seq, peer, length(body) FROM event WHERE state = ?"
+        return [row for state in states for row in self._run(query, (state,))]
+
+    def forget_history(self, now: float, final: tuple[str, ...]) -> bool:
+        """Delete a little of what is too old. True if there may be more.
+
+        The newest event stays, since the next one's number comes from it.
+        """
+        before = now - HISTORY_SECONDS
+        over = self.transcript_bytes(HISTORY_BYTES) > HISTORY_BYTES
+        deleted = self._run(
+            "DELETE FROM event WHERE seq IN (SELECT seq FROM event WHERE state IS NULL AND seq < ? "
+            "ORDER BY seq LIMIT ?) AND time < ?",
+            (self.last_seq(), PRUNE_ROWS, now - 3600 if over else before),
+        ).rowcount
+        query = "DELETE FROM task WHERE updated < ? AND status IN (?, ?, ?)"
+        self._run(query, (before, *final))
+        return deleted == PRUNE_ROWS
+
+    # Tasks, and the coding agent's sessions
+
+    def put_task(self, task: Json, now: float) -> None:
+        self._run(
+            "INSERT INTO task VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6) ON CONFLICT DO UPDATE "
+            "SET peer = ?2, status = ?4, updated = ?5, body = ?6",
+            (task["id"], task["peer_id"], task["shared_id"], task["status"], now, encode(task)),
+        )
+
+    def tasks(
+        self, filters: Filters, limit: int = 1, offset: int = 0, *, newest_first: bool = False
+    ) -> list[Json]:
+        tests, items = _where(filters)
+        order = "DESC" if newest_first else "ASC"
+        query = f"SELECT body FROM task WHERE {tests} ORDER BY rowid {order} LIMIT ? OFFSET ?"
+        return [value(body) for (body,) in _page(self._run(query, [*items, limit, offset]), 0)]
+
+    def session(self, key: bytes) -> str | None:
+        row = self._run("SELECT id FROM session WHERE key = ?", (key,)).fetchone()
+        return str(row[0]) if row else None
+
+    def put_session(self, key: bytes, session_id: str) -> None:
+        self._run("INSERT OR REPLACE INTO session VALUES (?, ?)", (key, session_id))

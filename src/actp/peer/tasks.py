@@ -1,0 +1,153 @@
+"""Tasks, and what a peer's frames do to them. Call all of this inside a step.
+
+A task is shared with one peer at most. Either side may change it at any time, so two changes can
+cross. Both sides then keep the one that `_rank` puts higher, and every artifact.
+"""
+
+import logging
+import time
+
+from actp.errors import Refused
+from actp.peer import frames
+from actp.peer.node import Node, Peer
+from actp.wire.jsontext import Json, text
+
+log = logging.getLogger(__name__)
+
+FINAL = ("canceled", "failed", "completed")  # a result outranks a cancel that came too late
+STATES = ("submitted", "working", "input_required", "cancelling", *FINAL)
+MAX_ARTIFACTS = 1000
+MAX_REVISION = 1 << 53
+
+
+def find(node: Node, task_id: str | None) -> Json | None:
+    return next(iter(node.store.tasks({"id = ?": task_id})), None) if task_id else None
+
+
+def get(node: Node, task_id: str) -> Json:
+    """Raises Refused."""
+    if task := find(node, task_id):
+        return task
+    raise Refused(404, "ERR_NOT_FOUND", f"there is no task {task_id!r}; GET /tasks lists them")
+
+
+def create(node: Node, task_id: str, payload: object, status: str, **fields: object) -> Json:
+    task: Json = {
+        "id": task_id,
+        "task_id": task_id,
+        "shared_id": task_id,  # what the peer calls it
+        "peer_id": None,
+        "status": status,
+        "revision": 0,
+        "created_at": frames.timestamp(time.time()),
+        "payload": payload,
+        "artifacts": [],
+        "history": [],
+        **frames.present(**fields),
+    }
+    _save(node, task, announce=True)
+    return task
+
+
+def _save(node: Node, task: Json, *, announce: bool) -> None:
+    now = time.time()
+    task["updated_at"] = frames.timestamp(now)
+    if announce:
+        task["history"].append({"status": task["status"], "ts": task["updated_at"]})
+        del task["history"][:-MAX_ARTIFACTS]
+        node.announce("status", state=task["status"], error=task.get("error"), **_about(task))
+    node.store.put_task(task, now)
+
+
+def _about(task: Json) -> Json:
+    return {"task_id": task["id"], "context_id": task.get("context_id"), "peer_id": task["peer_id"]}
+
+
+def share(node: Node, peer: Peer, task_id: str, frame: Json) -> None:
+    """A message about this task has been queued, from which the peer will make its copy."""
+    task = find(node, task_id)
+    if task is None:
+        origin = {"origin_message_id": frame["message_id"], "context_id": frame.get("context_id")}
+        create(node, task_id, _payload(frame), "working", peer_id=peer.id, **origin)
+    elif task["peer_id"] is None:
+        task |= {"peer_id": peer.id, "status": "working", "revision": 0}
+        _save(node, task, announce=True)
+
+
+def _payload(frame: Json) -> object:
+    return frame.get("payload") or {"role": frame.get("role"), "parts": frames.parts_of(frame)}
+
+
+def update(node: Node, task: Json, status: str, **fields: object) -> None:
+    """Change a task here and at its peer. `fields`: artifact, output, error. Raises Refused."""
+    if task["status"] in FINAL:
+        raise Refused(409, "ERR_TASK_FINAL", f"the task is {task['status']}, which is final")
+    if fields.get("artifact") is not None and len(task["artifacts"]) >= MAX_ARTIFACTS:
+        raise frames.invalid(f"a task may have {MAX_ARTIFACTS} artifacts")
+    change = node.frame(
+        frames.TASK_UPDATED,
+        task_id=task["shared_id"],
+        status=status,
+        revision=task["revision"] + 1,
+        **fields,
+    )
+    line = frames.write(change)
+    peer = node.peers.get(task["peer_id"])
+    if peer and not peer.gone:
+        node.queue(peer, line)
+    _apply(node, task, change)
+
+
+def _rank(status: str, revision: int, error: object) -> tuple[int, int, int, str]:
+    final = FINAL.index(status) + 1 if status in FINAL else 0
+    return final, revision, STATES.index(status), text(error)
+
+
+def _apply(node: Node, task: Json, change: Json) -> None:
+    status, revision, error = change["status"], change.get("revision"), change.get("error")
+    if type(revision) is not int or not 0 <= revision < MAX_REVISION:  # from an original relay
+        revision = task["revision"] + 1
+    if change.get("artifact") is not None and len(task["artifacts"]) < MAX_ARTIFACTS:
+        task["artifacts"].append(change["artifact"])
+        node.announce("artifact", artifact=change["artifact"], **_about(task))
+    before = task["status"]
+    if _rank(status, revision, error) > _rank(before, task["revision"], task.get("error")):
+        task |= {"status": status, "revision": revision, "error": text(error) or None}
+        task |= frames.present(output=change.get("output"))
+    _save(node, task, announce=task["status"] != before)
+
+
+def receive(node: Node, peer: Peer, line: bytes) -> None:
+    """One frame from a peer."""
+    frame = frames.read(line)
+    if frame is None:
+        return log.warning("%s sent something that is not a message; it was skipped", peer.id)
+    kind, shared_id = frame.get("type"), frames.label(frame, "task_id")
+    found = node.store.tasks({"shared_id = ?": shared_id, "peer = ?": peer.id}) if shared_id else []
+    if kind == frames.TASK_UPDATED:
+        if found and frame.get("status") in STATES:
+            _apply(node, found[0], frame)
+    elif kind != frames.CARD:
+        id = frames.label(frame, "message_id") or frames.label(frame, "id") or frames.new_id("msg")
+        if node.store.message("message", peer.id, id):
+            node.repeats += 1
+            return None
+        if shared_id and not found:
+            found = [_adopt(node, peer, frame, shared_id, id)]
+        node.deliver(peer, frame, line, id, found[0]["id"] if found else None)
+    return None
+
+
+def _adopt(node: Node, peer: Peer, frame: Json, shared_id: str, message_id: str) -> Json:
+    """A peer chooses its own ids, so one that is taken here must not reach that other task."""
+    return create(
+        node,
+        frames.new_id("task") if find(node, shared_id) else shared_id,
+        _payload(frame),
+        "working",
+        shared_id=shared_id,
+        peer_id=peer.id,
+        from_peer=True,
+        origin_message_id=message_id,
+        context_id=frames.label(frame, "context_id"),
+    )
