@@ -1,8 +1,6 @@
 import json
 import os
 import shlex
-import sys
-import sysconfig
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +11,7 @@ from actp.client.paths import parse_map
 from actp.client.target import resolve, split_address
 from actp.config.home import home
 from actp.config.remotes import find_remote
+from actp.system.program import own_command
 
 
 class Launcher(NamedTuple):
@@ -77,7 +76,7 @@ def command(
     flags = [("cwd", cwd), *(("map", "=".join(parse_map(entry))) for entry in maps)]
     flags += [("token-env", how["token_env"]), ("token-file", _full(how["token_file"]))]
     flags += [("config", _full(how["config"])), *(("offer-env", name) for name in offer_env)]
-    argv = [*_program(), address, *(w for flag, x in flags if x for w in (f"--{flag}", x))]
+    argv = [*own_command(), address, *(w for flag, x in flags if x for w in (f"--{flag}", x))]
     argv += ["--insecure"] * how["insecure"]
     saved = None if "://" in server else find_remote(server, how["config"])
     name = f"{agent}@{server if saved else target.host}"
@@ -95,12 +94,3 @@ def command(
 
 def _full(path: str | None) -> str | None:
     return path and os.path.abspath(os.path.expanduser(path))
-
-
-def _program() -> list[str]:
-    """An editor that was started from the desktop does not have the shell's PATH."""
-    name = "actp" + (sysconfig.get_config_var("EXE") or "")
-    for path in (sys.argv[0], os.path.join(sysconfig.get_path("scripts"), name)):
-        if os.path.basename(path) == name and os.path.isfile(path):
-            return [os.path.abspath(path)]
-    return [sys.executable, "-P", "-m", "actp"]

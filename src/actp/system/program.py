@@ -9,7 +9,6 @@ import sysconfig
 from actp.errors import ActpError
 
 _SUFFIX = ".exe" if sys.platform == "win32" else ""
-_BUNDLED = bool(getattr(sys, "frozen", False))
 _COMMAND_FOLDERS = (
     ("~/AppData/Local/Microsoft/WindowsApps",)
     if sys.platform == "win32"
@@ -18,19 +17,18 @@ _COMMAND_FOLDERS = (
 
 
 def own_command() -> list[str]:
-    """What starts this actp from any folder, with any PATH."""
-    if _BUNDLED:
-        return [sys.executable]
-    schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
-    scripts = (os.path.join(sysconfig.get_path("scripts", s), f"actp{_SUFFIX}") for s in schemes)
+    """What starts this actp from anywhere. An app on the desktop does not have the shell's PATH."""
+    name = f"actp{_SUFFIX}"
+    for path in (sys.argv[0], os.path.join(sysconfig.get_path("scripts"), name)):
+        if os.path.basename(path) == name and os.path.isfile(path):
+            return [os.path.abspath(path)]
     # With -P, files in the current folder cannot stand in for our modules.
-    module = [sys.executable, "-P", "-m", "actp"]
-    return next(([script] for script in scripts if os.path.exists(script)), module)
+    return [sys.executable, "-P", "-m", "actp"]
 
 
 def windowless_python() -> str:
     """On Windows, the twin of `sys.executable` that opens no console."""
-    twin = "actp-tray.exe" if _BUNDLED else "pythonw.exe"
+    twin = "actp-tray.exe" if getattr(sys, "frozen", False) else "pythonw.exe"
     return os.path.join(os.path.dirname(sys.executable), twin)
 
 
@@ -57,9 +55,10 @@ def install_command(search_path: str) -> str:
             return path
         if len(command := own_command()) > 1:
             raise ActpError("this copy has no `actp` script to link to; install it with pip")
+        target = os.path.realpath(command[0])
         if os.path.islink(path):
             os.unlink(path)
-        os.symlink(command[0], path)
+        os.symlink(target, path)
     except FileExistsError:
         raise ActpError(f"there is already a program at {path}. Remove it first.") from None
     except OSError as error:
