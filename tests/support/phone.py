@@ -14,7 +14,7 @@ class Phone:
     """Paired on creation, with `url` or else a code for the token `laptop`."""
 
     def __init__(self, browser, server, url=None, **options):
-        self.page = browser.page(phone=True, **options)
+        self.page = browser.page(phone=True, reduced_motion="reduce", **options)
         url = url or server.admin("POST", "/pair?token=laptop").json()["url"]
         self.address = url.partition("#")[0]
         self.log, self.tail = self.page.locator("#log"), self.page.locator("#tail")

@@ -71,8 +71,9 @@ def _deliver(url: str, title: str, link: str, room: threading.Semaphore) -> None
     try:
         import apprise
 
-        sender = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False))
-        if not sender.add(url):
+        # Not Apprise.notify: the interpreter would wait for that one's threads at exit.
+        sender = apprise.Apprise.instantiate(url)
+        if sender is None:
             log.warning("Apprise cannot read %s; check it against Apprise's manual", _service(url))
         elif not sender.notify(title=title, body=link, body_format=apprise.NotifyFormat.TEXT):
             log.warning("a notification to %s failed; try it with `apprise -vv`", _service(url))

@@ -46,6 +46,7 @@ class Follower:
         self._asked: dict[int, asking.Asked] = {}
         self._joined = self._wants_earlier = False
         self._once: Json = {}
+        self._failure = ""  # of the latest prompt
         self._shared = self._join()
         self._reading = asyncio.create_task(self._read())
 
@@ -83,7 +84,7 @@ class Follower:
         self._stale -= stale
         id, method, params = message.get("id"), message.get("method"), message.get("params")
         if "error" in message and not method:
-            self._failed(text(message, "error", "message"))
+            self._failure = text(message, "error", "message")
         elif stale:
             pass
         elif not method:
@@ -100,12 +101,6 @@ class Follower:
             return acp.unanswered(encode(id), method)
         return None
 
-    def _failed(self, reason: str) -> None:
-        """A prompt that failed before it began has no turn to show the reason."""
-        turns = self._log.conversation.turns
-        if not (turns and turns[-1].error == reason):
-            self._once["error"] = reason
-
     # To the page
 
     async def picture(self) -> Json:
@@ -115,12 +110,13 @@ class Follower:
             code, reason = self._attachment.ended or ("", "")
             replaced = code == "replaced"
             raise Refused(410, code, "This session is open in another tab." if replaced else reason)
-        session = _require(self._server, self._token, self._session)
         if not self._joined:
             return {}
         async with self._in_log:
             asked = list(self._asked.values())
             log, forms = await asyncio.to_thread(self._render, asked)
+        session = _require(self._server, self._token, self._session)
+        self._report_failure()
         facts, held = describe(self._server, self._token, session), self._held()
         queued = [objects(h.line, "params", "prompt")[0]["text"] for h in held]
         reason = "" if self._shared else NOT_SHARED
@@ -135,6 +131,12 @@ class Follower:
             },
             "once": once | log,
         }
+
+    def _report_failure(self) -> None:
+        """A prompt that failed before it began has no turn to show the reason, or to keep it."""
+        reason, self._failure = self._failure, ""
+        if reason and not any(turn.error == reason for turn in self._log.conversation.turns[-2:]):
+            self._once |= {"error": reason, "unsent": True}
 
     def _render(self, asked: list[asking.Asked]) -> tuple[Json, list[tuple[str, str]]]:
         log = self._log.news()
@@ -171,7 +173,7 @@ class Follower:
     async def _prompt(self, words: str) -> None:
         if self._has_prompt():
             raise ActpError("Your last prompt is still running. Wait for it, or stop it.")
-        if words.strip():
+        if words.strip() and self._attachment.ended is None:
             params = {"sessionId": self._session.name, "prompt": [{"type": "text", "text": words}]}
             await self._send(rpc.request(self._channel.received + 1, PROMPT, params))
             self._once["sent"] = True
@@ -188,6 +190,7 @@ class Follower:
         """Take back a prompt of ours that still waits, or else stop the running turn."""
         if self._held():
             await self._send(rpc.notification("session/cancel", {"sessionId": self._session.name}))
+            self._once["unsent"] = True
         elif self._attachment.ended is None:
             with self._server.hub.step() as board:
                 sessions.cancel(board, self._session)

@@ -15,7 +15,8 @@ PIECE_CHARACTERS = 4_000  # a long message is cut at the first paragraph's end p
 LONGEST_PIECE_CHARACTERS = 16_000  # or failing that, here
 IMAGE_CHARACTERS = 2_000_000
 
-_LINE = re.compile(rf"[^\n]{{1,{LONGEST_PIECE_CHARACTERS}}}\n?|\n")
+_STRETCH = rf"[^\n]{{1,{LONGEST_PIECE_CHARACTERS}}}"
+_LINE = re.compile(rf"\n|{_STRETCH}+(?:\n|\Z)|{_STRETCH} |{_STRETCH}")  # a long one ends at a space
 _FENCE = re.compile(r" {0,3}(`{3,80}(?=[^`]*$)|~{3,80})")
 _WEB_ADDRESS = re.compile(r"https?://[^\s/]", re.I)
 # What could hide or reorder part of a command that someone is about to approve.
@@ -26,7 +27,10 @@ _INVISIBLE = re.compile(
 
 def show(macro: str, *arguments: object) -> str:
     """One of the macros in templates/parts.html."""
-    return str(getattr(_macros(), macro)(*arguments))
+    try:
+        return str(getattr(_macros(), macro)(*arguments))
+    except RecursionError:
+        return '<p class="notice warn small">This is nested too deeply to be shown.</p>'
 
 
 @cache

@@ -22,13 +22,16 @@ let failures = 0;
 let ended = false;
 let live = false; // this socket has shown the session as it is now
 let sending = false;
+let lastSent = "";
 let composer = {};
 let atEnd = true;
 
 // Showing
 
+// Messages put commands between backticks.
 function say(node, text) {
-  node.textContent = text;
+  const code = (words) => Object.assign(document.createElement("code"), { textContent: words });
+  node.replaceChildren(...text.split(/`([^`]+)`/).map((words, index) => (index % 2 ? code(words) : words)));
   node.hidden = !text;
 }
 
@@ -136,10 +139,11 @@ const shows = {
     showRows(rows, news.whole);
     if ("earlier" in news && !news.whole) $("scroll").scrollTop = $("scroll").scrollHeight - fromEnd;
   },
-  sent(_, news) {
-    sending = false;
-    if (!news.error) setDraft("");
+  sent() {
+    [sending, lastSent] = [false, draft.value];
+    setDraft("");
   },
+  unsent: () => setDraft(draft.value || lastSent),
   error(text) {
     sending = false;
     say($("problem"), text);
@@ -213,13 +217,14 @@ async function call(method, path, body) {
 
 function forget(reason) {
   localStorage.removeItem(TOKEN_KEY);
+  $("sessions").replaceChildren();
   go();
   say($("why-unpaired"), reason);
 }
 
 function go() {
   hangUp();
-  [ended, failures, composer, atEnd] = [false, 0, {}, true];
+  [ended, failures, composer, atEnd, lastSent] = [false, 0, {}, true, ""];
   for (const id of ["log", "tail", "heading"]) $(id).replaceChildren();
   for (const id of ["offline", "problem", "again", "earlier", "latest"]) $(id).hidden = true;
   for (const alert of document.querySelectorAll("form [role=alert]")) alert.hidden = true;

@@ -1,0 +1,82 @@
+"""The chat page's HTML, for whatever an agent may send."""
+
+from html.parser import HTMLParser
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from actp.core.conversation import Conversation, Diff
+from actp.server.doors.chat import asking, markup
+from actp.server.doors.chat.log import Log
+
+TRAP = '"><script onload=1>[a](javascript:1) [b](http://\ud83d/\ud83d) ![c](https://a.example)'
+KINDS = ["agent_message_chunk", "user_message_chunk", "tool_call", "plan", "notice"]
+KEYS = [
+    *("type", "text", "content", "entries", "title", "name", "kind", "status", "rawInput", "data"),
+    *("path", "newText", "mimeType", "options", "toolCall", "url", "message", "enum", "default"),
+]
+junk = st.recursive(
+    st.sampled_from([TRAP, "text", "diff", "image/png", "array", "integer", 1, True, None]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner),
+    max_leaves=8,
+)
+fields = st.dictionaries(st.sampled_from(KEYS), junk, max_size=6)
+
+
+class Harmless(HTMLParser):
+    def handle_starttag(self, tag, attributes):
+        found = dict(attributes)
+        assert tag != "script" and not {"onload", "style"} & set(found)
+        assert found.get("href", "http").startswith("http")
+        assert found.get("src", "data:image/").startswith("data:image/")
+
+
+def update(kind, /, **fields):
+    body = {"toolCallId": "1", **fields, "sessionUpdate": kind}
+    return {"method": "session/update", "params": {"sessionId": "s", "update": body}}
+
+
+def chunk(text):
+    return update("agent_message_chunk", content={"type": "text", "text": text})
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(fields)
+def test_anything_renders_and_stays_text(body):
+    log = Log("s")
+    for message in (chunk(TRAP), *(update(kind, **body) for kind in KINDS)):
+        log.feed(message)
+    params = body | {"requestedSchema": {"properties": {TRAP: body}}}
+    forms = [asking.Asked(1, "1", m, params).html(log.conversation) for m in asking.METHODS]
+    Harmless().feed("".join([*forms, *(html for _, _, html in log.news()["rows"])]))
+
+
+def test_input_nested_too_deeply_offers_nothing_to_approve():
+    deep = []
+    for _ in range(50_000):
+        deep = [deep]
+    params = {"toolCall": {"rawInput": deep}, "options": [{"name": "Allow"}]}
+    html = asking.Asked(1, "1", asking.PERMISSION, params).html(Conversation())
+    assert "too deeply" in html and "Allow" not in html
+
+
+def test_a_growing_message_resends_only_its_end():
+    log = Log("s")
+    log.feed(chunk("A paragraph of **some** length.\n\n" * 1000))
+    last = log.news()["rows"][-1]
+    log.feed(chunk("The end."))
+    [row] = log.news()["rows"]
+    assert row[:2] == last[:2] != (0, 0) and "The end." in row[2]
+    assert log.news() == {}
+
+
+def test_code_stays_code_across_pieces():
+    pieces = markup.pieces("````\n" + "```\n\n# not a heading\n" * 2000 + "````\n\n# Heading\n")
+    assert len(pieces) > 2
+    assert "".join(markup._markdown().render(piece) for piece in pieces).count("<h1>") == 1
+
+
+def test_a_small_change_to_a_huge_file():
+    old = "".join(f"{number}\n" for number in range(50_000))
+    diff = Diff(old=old, new=old.replace("\n777\n", "\nnew\n"))
+    assert diff.lines == ["@@ -778,1 +778,1 @@", "-777", "+new"]
