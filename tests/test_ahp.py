@@ -7,6 +7,8 @@ import pytest
 from support import agent_entry, wait_until
 from support.ahp import ROOT, Bare, chat_of, said, tool_calls, turn_started
 
+from actp.server.doors.ahp.connection import MAX_REMEMBERED
+
 ALWAYS = {"optionId": "always", "name": "Always", "kind": "allow_always"}
 ONCE = {"optionId": "once", "name": "Once", "kind": "allow_once"}
 
@@ -94,6 +96,19 @@ def test_only_the_sender_hears_a_rejection(server, connect):
     actions = [m["params"] for m in other.heard if m.get("method") == "action"]
     assert [a["action"]["type"] for a in actions] == ["chat/turnStarted", "chat/turnComplete"]
     assert len(server.agent_received("session/prompt")) == 1
+
+
+def test_a_new_turn_does_not_overtake_the_cancel_before_it(server, connect):
+    client = connect(server)
+    _, chat = client.create()
+    client.dispatch(chat, turn_started("stream 1000000", "0"))
+    for number in range(5):
+        client.wait_for_action("chat/delta", len(client.heard))
+        cancel = {"type": "chat/turnCancelled", "turnId": str(number), "duration": 0}
+        client.send("dispatchAction", chat, clientSeq=0, action=cancel)
+        echo = client.dispatch(chat, turn_started("stream 1000000", str(number + 1)))
+        assert "rejectionReason" not in echo
+    assert [turn["state"] for turn in client.snapshot(chat)["turns"]] == ["cancelled"] * 5
 
 
 def test_approval_is_a_person_s_and_never_widened(server, connect):
@@ -209,6 +224,26 @@ def test_a_question_waits_for_the_next_window(make_server, connect):
     assert second.error("subscribe", chat)["code"] == -32001
 
 
+def test_a_client_is_taken_over_and_in_the_end_forgotten(server, connect):
+    older = connect(server, clientId="me")
+    _, chat = older.create()
+    gone = chat_of("ahp-session:/gone")
+    again = {"clientId": "me", "lastSeenServerSeq": 0, "subscriptions": [ROOT, chat, gone]}
+    with Bare(server, server.create_token("stranger")) as stranger:
+        assert stranger.error("reconnect", **again)["code"] == -32008
+    with Bare(server) as newer:
+        result = newer.request("reconnect", **again)
+        assert result == {"type": "replay", "actions": [], "missing": [gone]}
+        wait_until(lambda: not older.read())
+        assert said(newer.ask(chat, "echo here")) == "here"
+    for _ in range(MAX_REMEMBERED):
+        with Bare(server) as passing:
+            passing.initialize()
+    wait_until(lambda: server.audit("link_ended"))
+    with Bare(server) as late:
+        assert late.error("reconnect", **again)["code"] == -32008
+
+
 def test_credentials_belong_to_one_client(make_server, connect):
     agents = [agent_entry(credentials=["KEY"]), agent_entry("hosted", credentials=["HOST_KEY"])]
     locked = agent_entry("locked", "--needs-login", credentials=["HOST_KEY"])
@@ -221,6 +256,8 @@ def test_credentials_belong_to_one_client(make_server, connect):
     giver.request("authenticate", resource=key, token="mine")
     session, chat = giver.create()
     assert json.loads(said(giver.ask(chat, "env")))["KEY"] == "mine"
+    assert giver.ask(chat, "fail -32000 Authentication required")["state"] == "error"
+    giver.wait_for(lambda message: message.get("method") == "auth/required")
 
     other = connect(server)
     assert other.error("createSession", "ahp-session:/b")["code"] == -32007

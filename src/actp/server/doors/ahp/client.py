@@ -30,7 +30,8 @@ _STATUSES = {"waiting": protocol.NEEDS_INPUT, "running": protocol.WORKING}
 
 def echo_key(channel: str, action: Json) -> tuple[object, ...]:
     """Equal for a client's action and for the same one when the transcript shows it."""
-    named = ("type", "turnId", "toolCallId", "approved")
+    answers = action.get("type") == "chat/toolCallConfirmed"
+    named = ("type", "turnId", *(("toolCallId", "approved") if answers else ()))
     return channel, *(str(action.get(name)) for name in named)
 
 

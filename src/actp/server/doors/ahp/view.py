@@ -57,6 +57,7 @@ class View:
         }
         self._hub = hub
         self._emit = emit
+        self._in_order = asyncio.Lock()
         self._key = 0
         self._grew_at = 0.0
 
@@ -71,9 +72,10 @@ class View:
         self._emit(self.chat_uri, action)
 
     async def catch_up(self, drained: asyncio.Event) -> None:
-        while self.read():
-            await asyncio.sleep(0)  # a long history must not keep the loop to itself
-            await drained.wait()
+        async with self._in_order:  # or a new turn could overtake the cancel before it
+            while self.read():
+                await asyncio.sleep(0)  # a long history must not keep the loop to itself
+                await drained.wait()
 
     def read(self) -> bool:
         """Take the next batch of the transcript. False if there was none."""
