@@ -7,8 +7,8 @@ import threading
 from contextlib import suppress
 
 import pytest
-from support import counted, need, wait_until
-from support.server import reserve_port
+from support import counted, need
+from support.nginx import nginx
 
 from actp.config.schema import ServerSettings
 from actp.server import listening
@@ -61,48 +61,18 @@ def test_the_pin_is_checked_before_the_token_is_sent(make_server, tmp_path):
     assert "test" in server.client_actp("agents", url + pin).stdout
 
 
-NGINX = """
-daemon off; master_process off; pid {folder}/pid; error_log stderr;
-events {{}}
-http {{
-  access_log off;
-  client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
-  uwsgi_temp_path {folder}; scgi_temp_path {folder};
-  server {{
-    listen 127.0.0.1:{port} ssl; ssl_certificate {tls_cert}; ssl_certificate_key {tls_key};
-    location /moved/ {{ return 302 /agents/; }}
-    location /agents/ {{
-      proxy_pass {upstream}/;
-      proxy_http_version 1.1;
-      proxy_set_header Upgrade $http_upgrade;
-      proxy_set_header Connection upgrade;
-    }}
-  }}
-}}
-"""
-
-
 def test_behind_nginx_with_a_path_prefix_through_a_server_crash(server, certificate, tmp_path):
-    holder, port = reserve_port()
-    config = tmp_path / "nginx.conf"
-    config.write_text(NGINX.format(folder=tmp_path, port=port, upstream=server.url, **certificate))
     server.client_env["SSL_CERT_FILE"] = certificate["tls_cert"]
-    with holder, subprocess.Popen([need("nginx"), "-e", "stderr", "-c", config]) as nginx:
-        try:
-            wait_until((tmp_path / "pid").exists)
-            url = f"https://127.0.0.1:{port}"
-            assert (
-                "never follows a redirect"
-                in server.client_actp(f"test@{url}/moved", input="").stderr
-            )
-            client = server.connect(via=f"{url}/agents")
-            turn = client.prompt(client.new_session(), "stream 300 2")
-            client.wait_for_text("50 ")
-            server.kill()  # nginx now answers 502
-            server.start()
-            assert turn.text() == counted(300)
-        finally:
-            nginx.terminate()
+    with nginx(tmp_path, server.url, **certificate) as url:
+        assert (
+            "never follows a redirect" in server.client_actp(f"test@{url}/moved", input="").stderr
+        )
+        client = server.connect(via=f"{url}/agents")
+        turn = client.prompt(client.new_session(), "stream 300 2")
+        client.wait_for_text("50 ")
+        server.kill()  # nginx now answers 502
+        server.start()
+        assert turn.text() == counted(300)
 
 
 def test_through_a_company_proxy_that_wants_a_password(make_server, certificate):
