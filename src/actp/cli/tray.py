@@ -30,7 +30,11 @@ def _begin(machine: "Machine") -> "Dashboard":
     from actp.desktop.jobs import in_background
     from actp.desktop.web import Dashboard
 
-    in_background(lambda: machine.settings().server and machine.start())  # the page shows a failure
+    def share() -> None:
+        if machine.settings().server:
+            machine.start()
+
+    in_background(share)  # the page shows a failure
     return Dashboard(machine)
 
 
@@ -49,6 +53,6 @@ def _show_icon(machine: "Machine", no_open: bool) -> str:
         dashboard = _begin(machine)
         if not no_open:
             open_browser(dashboard.new_link())
-        return lambda tab: open_browser(f"{dashboard.new_link()}#{tab}")
+        return lambda tab: open_browser(dashboard.new_link(tab))
 
     return tray.run(machine, begin, at_login=no_open)

@@ -1,7 +1,7 @@
 """What the dashboard's buttons do. An action may give the HTML of a dialog to show next."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import urlencode
 
@@ -180,12 +180,13 @@ def create_token(machine: Machine, form: Form) -> str:
     server, limited = machine.server(), form.get("access") != "all"
     folders = _some(form, "folder") if limited else [w.name for w in server.workspaces]
     unboxed = limited and "unboxed" in form
-    if limited and not unboxed and sandbox.problem():
-        raise ActpError("no sandbox works on this machine. To go without one, tick that box.")
+    agents = _some(form, "agent")
+    if limited and not unboxed:
+        _check_sandbox(machine.path, server, agents, folders)
     text, token = tokens.create_token(
         server,
         _one(form, "name"),
-        agents=_all_or_these(_some(form, "agent"), [agent.id for agent in server.agents]),
+        agents=[EVERY] if set(agents) == {agent.id for agent in server.agents} else agents,
         workspaces=folders if limited else [EVERY],
         default_workspace=next(iter(folders), ""),
         user=form.get("user", ""),
@@ -198,8 +199,15 @@ def create_token(machine: Machine, form: Form) -> str:
     return render("dialogs/new_token.html", text=text, token=token, address=where)
 
 
-def _all_or_these(chosen: list[str], offered: Sequence[str]) -> list[str]:
-    return [EVERY] if set(chosen) == set(offered) else chosen
+def _check_sandbox(path: str, server: ServerSettings, agents: list[str], names: list[str]) -> None:
+    if sandbox.problem():
+        raise ActpError("no sandbox works on this machine. To go without one, tick that box.")
+    folders = [os.path.realpath(w.path) for w in server.workspaces if w.name in names]
+    try:
+        for agent in filter(None, map(server.agent, agents)):
+            sandbox.check(server, path, agent, folders)
+    except ActpError as error:
+        raise ActpError(str(error).replace(sandbox.WAY_OUT, "or choose Everything")) from None
 
 
 @action

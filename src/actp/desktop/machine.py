@@ -86,6 +86,10 @@ class Machine:
     def started_the_server(self) -> bool:
         return self._started is not None and self._started.poll() is None
 
+    @property
+    def starting(self) -> bool:
+        return self._starting.locked()
+
     def start(self) -> None:
         """Start the server in a process of its own, unless it runs, and wait until it serves."""
         with self._starting:

@@ -55,7 +55,7 @@ def summarize(machine: Machine) -> Summary:
 
 class Tray:
     def __init__(self, machine: Machine, open_dashboard: Callable[[str], None]) -> None:
-        """`open_dashboard` takes the name of a tab."""
+        """`open_dashboard` takes the name of a tab, or "" for the usual one."""
         self._machine = machine
         self._summary = Summary("off", "Starting")
         self._next: Future[Summary] = in_background(partial(summarize, machine))
@@ -65,13 +65,14 @@ class Tray:
         self._questions = menu.addAction("", lambda: open_dashboard("activity"))
         self._url = menu.addAction("", lambda: QApplication.clipboard().setText(self._summary.url))
         menu.addSeparator()
-        menu.addAction("&Open dashboard", lambda: open_dashboard("share"))
+        menu.addAction("&Open dashboard", lambda: open_dashboard(""))
         self._login = menu.addAction("Start at &login", self._switch_login)
         self._login.setCheckable(True)
         menu.addSeparator()
         self._quit = menu.addAction("", QApplication.quit)
         self._icon = QSystemTrayIcon(_icon("off"))
         self._icon.setContextMenu(menu)
+        self._icon.activated.connect(lambda how: _is_plain_click(how) and open_dashboard(""))
         self._timer = QTimer(interval=REFRESH_MS)
         self._timer.timeout.connect(self._refresh)
         self._timer.start()
@@ -102,6 +103,10 @@ class Tray:
             autostart.turn(not autostart.is_on(), self._machine.path)
         except ActpError as error:
             self._icon.showMessage("actp", str(error), QSystemTrayIcon.MessageIcon.Warning)
+
+
+def _is_plain_click(how: QSystemTrayIcon.ActivationReason) -> bool:
+    return how == QSystemTrayIcon.ActivationReason.Trigger and not program.CLICK_OPENS_TRAY_MENU
 
 
 def _label(text: str) -> str:
@@ -156,7 +161,7 @@ def run(machine: Machine, begin: Callable[[], Callable[[str], None]], at_login: 
     def knocked() -> None:
         caller = door.nextPendingConnection()
         if caller.bytesAvailable() or caller.waitForReadyRead(KNOCK_MS):
-            open_dashboard("share")
+            open_dashboard("")
         caller.deleteLater()
 
     door.newConnection.connect(knocked)

@@ -11,7 +11,7 @@ from actp import __version__, pages
 from actp.agents import install, sandbox
 from actp.client.offers import Offer, fetch_offers
 from actp.config import setup
-from actp.config.catalog import PRESETS, Preset
+from actp.config.catalog import PRESETS, Preset, preset_of
 from actp.config.home import absolute, settings_path
 from actp.config.remote_store import load_remotes
 from actp.config.schema import EVERY, ServerSettings
@@ -28,6 +28,7 @@ REMOTE_FRESH_SECONDS = 10.0
 REMOTE_PATIENCE_SECONDS = 0.2  # a slower remote is shown as being asked
 SHOWN_SESSIONS = 50
 SUGGESTED_FOLDERS = 50
+_PROGRAMS = ("actp", "bwrap", "cloudflared", "npm")
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 Query = Mapping[str, str]
@@ -41,8 +42,9 @@ def view(function: View) -> View:
 
 
 def render(template: str, /, **values: object) -> str:
-    helpers = {"span": span, "ago": ago, "count": count, "shortened": shortened}
-    return pages.render(PACKAGE, template, now=time.time(), **helpers, **values)
+    helpers = {each.__name__: each for each in (ago, capitalized, count, shortened, span)}
+    pages.environment(PACKAGE).globals.update(helpers)  # so that imported macros have them too
+    return pages.render(PACKAGE, template, now=time.time(), **values)
 
 
 def count(number: int, noun: str) -> str:
@@ -52,6 +54,12 @@ def count(number: int, noun: str) -> str:
 def span(seconds: float) -> str:
     whole = (count(round(seconds / size), unit) for unit, size in _UNITS if seconds >= size)
     return next(whole, "under a minute")
+
+
+def capitalized(message: str) -> str:
+    """Messages start in lower case, for the command line. Paths and programs' names stay so."""
+    word = message.partition(" ")[0]
+    return message[0].upper() + message[1:] if word.isalpha() and word not in _PROGRAMS else message
 
 
 def ago(moment: float) -> str:
@@ -99,9 +107,10 @@ def remotes(machine: Machine, query: Query) -> str:
     deadline, cards = time.monotonic() + REMOTE_PATIENCE_SECONDS, []
     for remote, lookup in asked:
         offers, error = outcome(lookup, max(0.0, deadline - time.monotonic()))
-        agents = offers and [_usage(machine, remote.name, offer, installed) for offer in offers]
+        agents = [_usage(machine, remote.name, offer, installed) for offer in offers or []]
+        answer = {"answered": offers is not None, "error": error}
         own = all(remote.name != other.name for other in settings.remotes)
-        cards.append({"remote": remote, "agents": agents, "error": error, "editable": own})
+        cards.append({"remote": remote, "agents": agents, "editable": own} | answer)
     return _page(machine, "remotes.html", cards=cards, installed=installed)
 
 
@@ -165,7 +174,7 @@ def _reach(server: ServerSettings) -> dict[str, object]:
 
 @view
 def add_agent(machine: Machine, query: Query) -> str:
-    shared = [agent.command for agent in machine.server().agents]
+    shared = [preset_of(agent).command for agent in machine.server().agents]
     return render("dialogs/add_agent.html", presets=_presets(machine, shared))
 
 

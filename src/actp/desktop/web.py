@@ -10,12 +10,14 @@ import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TypeVar
 
 from aiohttp import web
 from multidict import MultiDict
 
 from actp import pages
+from actp.config.remote_store import load_remotes
 from actp.desktop import actions, views
 from actp.desktop.jobs import in_background
 from actp.desktop.machine import Machine
@@ -41,9 +43,13 @@ class Dashboard:
         in_background(lambda: asyncio.run(self._serve(listening)))
         self.url = listening.result()
 
-    def new_link(self) -> str:
+    def new_link(self, tab: str = "") -> str:
+        with suppress(ActpError):  # the page will say what is wrong with the files
+            settings = self.machine.settings()
+            if not (tab or settings.server) and load_remotes(settings):
+                tab = "remotes"
         self._links[code := secrets.token_hex(24)] = time.time() + LINK_SECONDS
-        return f"{self.url}/?t={code}"
+        return f"{self.url}/?t={code}" + (tab and f"#{tab}")
 
     async def _serve(self, listening: Future[str]) -> None:
         app = web.Application(
@@ -96,9 +102,10 @@ def _named(table: dict[str, T], request: web.Request) -> T:
 
 async def _answer(work: Callable[[], str | None]) -> web.Response:
     try:
-        return pages.html_response(await asyncio.wrap_future(in_background(work)) or "")
+        html = await asyncio.wrap_future(in_background(work))
     except (ActpError, OSError, ValueError) as error:
-        raise Refused(400, "failed", str(error)) from None
+        raise Refused(400, "failed", views.capitalized(str(error))) from None
+    return pages.html_response(html or "")
 
 
 async def _frame(request: web.Request) -> web.Response:

@@ -8,6 +8,7 @@ import sysconfig
 
 from actp.errors import ActpError
 
+CLICK_OPENS_TRAY_MENU = sys.platform == "darwin"  # elsewhere it takes the other button
 _SUFFIX = ".exe" if sys.platform == "win32" else ""
 _COMMAND_FOLDERS = (
     ("~/AppData/Local/Microsoft/WindowsApps",)

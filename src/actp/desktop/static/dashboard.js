@@ -20,7 +20,7 @@ async function call(path, body, key = localStorage.getItem("key")) {
   });
   if (response.ok) return response.text();
   const { message = "Something went wrong. See actp's log." } = await response.json().catch(() => ({}));
-  if (response.status !== 401) throw new Error(message[0].toUpperCase() + message.slice(1));
+  if (response.status !== 401) throw new Error(message);
   throw Object.assign(new Error(linkProblem ?? message), { title: "A new link is needed" });
 }
 
@@ -90,7 +90,8 @@ async function act(button, { action }, fields) {
   try {
     const next = await call(`/api/${action}`, new URLSearchParams(fields));
     if (next) show(parse(next));
-    else dialog.close();
+    else if (dialog.contains(button)) dialog.close();
+    else if (alert) scrollTo(0, 0); // the form gives way to its result
   } catch (error) {
     if (alert?.isConnected) Object.assign(alert, { textContent: error.message, hidden: false });
     else say(error.message, "bad");

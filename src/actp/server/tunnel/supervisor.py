@@ -44,6 +44,7 @@ class Supervisor:
         self._folder = Path(server.settings.state_dir, "tunnel")
         self._origin = cloudflared.origin(server.settings, server.url)
         self._state, self._error = "starting", ""
+        self._spawning: asyncio.Future[int] | None = None
 
     def describe(self) -> Json | None:
         mode, url = self._server.settings.tunnel.mode, self._server.public_url
@@ -62,6 +63,8 @@ class Supervisor:
                 task.cancel()
 
     async def end_keepers(self, but: str = "") -> None:
+        if self._spawning:  # its thread goes on when the task that waited for it is cancelled
+            await asyncio.wait([self._spawning])
         for name in {path.stem for path in self._folder.glob("*")} - {but}:
             await asyncio.to_thread(processes.end_tagged, name)
             for path in self._folder.glob(f"{name}*"):
@@ -135,7 +138,8 @@ class Supervisor:
         with suppress(FileNotFoundError):  # the log must hold one process's lines only
             os.replace(cloudflared.log_path(settings), f"{cloudflared.log_path(settings)}.1")
         launch = Launch([program, *arguments], env | secrets, settings.state_dir)
-        pid = await asyncio.to_thread(keepers.spawn, path, launch)
+        self._spawning = asyncio.ensure_future(asyncio.to_thread(keepers.spawn, path, launch))
+        pid = await asyncio.shield(self._spawning)
         if os.path.exists(path + keeper.REMAINS_SUFFIX):
             await asyncio.to_thread(processes.tidy_after, os.path.basename(path), pid)
             raise ActpError(f"cannot run {program}. Remove it, and run `actp tunnel install`.")
@@ -155,7 +159,7 @@ class Supervisor:
                 checked = said.url
                 problem = await reach.problem(checked, new_name=bool(said.created_at) and not seen)
                 seen |= not problem
-                error = problem and f"{checked} is not reachable: {problem}"
+                error = problem and f"the URL does not answer yet: {problem}"
                 self._report("unreachable" if problem else "reachable", error, url=checked)
                 due = time.monotonic() + (RECHECK_BAD_SECONDS if problem else RECHECK_GOOD_SECONDS)
             await asyncio.sleep(LOOK_SECONDS)
