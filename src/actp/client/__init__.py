@@ -5,5 +5,6 @@ bridge    a link that outlives its sockets        guard   what the bridge does t
 paths     --cwd and --map                         stdio   the bridge as an editor's agent command
 api       the HTTP API                            admin   the server on this machine
 prompt    -p                                      attach  a session in the terminal
+offers    a server's agents and workspaces
 transport `actp.connect`, for the Python SDK
 """
