@@ -3,36 +3,17 @@
 import json
 import re
 import shlex
-import subprocess
 
 import pytest
 from playwright.sync_api import expect
 from support import ACTP, agent_entry, counted, need, real_agents, wait_until
 from support.browser import chromium
+from support.nginx import nginx
 from support.phone import Phone
 from support.scripted_model import ScriptedModel
-from support.server import reserve_port
 from websockets.sync.client import connect
 
 HOSTILE = """<img src=x onerror="document.title='owned'"><script>document.title='owned'</script>"""
-NGINX = """
-daemon off; master_process off; pid {folder}/pid; error_log stderr;
-events {{}}
-http {{
-  access_log off;
-  client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
-  uwsgi_temp_path {folder}; scgi_temp_path {folder};
-  server {{
-    listen 127.0.0.1:{port};
-    location /agents/ {{
-      proxy_pass {upstream}/;
-      proxy_http_version 1.1;
-      proxy_set_header Upgrade $http_upgrade;
-      proxy_set_header Connection upgrade;
-    }}
-  }}
-}}
-"""
 
 
 @pytest.fixture(scope="module")
@@ -327,24 +308,17 @@ def test_a_silent_network_is_noticed_and_the_page_catches_up(browser, server):
     assert len(phone_links(server)) == 1
 
 
-def test_behind_nginx_with_a_path_prefix(browser, make_server, tmp_path):
-    holder, port = reserve_port()
-    server = make_server(public_url=f"http://127.0.0.1:{port}/agents/")
-    config = tmp_path / "nginx.conf"
-    config.write_text(NGINX.format(folder=tmp_path, port=port, upstream=server.url))
-    with holder, subprocess.Popen([need("nginx"), "-e", "stderr", "-c", config]) as nginx:
-        try:
-            wait_until((tmp_path / "pid").exists)
-            phone = Phone(browser, server)
-            phone.page.goto(phone.address + "/")
-            assert phone.page.url == f"http://127.0.0.1:{port}/agents/chat"
-            phone.start_session()
-            phone.prompt("echo through")
-            expect(phone.log.locator(".prose")).to_have_text("through")
-            phone.back()
-            phone.tap("This device")
-            phone.tap("Unpair")
-            expect(phone.page.get_by_role("heading", name="Pair this device")).to_be_visible()
-            assert "laptop-phone" not in (server.home / "tokens.yaml").read_text()
-        finally:
-            nginx.terminate()
+def test_behind_nginx_with_a_path_prefix(browser, server, tmp_path):
+    with nginx(tmp_path, server.url) as url:
+        server.configure(public_url=f"{url}/agents/")
+        phone = Phone(browser, server)
+        phone.page.goto(phone.address + "/")
+        assert phone.page.url == f"{url}/agents/chat"
+        phone.start_session()
+        phone.prompt("echo through")
+        expect(phone.log.locator(".prose")).to_have_text("through")
+        phone.back()
+        phone.tap("This device")
+        phone.tap("Unpair")
+        expect(phone.page.get_by_role("heading", name="Pair this device")).to_be_visible()
+        assert "laptop-phone" not in (server.home / "tokens.yaml").read_text()

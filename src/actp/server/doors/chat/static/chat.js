@@ -22,6 +22,7 @@ let failures = 0;
 let ended = false;
 let live = false; // this socket has shown the session as it is now
 let sending = false;
+let justSent = false; // Stop takes the place of Send, where a double tap would hit it
 let lastSent = "";
 let composer = {};
 let atEnd = true;
@@ -98,7 +99,7 @@ function showComposer() {
   const typed = draft.value.trim() !== "";
   $("composer").hidden = !composer.shown || ended;
   $("stop").hidden = !composer.working;
-  $("stop").disabled = !live;
+  $("stop").disabled = !live || justSent;
   $("send").hidden = composer.working && !typed;
   $("send").disabled = !live || !composer.open || sending || !typed;
   $("tail").inert = !live;
@@ -270,7 +271,11 @@ $("composer").onsubmit = (event) => {
     return say($("problem"), `A prompt from this page can be ${PROMPT_CHARACTERS.toLocaleString("en")} characters at most.`);
   }
   act({ do: "prompt", text: draft.value });
-  sending = atEnd = true;
+  sending = justSent = atEnd = true;
+  setTimeout(() => {
+    justSent = false;
+    showComposer();
+  }, ARMING_MS);
   showComposer();
 };
 
