@@ -137,3 +137,4 @@ def test_other_agents_install_answer_and_load(make_server, model, name):
         editor.load(session["id"])
         assert recalled(editor.ask(session["id"], "do:recall")) == ["echo first"]
         editor.close()
+    wait_until(lambda: not any(server.workspace.iterdir()), "the placeholders to go")

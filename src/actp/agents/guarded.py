@@ -13,6 +13,7 @@ from actp.system.bubblewrap import inside
 PROJECT_DEPTH = 2  # how many folders below a workspace projects are looked for
 PLACEHOLDER_MODE = 0o1755  # the sticky bit tells an empty folder of ours from the user's
 _NO_PLACEHOLDER = {"opencode.json", "opencode.jsonc"}  # OpenCode exits if one is a folder
+_OPENCODE_IGNORES = ".opencode/.gitignore"  # and if this is missing and it cannot write it
 _GIT_SETTINGS = ("config", "config.worktree", "commondir", "hooks")
 
 
@@ -21,20 +22,31 @@ def hold_places(workspace: str, names: Iterable[str]) -> None:
     for path in _places(workspace, names):
         with suppress(OSError):  # it exists, or the agent could not make it either
             os.mkdir(path, PLACEHOLDER_MODE)
+    for path in _exact(workspace, [_OPENCODE_IGNORES]):
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with suppress(OSError), open(os.open(path, flags, PLACEHOLDER_MODE), "w") as file:
+            file.write(".gitignore\n")
 
 
 def free_places(workspace: str) -> None:
     """Call it once no sandbox has this workspace: removing a folder unmounts it in them."""
-    for path in reversed(_places(workspace, PROJECT_SETTINGS)):
+    files, folders = _exact(workspace, [_OPENCODE_IGNORES]), _places(workspace, PROJECT_SETTINGS)
+    for path in [*files, *reversed(folders)]:
         with suppress(OSError):
             if os.lstat(path).st_mode & stat.S_ISVTX:
-                os.rmdir(path)
+                (os.unlink if path in files else os.rmdir)(path)
 
 
 def _places(workspace: str, names: Iterable[str]) -> list[str]:
-    """Parents first, and none that is reached through a link."""
-    paths = [os.path.join(workspace, name) for name in set(names) - _NO_PLACEHOLDER]
-    return sorted(p for p in [*paths, *above(workspace, paths)] if os.path.realpath(p) == p)
+    """Parents first."""
+    paths = _exact(workspace, set(names) - _NO_PLACEHOLDER)
+    return sorted([*paths, *above(workspace, paths)])
+
+
+def _exact(workspace: str, names: Iterable[str]) -> list[str]:
+    """The paths of those that are not reached through a link."""
+    paths = (os.path.join(workspace, name) for name in names)
+    return [path for path in paths if os.path.realpath(path) == path]
 
 
 def find(workspace: str, programs: Iterable[str]) -> list[str]:
