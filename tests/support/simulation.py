@@ -199,7 +199,7 @@ class World:
         self.owners, self.announced, self.made = {}, [], 0
         self.chunks, self.prompts, self.outcomes = defaultdict(int), Counter(), Counter()
         agent = Agent(id="a", command="a", max_links=99, spare=seed % 2 == 0)
-        server = ServerSettings(workspaces=[Workspace("w", "/w")], agents=[agent])
+        server = ServerSettings(workspaces=[Workspace("w", "/w")], agents=[agent], reopen_grace=5)
         tokens = {
             u: Token(name=u, hash=u, agents=["*"], workspaces=["*"], max_links=99) for u in USERS
         }
