@@ -67,3 +67,11 @@ def test_pruning_spares_what_an_outbox_needs_and_a_replay_says_what_it_lacks(mak
     second = server.connect()
     assert counted(10000).endswith(second.load(session))
     assert "beginning" in second.text(kind="agent_thought_chunk")
+
+
+def test_prompts_are_audited_only_on_request(make_server):
+    for wanted in (False, True):
+        server = make_server(audit={"log_prompts": wanted})
+        client = server.connect()
+        client.ask(client.new_session(), "echo private")
+        assert [entry["text"] for entry in server.audit("prompt")] == ["echo private"] * wanted

@@ -11,5 +11,5 @@ from_client   routes a client's messages       from_agent   routes an agent's
 sessions      opening, joining and reviving    questions    the agent's requests to people
 runs          starting and stopping agents     lifecycle    links coming and going; timers
 policy        what a token may do              choices      a session's mode, model and options
-conversation  folds a transcript into turns
+replies       what an agent's answer changes    conversation folds a transcript into turns
 """

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from actp.config.tokens import Token
-from actp.core import from_agent, questions, runs, sessions
+from actp.core import questions, replies, runs, sessions
 from actp.core.board import Board
 from actp.core.policy import Rules
 from actp.core.records import CloseLink, Link, Run, Session
@@ -192,7 +192,7 @@ def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
             error = {"code": problem.code, "message": str(problem)}
             sessions.take_off(board, session, {"error": error})
     for request in [r for r in board.requests.values() if r.run == run.id]:
-        from_agent.fail(board, run, request, problem)
+        replies.fail(board, run, request, problem)
     board.fail_held(run, problem)
     board.delete(run)
     if (link := board.links.get(run.link)) and link.private and link.state != "left":
@@ -202,14 +202,10 @@ def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
 def _links_of(board: Board, run: Run) -> list[Link]:
     links = [link for session in board.live_on(run) for link in board.watchers(session)]
     owner = board.links.get(run.link)
-    if owner and owner.state != "left":
-        asking = (
-            any(r.run == run.id and r.link == owner.id for r in board.requests.values())
-            if owner.home != run.id
-            else True
-        )
-        links += [owner] * asking
-    return links
+    if owner is None or owner.state == "left":
+        return links
+    asking = (r for r in board.requests.values() if r.run == run.id and r.link == owner.id)
+    return [*links, owner] if owner.home == run.id or any(asking) else links
 
 
 def _review_run(board: Board, run: Run) -> None:

@@ -275,6 +275,9 @@ def begin_turn(board: Board, session: Session, link: Link, request: Request, pro
     labelled = {"label": name} if (name := label(request)) else {}
     _mark(board, session, {"state": "started", "client": link.client, **labelled})
     blocks = elements(prompt)
+    if board.rules.server.audit.log_prompts:
+        words = "\n".join(filter(None, (text(block, "text") for block in blocks)))
+        board.report("prompt", link, session=session.name, token=link.token, text=words)
     if not session.title:
         words = next(filter(None, (text(block, "text") for block in blocks)), "")
         session.title = " ".join(words[: TITLE_CHARACTERS * 4].split())[:TITLE_CHARACTERS]
