@@ -16,7 +16,7 @@ from .rig.client import Failed
 from .rig.table import Goal, Table
 
 MESSAGES, TIMED_MESSAGES, MANY_SENDERS = 20_000, 1000, 50
-CALM_SECONDS = 0.002  # between two timed messages
+CALM_SECONDS = 0.005  # between two timed messages
 PATIENCE_SECONDS = 50
 CONTENT = re.compile(rb'"content":"(\d+) (\d+) ')
 

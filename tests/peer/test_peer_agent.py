@@ -4,7 +4,7 @@ import json
 import shlex
 
 import pytest
-from support import ACTP, wait_until
+from support import ACTP, agent_entry, wait_until
 
 
 @pytest.fixture
@@ -47,6 +47,13 @@ def test_two_agents_in_conversation(server, answering):
     assert a.client.recv_messages() == b.client.recv_messages() == []
 
 
+def test_without_yes_the_agent_is_made_to_ask(make_server, make_node):
+    server = make_server(agents=[agent_entry("test", "--start-mode", "acceptEdits")])
+    agent = ["--agent", f"test@{server.url}", "--trust-peers"]
+    a = make_node("A", *agent, env={"ACTP_TOKEN": server.token})
+    assert json.loads(make_node("B", "--join", a.link).client.ask("mode").text)["mode"] == "default"
+
+
 def test_one_session_for_each_peer_and_context(server, answering, make_node):
     a = answering("A", "--trust-peers")
     b, c = (make_node(name, "--join", a.link) for name in "BC")
@@ -74,6 +81,8 @@ def test_tasks_finish_fail_and_are_cancelled(server, answering, make_node):
     b.client.cancel_task(stuck)
     done = b.client.wait_for_task(start("echo done"))
     assert done.artifacts == [{"parts": [{"type": "text", "content": "done"}]}]
+    b.client.send("echo one more thing", task_id=done.task_id)
+    assert b.texts() == ["one more thing"]
     failed = b.client.wait_for_task(start("fail 1 /secret/path"))
     assert failed.status == "failed" and "secret" not in failed.error
     assert "echo skipped" not in prompts(server) and "/secret/path" in a.log()

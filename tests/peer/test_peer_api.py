@@ -230,6 +230,10 @@ def test_a_task_stays_in_step(pair):
 
     id = b.client.send("never mind", create_task=True)["task"]["id"]
     assert b.client.cancel_task(id).status == a.client.wait_for_task(a.take()[0].task_id).status
+    id = b.call("/tasks", {"description": "d"})[1]["id"]
+    b.call(f"/tasks/{id}", method="DELETE")
+    failed = b.call(f"/tasks/{id}")[1]
+    assert (failed["ok"], failed["error"], failed["description"]) == (True, "deleted", "d")
 
 
 def test_a_peer_cannot_reach_a_task_that_is_not_its_own(pair):

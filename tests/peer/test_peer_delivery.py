@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from support import Proxy, wait_until
@@ -27,7 +28,7 @@ def again_until_answered(call):
 
 
 def folder(node):
-    return next(node._log.parent.glob(f".actp/peers/{node.name}-*"))
+    return next(Path(node.env["ACTP_HOME"]).glob(f"peers/{node.name}-*"))
 
 
 def test_ten_thousand_messages_through_kills_of_both_nodes(pair):
@@ -152,6 +153,18 @@ def test_a_full_disk_refuses_and_drops_nothing(pair):
     resource.prlimit(b.process.pid, resource.RLIMIT_FSIZE, (most, most))
     b.client.send("after")
     assert (a.texts(), b.texts()) == (["after"], ["waits"])
+
+
+def test_old_history_goes_but_unread_messages_stay(pair):
+    a, b = pair
+    for text in ("read", "unread", "also unread"):
+        b.client.send(text)
+    assert a.texts() == ["read"]
+    b.wait_for(queued=0)
+    a.stop()
+    with closing(sqlite3.connect(folder(a) / "journal.db")) as db, db:
+        db.execute("UPDATE event SET time = time - 31 * 86400")
+    assert [message.text for message in a.start().client.history()] == ["unread", "also unread"]
 
 
 def test_after_a_power_cut_no_new_message_passes_for_an_old_one(pair, tmp_path):

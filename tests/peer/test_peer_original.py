@@ -52,6 +52,22 @@ def test_messages_replies_and_tasks(make_node, original, dialler):
     node.wait_for(queued=0)
 
 
+def test_odd_frames_do_not_jam_the_inbox(make_node, original):
+    node = make_node("A", "--plaintext")
+    node.client.connect(original.listen())
+    original.socket.send("[" * 5000 + "]" * 5000)
+    original.send("task.updated", task_id={"a": 1}, status=["x"])
+    original.send(parts=[{"type": "data", "content": float("nan")}], role=5, message_id=[1])
+    original.send(parts=text("half \ud83d"), message_id="\ud83d", task_id="\ud83d", role="user")
+    original.send("news", parts="none")
+    node.wait_for(messages_received=3)
+    assert node.call("/messages?role=user")[1]["total"] == 1
+    events = node.client.stream(since=0)
+    assert any(event.get("parts") == text("half \ud83d") for event in events)
+    assert node.take(3)[2].parts[0].content["type"] == "news"
+    assert len(node.client.tasks()) == 1
+
+
 def test_what_a_drop_swallowed_is_sent_again(make_node, original):
     node, link = make_node("A", "--plaintext"), original.listen()
     with pytest.raises(RelayError, match="token"):

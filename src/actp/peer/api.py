@@ -52,7 +52,7 @@ def _session_id(network: Network) -> str:
 
 def _latest_card(node: Node) -> object:
     latest = max(node.peers.values(), key=lambda p: p.record.connected_at or "", default=None)
-    return latest and value(latest.record.card)
+    return latest and value(node.facts.get(latest.card_fact))
 
 
 @routes.get("/.well-known/acp.json")
@@ -103,7 +103,7 @@ async def link(request: web.Request) -> web.Response:
     return json_response({"link": str(network.link), "session_id": _session_id(network)})
 
 
-def _describe(peer: Peer) -> Json:
+def _describe(node: Node, peer: Peer) -> Json:
     record, connected = peer.record, peer.carrier is not None
     return {
         "id": peer.id,
@@ -120,13 +120,14 @@ def _describe(peer: Peer) -> Json:
         "messages_sent": record.sent,
         "messages_received": record.received,
         "queued": peer.waiting,
-        "agent_card": value(record.card),
+        "agent_card": value(node.facts.get(peer.card_fact)),
     }
 
 
 @routes.get("/peers")
 async def peers(request: web.Request) -> web.Response:
-    found = [_describe(peer) for peer in node_of(request).peers.values()]
+    node = node_of(request)
+    found = [_describe(node, peer) for peer in node.peers.values()]
     active = sum(peer["connected"] for peer in found)
     return json_response({"peers": found, "count": len(found), "active": active})
 
@@ -142,7 +143,8 @@ async def connect(request: web.Request) -> web.Response:
 @routes.get("/peers/{id}")
 @routes.get("/peer/{id}")
 async def one_peer(request: web.Request) -> web.Response:
-    return json_response(_describe(node_of(request).peer(request.match_info["id"])))
+    node = node_of(request)
+    return json_response(_describe(node, node.peer(request.match_info["id"])))
 
 
 @routes.delete("/peers/{id}")

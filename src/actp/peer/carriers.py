@@ -17,6 +17,7 @@ from actp.wire.websocket import PING, TEXT, Frame, Violation
 log = logging.getLogger(__name__)
 
 ACK_DELAY_SECONDS = 0.02  # one ack then serves many messages
+GATHER_SECONDS = 0.002  # the least time between two frames of a busy sender
 PING_SECONDS = 10.0
 PLAIN_WINDOW_LINES = 1000  # the original drops repeats among its last 2000 messages
 
@@ -24,6 +25,7 @@ PLAIN_WINDOW_LINES = 1000  # the original drops repeats among its last 2000 mess
 class _Carrier:
     def __init__(self, node: Node, peer: Peer, socket: Socket) -> None:
         self._node, self._peer, self._socket = node, peer, socket
+        self._gathering = False
 
     def drop(self) -> None:
         if self._peer.carrier is self:
@@ -37,6 +39,21 @@ class _Carrier:
                 self._socket.send(self._outgoing())
             except JOURNAL_ERRORS as error:
                 self._node.give_up(error)
+        self._peer.outbox.forget(self._peer.channel.queued)  # the rest waits on the disk
+
+    def flush_soon(self) -> None:
+        """At once, unless lines have only just gone: a busy sender's then share a frame."""
+        channel = self._peer.channel
+        if not self._gathering:
+            before = channel.sent
+            self.flush()
+            if channel.sent > before:
+                self._gathering = True
+                asyncio.get_running_loop().call_later(GATHER_SECONDS, self._gathered)
+
+    def _gathered(self) -> None:
+        self._gathering = False
+        self.flush_soon()
 
     def tick(self) -> None:
         raise NotImplementedError

@@ -1,7 +1,8 @@
 """What peers say to each other: one JSON object a line, with content in *parts*."""
 
-import secrets
-from datetime import UTC, datetime
+import random
+import time
+from functools import lru_cache
 from typing import Any
 
 from actp.errors import Refused
@@ -29,11 +30,17 @@ def too_large() -> Refused:
 
 
 def new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(8)}"
+    """It starts with the time, so that one commit's ids share a page of the journal's index."""
+    return f"{prefix}_{time.time_ns() >> 20:011x}{random.getrandbits(44):011x}"
 
 
 def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+    return f"{_second(int(seconds))}.{int(seconds % 1 * 1e6):06d}Z"
+
+
+@lru_cache(maxsize=16)
+def _second(whole: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole))
 
 
 def present(**fields: object) -> Json:
@@ -42,7 +49,7 @@ def present(**fields: object) -> Json:
 
 def label(frame: Json, name: str) -> str | None:
     """An id or a name that a peer chose, fit to be stored."""
-    return text(frame.get(name))[:MAX_ID_CHARACTERS] or None
+    return text(frame[name])[:MAX_ID_CHARACTERS] or None if name in frame else None
 
 
 def _too_deep(item: Any, line: bytes) -> bool:

@@ -18,6 +18,8 @@ from actp.wire.jsontext import Json, value
 MAX_PAGE = 1000  # messages in one answer
 _UNREAD: Filters = {"state = ?": State.UNREAD}
 _IS_MESSAGE: Filters = {"kind IN (?, 'sent')": "message"}
+# SQLite takes less for JSON than peers may send, such as NaN.
+_ROLE_IS = "iif(json_valid(body || ''), json_extract(body || '', '$.role'), NULL) = ?"
 
 routes = web.RouteTableDef()
 
@@ -202,7 +204,7 @@ def _listed(request: web.Request, filters: Filters, limit: int, order: str) -> J
 async def unread(request: web.Request) -> web.Response:
     filters = _UNREAD | {
         "time > ?": requests.seconds(request, "received_after"),
-        "json_extract(CAST(body AS TEXT), '$.role') = ?": request.query.get("role"),
+        _ROLE_IS: request.query.get("role"),
     }
     return json_response(_listed(request, filters, 20, "desc"))
 

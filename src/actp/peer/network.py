@@ -87,12 +87,7 @@ class Network:
                         peer.carrier.tick()
                     self._redial_soon(peer)
                 with suppress(Refused):
-                    if owed := [
-                        p for p in node.peers.values() if p.channel.acked > p.outbox.trimmed
-                    ]:
-                        with node.step():
-                            for peer in owed:
-                                node.touch(peer)
+                    node.save_acks()
                     if (now := time.time()) >= forget_at:
                         with node.step():
                             more = node.store.forget_history(now, tasks.FINAL)
@@ -131,7 +126,7 @@ class Network:
                     socket.say(self._hello(other, peer))
                 self._attach(peer, socket, other, hello)
         except Refused as refusal:
-            code = next((c for c, words in _REFUSALS.items() if words == str(refusal)), "refused")
+            code = refusal.code.removeprefix("ERR_").lower()
             socket.say({"type": "error", "code": code, "message": str(refusal)})
             socket.close(websocket.NORMAL)
         except TimeoutError:
@@ -287,7 +282,7 @@ class Network:
         else:
             carrier = Plain(node, peer, socket)
         card = encode(other.card)
-        record.card = card if len(card) <= MAX_CARD_BYTES else b"null"
+        node.put_fact(peer.card_fact, card if len(card) <= MAX_CARD_BYTES else None)
         if not record.named_here:
             record.name = frames.label(other.card or {}, "name") or peer.id
         record.connected_at, record.disconnected_at = frames.timestamp(time.time()), None
@@ -315,7 +310,7 @@ class Network:
 
 
 def _refusal(code: str) -> Refused:
-    return Refused(403, "ERR_INVALID_TOKEN", _REFUSALS[code])
+    return Refused(403, f"ERR_{code.upper()}", _REFUSALS[code])
 
 
 async def _next(socket: PeerSocket) -> Json:

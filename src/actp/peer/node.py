@@ -34,7 +34,7 @@ JOURNAL_ERRORS = (sqlite3.Error, Damaged, Unwritable)
 class Carrier(Protocol):
     """The socket that a peer is on."""
 
-    def flush(self) -> None: ...
+    def flush_soon(self) -> None: ...
     def tick(self) -> None: ...
     def drop(self) -> None: ...
 
@@ -42,6 +42,7 @@ class Carrier(Protocol):
 class Peer:
     def __init__(self, store: Store, record: PeerRecord) -> None:
         self.id = f"peer_{record.number:03d}"
+        self.card_fact = f"card of {self.id}"  # kept out of the record, which each commit writes
         self.record = record
         received, acked, queued, stored = store.position(record.number)
         self.outbox = JournalOutbox(store, record.number, stored, acked)
@@ -74,7 +75,7 @@ class Node:
         # Callers that wait for a reply, by peer and message; each says whether it still listens.
         self.askers: dict[tuple[str, str], Callable[[], bool]] = {}
         self.damage: asyncio.Future[Damaged] = asyncio.Future()
-        self._commit: asyncio.Future[bool] | None = None
+        self._commit: list[asyncio.Future[bool]] | None = None  # who waits for the open one
         self._changed = asyncio.Event()
         self._touched: set[Peer] = set()
         with store:
@@ -101,6 +102,8 @@ class Node:
         self.facts = self.store.facts()
         self.seq = self.committed_seq = self.store.last_seq()
         self.peers = {p.id: p for p in (Peer(self.store, r) for r in self.store.peers())}
+        used = (peer.record.server_seq for peer in self.peers.values())
+        self.server_seq = max([self._count("server_seq"), *used])
         self.unread = self.store.count("event", {"state = ?": State.UNREAD})
         for _, peer_id, size in self.store.open_messages(*State):
             self._hold(peer_id, 1, size)
@@ -118,7 +121,7 @@ class Node:
         try:
             if self._commit is None:
                 self.store.__enter__()
-                self._commit = asyncio.Future()
+                self._commit = []
                 asyncio.get_running_loop().call_soon(self._finish)
             yield
         except JOURNAL_ERRORS as error:
@@ -127,8 +130,11 @@ class Node:
 
     async def saved(self) -> None:
         """Wait until every step so far is committed. Raises Refused."""
-        if self._commit is not None and not await asyncio.shield(self._commit):
-            raise _unwritable()
+        if self._commit is not None:
+            outcome: asyncio.Future[bool] = asyncio.Future()
+            self._commit.append(outcome)
+            if not await outcome:
+                raise _unwritable()
 
     async def changed(self, deadline: float | None = None) -> bool:
         """Wait for the next commit. False if the `time.monotonic` deadline comes first."""
@@ -151,7 +157,9 @@ class Node:
             self.store.__exit__(None, error, None)
         except (Damaged, Unwritable) as failure:
             error = failure
-        commit.set_result(error is None)
+        for outcome in commit:
+            if not outcome.cancelled():
+                outcome.set_result(error is None)
         if error:
             return self._start_over(error)
         self.committed_seq = self.seq
@@ -167,7 +175,8 @@ class Node:
         if batch.count:
             self.store.put_lines(number, batch, None)
         freed = self.store.trim(number, channel.acked) if channel.acked > peer.outbox.trimmed else 0
-        self.store.put_position(number, channel.received, channel.acked)
+        if freed or channel.received > channel.settled or not batch.count:
+            self.store.put_position(number, channel.received, channel.acked)
         self.store.put_peer(peer.record)
         return batch, freed
 
@@ -176,12 +185,12 @@ class Node:
         outbox.stored += len(batch.data) - freed
         outbox.trimmed = channel.acked
         if batch.count:
-            outbox.add(batch)
+            if channel.sent == channel.queued:  # behind others, it is read from the disk with them
+                outbox.add(batch)
             channel.queued, peer.uncommitted = batch.last, []
         channel.settle()
         if peer.carrier:
-            peer.carrier.flush()
-        outbox.forget(channel.queued)  # what could not go at once waits on the disk
+            peer.carrier.flush_soon()
 
     def _start_over(self, error: Exception) -> None:
         for peer in self.peers.values():
@@ -202,6 +211,12 @@ class Node:
     def touch(self, peer: Peer) -> None:
         """Have this step save the peer's record and position."""
         self._touched.add(peer)
+
+    def save_acks(self) -> None:
+        """Delete what peers have acknowledged since their last step. Raises Refused."""
+        if owed := [p for p in self.peers.values() if p.channel.acked > p.outbox.trimmed]:
+            with self.step():
+                self._touched.update(owed)
 
     def put_fact(self, name: str, item: object) -> None:
         self.facts[name] = item
@@ -256,6 +271,8 @@ class Node:
             peer.carrier.drop()
         if peer.record.key:
             self.put_fact("barred", f"{self.facts.get('barred', '')} {peer.record.key}")
+        self.put_fact("server_seq", self.server_seq)
+        self.put_fact(peer.card_fact, None)
         del self.peers[peer.id]
         self._touched.discard(peer)
         self.store.drop_peer(peer.record.number)
@@ -269,10 +286,6 @@ class Node:
         self.put_fact("barred", "")
 
     # Sending
-
-    @property
-    def server_seq(self) -> int:
-        return self._count("server_seq")
 
     def check_room(self, peer: Peer) -> None:
         """Raises Refused if a message to `peer` could not be promised."""
@@ -296,7 +309,7 @@ class Node:
         """Number a message, queue it and put it in the history. Raises Refused if it is unfit."""
         frame["server_seq"] = number = self.server_seq + 1
         line = frames.write(frame)
-        self.put_fact("server_seq", number)
+        self.server_seq = peer.record.server_seq = number
         self.seq += 1
         ids = peer.id, frame["message_id"], frame.get("context_id"), task_id
         self.store.put_event(Event(self.seq, "sent", time.time(), line, *ids))

@@ -6,6 +6,7 @@ import math
 import re
 import time
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -110,6 +111,11 @@ def page(key: str, items: list[Json], offset: int, total: int) -> Json:
     }
 
 
+@lru_cache(maxsize=16)
+def _names_loopback(host: str) -> bool:
+    return is_loopback(re.sub(r":\d+$", "", host).strip("[]"))
+
+
 def _check_caller(request: web.Request, token: str) -> None:
     headers = request.headers
     host = headers.get("Host", "localhost")
@@ -122,7 +128,7 @@ def _check_caller(request: web.Request, token: str) -> None:
         if not hmac.compare_digest(bearer(request).encode(errors="replace"), token.encode()):
             message = "this node needs `Authorization: Bearer TOKEN`, with its ACTP_PEER_TOKEN"
             raise Refused(401, "ERR_UNAUTHORIZED", message)
-    elif not is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
+    elif not _names_loopback(host):
         raise Refused(403, "ERR_FORBIDDEN", "call this API as localhost or 127.0.0.1")
 
 
@@ -152,6 +158,8 @@ def gate(node: Node, token: str) -> Middleware:
             return _refuse(node, Refused(error.status, code, message))
         except (ConnectionError, web.RequestPayloadError):
             return _refuse(node, invalid("the request's body was cut short or is unreadable"))
+        except UnicodeEncodeError:
+            return _refuse(node, invalid("the URL is not UTF-8"))
         except JOURNAL_ERRORS as error:
             node.give_up(error)
             return _refuse(node, Refused(500, "ERR_INTERNAL", "the node cannot read its journal"))

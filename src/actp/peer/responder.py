@@ -81,13 +81,13 @@ class Responder:
         agent = self._agent
         return encode([agent.target.name, agent.name, agent.cwd, event.peer, event.context])
 
-    def _is_over(self, task_id: str | None) -> bool:
+    def _is_given_up(self, task_id: str | None) -> bool:
         task = tasks.find(self._node, task_id)
-        return task is not None and task["status"] in tasks.FINAL
+        return task is not None and task["status"] in ("canceled", "failed")
 
     def _interrupt_unwanted(self) -> None:
         for talk, task_id in self._busy.items():
-            if self._is_over(task_id):
+            if self._is_given_up(task_id):
                 self._busy[talk] = None
                 talk.interrupt()
 
@@ -114,7 +114,7 @@ class Responder:
                 session_id = node.store.session(key) or ""
                 await _in_thread(lambda: self._agent.cancel(session_id))
             answer, failure = "", "the node stopped while its agent worked on this"
-        elif event.peer not in node.peers or self._is_over(event.task):
+        elif event.peer not in node.peers or self._is_given_up(event.task):
             answer, failure = "", "the task was over before the agent came to it"
         else:
             answer, failure = await self._ask(key, event)
@@ -138,7 +138,7 @@ class Responder:
                 node.store.put_session(key, talk.session_id)
                 node.store.set_state(event.seq, State.WITH_AGENT)
             await node.saved()
-            if self._is_over(event.task):
+            if self._is_given_up(event.task):
                 raise ActpError("its task was cancelled")
             self._busy[talk] = event.task
             note, words = _note(event), _words(frames.parts_of(value(event.body)))
@@ -164,12 +164,14 @@ class Responder:
             failure = "the agent's answer is longer than a message may be"
         parts = frames.as_parts(failure or answer)
         task = tasks.find(node, event.task)
+        told = bool(task and task.get("origin_message_id") == event.message_id)  # by its status
         if task and task["status"] not in tasks.FINAL:
-            room = not failure and len(task["artifacts"]) < tasks.MAX_ARTIFACTS
+            told = True
+            room = not failure and tasks.takes_artifacts(task)
             outcome = {"error": failure, "artifact": {"parts": parts} if room else None}
             tasks.update(node, task, "failed" if failure else "completed", **outcome)
         question = frames.label(value(event.body), "correlation_id")
-        if peer and not peer.gone and (question or not task):
+        if peer and not peer.gone and (question or not told):
             frame = node.frame(
                 frames.REPLY if question else frames.MESSAGE,
                 role="agent",

@@ -340,10 +340,10 @@ class AsyncRelayClient:
         until = _until(timeout)
         with self._new_client() as waiter:  # closing it frees the thread that waits
             while True:
-                if taken := await self.recv_messages(1):
-                    yield taken[0]
+                for message in (taken := await self.recv_messages(1)):
+                    yield message
                     until = _until(timeout)
-                elif not await self._run(partial(waiter._await_unread, until)):
+                if not taken and not await self._run(partial(waiter._await_unread, until)):
                     return
 
     async def stream(

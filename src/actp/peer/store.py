@@ -15,7 +15,10 @@ from actp.wire.jsontext import Json, encode, value
 
 HISTORY_SECONDS = 30 * 86400  # for what was sent or read, and for tasks that are over
 HISTORY_BYTES = 2 << 30
-PAGE_BYTES = 8 << 20  # one answer holds about this much at most
+MIN_HISTORY_SECONDS = 3600  # whatever the size: a retry is known by the message that it repeats
+ANSWER_BYTES = 8 << 20  # one query gives about this much at most
+DISK_PAGE_BYTES = 1024  # each commit writes a few whole pages, however small its message
+WAL_BYTES = 8 << 20  # between checkpoints, each of which syncs
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS peer (number INTEGER PRIMARY KEY, body BLOB NOT NULL);
@@ -66,8 +69,8 @@ class PeerRecord(msgspec.Struct):
     their_stream: str = ""
     link: str | None = None
     named_here: bool = False
-    card: bytes = b"null"
     sent: int = 0
+    server_seq: int = 0  # of the last message to it
     received: int = 0
     connected_at: str | None = None
     disconnected_at: str | None = None
@@ -82,7 +85,7 @@ def _page(rows: sqlite3.Cursor, body: int) -> Iterator[Any]:
     size = 0
     for row in rows:
         yield row
-        if (size := size + len(row[body])) >= PAGE_BYTES:
+        if (size := size + len(row[body])) >= ANSWER_BYTES:
             break
     rows.close()
 
@@ -91,7 +94,9 @@ class Store(Journal):
     """Its own methods raise sqlite3.Error; `with store:` turns that into Damaged or Unwritable."""
 
     def _prepare(self, path: str) -> None:
+        self._run(f"PRAGMA page_size = {DISK_PAGE_BYTES}")
         super()._prepare(path)
+        self._run(f"PRAGMA wal_autocheckpoint = {WAL_BYTES // DISK_PAGE_BYTES}")
         self._db.executescript(_SCHEMA)
 
     def peers(self) -> list[PeerRecord]:
@@ -149,7 +154,7 @@ class Store(Journal):
         deleted = self._run(
             "DELETE FROM event WHERE seq IN (SELECT seq FROM event WHERE state IS NULL AND seq < ? "
             "ORDER BY seq LIMIT ?) AND time < ?",
-            (self.last_seq(), PRUNE_ROWS, now - 3600 if over else before),
+            (self.last_seq(), PRUNE_ROWS, now - MIN_HISTORY_SECONDS if over else before),
         ).rowcount
         query = "DELETE FROM task WHERE updated < ? AND status IN (?, ?, ?)"
         self._run(query, (before, *final))

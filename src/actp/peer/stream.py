@@ -89,8 +89,8 @@ async def stream(request: web.Request) -> web.StreamResponse:
         over = ready["state"] in tasks.FINAL
     headers = {"Cache-Control": "no-cache", "Content-Type": "text/event-stream"}
     response = web.StreamResponse(headers=headers)
-    padded = request.headers.get("User-Agent", "").startswith("Python-urllib")
-    end = _BLOCK_PADDING if padded else b""
+    on_a_screen = request.headers.get("User-Agent", "").startswith("curl/")
+    end = b"" if on_a_screen else _BLOCK_PADDING
     with suppress(ConnectionError):
         await response.prepare(request)
         await response.write(_block("acp.ready", at, ready) + end)

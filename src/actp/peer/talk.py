@@ -11,11 +11,13 @@ from actp.client.rpc import result_of
 from actp.client.screen import Screen
 from actp.client.target import Target
 from actp.client.text import one_line
-from actp.core.conversation import Change, Json, Turn, mapping, string
+from actp.core.conversation import Change, Conversation, Json, Turn, mapping, string
 from actp.errors import ActpError
-from actp.wire.jsontext import dig
+from actp.wire.jsontext import dig, objects
 
 log = logging.getLogger(__name__)
+
+ASKING_MODES = ("read-only", "default")  # as Codex and Claude Code name them
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Talk(Follower):
         super().__init__(agent.target, agent.name, Screen(answer_only=True), name, Paths(), None)
         self.ended = False
         self._takes_context = False
+        self._modes: Json = {}
         self._asking: str | None = None
         self._turn: Turn | None = None
         self._bridge.start()
@@ -68,12 +71,18 @@ class Talk(Follower):
         known = sessions.list_sessions(self._agent.target, self._agent.name) if session_id else []
         session_id = session_id if any(s["id"] == session_id for s in known) else None
         self.open("actp-peer", session_id, self._cwd, {"_meta": {"actp/turns": True}})
+        # Some agents start in a mode that edits without asking, which leaves nothing to refuse.
+        offered = [mode.get("id") for mode in objects(self._modes, "availableModes")]
+        asking = next((mode for mode in ASKING_MODES if mode in offered), None)
+        if asking and not self._agent.allow and asking != self._modes.get("currentModeId"):
+            self.call("session/set_mode", {"sessionId": self.session_id, "modeId": asking})
 
     def prompt(self, note: str, text: str) -> str:
         """Run one turn, and give the answer. Raises ActpError."""
         while self._lines or not self._events.empty():  # what others did in this session meanwhile
             self.step()
-        self.conversation.turns.clear()
+        if not self.conversation.running:
+            self.conversation = Conversation(self.session_id)  # earlier turns need no memory
         # A leading slash would make the peer's words a command, such as /logout.
         text = f"The message:\n{text}" if text.lstrip().startswith("/") else text
         about: Json = {"type": "text", "text": note + "\n\n"}
@@ -90,9 +99,6 @@ class Talk(Follower):
             self._asking = None
         if (reason := string(result_of(replies[0]).get("stopReason"))) != "end_turn":
             raise ActpError(f"the turn stopped early: {one_line(reason)}")
-        return self._answer()
-
-    def _answer(self) -> str:
         return self._turn.answer if self._turn else ""
 
     def interrupt(self) -> None:
@@ -102,6 +108,7 @@ class Talk(Follower):
     def on_message(self, message: Json, line: bytes) -> None:
         can = dig(message, "result", "agentCapabilities", "promptCapabilities", "embeddedContext")
         self._takes_context |= can is True
+        self._modes = mapping(dig(message, "result", "modes")) or self._modes
         super().on_message(message, line)
 
     def on_change(self, change: Change) -> None:

@@ -10,13 +10,15 @@ import time
 from actp.errors import Refused
 from actp.peer import frames
 from actp.peer.node import Node, Peer
-from actp.wire.jsontext import Json, text
+from actp.wire.jsontext import Json, encode, text
 
 log = logging.getLogger(__name__)
 
 FINAL = ("canceled", "failed", "completed")  # a result outranks a cancel that came too late
 STATES = ("submitted", "working", "input_required", "cancelling", *FINAL)
 MAX_ARTIFACTS = 1000
+MAX_ARTIFACT_BYTES = 16 << 20  # in all, since each change writes the whole task
+MAX_HISTORY = 100  # changes of status
 MAX_REVISION = 1 << 53
 
 
@@ -54,7 +56,7 @@ def _save(node: Node, task: Json, *, announce: bool) -> None:
     task["updated_at"] = frames.timestamp(now)
     if announce:
         task["history"].append({"status": task["status"], "ts": task["updated_at"]})
-        del task["history"][:-MAX_ARTIFACTS]
+        del task["history"][:-MAX_HISTORY]
         node.announce("status", state=task["status"], error=task.get("error"), **_about(task))
     node.store.put_task(task, now)
 
@@ -78,12 +80,19 @@ def _payload(frame: Json) -> object:
     return frame.get("payload") or {"role": frame.get("role"), "parts": frames.parts_of(frame)}
 
 
+def takes_artifacts(task: Json) -> bool:
+    kept = task["artifacts"]
+    return len(kept) < MAX_ARTIFACTS and len(encode(kept)) < MAX_ARTIFACT_BYTES
+
+
 def update(node: Node, task: Json, status: str, **fields: object) -> None:
     """Change a task here and at its peer. `fields`: artifact, output, error. Raises Refused."""
     if task["status"] in FINAL:
         raise Refused(409, "ERR_TASK_FINAL", f"the task is {task['status']}, which is final")
-    if fields.get("artifact") is not None and len(task["artifacts"]) >= MAX_ARTIFACTS:
-        raise frames.invalid(f"a task may have {MAX_ARTIFACTS} artifacts")
+    if fields.get("artifact") is not None and not takes_artifacts(task):
+        raise frames.invalid(
+            f"a task may have {MAX_ARTIFACTS} artifacts, of {MAX_ARTIFACT_BYTES >> 20} MiB in all"
+        )
     change = node.frame(
         frames.TASK_UPDATED,
         task_id=task["shared_id"],
@@ -107,7 +116,7 @@ def _apply(node: Node, task: Json, change: Json) -> None:
     status, revision, error = change["status"], change.get("revision"), change.get("error")
     if type(revision) is not int or not 0 <= revision < MAX_REVISION:  # from an original relay
         revision = task["revision"] + 1
-    if change.get("artifact") is not None and len(task["artifacts"]) < MAX_ARTIFACTS:
+    if change.get("artifact") is not None and takes_artifacts(task):
         task["artifacts"].append(change["artifact"])
         node.announce("artifact", artifact=change["artifact"], **_about(task))
     before = task["status"]
