@@ -79,6 +79,12 @@ def test_a_bad_offer_is_refused_before_connecting(tmp_path, given, reason):
     assert done.returncode == 1 and reason in done.stderr and SECRET not in done.stderr
 
 
+def test_a_value_past_the_limit_is_refused(server):
+    client = server.bridge("test", *OFFER, env={"MODEL_KEY": "x" * 20_000})
+    refusal = client.start("initialize", protocolVersion=1).error()["message"]
+    assert "MODEL_KEY must be text of at most 16,384 characters" in refusal
+
+
 def test_a_spare_goes_when_the_settings_change_or_it_is_idle(server):
     server.connect()
     [stale] = wait_until(lambda: spares(server), "a spare")

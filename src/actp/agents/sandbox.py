@@ -11,7 +11,7 @@ import actp
 from actp.agents import guarded, homes, programs
 from actp.agents.launch import Launch
 from actp.config.catalog import credential_names, preset_of
-from actp.config.harnesses import Harness
+from actp.config.harnesses import CATALOG_VARIABLE, Harness
 from actp.config.home import home
 from actp.config.schema import Agent, ServerSettings
 from actp.errors import ActpError
@@ -54,8 +54,10 @@ def check(server: ServerSettings, settings_path: str, agent: Agent, folders: Seq
             f"this token's agents must run in a sandbox, and none works on the server: {reason}. "
             f"Fix that, {WAY_OUT}."
         )
+    own = _own_paths(server, settings_path)
+    links = [link for path in filter(os.path.exists, own) for link in bubblewrap.links_to(path)]
     for folder in folders:
-        for path in _own_paths(server, settings_path):
+        for path in [*map(os.path.realpath, own), *links]:
             if inside(path, folder):
                 raise ActpError(
                     f"no sandbox can confine an agent to {folder}, since that holds {path}. "
@@ -64,9 +66,10 @@ def check(server: ServerSettings, settings_path: str, agent: Agent, folders: Seq
 
 
 def _own_paths(server: ServerSettings, settings_path: str) -> list[str]:
-    """Whoever can write to one of these can get out."""
+    """Whoever can write to one of these, or replace a link on the way, can get out."""
     paths = homes.real_home(), home(), server.state_dir, server.log_dir, server.tokens_file
-    return [os.path.realpath(path) for path in (*paths, settings_path)]
+    optional = filter(None, [server.tls_key, os.environ.get(CATALOG_VARIABLE)])
+    return [os.path.abspath(path) for path in (*paths, settings_path, *optional)]
 
 
 def confine(
@@ -84,7 +87,8 @@ def confine(
     start = os.path.realpath(launch.cwd)
     start = start if _in_any(start, present) else bubblewrap.HOME
     try:
-        view = View(write=present, hide=_own_paths(server, settings_path))
+        view = View(write=present)
+        view.hide += map(os.path.realpath, _own_paths(server, settings_path))
         _add_readable(view, server, agent, launch.argv, env)
         _guard(view, server, env.get("PATH", ""))
         view.host_network = agent.sandbox_network == "host"

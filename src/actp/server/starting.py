@@ -31,7 +31,7 @@ class Installs:
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._running: dict[str, asyncio.Task[None]] = {}
+        self._running: dict[str, asyncio.Task[str]] = {}
         self._waiting: dict[int, tuple[str, Run]] = {}
         self._latest: dict[str, str] = {}
 
@@ -49,25 +49,26 @@ class Installs:
             del self._waiting[run.id]
         if not task.done():
             raise ActpError("it was still being installed")
-        task.result()
+        if failure := task.result():
+            raise ActpError(failure)
 
-    async def _install(self, name: str, env: dict[str, str]) -> None:
+    async def _install(self, name: str, env: dict[str, str]) -> str:
+        """Gives the reason if it failed, which is logged even if no run waits any more."""
         loop, cancelled = asyncio.get_running_loop(), threading.Event()
 
         def progress(words: str) -> None:
             loop.call_soon_threadsafe(self._report, name, words)
 
-        if task := asyncio.current_task():  # a failure is logged below, even if no run waits
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             await asyncio.to_thread(install.install, name, env, progress, cancelled.is_set)
         except ActpError as error:
             log.error("%s", error)
-            raise
+            return str(error)
         finally:
             cancelled.set()
             del self._running[name]
             self._latest.pop(name, None)
+        return ""
 
     def _report(self, name: str, words: str) -> None:
         log.info("%s", words)
@@ -124,7 +125,12 @@ async def _ask(hub: Hub, link: Link, names: list[str]) -> dict[str, str]:
             values = await ask(names)
     except TimeoutError:
         return {}
-    return {name: values[name] for name in names if fits_an_environment(values.get(name))}
+    given = {name: values[name] for name in names if name in values}
+    for name, value in given.items():
+        if not fits_an_environment(value):
+            limit = f"{MAX_CREDENTIAL_CHARACTERS:,} characters"
+            raise ActpError(f"the client's {name} must be text of at most {limit}, with no NUL")
+    return given
 
 
 def fits_an_environment(value: object) -> bool:
