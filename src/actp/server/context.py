@@ -176,6 +176,7 @@ class Context:
         resumable: bool,
         private: bool = False,
         offers: Collection[str] = (),
+        initialize: bytes = b"",
     ) -> Link:
         """A new link, for any door. Give it a port before the next `await`. Raises Refused.
 
@@ -195,7 +196,9 @@ class Context:
         except ActpError as error:
             raise Refused(503, "agent_unavailable", str(error)) from None
         taken = tuple(name for name in credential_names(grant.agent) if name in offers)
-        return self.hub.open_link(token, agent, client, max_message, resumable, private, taken)
+        return self.hub.open_link(
+            token, agent, client, max_message, resumable, private, taken, initialize
+        )
 
 
 CONTEXT = web.AppKey("context", Context)
