@@ -30,6 +30,11 @@ def _login_files(preset: Preset, env: dict[str, str]) -> dict[str, str]:
     }
 
 
+def has_login(agent: Agent, env: dict[str, str]) -> bool:
+    """Whether a login of its own is on the disk. Only a preset says where to look."""
+    return any(map(os.path.isfile, _login_files(preset_of(agent), env).values()))
+
+
 def isolate(agent: Agent, env: dict[str, str]) -> dict[str, str]:
     """The variables that give an agent with `isolate_config` its own settings. Raises ActpError."""
     preset = preset_of(agent)
