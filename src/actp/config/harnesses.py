@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Raw
 
 from actp.config.reading import read_text
-from actp.config.schema import Agent, ServerSettings, Workspace, _parse_agent_id
+from actp.config.schema import Agent, ServerSettings, Workspace, parse_agent_id
 from actp.errors import ActpError
 
 CATALOG_VARIABLE = "AGENT_CONFIG_PATH"
@@ -112,7 +112,7 @@ def _add(server: ServerSettings, name: str, entry: _Entry, catalog: _Catalog) ->
 
 def _check(name: str, entry: _Entry) -> None:
     try:
-        _parse_agent_id(name)
+        parse_agent_id(name)
     except ValueError as error:
         _fail(name, "", f"in a name, {error}")
     env = entry.env or {}

@@ -22,7 +22,7 @@ def _parse_tunnel_mode(text: str) -> str:
     return "off" if text.lower() == "false" else values.one_of("off", "quick", "named")(text)
 
 
-_parse_agent_id = values.matching(
+parse_agent_id = values.matching(
     r"[a-z0-9][a-z0-9_-]{0,63}", "use up to 64 lower-case letters, digits, - and _"
 )
 _parse_hash = values.matching(
@@ -42,7 +42,7 @@ class Workspace(msgspec.Struct):
 
 
 class Agent(msgspec.Struct, kw_only=True):
-    id: Annotated[str, _parse_agent_id]
+    id: Annotated[str, parse_agent_id]
     name: str = ""
     description: str = ""
     preset: Annotated[str, values.one_of(*PRESETS)] = ""
@@ -129,7 +129,7 @@ class Nats(msgspec.Struct, kw_only=True):
 
 
 class Fleet(Nats, kw_only=True):
-    name: Annotated[str, _parse_agent_id]
+    name: Annotated[str, parse_agent_id]
 
 
 class ServerSettings(msgspec.Struct, kw_only=True):
