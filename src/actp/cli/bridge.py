@@ -62,10 +62,7 @@ def _parse(argv: list[str]) -> tuple[list[str], dict[str, list[str]]]:
     return words, flags
 
 
-def _check(words: list[str], flags: dict[str, list[str]]) -> tuple[str, str]:
-    agent, _, server = (words[0] if words else "").partition("@")
-    if not (agent and server):
-        raise ActpError("name the agent and its server, as in `actp claude@workstation`")
+def _check(words: list[str], flags: dict[str, list[str]]) -> None:
     if len(words) > 1:
         raise ActpError(f'unexpected argument. To send a prompt, use -p "{" ".join(words[1:])}".')
     for name in ONLY_WITH_PROMPT:
@@ -74,18 +71,18 @@ def _check(words: list[str], flags: dict[str, list[str]]) -> tuple[str, str]:
     for one, other in (("yes", "no"), ("session", "continue")):
         if one in flags and other in flags:
             raise ActpError(f"pass --{one} or --{other}, not both")
-    return agent, server
 
 
 def main(argv: list[str]) -> int:
-    from actp.client.target import resolve
+    from actp.client.target import resolve, split_address
 
     try:
         words, flags = _parse(argv)
     except _Usage as usage:
         print(usage, file=sys.stderr)
         return USAGE_EXIT_CODE
-    agent, server = _check(words, flags)
+    agent, server = split_address(words[0] if words else "")
+    _check(words, flags)
     last = {name: items[-1] for name, items in flags.items()}.get
     target = resolve(
         server,
