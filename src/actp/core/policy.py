@@ -63,10 +63,11 @@ class Rules:
             self._grants[token, agent] = Grant(self, holder, settings)
         return self._grants[token, agent]
 
-    def notify_urls(self, session: Session) -> list[str]:
+    def notify_urls(self, session: Session, now: float) -> list[str]:
         """Where to announce this session: the URLs of each token that may use it."""
         known = self.server.agent(session.agent)
         tokens = [t for t in self.tokens.values() if t.notify and known and t.may_use(known.id)]
+        tokens = [t for t in tokens if not t.expired(now)]
         allowed = [t for t in tokens if self.grant(t.name, session.agent).may_use(session)]
         return list(dict.fromkeys(url for token in allowed for url in token.notify))
 

@@ -156,7 +156,8 @@ def _patience(board: Board, question: Question) -> float:
     away = any(link.state == "detached" for link in _askers(board, question))
     # Whoever lost their connection in front of the question is waited for too.
     away |= any(link.since > question.since for link in _audience(board, question))
-    if away or (question.session and board.rules.notify_urls(board.sessions[question.session])):
+    session = board.sessions.get(question.session)
+    if away or (session and board.rules.notify_urls(session, board.now)):
         return settings.prompt_timeout
     # Someone who quits an editor in front of a question may be about to open it again.
     return settings.reopen_grace if question.seen and question.session else 0.0

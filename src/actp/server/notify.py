@@ -19,6 +19,7 @@ from actp.server.doors.chat.address import chat_url
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.5
+THREAD_NAME = "actp-notify"
 MAX_DELIVERIES = 16  # under way at once for each URL; past that, a service that hangs loses some
 NOT_INSTALLED = "a token has `notify`, but nothing is sent until you install actp[notify]"
 
@@ -48,7 +49,7 @@ class Notifier:
 
     def _announce(self, session: Session, news: str) -> None:
         rules = self._server.rules
-        for url in rules.notify_urls(session):
+        for url in rules.notify_urls(session, time.time()):
             agent = rules.server.agent(session.agent)
             title = f"{agent.name if agent else session.agent} on {rules.host} {news}"
             link = chat_url(self._server, agent=session.agent, session=session.name)
@@ -56,7 +57,7 @@ class Notifier:
             if room.acquire(blocking=False):
                 # A daemon, so that a service which hangs cannot hold up a restart either.
                 arguments = url, title, link, room
-                threading.Thread(target=_deliver, args=arguments, daemon=True).start()
+                threading.Thread(None, _deliver, THREAD_NAME, arguments, daemon=True).start()
             else:
                 log.warning("dropped a notification: %s is not answering", _service(url))
 
@@ -65,6 +66,11 @@ def _service(url: str) -> str:
     """All of a URL that may be logged: the rest is a secret."""
     scheme, found, _ = url.partition("://")
     return f"the {scheme}:// URL under `notify`" if found else "a URL under `notify`"
+
+
+def _keeps_secrets(record: logging.LogRecord) -> bool:
+    """Apprise, and the libraries under it, quote the URL in their lines."""
+    return record.name == log.name or record.threadName != THREAD_NAME
 
 
 def _deliver(url: str, title: str, link: str, room: threading.Semaphore) -> None:
@@ -87,7 +93,9 @@ def _deliver(url: str, title: str, link: str, room: threading.Semaphore) -> None
 
 @asynccontextmanager
 async def running(server: Context) -> AsyncIterator[None]:
-    logging.getLogger("apprise").propagate = False  # its lines quote the URLs
+    logging.getLogger("apprise").propagate = False  # also from threads of its own
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_keeps_secrets)
     if any(token.notify for token in server.rules.tokens.values()) and not find_spec("apprise"):
         log.warning(NOT_INSTALLED)
     notifier = Notifier(server)
