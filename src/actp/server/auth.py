@@ -39,6 +39,11 @@ async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse
         response = json_response({"error": code, "message": error.reason.lower()}, error.status)
         response.headers.update({k: v for k, v in error.headers.items() if k == "Allow"})
         return response
+    except (ConnectionError, web.RequestPayloadError):
+        if not request.content.exception():
+            raise
+        message = "the body is cut short, or wrongly encoded"
+        return json_response({"error": "bad_request", "message": message}, 400)
 
 
 def bearer(request: web.Request) -> str:
