@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -11,9 +10,9 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from .programs import ACTP, ROOT, clean_environment, need, run_actp
+from .programs import ACTP, ROOT, Process, clean_environment, need, run_actp
 from .server import Server, http, reserve_port
-from .waiting import PATIENCE_SECONDS, wait_until
+from .waiting import wait_until
 
 LOGINS = ("admin", "gateway", "ws1", "ws2", "ws3")
 
@@ -24,7 +23,7 @@ def documented(start):
     return next(block for block in blocks if block.startswith(start))
 
 
-class Daemon:
+class Daemon(Process):
     """A program on a loopback port that never changes."""
 
     def __init__(self, fleet, name, ready):
@@ -32,7 +31,7 @@ class Daemon:
         self._log = fleet.root / f"{name}.log"
         self.port = fleet.reserve_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.argv = self.process = None
+        self.argv = None
         fleet.stack.callback(self._close)
 
     def start(self):
@@ -44,19 +43,6 @@ class Daemon:
         wait_until(lambda: self.log().count(self._ready) > before or not self.running())
         assert self.running(), self.log()
         return self
-
-    def running(self):
-        return self.process is not None and self.process.poll() is None
-
-    def stop(self, how=signal.SIGTERM):
-        self.process.send_signal(how)
-        return self.process.wait(PATIENCE_SECONDS)
-
-    def kill(self):
-        self.stop(signal.SIGKILL)
-
-    def log(self):
-        return self._log.read_text(errors="replace") if self._log.exists() else ""
 
     def _close(self):
         if self.running():

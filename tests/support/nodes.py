@@ -1,7 +1,6 @@
 """Real `actp peer` nodes on loopback, and a stand-in for the original relay."""
 
 import json
-import signal
 import subprocess
 import threading
 from contextlib import suppress
@@ -12,12 +11,12 @@ from websockets.sync.server import serve
 
 from actp import RelayClient
 
-from .programs import ACTP, clean_environment, run_actp
+from .programs import ACTP, Process, clean_environment, run_actp
 from .server import http, reserve_port
 from .waiting import PATIENCE_SECONDS, wait_until
 
 
-class Node:
+class Node(Process):
     """Its ports never change. `client` is its RelayClient."""
 
     def __init__(self, home, name, *flags, env=None, command=ACTP):
@@ -28,7 +27,6 @@ class Node:
         self._holders = ws_holder, holder
         self.url = f"http://127.0.0.1:{self.http_port}"
         self.client = RelayClient(self.url, PATIENCE_SECONDS, token=self.env.get("ACTP_PEER_TOKEN"))
-        self.process = None
 
     def start(self):
         ports = ["--http-port", str(self.http_port), "--ws-port", str(self.ws_port)]
@@ -43,20 +41,10 @@ class Node:
         self.link = self.greeting.partition("Your link: ")[2].split()[0]
         return self
 
-    def stop(self, how=signal.SIGTERM):
-        self.process.send_signal(how)
-        return self.process.wait(PATIENCE_SECONDS)
-
-    def kill(self):
-        self.stop(signal.SIGKILL)
-
-    def log(self):
-        return self._log.read_text(errors="replace")
-
     def close(self):
         self.client.close()
         try:
-            if self.process and self.process.poll() is None:
+            if self.running():
                 assert self.stop() == 0
         finally:
             if self.process:

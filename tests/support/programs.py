@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,27 @@ def clean_environment(home, **extra):
         "PYTHON_KEYRING_BACKEND": "keyring.backends.null.Keyring",
         **extra,
     }
+
+
+class Process:
+    """A program that a subclass starts as `process`, with its output in the file `_log`."""
+
+    process = None
+    STOP_SIGNAL = signal.SIGTERM
+
+    def running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def stop(self, how=None):
+        """Returns the exit code."""
+        self.process.send_signal(how or self.STOP_SIGNAL)
+        return self.process.wait(PATIENCE_SECONDS)
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def log(self):
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
 
 
 def run_actp(*args, env, input="", check=False, cwd=None):

@@ -21,7 +21,7 @@ import psutil
 from ruamel.yaml import YAML
 
 from .client import Client
-from .programs import ACTP, clean_environment, run_actp
+from .programs import ACTP, Process, clean_environment, run_actp
 from .proxy import Proxy
 from .waiting import PATIENCE_SECONDS, wait_until
 
@@ -43,12 +43,14 @@ class Response(NamedTuple):
         return json.loads(self.body)
 
 
-class Server:
+class Server(Process):
     """Keywords are keys of the `server:` section; `env` adds to the server's environment.
 
     By default there is one agent, `test`, one workspace, `project` (the folder `workspace`), and
     one token for everything, named `laptop` (its text is `token`). The port never changes.
     """
+
+    STOP_SIGNAL = signal.SIGINT  # as Ctrl-C does, it stops the agents too; SIGTERM leaves them
 
     def __init__(self, env=None, **settings):
         # Not pytest's tmp_path, which is too long to hold a Unix socket.
@@ -59,7 +61,7 @@ class Server:
         self.client_env = clean_environment(self.folder("laptop"))
         self._reservation, self.port = reserve_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.process = None
+        self._log = self.root / "server.log"
         self._clients, self._proxies = [], []
         self.settings = {
             "name": "workstation",
@@ -99,7 +101,7 @@ class Server:
 
     def start(self, *args):
         """Start `actp serve ARGS`, and wait until it is ready."""
-        with open(self.root / "server.log", "ab") as log:
+        with open(self._log, "ab") as log:
             self.process = subprocess.Popen(
                 [*ACTP, "serve", *args],
                 env=self.env,
@@ -116,17 +118,6 @@ class Server:
         wait_until(lambda: is_new(self.info()) or not self.running(), "the server to start")
         assert self.running(), f"the server exited:\n{self.log()}"
         self.url = self.info()["url"]
-
-    def running(self):
-        return self.process is not None and self.process.poll() is None
-
-    def stop(self, how=signal.SIGINT):
-        """Stop it as Ctrl-C does, agents too; SIGTERM leaves them. Returns the exit code."""
-        self.process.send_signal(how)
-        return self.process.wait(PATIENCE_SECONDS)
-
-    def kill(self):
-        self.stop(signal.SIGKILL)
 
     def restart(self):
         """What `actp restart` does. For a crash, call `kill` and `start`."""
@@ -192,10 +183,6 @@ class Server:
 
     def status(self):
         return self.admin("GET", "/status").json()
-
-    def log(self):
-        path = self.root / "server.log"
-        return path.read_text(errors="replace") if path.exists() else ""
 
     def audit(self, event=None):
         entries = map(json.loads, whole_lines(self.home / "logs/audit.jsonl"))
