@@ -101,7 +101,7 @@ def _id(id: int | bytes) -> int | Raw:
     return id if isinstance(id, int) else Raw(id)
 
 
-def request(id: int, method: str, params: Any) -> bytes:
+def request(id: int | str, method: str, params: Any) -> bytes:
     return encode({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
 
 
