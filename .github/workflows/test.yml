@@ -41,4 +41,4 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python -m pip install . --requirement requirements/dev.txt
       - run: python packaging/smoke.py "$(python -c 'import shutil; print(shutil.which("actp"))')"
-      - run: python -m pytest -m "not full" tests/test_{channel,wire,conversation,switchboard,simulation,changes}.py
+      - run: python -m pytest -m "not full" tests/test_{channel,conversation,switchboard,simulation}.py

@@ -72,7 +72,7 @@ class Tray:
         self._quit = menu.addAction("", QApplication.quit)
         self._icon = QSystemTrayIcon(_icon("off"))
         self._icon.setContextMenu(menu)
-        self._icon.activated.connect(lambda how: _is_plain_click(how) and open_dashboard(""))
+        self._icon.activated.connect(lambda how: open_dashboard("") if _opens(how) else None)
         self._timer = QTimer(interval=REFRESH_MS)
         self._timer.timeout.connect(self._refresh)
         self._timer.start()
@@ -105,7 +105,7 @@ class Tray:
             self._icon.showMessage("actp", str(error), QSystemTrayIcon.MessageIcon.Warning)
 
 
-def _is_plain_click(how: QSystemTrayIcon.ActivationReason) -> bool:
+def _opens(how: QSystemTrayIcon.ActivationReason) -> bool:
     return how == QSystemTrayIcon.ActivationReason.Trigger and not program.CLICK_OPENS_TRAY_MENU
 
 

@@ -20,7 +20,6 @@ from actp.system.program import windowless_python
 MANAGER_TIMEOUT_SECONDS = 60
 LAUNCHD_UNLOAD_SECONDS = 20  # launchd kills a job this long after asking it to stop.
 POLL_SECONDS = 0.1
-RUN_KEY = r"HKCU\Software\Microsoft\Windows\CurrentVersion\Run"
 
 
 class Service(ABC):
@@ -157,6 +156,8 @@ class Launchd(Service):
 class WindowsLogon(Service):
     """A Run entry can set no variables and has no stderr, so it names a script that does both."""
 
+    RUN_KEY = r"HKCU\Software\Microsoft\Windows\CurrentVersion\Run"
+
     def __init__(self, config: str, log_dir: str) -> None:
         super().__init__(config, log_dir)
         self.path = in_home("service.pyw")
@@ -197,9 +198,9 @@ def logon_script(argv: list[str], env: dict[str, str], log: str) -> str:
 def set_run_entry(name: str, script: str | None) -> None:
     """Have Windows run a Python script at logon; with None, no longer."""
     if script is None:
-        return _run("reg", "delete", RUN_KEY, "/v", name, "/f")
+        return _run("reg", "delete", WindowsLogon.RUN_KEY, "/v", name, "/f")
     entry = subprocess.list2cmdline([windowless_python(), script])
-    return _run("reg", "add", RUN_KEY, "/v", name, "/t", "REG_SZ", "/d", entry, "/f")
+    return _run("reg", "add", WindowsLogon.RUN_KEY, "/v", name, "/t", "REG_SZ", "/d", entry, "/f")
 
 
 def for_this_system(config: str, log_dir: str) -> Service:

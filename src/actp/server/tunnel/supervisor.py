@@ -177,8 +177,14 @@ async def _hold(descriptor: int) -> str:
                 for kind, _, payload in parser.feed(data)[1]:
                     if kind == frames.EXITED:
                         writer.write(frames.frame(frames.RELEASE))
-                        code, *stderr = payload.decode(errors="replace").strip().splitlines()
-                        return f"{' '.join(stderr[-1:])} (exit code {code})".lstrip()
+                        return _last_words(payload)
         return "its keeper was ended"
     finally:
         writer.close()
+
+
+def _last_words(exited: bytes) -> str:
+    code, *stderr = exited.decode(errors="replace").strip().splitlines()
+    # Two lines, since a pointer to --help may follow a refusal.
+    said = [line for line in stderr[-2:] if " INF " not in line]
+    return " ".join([*said, f"(exit code {code})"])
