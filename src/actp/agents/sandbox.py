@@ -68,7 +68,9 @@ def check(server: ServerSettings, settings_path: str, agent: Agent, folders: Seq
 def _own_paths(server: ServerSettings, settings_path: str) -> list[str]:
     """Whoever can write to one of these, or replace a link on the way, can get out."""
     paths = homes.real_home(), home(), server.state_dir, server.log_dir, server.tokens_file
-    optional = filter(None, [server.tls_key, os.environ.get(CATALOG_VARIABLE)])
+    fleet = server.fleet  # its login lets whoever reads it act as any of the fleet's tokens here
+    login = [fleet.password_file, fleet.credentials_file, fleet.tls_key] if fleet else []
+    optional = filter(None, [server.tls_key, os.environ.get(CATALOG_VARIABLE), *login])
     return [os.path.abspath(path) for path in (*paths, settings_path, *optional)]
 
 
