@@ -83,6 +83,28 @@ def test_cuts_and_lost_acks_in_both_directions(make_node):
     assert a.client.status()["messages_deduped"] == b.client.status()["messages_deduped"] == 0
 
 
+@pytest.mark.full
+def test_a_silent_connection_is_replaced(make_node):
+    a, b = make_node("A"), make_node("B")
+    with Proxy(a.ws_port) as proxy:
+        b.client.connect(a.link.replace(f":{a.ws_port}/", f":{proxy.port}/"))
+        proxy.black_hole()
+        b.client.send("there")
+        a.client.send("back")
+        assert (a.texts(), b.texts()) == (["there"], ["back"])
+
+
+def test_nodes_that_dial_each_other_at_once_are_one_pair(make_node):
+    a, b = make_node("A"), make_node("B")
+    with ThreadPoolExecutor() as pool:
+        ids = pool.map(lambda x, y: x.client.connect(y.link), (a, b), (b, a))
+        assert list(ids) == ["peer_001"] * 2
+    for number in range(50):
+        a.client.send(f"{number}")
+        b.client.send(f"{number}")
+    assert a.texts(50) == b.texts(50) == [f"{number}" for number in range(50)]
+
+
 def test_a_peer_is_known_by_its_key_and_gets_only_its_own(pair, make_node, tmp_path):
     a, b = pair
     b.kill()
