@@ -4,7 +4,8 @@ info:
   version: "1"
   description: >-
     The HTTP API of `actp serve`. Readers must ignore fields that they do not know. The frames of a
-    link are in docs/wire.md.
+    link are in docs/wire.md, ACP's transport and the harness route in docs/clients.md, and AHP in
+    docs/ahp.md.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 security: [{token: []}]
 paths:
@@ -106,13 +107,116 @@ paths:
         "426": {$ref: "#/components/responses/Refused"}
         "429": {$ref: "#/components/responses/Refused"}
         "503": {$ref: "#/components/responses/Refused"}
+  /acp/{agent}:
+    parameters:
+      - $ref: "#/components/parameters/agent"
+      - $ref: "#/components/parameters/cwd"
+      - name: Acp-Connection-Id
+        in: header
+        description: From the answer to `initialize`; needed by all but that and a WebSocket.
+        schema: {type: string}
+      - {name: Acp-Session-Id, in: header, schema: {type: string}}
+    post:
+      summary: Send one ACP message; `initialize` opens a connection
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Message"}}}
+      responses:
+        "200":
+          description: The answer to `initialize`.
+          headers: {Acp-Connection-Id: {required: true, schema: {type: string}}}
+          content: {application/json: {schema: {$ref: "#/components/schemas/Message"}}}
+        "202": {description: "It is taken, and any answer comes on the connection's stream."}
+        "400": {$ref: "#/components/responses/Refused"}
+        "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+        "413": {$ref: "#/components/responses/Refused"}
+        "415": {$ref: "#/components/responses/Refused"}
+        "429": {$ref: "#/components/responses/Refused"}
+        "501": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
+    get:
+      summary: Read a connection's messages as events, or open a WebSocket with one message a frame
+      parameters: [{name: Last-Event-ID, in: header, schema: {type: integer, minimum: 0}}]
+      responses:
+        "101": {description: The WebSocket is a new connection.}
+        "200":
+          description: One message an event, each with an `id`. A session's stream stays silent.
+          content: {text/event-stream: {schema: {type: string}}}
+        "400": {$ref: "#/components/responses/Refused"}
+        "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+        "406": {$ref: "#/components/responses/Refused"}
+        "409": {$ref: "#/components/responses/Refused"}
+        "426": {$ref: "#/components/responses/Refused"}
+        "429": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
+    delete:
+      summary: End a connection
+      responses:
+        "202": {description: It has ended; a running turn goes on.}
+        "400": {$ref: "#/components/responses/Refused"}
+        "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+  /acp/{agent}/ws:
+    parameters: [{$ref: "#/components/parameters/agent"}, {$ref: "#/components/parameters/cwd"}]
+    get:
+      summary: The same WebSocket for `acpremote mirror`, which is sent no message over 1 MiB
+      responses:
+        "101": {description: The WebSocket is a new connection.}
+        "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+        "426": {$ref: "#/components/responses/Refused"}
+        "429": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
+  /agent/v1/harnesses:
+    get:
+      summary: The agents that this token may use on the harness route; 404 while that is off
+      responses:
+        "200":
+          description: Their names, sorted.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [configured]
+                properties: {configured: {type: array, items: {type: string}}}
+        "401": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+  /agent/v1/acp:
+    parameters: [{name: harness, in: query, required: true, schema: {type: string}}]
+    get:
+      summary: Open a WebSocket to an agent process that ends with it
+      responses:
+        "101": {description: The process is starting.}
+        "400": {$ref: "#/components/responses/RefusedInWords"}
+        "401": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/RefusedInWords"}
+        "429": {$ref: "#/components/responses/RefusedInWords"}
+        "503": {$ref: "#/components/responses/RefusedInWords"}
+  /ahp:
+    parameters: [{name: tkn, in: query, description: The token., schema: {type: string}}]
+    get:
+      summary: Open a WebSocket that speaks the Agent Host Protocol
+      responses:
+        "101": {description: It waits for `initialize` or `reconnect`.}
+        "401": {$ref: "#/components/responses/Refused"}
+        "426": {$ref: "#/components/responses/Refused"}
 components:
   securitySchemes:
     token: {type: http, scheme: bearer}
   parameters:
     agent: {name: agent, in: path, required: true, schema: {type: string}}
     id: {name: id, in: path, required: true, schema: {type: string}}
+    cwd: {name: cwd, in: query, description: Replaces every session's folder., schema: {type: string}}
   responses:
+    RefusedInWords:
+      description: Why, for a person.
+      content: {text/plain: {schema: {type: string}}}
     Refused:
       description: "`error` is a stable code, and `message` is for a person."
       content:
@@ -122,6 +226,10 @@ components:
             required: [error, message]
             properties: {error: {type: string}, message: {type: string}}
   schemas:
+    Message:
+      type: object
+      description: A JSON-RPC request, notification or response.
+      anyOf: [{required: [method]}, {required: [id, result]}, {required: [id, error]}]
     Info:
       type: object
       required: [version, wireVersions, promptTimeoutSeconds]

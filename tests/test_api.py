@@ -3,38 +3,69 @@
 import jsonschema
 from ruamel.yaml import YAML
 from support import ROOT, counted, wait_until
+from support.web import HttpConnection
 
 from actp.core.records import Happened
 from actp.server import api, audit
-from actp.server.doors import link
+from actp.server.doors import acp_http, acp_websocket, ahp, harness, link
 
 SPEC = YAML(typ="safe").load(ROOT / "api/openapi.yaml")
 OPERATIONS = [(m, path) for path, item in SPEC["paths"].items() for m in item if m != "parameters"]
+# What a request with a token, but no other header and no body, gets where that is not 200.
+BARE = {
+    ("get", "/actp/v1/agents/{agent}/link"): 426,
+    ("post", "/acp/{agent}"): 415,
+    ("get", "/acp/{agent}"): 406,
+    ("delete", "/acp/{agent}"): 400,
+    ("get", "/acp/{agent}/ws"): 426,
+    ("get", "/agent/v1/acp"): 404,
+    ("get", "/ahp"): 426,
+}
+
+
+def described_status(method, path, response):
+    """The response's status, once its headers and body are found to be as described."""
+    answer = SPEC["paths"][path][method]["responses"][str(response.status)]
+    if "$ref" in answer:
+        answer = SPEC["components"]["responses"][answer["$ref"].rpartition("/")[2]]
+    assert all(name in response.headers for name in answer.get("headers", ()))
+    if response.body or "content" in answer:
+        kind = response.headers.get_content_type()
+        schema = answer["content"][kind]["schema"] | {"components": SPEC["components"]}
+        body = response.json() if kind == "application/json" else response.body.decode()
+        jsonschema.validate(body, schema)
+    return response.status
 
 
 def test_every_route_is_described():
-    routes = [*api.routes, *api.session_routes, *link.routes]
-    assert {(route.method.lower(), route.path) for route in routes} <= set(OPERATIONS)
+    doors = link, acp_http, acp_websocket, harness, ahp
+    routes = [*api.routes, *api.session_routes, *(route for door in doors for route in door.routes)]
+    # The harness route takes any method only to answer the others with 404.
+    assert {(r.method.lower().replace("*", "get"), r.path) for r in routes} == set(OPERATIONS)
 
 
-def test_every_operation_answers_as_described(server):
+def test_every_operation_answers_as_described(make_server):
+    server = make_server(harness_route=True)
     client = server.connect()
     session = client.new_session()
     client.ask(session, "echo hi")
     wait_until(lambda: server.http("/api/v1/agents").json()["agents"][0]["status"] == "ready")
     for method, path in OPERATIONS:
-        described, statuses = SPEC["paths"][path][method]["responses"], []
+        statuses = []
         for token, id in ((None, session), (server.token, "unknown"), (server.token, session)):
             response = server.http(path.format(agent="test", id=id), method.upper(), token)
-            statuses.append(response.status)
-            answer = described[str(response.status)]
-            answer = SPEC["components"]["responses"]["Refused"] if "$ref" in answer else answer
-            kind = response.headers["Content-Type"]
-            schema = answer["content"][kind]["schema"] | {"components": SPEC["components"]}
-            body = response.json() if kind == "application/json" else response.body.decode()
-            jsonschema.validate(body, schema)
+            statuses.append(described_status(method, path, response))
         assert statuses[0] == (200 if path == "/health" else 401)
-        assert statuses[2] == (426 if path.endswith("/link") else 200)
+        assert statuses[2] == BARE.get((method, path), 200)
+
+
+def test_a_connection_of_acps_transport_answers_as_described(server):
+    path, connection = "/acp/{agent}", HttpConnection(server)
+    assert described_status("post", path, connection.initialized) == 200
+    assert described_status("post", path, connection.post("session/list")) == 202
+    for status in (202, 404):
+        response = server.http(connection.path, "DELETE", headers=connection.headers)
+        assert described_status("delete", path, response) == status
 
 
 def test_the_audit_log_is_rotated(tmp_path, monkeypatch):

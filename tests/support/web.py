@@ -75,7 +75,7 @@ class HttpConnection:
 
     def __init__(self, server, path="/acp/test"):
         self.server, self.path, self.headers = server, path, {}
-        answer = self.post("initialize", **INITIALIZE)
+        self.initialized = answer = self.post("initialize", **INITIALIZE)
         assert answer.json()["result"]["protocolVersion"] == 1
         self.headers = {"Acp-Connection-Id": answer.headers["Acp-Connection-Id"]}
 
