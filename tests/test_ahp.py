@@ -7,6 +7,7 @@ import pytest
 from support import agent_entry, wait_until
 from support.ahp import ROOT, Bare, chat_of, said, tool_calls, turn_started
 
+from actp.server.doors.ahp.client import MAX_VIEWS
 from actp.server.doors.ahp.connection import MAX_REMEMBERED
 
 ALWAYS = {"optionId": "always", "name": "Always", "kind": "allow_always"}
@@ -239,8 +240,8 @@ def test_a_client_is_taken_over_and_in_the_end_forgotten(server, connect):
     for _ in range(MAX_REMEMBERED):
         with Bare(server) as passing:
             passing.initialize()
-    wait_until(lambda: server.audit("link_ended"))
     with Bare(server) as late:
+        late.request("ping")
         assert late.error("reconnect", **again)["code"] == -32008
 
 
@@ -296,3 +297,121 @@ def test_a_client_that_does_not_read_holds_nobody_up(server, connect):
     stuck.wait_for_action("chat/turnComplete")
     actions = [m["params"]["action"] for m in stuck.heard if m.get("method") == "action"]
     assert sum(len(a["content"]) for a in actions if a["type"] == "chat/delta") == 20_000_000
+
+
+def test_a_link_that_is_handed_on_does_not_carry_a_credential(make_server, connect):
+    server, key = make_server(agents=[agent_entry(credentials=["KEY"])]), "actp://credentials/KEY"
+    second = connect(server)
+    second.request("authenticate", resource=key, token="second")
+    with Bare(server) as first:
+        first.initialize()
+        first.request("authenticate", resource=key, token="first")
+        first.create()
+    wait_until(lambda: server.status()["links"][0]["state"] == "detached")
+    _, chat = second.create()
+    assert json.loads(said(second.ask(chat, "env")))["KEY"] == "second"
+
+    second.dispatch(chat, turn_started("gate never"))
+    second.request("authenticate", resource=key, token="changed in a turn")
+    assert json.loads(said(second.ask(second.create()[1], "env")))["KEY"] == "changed in a turn"
+
+
+def test_an_agent_s_own_login_stands_in_for_its_credentials(make_server, connect):
+    server = make_server(agents=[agent_entry(preset="codex", credentials=["KEY"])])
+    client = connect(server)
+    assert client.error("createSession", "ahp-session:/a")["code"] == -32007
+    (server.folder("host/.codex") / "auth.json").write_text("{}")
+    assert client.request("createSession", "ahp-session:/a") is None
+
+
+def test_watching_starts_no_agent_and_keeps_none(make_server, connect):
+    server = make_server(agents=[agent_entry(spare=False)])
+    editor, client = server.connect(), connect(server)
+    editor.new_session()
+    chat = chat_of(client.request("listSessions")["items"][0]["resource"])
+    client.snapshot(chat)
+    wait_until(lambda: server.status()["sessions"][0]["watchers"] == 2)
+    assert len(server.status()["runs"]) == 1
+    editor.close()
+    assert said(client.ask(chat, "echo still here")) == "still here"
+    client.request("unsubscribe", chat)
+    wait_until(lambda: not server.status()["runs"])
+
+
+def test_a_lost_client_s_link_ends_once_its_turn_has(make_server):
+    server = make_server(reopen_grace="1ms", agents=[agent_entry(spare=False)])
+    with Bare(server) as client:
+        client.initialize()
+        client.dispatch(client.create()[1], turn_started("gate go"))
+    server.restart()
+    assert server.status()["sessions"][0]["state"] == "running"
+    server.open_gate("go")
+    wait_until(lambda: server.audit("link_ended") and not server.status()["runs"])
+
+
+def test_another_door_s_link_is_not_taken_for_its_name(server, connect):
+    proxy = server.proxy()
+    editor = server.connect("test", "--name", "AHP: mine", via=proxy)
+    turn = editor.prompt(editor.new_session(), "gate go\necho kept")
+    wait_until(lambda: server.agent_received("session/prompt"))
+    proxy.refuse()
+    wait_until(lambda: server.status()["links"][0]["state"] == "detached")
+    connect(server).create()
+    server.open_gate("go")
+    proxy.restore()
+    assert turn.text() == "kept"
+
+
+def test_a_session_asked_for_twice_is_made_once(server, connect):
+    clients = [connect(server), connect(server)]
+    for client in clients:
+        client.send("createSession", "ahp-session:/once", "new")
+    replies = [client.wait_for(lambda m: m.get("id") == "new") for client in clients]
+    assert [reply["error"]["code"] for reply in replies if "error" in reply] == [-32003]
+    assert len(server.status()["sessions"]) == 1
+
+
+def test_a_turn_is_cancelled_while_its_agent_hangs_at_the_start(make_server, connect):
+    server = make_server(agents=[agent_entry(spare=False)])
+    client = connect(server)
+    _, chat = client.create()
+    client.ask(chat, "exit")
+    wait_until(lambda: not server.status()["runs"])
+    server.configure(agents=[{"id": "test", "command": "sleep", "args": ["600"], "spare": False}])
+    server.http("/api/v1/info")  # which takes up the settings
+    client.send("dispatchAction", chat, clientSeq=0, action=turn_started("echo never", "held"))
+    wait_until(lambda: server.status()["runs"])
+    client.dispatch(chat, {"type": "chat/turnCancelled", "turnId": "held", "duration": 0})
+    refused = client.wait_for(lambda m: m.get("params", {}).get("origin", {}).get("clientSeq") == 0)
+    assert "cancelled before it began" in refused["params"]["rejectionReason"]
+
+
+def test_a_folder_s_name_may_have_any_space_in_it(server, connect):
+    client, folder = connect(server), server.workspace / "新しい\u3000フォルダー\xa0"
+    folder.mkdir()
+    assert client.request("resourceList", uri=folder.as_uri()) == {"entries": []}
+    session, _ = client.create(workingDirectories=[folder.as_uri()])
+    assert client.snapshot(session)["workingDirectories"] == [folder.as_uri()]
+    assert client.error("resourceList", uri=f"{folder.as_uri()}/\ud83d")["code"] == -32602
+
+
+def test_answers_wait_for_a_client_that_does_not_read(server, connect):
+    stuck = connect(server)
+    _, chat = stuck.create()
+    stuck.ask(chat, "big 4000000")
+    subscribe = {"id": "again", "method": "subscribe", "params": {"channel": chat}}
+    last = {"channel": chat, "clientSeq": 0, "action": turn_started("echo last")}
+    messages = [*[subscribe] * 30, {"method": "dispatchAction", "params": last}]
+    stuck.write(*(json.dumps({"jsonrpc": "2.0"} | each).encode() for each in messages))
+    other = connect(server)
+    other.ask(other.create()[1], "echo meanwhile")
+    assert len(server.agent_received("session/prompt")) == 2, "120 MB were queued for it"
+    stuck.wait_for_action("chat/turnStarted", len(stuck.heard))
+    assert sum(message.get("id") == "again" for message in stuck.heard) == 30
+
+
+def test_one_client_follows_only_so_many_sessions(server, connect):
+    client = connect(server)
+    id = client.create()[0].partition(":")[2]
+    replies = [client.reply("subscribe", f"spelling{n}:{id}") for n in range(MAX_VIEWS)]
+    assert ["result" in reply for reply in replies] == [True] * (MAX_VIEWS - 1) + [False]

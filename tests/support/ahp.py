@@ -69,8 +69,8 @@ class Bare:
     def __exit__(self, *_):
         self._socket.close()
 
-    def write(self, data):
-        self._socket.sendall(websocket.encode([(websocket.TEXT, data)], masked=True))
+    def write(self, *texts):
+        self._socket.sendall(websocket.encode([(websocket.TEXT, t) for t in texts], masked=True))
 
     def send(self, method, channel=ROOT, id=None, **params):
         message = {"jsonrpc": "2.0", "method": method, "params": {"channel": channel, **params}}

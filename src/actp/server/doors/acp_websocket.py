@@ -23,7 +23,6 @@ PROTOCOL = "acp.v1"
 TOKEN_PROTOCOL = "bearer."
 PING_SECONDS = 20.0  # of silence before a ping; after as long again, the socket is dropped
 ACPREMOTE_MESSAGE_BYTES = 1 << 20  # a longer message ends `acpremote mirror`'s connection
-POLICY_VIOLATION = 1008
 
 
 def protocol_token(request: web.Request) -> str:
@@ -132,4 +131,4 @@ class FramePort:
         elif code == "agent_exited":
             self._socket.close(websocket.INTERNAL_ERROR, message)
         else:
-            self._socket.close(POLICY_VIOLATION if code else websocket.NORMAL, message)
+            self._socket.close(websocket.POLICY_VIOLATION if code else websocket.NORMAL, message)

@@ -10,11 +10,11 @@ from actp.core.conversation import mapping, objects
 from actp.errors import Refused
 from actp.server.doors.ahp import content, protocol
 from actp.server.doors.ahp.client import Client, echo_key
-from actp.server.doors.ahp.links import Reply, is_live
+from actp.server.doors.ahp.links import Reply, is_labelled, is_live
 from actp.server.doors.ahp.protocol import field, invalid
 from actp.server.doors.ahp.view import View
 from actp.wire import rpc
-from actp.wire.jsontext import Json, text
+from actp.wire.jsontext import Json
 from actp.wire.rpc import RpcError
 
 
@@ -96,6 +96,7 @@ class _Action:
         reply = await link.start(
             "session/prompt", {"sessionId": session.name, "prompt": prompt}, id
         )
+        client.wake()  # a cancel may be waiting for it
         await self.until(lambda: self.echoed or reply.done())
         await view.catch_up(client.out.socket.drained)
         if not self.echoed:
@@ -104,7 +105,7 @@ class _Action:
 
     def _is_held(self, id: str) -> bool:
         waiting = (h for h in self.client.board.held.values() if h.session == self.session.id)
-        return any(text(held.client_id).endswith(sessions.LABEL_SIGN + id) for held in waiting)
+        return any(is_labelled(held.client_id, id) for held in waiting)
 
     def _turn_ended(self, reply: Reply) -> None:
         if problem := reply.result():
@@ -124,7 +125,12 @@ class _Action:
         self.expect_echo()
         view.cancelled.add(id)
         try:
-            await self.until(lambda: id not in view.sent)
+            await self.until(lambda: id not in view.sent or self._is_held(id))
+            if id in view.sent:  # it waits for an agent, which may never start
+                link = await self.client.links.get(self.session.agent, self.session)
+                cancel = rpc.notification("session/cancel", {"sessionId": self.session.name})
+                await link.send(cancel + b"\n")
+                await self.until(lambda: id not in view.sent)
             await view.catch_up(self.client.out.socket.drained)
             if view.active_turn == id:
                 with self.client.server.hub.step() as board:

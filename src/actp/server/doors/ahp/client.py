@@ -25,6 +25,7 @@ from actp.server.socket import Socket
 from actp.wire.jsontext import Json
 from actp.wire.rpc import RpcError
 
+MAX_VIEWS = 256  # for each client, since each holds a session's whole history
 _STATUSES = {"waiting": protocol.NEEDS_INPUT, "running": protocol.WORKING}
 
 
@@ -39,7 +40,6 @@ class Client:
     def __init__(self, server: Context, token: Token, id: str, name: str, socket: Socket) -> None:
         self.server = server
         self.board = server.hub.board
-        self.token = token
         self.id = id
         self.out = Outbox(socket)
         self.links = Links(server, token, name, self.wake)
@@ -55,6 +55,10 @@ class Client:
         self._list_is_stale = False
         self._woken = asyncio.Event()
         self._level = asyncio.Event()
+
+    @property
+    def token(self) -> Token:
+        return self.links.token
 
     def agents(self) -> list[Agent]:
         return [agent for agent in self.server.settings.agents if self.token.may_use(agent.id)]
@@ -95,6 +99,9 @@ class Client:
             await creating.wait()
         session = self.require(uri)
         is_new = uri not in self._views or self._views[uri].session is not session
+        if uri not in self._views and len(self._views) >= MAX_VIEWS:
+            message = f"a client may follow {MAX_VIEWS} sessions at once; unsubscribe from some"
+            raise RpcError(protocol.DENIED, message)
         if is_new:
             self._views[uri] = View(self.server.hub, session, uri, self.emit)
         view = self._views[uri]
@@ -166,6 +173,9 @@ class Client:
             return True
         del self._views[view.uri]
         return False
+
+    def unwatch_unseen(self) -> None:
+        self.links.unwatch_all_but({view.session.id for view in self._views.values()})
 
     def _should_watch(self, view: View) -> bool:
         before, view.watched = view.watched, (view.session.run, self.links.losses)

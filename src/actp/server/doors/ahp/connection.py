@@ -31,7 +31,6 @@ SILENCE_SECONDS = 60.0
 RECONNECT_SECONDS = 120.0  # for which a client is remembered after its socket is lost
 MAX_REMEMBERED = 64  # clients with no socket
 MAX_UNDER_WAY = 1000  # of one client's messages
-POLICY_VIOLATION = 1008
 _LISTED_EVENTS = frozenset(("session_opened", "turn_ended", "permission_answered"))
 
 
@@ -49,9 +48,9 @@ class Host:
 
     def remember(self, connection: "Connection") -> None:
         loop = asyncio.get_running_loop()
-        self._lost[connection] = loop.call_later(RECONNECT_SECONDS, self._expire, connection)
+        self._lost[connection] = loop.call_later(RECONNECT_SECONDS, self.take, connection.key)
         if len(self._lost) > MAX_REMEMBERED:
-            self._expire(next(iter(self._lost)))
+            self.take(next(iter(self._lost)).key)
 
     def take(self, key: tuple[str, str]) -> Client | None:
         """The client of that key, taken from the socket that had it."""
@@ -59,10 +58,6 @@ class Host:
             older.close(websocket.NORMAL, "a newer socket took this client")
             self._lost.pop(self.connections.pop(key)).cancel()
         return older.client if older else None
-
-    def _expire(self, connection: "Connection") -> None:
-        if client := self.take(connection.key):
-            client.links.drop_idle()
 
 
 class Connection:
@@ -73,6 +68,7 @@ class Connection:
         self._socket = Socket(lines.MAX_MESSAGE_BYTES)
         self._socket.on_frames = self._receive
         self._tasks: set[asyncio.Task[None]] = set()
+        self._in_order = asyncio.Lock()
         self._over = False
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
@@ -116,9 +112,9 @@ class Connection:
     def _check_token(self) -> bool:
         token = self._server.rules.tokens.get(self._token.name)
         if token is None or token.hash != self._token.hash or token.expired(time.time()):
-            self.close(POLICY_VIOLATION, "the token was revoked or has expired")
+            self.close(websocket.POLICY_VIOLATION, "the token was revoked or has expired")
         elif self.client:
-            self.client.token = token
+            self.client.links.token = token
         return not self._over
 
     async def _keep_time(self) -> None:
@@ -128,6 +124,8 @@ class Connection:
                 self.close(websocket.GOING_AWAY, "nothing was heard for too long")
             elif silence > PING_SECONDS:
                 self._socket.send([(websocket.PING, b"")])
+            if self.client:
+                self.client.unwatch_unseen()
             self.wake()
             await asyncio.sleep(LOOK_SECONDS)
 
@@ -135,12 +133,11 @@ class Connection:
 
     def _receive(self, frames: list[websocket.Frame]) -> None:
         if len(self._tasks) + len(frames) > MAX_UNDER_WAY:
-            self.close(POLICY_VIOLATION, f"over {MAX_UNDER_WAY} messages wait for an answer")
+            self.close(
+                websocket.POLICY_VIOLATION, f"over {MAX_UNDER_WAY} messages wait for an answer"
+            )
         for _, data in frames if self._check_token() else ():
-            if message := rpc.parse(data):
-                self._spawn(self._answer(message))
-            else:
-                self._send(rpc.error(b"null", RpcError(rpc.PARSE_ERROR, "this is not JSON-RPC")))
+            self._spawn(self._answer(rpc.parse(data)))
 
     def _send(self, message: bytes) -> None:
         if self.client:
@@ -148,9 +145,12 @@ class Connection:
         else:
             self._socket.send([(websocket.TEXT, websocket.as_text(message))])
 
-    async def _answer(self, message: Message) -> None:
-        while not self._socket.drained.is_set():
+    async def _answer(self, message: Message | None) -> None:
+        async with self._in_order:  # a client that does not read gets no more to read
             await self._socket.drained.wait()
+        if message is None:
+            self._send(rpc.error(b"null", RpcError(rpc.PARSE_ERROR, "this is not JSON-RPC")))
+            return
         id = message.id or b"null"
         try:
             # No `await` lies between taking a snapshot and queueing it.

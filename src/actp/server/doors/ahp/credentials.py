@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Iterable
 
+from actp.agents.homes import has_login
 from actp.config.catalog import credential_names
 from actp.core.records import Session
 from actp.server.context import Context
@@ -47,19 +48,22 @@ class Credentials:
         found = ((name, *self._values[name]) for name in wanted)
         return {name: value for name, value, expiry in found if value and now < expiry}
 
-    def offers(self, agent: str) -> tuple[str, ...]:
-        return tuple(self.supplied(self.names(agent)))
+    def given(self, agent: str) -> dict[str, str]:
+        return self.supplied(self.names(agent))
 
     async def require(self, agent: str, session: Session | None = None) -> None:
         """Raise AUTH_REQUIRED if a process for this agent, or this session, would lack some.
 
         A preset's agent may have a login of its own, so only it can tell; see `explain`.
         """
-        offers, settings = self.offers(agent), self._server.settings.agent(agent)
+        offers, settings = self.given(agent), self._server.settings.agent(agent)
         missing = [name for name in (session.credentials if session else ()) if name not in offers]
         if settings and settings.credentials and not offers and not missing:
-            inherited = (await self._server.environment()).keys() - set(settings.env_remove)
-            if (inherited | settings.env.keys()).isdisjoint(names := self.names(agent)):
+            inherited = await self._server.environment()
+            env = {
+                k: v for k, v in inherited.items() if k not in settings.env_remove
+            } | settings.env
+            if env.keys().isdisjoint(names := self.names(agent)) and not has_login(settings, env):
                 missing = list(names)
         if missing:
             message = f"agent {agent} needs {', '.join(missing)}; supply it with `authenticate`"

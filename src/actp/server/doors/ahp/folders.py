@@ -17,7 +17,8 @@ def path_of(uri: str) -> str:
     try:
         parts = urlsplit(uri)
         path = url2pathname(parts.path or "/")
-        if parts.scheme == "file" and not parts.netloc and path.isprintable() and Path(path).root:
+        nameable = b"\0" not in path.encode()  # half a surrogate pair raises
+        if parts.scheme == "file" and not parts.netloc and nameable and Path(path).root:
             return path
     except ValueError:
         pass

@@ -3,30 +3,32 @@
 They carry its requests and make it a watcher. What a session says is read from the transcript, so
 their output only wakes the client, and any detached one of the token's will do for any client:
 after a restart or a reloaded window, turns and questions carry over and `max_links` is not spent.
+Only credentials do not carry over: a process that has one client's takes no other's new sessions.
 """
 
 import asyncio
 import secrets
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from actp import __version__
 from actp.config.tokens import Token
 from actp.core import questions, sessions
 from actp.core.board import Board
-from actp.core.records import Link, Session
+from actp.core.records import Held, Link, Request, Session
 from actp.server.attachment import Attachment
 from actp.server.context import Context
 from actp.server.doors.ahp.credentials import Credentials
+from actp.server.hub import Hub
 from actp.wire import lines, rpc
 from actp.wire.jsontext import Json, dig, encode, text
 from actp.wire.rpc import Message, RpcError
 
-NAME_PREFIX = "AHP: "
+DOOR = "ahp"
 _INITIALIZE = {
     "protocolVersion": 1,
     "clientInfo": {"name": "actp-ahp", "version": __version__},
-    "clientCapabilities": {"session": {"notices": {}}, "_meta": {"actp/turns": True}},
+    "clientCapabilities": {"session": {"notices": {}}},
 }
 
 Reply = asyncio.Future[RpcError | None]
@@ -102,48 +104,64 @@ class Links:
         self.wake = wake
         self.waiting: list[Callable[[str], None]] = []  # told what a slow start is waiting for
         self.losses = 0  # counts links given up, after which sessions must be watched anew
-        self._token = token
-        self._name = NAME_PREFIX + name
+        self.token = token
+        self._name = f"AHP: {name}"
         self._board = server.hub.board
         self._open: dict[str, AgentLink] = {}
+        self._given: dict[
+            str, tuple[int, dict[str, str]]
+        ] = {}  # the last link opened, and with what
         self._opening: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def get(self, agent: str, session: Session | None = None) -> AgentLink:
-        """The agent's link, initialized. Raises Refused or RpcError."""
+        """The agent's link. It starts no process until a request needs one. Raises Refused."""
         async with self._opening[agent]:
             found = self._open.get(agent)
             if found is None or found.ended or not self._fits(found.link, session):
                 self._detach(agent)
                 found = self._open[agent] = AgentLink(self, await self._link(agent, session))
-            if not found.link.initialize:
-                await found.call("initialize", _INITIALIZE)
             return found
 
     def _fits(self, link: Link, session: Session | None) -> bool:
         """A link that may start a process must offer just what the client has supplied."""
-        live = session is not None and is_live(self._board, session)
-        return live or link.offers == self.credentials.offers(link.agent)
+        if session and is_live(self._board, session):
+            return True
+        values = self.credentials.given(link.agent)
+        return self._given.get(link.agent) == (link.id, values) if values else not link.offers
 
     async def _link(self, agent: str, session: Session | None) -> Link:
         hub, watchers = self.server.hub, session.watchers if session else []
-        # One that lost its socket during `initialize` may never get the answer.
-        usable = [k for k in self._detached(agent) if k.initialize and self._fits(k, session)]
+        usable = [link for link in self._detached(agent) if self._fits(link, session)]
         if link := max(usable, key=lambda link: link.id in watchers, default=None):
             acked = hub.engine.channels[link.id].acked
-            return hub.resume_link(self._token, agent, link.secret, acked)
-        self.drop_idle(agent)
-        limit, offers = lines.MAX_MESSAGE_BYTES, self.credentials.offers(agent)
-        return await self.server.open_link(
-            self._token, agent, self._name, limit, resumable=True, offers=offers
+            return hub.resume_link(self.token, agent, link.secret, acked)
+        drop_idle(hub, self._detached(agent))
+        values = self.credentials.given(agent)
+        link = await self.server.open_link(
+            self.token,
+            agent,
+            self._name,
+            lines.MAX_MESSAGE_BYTES,
+            resumable=True,
+            offers=values,
+            initialize=encode(_INITIALIZE),
         )
+        self._given[agent] = link.id, values
+        with hub.step() as board:
+            board.save(link).door, link.marks, link.notices = DOOR, True, True
+        return link
 
     def _detached(self, agent: str) -> list[Link]:
-        return [
-            link
-            for link in self._board.links.values()
-            if (link.state, link.token, link.agent) == ("detached", self._token.name, agent)
-            and link.client.startswith(NAME_PREFIX)
-        ]
+        return [k for k in detached(self._board) if (k.token, k.agent) == (self.token.name, agent)]
+
+    def is_creating(self, label: str) -> bool:
+        """Whether any link of this user, a lost one too, waits for a new session of that name."""
+        board = self._board
+        return any(
+            is_labelled(each.client_id, label) and board.links[each.link].user == self.token.user
+            for each in _unanswered(board)
+            if each.method == "session/new"
+        )
 
     async def watch(self, session: Session) -> AgentLink:
         """Be asked the questions of a live session. A stopped one stays stopped."""
@@ -151,6 +169,16 @@ class Links:
         if is_live(self._board, session) and found.link.id not in session.watchers:
             await found.call("session/resume", {"sessionId": session.name, "cwd": session.cwd})
         return found
+
+    def unwatch_all_but(self, wanted: Collection[int]) -> None:
+        """A glance at another client's session must not keep that client's process running."""
+        board = self._board
+        for link in (found.link for found in self._open.values() if not found.ended):
+            for session in [board.sessions[id] for id in link.sessions if id not in wanted]:
+                run = board.runs.get(session.run)
+                if run and run.link != link.id and sessions.state(board, session) == "idle":
+                    with self.server.hub.step():
+                        sessions.unwatch(board, session, link)
 
     def _detach(self, agent: str) -> None:
         if (found := self._open.get(agent)) and not found.ended:
@@ -166,23 +194,34 @@ class Links:
 
     def renew(self, agent: str) -> None:
         """A process takes its credentials as it starts, so let the agent's idle ones go."""
-        if (found := self._open.get(agent)) and found.link.id not in self._busy():
+        if (found := self._open.get(agent)) and found.link.id not in _busy(self._board):
             self._detach(agent)
-        self.drop_idle(agent)
+        drop_idle(self.server.hub, self._detached(agent))
 
-    def drop_idle(self, agent: str = "") -> None:
-        """Quit the detached links that have no work: one agent's, or of all that were used."""
-        busy = self._busy()
-        for each in [agent] if agent else self._open:
-            for link in self._detached(each):
-                if link.id not in busy:
-                    self.server.hub.leave(link)
 
-    def _busy(self) -> set[int]:
-        board = self._board
-        asking = (r for r in board.requests.values() if r.method != "initialize")
-        asked = {id for question in board.questions.values() for id in question.asked.values()}
-        return {r.link for r in asking} | {held.link for held in board.held.values()} | asked
+def detached(board: Board) -> list[Link]:
+    return [link for link in board.links.values() if (link.door, link.state) == (DOOR, "detached")]
+
+
+def drop_idle(hub: Hub, links: list[Link]) -> None:
+    """Quit those that have no work."""
+    busy = _busy(hub.board) if links else ()
+    for link in links:
+        if link.id not in busy:
+            hub.leave(link)
+
+
+def _unanswered(board: Board) -> list[Held | Request]:
+    return [*board.held.values(), *board.requests.values()]
+
+
+def _busy(board: Board) -> set[int]:
+    asked = {id for question in board.questions.values() for id in question.asked.values()}
+    return asked | {each.link for each in _unanswered(board)}
+
+
+def is_labelled(request_id: bytes | None, label: str) -> bool:
+    return text(request_id).endswith(sessions.LABEL_SIGN + label)
 
 
 def is_live(board: Board, session: Session) -> bool:

@@ -17,6 +17,11 @@ from actp.wire.rpc import RpcError
 DISPOSE_SECONDS = 10.0  # for an agent to end a turn that is cancelled
 
 
+class _Taken(RpcError):
+    def __init__(self, uri: str) -> None:
+        super().__init__(protocol.SESSION_EXISTS, f"{uri} is taken; choose another")
+
+
 def workspaces(client: Client) -> list[str]:
     """The token's folders, its default first."""
     granted = client.token.granted(client.server.settings)
@@ -59,7 +64,7 @@ async def create_session(client: Client, params: Json) -> None:
     uri, agent = field(params, "channel", str), _provider(client, params)
     id = protocol.chosen_id("the ID in a session's URI, scheme:/ID,", protocol.session_id(uri))
     if client.find(uri) or id in client.creating or id.startswith(OWN_PREFIX):
-        raise RpcError(protocol.SESSION_EXISTS, f"{uri} is taken; choose another")
+        raise _Taken(uri)
     given = field(params, "workingDirectories", list[str], [])
     paths = [folders.path_of(each) for each in given] or workspaces(client)[:1]
     if not paths:
@@ -67,17 +72,32 @@ async def create_session(client: Client, params: Json) -> None:
     setup: Json = {"cwd": paths[0], "mcpServers": []}
     setup |= {"additionalDirectories": paths[1:]} if paths[1:] else {}
     client.creating[id] = asyncio.Event()
-    client.schemes[id] = uri.partition(":")[0]
     try:
         with _reporting(client, field(params, "progressToken", str, "")):
-            await client.links.credentials.require(agent)
-            await (await client.links.get(agent)).call("session/new", setup, id)
+            await _create(client, agent, uri, setup)
     except RpcError as problem:
-        del client.schemes[id]
         raise _in_ahp_terms(client.links.credentials.explain(agent, problem)) from None
     finally:
         client.creating.pop(id).set()
     client.wake(list_too=True)
+
+
+async def _create(client: Client, agent: str, uri: str, setup: Json) -> None:
+    id, links = protocol.session_id(uri), client.links
+    await links.credentials.require(agent)
+    link = await links.get(agent)
+    # Another client may have asked first; or this one, before its socket was lost.
+    await client.until(lambda: not links.is_creating(id))
+    if client.find(uri):
+        raise _Taken(uri)
+    client.schemes[id] = uri.partition(":")[0]
+    try:
+        await link.call("session/new", setup, id)
+    except RpcError:
+        del client.schemes[id]
+        raise
+    with client.server.hub.step() as board:
+        board.spares_wanted.add(link.link.id)
 
 
 @contextmanager
@@ -100,7 +120,11 @@ def _reporting(client: Client, token: str) -> Iterator[None]:
 def _in_ahp_terms(problem: RpcError) -> RpcError:
     """ACP's own error codes mean other things in AHP."""
     kept = problem.code in (rpc.INVALID_PARAMS, protocol.AUTH_REQUIRED)
-    return problem if kept else RpcError(rpc.INTERNAL_ERROR, str(problem))
+    return (
+        problem
+        if kept or isinstance(problem, _Taken)
+        else RpcError(rpc.INTERNAL_ERROR, str(problem))
+    )
 
 
 async def dispose_session(client: Client, params: Json) -> None:

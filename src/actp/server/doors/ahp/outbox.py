@@ -10,6 +10,9 @@ from actp.wire import rpc, websocket
 from actp.wire.jsontext import Json, encode
 
 REPLAY_BYTES = 1 << 20  # a client that missed more gets snapshots
+BATCH_BYTES = (
+    256 << 10
+)  # with more, write at once: only the socket can tell that a client is behind
 
 
 class Outbox:
@@ -17,6 +20,7 @@ class Outbox:
         self.socket = socket
         self.seq = 0
         self._frames: list[websocket.Frame] = []
+        self._frame_bytes = 0
         self._kept: deque[tuple[int, str, bytes]] = deque()
         self._kept_bytes = 0
 
@@ -24,9 +28,12 @@ class Outbox:
         if not self._frames:
             asyncio.get_running_loop().call_soon(self.flush)
         self._frames.append((websocket.TEXT, websocket.as_text(message)))
+        self._frame_bytes += len(message)
+        if self._frame_bytes >= BATCH_BYTES:
+            self.flush()
 
     def flush(self) -> None:
-        frames, self._frames = self._frames, []
+        frames, self._frames, self._frame_bytes = self._frames, [], 0
         self.socket.send(frames)
 
     def notify(self, method: str, params: object) -> None:

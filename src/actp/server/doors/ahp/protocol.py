@@ -74,7 +74,7 @@ def session_uri(channel: str) -> str:
 
 def session_id(uri: str) -> str:
     """The ID of `scheme:/ID`, or the empty string. Clients differ in the scheme."""
-    found = re.fullmatch(r"\w[\w+.-]*:/([^/].*)", uri, re.ASCII)
+    found = re.fullmatch(r"\w[\w+.-]{0,255}:/([^/].*)", uri, re.ASCII)
     return found[1] if found and uri.isprintable() else ""
 
 
