@@ -73,8 +73,13 @@ def _installed_program(agent: Agent, base_env: dict[str, str]) -> str:
 
 
 def _without_secrets(server: ServerSettings, env: dict[str, str]) -> dict[str, str]:
-    dropped = ("ACTP_TOKEN", "ACTP_RUN", server.tunnel.token_env)
-    return {k: v for k, v in env.items() if k not in dropped and not TOKEN_PATTERN.search(v)}
+    dropped = ("ACTP_TOKEN", "ACTP_RUN", "TUNNEL_TOKEN", server.tunnel.token_env)
+    tunnel_token = env.get(server.tunnel.token_env, "").strip() or None  # under any other name too
+    return {
+        name: value
+        for name, value in env.items()
+        if name not in dropped and value.strip() != tunnel_token and not TOKEN_PATTERN.search(value)
+    }
 
 
 def _start_folder(server: ServerSettings, token: Token | None) -> str:

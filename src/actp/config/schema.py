@@ -113,7 +113,7 @@ class Audit(msgspec.Struct, kw_only=True):
 class Tunnel(msgspec.Struct, kw_only=True):
     provider: str = "cloudflare"
     mode: Annotated[str, _parse_tunnel_mode] = "off"
-    token_env: str = ""
+    token_env: Annotated[str, values.parse_tunnel_variable] = ""
 
 
 class Nats(msgspec.Struct, kw_only=True):

@@ -79,6 +79,13 @@ def parse_label(text: str) -> str:
     return text
 
 
+def parse_tunnel_variable(text: str) -> str:
+    """Never repeats the text, which may be the secret. Cloudflare's tokens are JSON in base64."""
+    if not text.isidentifier() or text.startswith("eyJ"):
+        raise ValueError("give the name of a variable that holds the token, not the token")
+    return text
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in choices:
