@@ -18,7 +18,7 @@ from actp.config.settings import Agent, ServerSettings
 from actp.config.tokens import Token
 from actp.core.records import Sandbox, Session
 from actp.wire import acp, rpc
-from actp.wire.folders import WORKSPACE_SCHEME, swap_prefix
+from actp.wire.folders import MAX_PATH_CHARACTERS, WORKSPACE_SCHEME, swap_prefix
 from actp.wire.jsontext import Json, Members, dig, members, objects, text, value
 from actp.wire.rpc import Message, RpcError
 
@@ -181,6 +181,9 @@ class Grant:
 
         if not isinstance(given, str) or text(given) != given:
             raise refuse("it is not a path")
+        if len(given) > MAX_PATH_CHARACTERS:
+            given = given[:80] + "..."
+            raise refuse(f"a path may have {MAX_PATH_CHARACTERS:,} characters")
         path = given
         if not given.startswith(WORKSPACE_SCHEME):
             path = self._place(given, fallback=self.token.cwd_fallback and not extra)

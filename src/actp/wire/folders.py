@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 WORKSPACE_SCHEME = "actp://"
+MAX_PATH_CHARACTERS = 4096  # resolving a path takes time in the square of its length
 
 _WINDOWS = r"[A-Za-z]:|[/\\]{2}"  # a drive or a share
 
