@@ -10,9 +10,11 @@ from support import ACTP, agent_entry, counted, need, real_agents, wait_until
 from support.browser import chromium
 from support.nginx import nginx
 from support.phone import Phone
+from support.proxy import DIRECTIONS
 from support.scripted_model import ScriptedModel
 from websockets.sync.client import connect
 
+UP, DOWN = DIRECTIONS
 HOSTILE = """<img src=x onerror="document.title='owned'"><script>document.title='owned'</script>"""
 
 
@@ -186,6 +188,42 @@ def test_a_sleeping_phone_keeps_its_turn_and_needs_no_second_link(browser, make_
     wait_until(lambda: phone_links(server)[0]["state"] == "detached")
     phone.start_session()
     assert len(server.status()["sessions"]) == 2
+
+
+def test_a_prompt_in_doubt_is_settled_when_the_phone_is_back(browser, server):
+    network, editor = server.proxy(), server.connect()
+    session = editor.new_session()
+    url = server.admin("POST", "/pair").json()["url"]
+    phone = Phone(browser, server, url.replace(server.url, network.url))
+    phone.open(session)
+    draft, alert = phone.page.get_by_label("Prompt"), phone.page.get_by_role("alert")
+
+    def send_losing(direction, words):
+        before = network.dropped[direction]
+        network.drop(direction)
+        phone.prompt(words)
+        wait_until(lambda: network.dropped[direction] > before)
+
+    send_losing(UP, "echo lost")
+    network.cut()
+    expect(alert).to_contain_text("before your prompt arrived")
+    expect(draft).to_have_value("echo lost")
+
+    send_losing(DOWN, "echo arrived")
+    editor.wait_for_text("arrived")
+    network.cut()
+    expect(draft).to_have_value("")
+    expect(alert).to_have_count(0)
+
+    editor.prompt(session, "gate go")
+    expect(phone.tail).to_contain_text("is working")
+    send_losing(DOWN, "echo queued")
+    network.cut()
+    expect(phone.tail).to_contain_text("Sent when this turn ends")
+    expect(draft).to_have_value("")
+    server.open_gate("go")
+    expect(phone.log.locator(".prose")).to_have_text(["arrived", "queued"])
+    assert len(server.agent_received("session/prompt")) == 3
 
 
 def test_a_question_waits_for_the_phone_that_slept_in_front_of_it(browser, make_server):

@@ -10,7 +10,7 @@ from support import wait_until
 
 @pytest.fixture
 def hook():
-    """Keeps what is posted. A path with `hang` gets no answer, and one with `fail` an error."""
+    """Keeps what is posted. A path with `hang` gets no answer, and `fail` a malformed error."""
     released = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -21,6 +21,8 @@ def hook():
                 released.wait()
                 return
             self.send_response(500 if "fail" in self.path else 200)
+            if "fail" in self.path:
+                self.send_header("not a header", "urllib3 warns of this, with the whole URL")
             self.end_headers()
 
         def log_message(self, *_):
@@ -38,6 +40,7 @@ def test_a_question_outlives_the_editor_and_is_announced_once(make_server, hook)
     server = make_server(notify_after="100ms", reopen_grace="1ms")
     token = server.create_token("ann", notify=[hook.url])
     server.create_token("other", notify=[f"{hook.url}/other"])
+    server.create_token("old", user="ann", expires="2020-01-01", notify=[f"{hook.url}/old"])
     editor = server.connect(token=token)
     session = editor.new_session()
     editor.ask(session, "echo watched, so not announced")

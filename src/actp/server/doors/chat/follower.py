@@ -18,6 +18,8 @@ from actp.wire.jsontext import Json, dig, encode, objects, text, value
 
 JOINED = "joined"  # the id of the answer that follows the replay
 PROMPT = "session/prompt"
+NOT_ARRIVED = "The connection dropped before your prompt arrived. Send it again."
+LABEL_CHARACTERS = 32
 NOT_SHARED = (
     "This session is open over ACP v2 or the harness route, and cannot be shared. "
     "This is its history so far; answer and prompt in its own client."
@@ -30,10 +32,18 @@ def _require(server: Context, token: Token, session: Session | None) -> Session:
     return session
 
 
-class Follower:
-    """Making one attaches a link; `close` detaches it. Raises Refused."""
+def _id_for(label: str) -> str:
+    return sessions.LABEL_SIGN + label
 
-    def __init__(self, server: Context, token: Token, agent: str, name: str) -> None:
+
+class Follower:
+    """Making one attaches a link; `close` detaches it. Raises Refused.
+
+    `sending` labels a prompt that the page sent on an older socket, and heard no more of. That
+    socket can deliver nothing from here on, so the page can be told for sure whether it arrived.
+    """
+
+    def __init__(self, server: Context, token: Token, agent: str, name: str, sending: str) -> None:
         self.stirred = asyncio.Event()
         self._server, self._token, self._board = server, token, server.hub.board
         self._session = _require(server, token, self._board.named(agent, name))
@@ -47,6 +57,8 @@ class Follower:
         self._joined = self._wants_earlier = False
         self._once: Json = {}
         self._failure = ""  # of the latest prompt
+        self._sending = sending
+        self._arrived = _id_for(sending) in [text(held.client_id) for held in self._held()]
         self._shared = self._join()
         self._reading = asyncio.create_task(self._read())
 
@@ -92,6 +104,8 @@ class Follower:
         elif method == acp.CANCEL_REQUEST:
             self._asked.pop(dig(params, "requestId"), None)
         elif not isinstance(id, int):
+            if method == sessions.TURN_MARK:
+                self._arrived |= dig(params, "label") == self._sending
             self._log.feed(message)
         elif method in asking.METHODS:
             for question in self._board.questions.values():
@@ -116,6 +130,9 @@ class Follower:
             asked = list(self._asked.values())
             log, forms = await asyncio.to_thread(self._render, asked)
         session = _require(self._server, self._token, self._session)
+        if self._sending:
+            self._once |= {"sent": True} if self._arrived else {"refused": NOT_ARRIVED}
+            self._sending = ""
         self._report_failure()
         facts, held = describe(self._server, self._token, session), self._held()
         queued = [objects(h.line, "params", "prompt")[0]["text"] for h in held]
@@ -161,7 +178,7 @@ class Follower:
                 case "earlier":
                     self._wants_earlier = True
                 case "prompt" if self._shared:
-                    await self._prompt(string(action.get("text")))
+                    await self._prompt(string(action.get("text")), text(action, "label"))
                 case "answer":
                     await self._answer(action)
                 case "cancel" if self._shared:
@@ -170,13 +187,16 @@ class Follower:
             self._once["error"] = str(error)
         self.stirred.set()
 
-    async def _prompt(self, words: str) -> None:
+    async def _prompt(self, words: str, label: str) -> None:
         if self._has_prompt():
-            raise ActpError("Your last prompt is still running. Wait for it, or stop it.")
-        if words.strip() and self._attachment.ended is None:
+            self._once["refused"] = "Your last prompt is still running. Wait for it, or stop it."
+        elif not words.strip():
+            self._once["refused"] = "The prompt is empty."
+        elif self._attachment.ended is None:
             params = {"sessionId": self._session.name, "prompt": [{"type": "text", "text": words}]}
-            await self._send(rpc.request(self._channel.received + 1, PROMPT, params))
-            self._once["sent"] = True
+            await self._send(rpc.request(_id_for(label[:LABEL_CHARACTERS]), PROMPT, params))
+            if self._attachment.ended is None:  # or else the page's next socket finds out
+                self._once["sent"] = True
 
     async def _answer(self, action: Json) -> None:
         asked = next((a for a in self._asked.values() if a.key == action.get("question")), None)

@@ -56,21 +56,31 @@ def attach(hub: Hub, token: Token, session: Session) -> Attachment:
 
 
 async def start_session(server: Context, token: Token, agent: str, cwd: str) -> str:
-    """The new session's id. Its link waits for the page's socket. Raises Refused."""
+    """The new session's id. Its link waits for the page's socket.
+
+    Raises Refused. Then, or if this is cancelled, the link has quit.
+    """
     server.require_agent(token, agent)
     async with Attachment(server.hub, _open(server.hub, token, agent)) as attachment:
-        await attachment.send(rpc.request(0, "session/new", {"cwd": cwd, "mcpServers": []}) + b"\n")
-        async for data in attachment:
-            for message in filter(None, map(rpc.parse, lines.split(data))):
-                if message.method and message.id:
-                    await attachment.send(acp.unanswered(message.id, message.method) + b"\n")
-                elif name := text(message.fields.get("result"), "sessionId"):
-                    return name
-                elif not message.method:
-                    server.hub.leave(attachment.link)
-                    reason = text(message.fields.get("error"), "message")
-                    raise Refused(409, "not_started", reason or "the agent named no session")
-        raise Refused(409, "not_started", attachment.link.ended)
+        try:
+            return await _ask_for_session(attachment, cwd)
+        except BaseException:
+            server.hub.leave(attachment.link)
+            raise
+
+
+async def _ask_for_session(attachment: Attachment, cwd: str) -> str:
+    await attachment.send(rpc.request(0, "session/new", {"cwd": cwd, "mcpServers": []}) + b"\n")
+    async for data in attachment:
+        for message in filter(None, map(rpc.parse, lines.split(data))):
+            if message.method and message.id:
+                await attachment.send(acp.unanswered(message.id, message.method) + b"\n")
+            elif name := text(message.fields.get("result"), "sessionId"):
+                return name
+            elif not message.method:
+                reason = text(message.fields.get("error"), "message")
+                raise Refused(409, "not_started", reason or "the agent named no session")
+    raise Refused(409, "not_started", attachment.link.ended)
 
 
 def _asleep(board: Board) -> list[Link]:

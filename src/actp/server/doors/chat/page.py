@@ -58,8 +58,16 @@ async def asset(request: web.Request) -> web.Response:
 async def new_session(request: web.Request) -> web.Response:
     body = await request.read()
     cwd = f"{WORKSPACE_SCHEME}{text(body, 'workspace')}/{text(body, 'folder')}".rstrip("/")
-    name = await links.start_session(context(request), token_of(request), text(body, "agent"), cwd)
-    return json_response({"session": name})
+    starting = asyncio.create_task(
+        links.start_session(context(request), token_of(request), text(body, "agent"), cwd)
+    )
+    try:
+        while request.transport:  # an agent that hangs must not hold a link for nobody
+            if (await asyncio.wait([starting], timeout=LOOK_SECONDS))[0]:
+                return json_response({"session": starting.result()})
+    finally:
+        starting.cancel()
+    raise Refused(409, "not_started", "the page did not wait for the agent")
 
 
 @routes.get("/chat/socket", allow_head=False)
@@ -86,7 +94,7 @@ async def follow(request: web.Request) -> web.StreamResponse:
 async def _serve(socket: web.WebSocketResponse, request: web.Request) -> None:
     server, token, query = context(request), token_of(request), request.query
     view = (
-        Follower(server, token, query.get("agent", ""), query["session"])
+        Follower(server, token, query.get("agent", ""), query["session"], query.get("sending", ""))
         if "session" in query
         else Overview(server, token)
     )

@@ -8,11 +8,12 @@ const NEAR_END_PX = 60;
 const PROMPT_CHARACTERS = 500000;
 const TOKEN_KEY = `actp.token:${location.pathname}`;
 const REVOKED = "This device's token was revoked or has expired.";
-const UNCONFIRMED = "The connection dropped. Check whether your prompt arrived before you send it again.";
 
 const $ = (id) => document.getElementById(id);
 const place = () => new URLSearchParams(location.hash.slice(1));
 const token = () => localStorage.getItem(TOKEN_KEY);
+const sendingKey = () => `sending:${location.href}`;
+const sending = () => sessionStorage.getItem(sendingKey()); // the label of a prompt whose fate is not yet known
 const draft = $("composer").elements.text;
 const sources = new WeakMap(); // the HTML that each node was made from
 
@@ -21,7 +22,6 @@ let timer = 0; // waits for the socket's next word, or for the next try
 let failures = 0;
 let ended = false;
 let live = false; // this socket has shown the session as it is now
-let sending = false;
 let justSent = false; // Stop takes the place of Send, where a double tap would hit it
 let lastSent = "";
 let composer = {};
@@ -101,9 +101,9 @@ function showComposer() {
   $("stop").hidden = !composer.working;
   $("stop").disabled = !live || justSent;
   $("send").hidden = composer.working && !typed;
-  $("send").disabled = !live || !composer.open || sending || !typed;
+  $("send").disabled = !live || !composer.open || Boolean(sending()) || !typed;
   $("tail").inert = !live;
-  draft.readOnly = sending;
+  draft.readOnly = Boolean(sending());
   draft.style.height = "auto";
   draft.style.height = `${draft.scrollHeight + 2}px`;
 }
@@ -141,14 +141,16 @@ const shows = {
     if ("earlier" in news && !news.whole) $("scroll").scrollTop = $("scroll").scrollHeight - fromEnd;
   },
   sent() {
-    [sending, lastSent] = [false, draft.value];
+    sessionStorage.removeItem(sendingKey());
+    lastSent = draft.value;
     setDraft("");
   },
-  unsent: () => setDraft(draft.value || lastSent),
-  error(text) {
-    sending = false;
+  refused(text) {
+    sessionStorage.removeItem(sendingKey());
     say($("problem"), text);
   },
+  unsent: () => setDraft(draft.value || lastSent),
+  error: (text) => say($("problem"), text),
   ended({ code, message }) {
     if (code === "unauthorized") return forget(REVOKED);
     ended = true;
@@ -164,9 +166,8 @@ function hangUp() {
   clearTimeout(timer);
   if (socket) socket.onmessage = socket.onclose = null;
   socket?.close();
-  if (sending) say($("problem"), UNCONFIRMED);
   socket = null;
-  live = sending = false;
+  live = false;
   showComposer();
 }
 
@@ -175,6 +176,7 @@ function connect() {
   // A page that nobody sees must not count as a person who could answer.
   if (ended || document.hidden || !token() || place().has("pair")) return;
   const address = new URL(`chat/socket?${place()}`, location.href);
+  address.searchParams.set("sending", sending() ?? "");
   address.protocol = address.protocol.replace("http", "ws");
   socket = new WebSocket(address, ["actp.chat", `bearer.${token()}`]);
   timer = setTimeout(retry, SILENCE_MS);
@@ -270,8 +272,9 @@ $("composer").onsubmit = (event) => {
   if (draft.value.length > PROMPT_CHARACTERS) {
     return say($("problem"), `A prompt from this page can be ${PROMPT_CHARACTERS.toLocaleString("en")} characters at most.`);
   }
-  act({ do: "prompt", text: draft.value });
-  sending = justSent = atEnd = true;
+  sessionStorage.setItem(sendingKey(), crypto.getRandomValues(new Uint32Array(2)).join("-"));
+  act({ do: "prompt", text: draft.value, label: sending() });
+  justSent = atEnd = true;
   setTimeout(() => {
     justSent = false;
     showComposer();
