@@ -2,10 +2,12 @@
 
 import json
 import re
+import socket
 import time
+from types import SimpleNamespace
 
 import pytest
-from support import wait_until
+from support import agent_entry, wait_until
 from support.server import write_yaml
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -13,6 +15,7 @@ from websockets.sync.client import connect
 from actp.config import tokens
 from actp.config.schema import ServerSettings, Token
 from actp.errors import ActpError, Refused
+from actp.server.doors.chat.address import obstacle
 from actp.server.doors.chat.pairing import CODE_SECONDS, Codes
 
 
@@ -39,6 +42,30 @@ def test_the_command_says_which_token_and_when_a_phone_cannot_reach_the_server(m
     done = server.actp("pair", "--token", "bot", check=True)
     assert done.stdout.startswith("https://proxy.example/actp/chat#pair=")
     assert "cannot reach" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [("https://host.invalid#sha256=00", "self-made certificate"), ("http://host.invalid", "clear")],
+)
+def test_the_warning_for_an_address_off_loopback(url, words):
+    assert words in obstacle(SimpleNamespace(settings=ServerSettings(), public_url="", url=url))
+
+
+def test_a_page_that_hangs_up_leaves_no_link_and_no_traceback(make_server):
+    server = make_server(agents=[agent_entry("test", "--hold", "session/new")])
+    body = json.dumps({"agent": "test", "workspace": "project"})
+
+    def post(path, size):
+        page = socket.create_connection(("127.0.0.1", server.port))
+        head = f"Host: x\r\nAuthorization: Bearer {server.token}\r\nContent-Length: {size}"
+        page.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        return page
+
+    with post("/chat/pair", len(body) + 1), post("/chat/sessions", len(body)):
+        wait_until(lambda: server.agent_received("session/new"))
+    wait_until(lambda: server.audit("link_ended"))
+    assert "Traceback" not in server.log()
 
 
 def test_the_page_holds_no_data_and_the_rest_needs_the_paired_token(server):

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from actp.config import tokens
 from actp.config.tokens import Token
+from actp.config.values import FLEET_PREFIX
 from actp.errors import ActpError, Refused
 from actp.server.auth import json_response, token_from
 from actp.server.context import Context, context, token_of
@@ -75,7 +76,9 @@ def offer(server: Context, name: str = "") -> Json:
     """A pairing link for the token `name`, or for the only one. Raises Refused."""
     server.refresh()
     now = time.time()
-    usable = {t.name: t for t in server.rules.tokens.values() if not (t.parent or t.expired(now))}
+    # A fleet's token works only through a gateway, and can have no child in this host's file.
+    own = [t for t in server.rules.tokens.values() if not t.name.startswith(FLEET_PREFIX)]
+    usable = {t.name: t for t in own if not (t.parent or t.expired(now))}
     if not usable:
         message = "there is no token to pair with; make one with `actp token create --name NAME`"
         raise Refused(409, "no_token", message)
@@ -94,8 +97,7 @@ def offer(server: Context, name: str = "") -> Json:
 
 @admin_routes.post("/pair")
 async def make_code(request: web.Request) -> web.Response:
-    name = text(await request.read(), "token") or request.query.get("token", "")
-    return json_response(offer(context(request), name))
+    return json_response(offer(context(request), request.query.get("token", "")))
 
 
 @routes.post("/chat/pair")
