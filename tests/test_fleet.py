@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import nats
 import pytest
-from support import agent_entry, counted, wait_until, web
+from support import agent_entry, counted, need, wait_until, web
 from support.fleet import Fleet
 from websockets.exceptions import InvalidStatus
 
@@ -180,6 +180,10 @@ def test_tokens_are_scoped_apart_from_local_ones_and_revoked_everywhere(fleet):
     assert gateway.http("/api/v1/info", None).status == 401
     assert "kept for a fleet" in ws1.actp("token", "create", "--name", "fleet:ada").stderr
 
+    assert (
+        "Choose one with --token: laptop, ada\n" in ws1.actp("pair", "--token", "fleet:ada").stderr
+    )
+
     bot = fleet.create_token("bot", "--hosts", "ws2")
     assert host_for(gateway, bot) == "ws2"
     assert gateway.http("/actp/v1/agents/ws1.test/link", bot).status == 403
@@ -192,6 +196,28 @@ def test_tokens_are_scoped_apart_from_local_ones_and_revoked_everywhere(fleet):
     assert namesake.ask(private, "echo still here") == "still here"
     assert gateway.http("/api/v1/sessions", fleet.create_token("ada")).status == 200
     assert gateway.http("/api/v1/info").status == 401
+
+
+def test_tokens_are_saved_once_the_disk_allows(fleet):
+    """Or else the next restart would take them for revoked."""
+    host = fleet.host("ws1")
+    saved = host.home / "state/fleet.json"
+    wait_until(lambda: "fleet:ada" in saved.read_text())
+    saved.unlink()
+    saved.mkdir()  # no file can take its place
+    fleet.create_token("bob")
+    wait_until(lambda: "fleet.json" in host.log())
+    saved.rmdir()
+    wait_until(lambda: saved.exists() and "fleet:bob" in saved.read_text())
+
+
+def test_a_sandbox_never_holds_the_hosts_nats_password(fleet):
+    """With it, an agent could ask its host for a link under any token's name."""
+    need("bwrap")
+    host = fleet.host("ws1", workspaces=[{"name": "project", "path": str(fleet.root)}])
+    token = host.create_token("boxed", workspaces=["project"], sandbox=True)
+    refusal = host.client_actp(f"test@{host.url}", "-p", "echo in", token=token)
+    assert "since that holds" in refusal.stderr and "ws1.password" in refusal.stderr
 
 
 def test_the_other_doors_and_no_token_past_the_gateway(fleet):

@@ -8,7 +8,7 @@ a request get a token without showing one.
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from aiohttp import web
@@ -30,7 +30,7 @@ from actp.wire.jsontext import Json, encode
 
 log = logging.getLogger(__name__)
 
-FOLLOW_SECONDS = 0.5  # between looks at the fleet's tokens
+FOLLOW_SECONDS = 0.5  # between looks at the fleet's tokens, and between claims to this host's name
 
 
 class Member:
@@ -40,12 +40,14 @@ class Member:
         self._server, self._name = server, settings.name
         self._membership = load_membership(server.settings)
         save_membership(server.settings, self._membership)
+        self._saved = self._membership.tokens
         self._bus = Bus(settings, address(settings.name), self._receive)
         self._store = Store(self._bus)
         self._streams = Streams()
         self._opening: dict[str, asyncio.Task[None]] = {}
         self._callers: dict[web.RequestHandler, str] = {}  # the name of each connection's token
-        self._problem = self._twin = ""
+        self._problems: dict[object, str] = {}  # by chore
+        self._twin = ""
         app = make_app(server)
         app.middlewares.insert(1, self._identify)  # inside the one that words refusals
         app.on_response_prepare.append(_close_afterwards)
@@ -55,33 +57,37 @@ class Member:
     async def running(self) -> AsyncIterator[None]:
         self._server.status_parts["fleet"] = lambda: {
             "name": self._name,
-            "problem": self._bus.problem or self._problem or self._twin or None,
+            "problem": self._bus.problem or next(iter(self._problems.values()), self._twin) or None,
         }
         async with AsyncExitStack() as stack:
             await self._runner.setup()
             stack.push_async_callback(self._runner.cleanup)
             await stack.enter_async_context(self._bus.kept_up())
             stack.callback(self._streams.end_all)
-            for work in (self._streams.keep_time(), self._follow()):
+            # Each on its own, so that no other wait can hold up a revocation.
+            chores = self._take_tokens, self._keep_tokens, self._claim_name
+            for work in (self._streams.keep_time(), *map(self._repeat, chores)):
                 await stack.enter_async_context(in_background(work))
             yield
 
     # The fleet's records
 
-    async def _follow(self) -> None:
+    async def _repeat(self, chore: Callable[[], Awaitable[None]]) -> None:
         await self._bus.first_attempt()
         while True:
             try:
-                await self._take_tokens()
-                if await self._store.hosts.put(self._name, self._membership.machine):
-                    log.info("fleet: joined as %s", self._name)
-                    self._twin = ""
-                self._problem = ""
-            except Refused as refusal:
-                if not self._bus.problem and str(refusal) != self._problem:
-                    log.warning("%s", refusal)
-                self._problem = str(refusal)
+                await chore()
+                self._problems.pop(chore, None)
+            except ActpError as error:
+                if not self._bus.problem and str(error) not in self._problems.values():
+                    log.warning("%s", error)
+                self._problems[chore] = str(error)
             await asyncio.sleep(FOLLOW_SECONDS)
+
+    async def _claim_name(self) -> None:
+        if await self._store.hosts.put(self._name, self._membership.machine):
+            log.info("fleet: joined as %s", self._name)
+            self._twin = ""
 
     async def _take_tokens(self) -> None:
         """Raises Refused, and then the tokens stay as they were."""
@@ -89,16 +95,19 @@ class Member:
         rules = self._server.rules
         ours = [t.on_host() for t in entries.values() if t.may_reach(self._name)]
         wanted = {token.name: token for token in ours if rules.server.fleet}
-        if wanted != self._membership.tokens:
-            self._membership.tokens = wanted
-            try:
-                save_membership(rules.server, self._membership)
-            except ActpError as error:
-                log.error("fleet: %s", error)
+        self._membership.tokens = wanted
+        with suppress(ActpError):  # a full disk stops no revocation; the chore reports and retries
+            await self._keep_tokens()
         tokens = {k: t for k, t in rules.tokens.items() if not k.startswith(FLEET_PREFIX)} | wanted
         if tokens != rules.tokens:
             with self._server.hub.step() as board:
                 lifecycle.apply_rules(board, Rules(rules.server, tokens, rules.host))
+
+    async def _keep_tokens(self) -> None:
+        """A restart reads them from the disk, and ends the links of any that it misses."""
+        if self._saved != self._membership.tokens:
+            save_membership(self._server.settings, self._membership)
+            self._saved = self._membership.tokens
 
     # Gateways
 
