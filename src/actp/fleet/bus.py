@@ -7,7 +7,7 @@ answers. A host needs nothing outside its own two prefixes, so NATS can keep hos
 import asyncio
 import logging
 import ssl
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from actp.config.saved_remote import LONGEST_TOKEN_CHARS
 from actp.config.schema import Nats
 from actp.errors import ActpError, Refused
+from actp.server.background import in_background
 from actp.wire.addresses import is_loopback
 
 try:
@@ -25,7 +26,7 @@ try:
 except ImportError:
     raise ActpError("a fleet needs the NATS client: pip install 'actp[fleet]'") from None
 
-__all__ = ["Bus", "Msg", "NatsError", "address", "in_background", "return_address", "unavailable"]
+__all__ = ["Bus", "Msg", "NatsError", "address", "return_address", "unavailable"]
 
 log = logging.getLogger(__name__)
 # The library's way of starting TLS makes asyncio say this, harmlessly, whenever NATS hangs up.
@@ -49,17 +50,6 @@ def return_address(host: str, gateway: str, number: object = "*") -> str:
 
 def unavailable(detail: object) -> Refused:
     return Refused(503, "fleet_unavailable", f"the fleet is out of reach: {detail}")
-
-
-@asynccontextmanager
-async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    task = asyncio.create_task(work)
-    try:
-        yield
-    finally:
-        # The library waits with `wait_for`, which in Python 3.11 can swallow a cancellation.
-        while task.cancel():
-            await asyncio.wait([task], timeout=CLOSE_SECONDS)
 
 
 def _servers(settings: Nats) -> tuple[list[str], bool]:

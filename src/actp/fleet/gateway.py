@@ -20,10 +20,10 @@ from actp.config.fleet import FleetToken
 from actp.config.schema import Nats
 from actp.config.tokens import hash_token
 from actp.errors import Refused
-from actp.fleet.bus import in_background
 from actp.fleet.directory import ANY_AGENT, Directory
 from actp.server import api, auth, listening
 from actp.server.auth import Handler, json_response
+from actp.server.background import in_background
 from actp.server.doors.acp_websocket import TOKEN_PROTOCOL, protocol_token
 from actp.server.socket import offered_protocols
 from actp.system import processes

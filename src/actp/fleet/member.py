@@ -20,11 +20,12 @@ from actp.config.values import FLEET_PREFIX
 from actp.core import lifecycle
 from actp.core.policy import Rules
 from actp.errors import ActpError, Refused
-from actp.fleet.bus import DATA, OPEN, REPORT, Bus, Msg, address, in_background
+from actp.fleet.bus import DATA, OPEN, REPORT, Bus, Msg, address
 from actp.fleet.store import Store
 from actp.fleet.stream import GONE_MESSAGE, Stream, Streams
 from actp.server.app import make_app
 from actp.server.auth import Handler
+from actp.server.background import in_background
 from actp.server.context import TOKEN, Context
 from actp.wire.jsontext import Json, encode
 

@@ -9,5 +9,6 @@ socket      a WebSocket, as callbacks                   attachment a link for a 
 tunnel/     a Cloudflare tunnel to the server
 notify      tells people that a session needs them
 starting    installs and credentials that a run awaits
+background  a task that lasts as long as a `with`
 doors/      each turns one outside protocol into links
 """

@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager
 from importlib.util import find_spec
 
 from actp.core.records import Happened, Session
+from actp.server.background import in_background
 from actp.server.context import Context
 from actp.server.doors.chat.address import chat_url
 
@@ -100,8 +101,5 @@ async def running(server: Context) -> AsyncIterator[None]:
         log.warning(NOT_INSTALLED)
     notifier = Notifier(server)
     server.hub.listeners.append(notifier.observe)
-    task = asyncio.create_task(notifier.watch_questions())
-    try:
+    async with in_background(notifier.watch_questions()):
         yield
-    finally:
-        task.cancel()

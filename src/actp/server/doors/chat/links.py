@@ -5,8 +5,7 @@ depends on it, and then quits, so that a glance at a session does not count as w
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 
 from actp import __version__
 from actp.config.tokens import Token
@@ -14,6 +13,7 @@ from actp.core.board import Board
 from actp.core.records import Link, Session
 from actp.errors import Refused
 from actp.server.attachment import Attachment
+from actp.server.background import in_background
 from actp.server.context import Context
 from actp.server.hub import Hub
 from actp.wire import acp, lines, rpc
@@ -108,10 +108,5 @@ async def _let_go(hub: Hub) -> None:
                 hub.leave(link)
 
 
-@asynccontextmanager
-async def running(server: Context) -> AsyncIterator[None]:
-    task = asyncio.create_task(_let_go(server.hub))
-    try:
-        yield
-    finally:
-        task.cancel()
+def running(server: Context) -> AbstractAsyncContextManager[None]:
+    return in_background(_let_go(server.hub))
