@@ -4,8 +4,10 @@ import json
 from contextlib import ExitStack
 
 import pytest
+from ruamel.yaml import YAML
 from support import agent_entry, wait_until
 from support.ahp import ROOT, Bare, chat_of, said, tool_calls, turn_started
+from support.server import write_yaml
 
 from actp.server.doors.ahp.client import MAX_VIEWS
 from actp.server.doors.ahp.connection import MAX_REMEMBERED
@@ -65,6 +67,7 @@ def test_the_handshake_and_bad_requests(server):
             (-32002, "createSession", new, {"provider": "nobody"}),
             (-32602, "createSession", new, {"workingDirectories": ["https://example.com/"]}),
             (-32602, "createSession", new, {"workingDirectories": [server.root.as_uri()]}),
+            (-32602, "resourceList", ROOT, {"uri": "file://" + "/a" * 500_000}),
             (-32602, "authenticate", ROOT, {"resource": "actp://credentials/PATH", "token": "x"}),
         ]:
             assert client.error(method, channel, **params)["code"] == code, (method, params)
@@ -166,6 +169,15 @@ def test_a_token_sees_only_its_own(make_server, connect):
     server.actp("token", "revoke", "guest", check=True)
     wait_until(lambda: not guest.read())
     assert guest.close_code == 1008
+
+
+def test_a_token_that_is_widened_needs_no_new_socket(make_server, connect):
+    server = make_server(agents=[agent_entry(), agent_entry("other")])
+    client = connect(server, server.create_token("guest", agents=["other"]))
+    tokens = server.home / "tokens.yaml"
+    write_yaml(tokens, json.loads(json.dumps(YAML().load(tokens)).replace('"other"', '"test"')))
+    assert client.wait_for_action("root/agentsChanged")["action"]["agents"][0]["provider"] == "test"
+    client.create(provider="test")
 
 
 def test_a_session_moves_between_doors(make_server, connect):

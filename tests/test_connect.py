@@ -73,6 +73,21 @@ def test_a_program_that_reads_late_loses_nothing_and_can_close_unread(server):
     assert [entry["code"] for entry in server.audit("link_ended")] == ["bye", "bye"]
 
 
+def test_a_mapped_folder_may_have_an_equals_sign(server):
+    (folder := server.workspace / "year=2027").mkdir()
+
+    async def program():
+        maps = {"/local": "actp://project/year=2027"}
+        async with actp.connect(f"test@{server.url}", token=server.token, maps=maps) as transport:
+            await start(transport, "initialize", protocolVersion=1)
+            await until_reply(transport)
+            await start(transport, "session/new", cwd="/local", mcpServers=[])
+            await until_reply(transport)
+
+    asyncio.run(program())
+    assert server.agent_received("session/new")[0]["params"]["cwd"] == str(folder)
+
+
 def test_failures_say_why(server):
     async def program():
         with pytest.raises(actp.ActpError, match="token"):

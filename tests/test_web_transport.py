@@ -2,12 +2,15 @@
 
 import json
 import socket
+import time
 
 import pytest
 from support import agent_entry, counted, wait_until
 from support.client import text_in
 from support.web import INITIALIZE, HttpConnection, open_socket, socket_client
 from websockets.exceptions import InvalidStatus
+
+from actp.server.doors.acp_connection import OPENING_SECONDS
 
 JSON = {"Content-Type": "application/json"}
 EVENTS = {"Accept": "text/event-stream"}
@@ -232,6 +235,20 @@ def test_an_abandoned_connection_expires(make_server):
     server.restart()
     wait_until(lambda: not attached(server))
     assert watched.post("session/list").status == 404
+
+
+def test_a_connection_has_time_to_open_its_stream_whatever_the_grace(make_server):
+    server = make_server(reopen_grace="1ms")
+    opened, abandoned = time.monotonic(), HttpConnection(server)
+    wait_until(lambda: not attached(server))
+    assert time.monotonic() - opened >= OPENING_SECONDS
+    assert abandoned.post("session/list").status == 404
+
+
+def test_a_cwd_of_a_megabyte_is_refused_unread(server):
+    error = socket_client(server).setup("session/new", cwd="/a" * 500_000).error()
+    assert "4,096 characters" in error["message"]
+    assert len(error["message"]) < 5000
 
 
 def test_an_agent_that_dies_at_initialize_leaves_no_connection(make_server):

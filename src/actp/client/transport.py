@@ -51,8 +51,7 @@ def connect(
         offer_env=offer_env,
         insecure=insecure,
     )
-    paths = Paths(cwd, [f"{source}={folder}" for source, folder in maps.items()])
-    return Transport(target, agent, name, paths)
+    return Transport(target, agent, name, Paths(cwd, maps))
 
 
 class Transport:

@@ -25,6 +25,7 @@ from actp.wire.translation import Translation
 
 DOOR = "acp-http"
 KEEPALIVE_SECONDS = 15.0
+OPENING_SECONDS = 2.0  # from `initialize` to the first stream, however short `reopen_grace` is
 KEPT_BYTES = 32 << 20  # of lines already written: more than the network can hold on their way
 MARK_BYTES = 256 << 10  # kept lines are let go in parts of this size
 MAX_STREAMS = 1024  # for each connection
@@ -202,7 +203,7 @@ class Connection:
         for stream in self._streams.values():
             if not stream.open or now - stream.written_at >= KEEPALIVE_SECONDS:
                 stream.woken.set()
-        if MAIN not in self._streams and now - self._used_at >= grace:
+        if MAIN not in self._streams and now - self._used_at >= max(grace, OPENING_SECONDS):
             self._hub.leave(self.link)
 
     def pause(self, paused: bool) -> None:

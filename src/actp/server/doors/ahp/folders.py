@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from actp.server.doors.ahp import protocol
+from actp.wire.folders import MAX_PATH_CHARACTERS
 from actp.wire.jsontext import Json
 from actp.wire.rpc import RpcError
 
@@ -17,6 +18,8 @@ def path_of(uri: str) -> str:
     try:
         parts = urlsplit(uri)
         path = url2pathname(parts.path or "/")
+        if len(path) > MAX_PATH_CHARACTERS:
+            raise protocol.invalid(f"a path may have {MAX_PATH_CHARACTERS:,} characters")
         nameable = b"\0" not in path.encode()  # half a surrogate pair raises
         if parts.scheme == "file" and not parts.netloc and nameable and Path(path).root:
             return path
