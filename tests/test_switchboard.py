@@ -267,3 +267,10 @@ def test_with_notifications_a_question_outlives_its_client_and_max_unattended(sc
     assert (script.read(script.run), script.run.state) == ([], "starting")
     script.wait(DAY / 4)
     assert script.read(script.run)[0]["result"] == {"outcome": {"outcome": "cancelled"}}
+
+
+def test_a_load_that_fails_does_not_leave_its_link_watching(script):
+    script.crash_after_a_turn()
+    other = script.join()
+    lifecycle.run_exited(script.board, script.board.runs[other.home], 1, "")
+    assert script.board.named("a", "s").watchers == [script.link.id]

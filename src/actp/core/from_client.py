@@ -109,6 +109,10 @@ class _Call:
 
     def route(self) -> None:
         self._check_owner()
+        run_id = (self.session and self.session.run) or self.link.home
+        if run_id in self.board.clogged and self.method != "session/cancel":
+            reason = "the agent has too much unread or unanswered; wait, or connect again"
+            raise RpcError(rpc.INTERNAL_ERROR, reason)
         if self.session:
             self._to_session(self.session, self.board.root(self.session))
         elif run := self._ready_run():
@@ -263,8 +267,9 @@ class _Call:
             board.outputs.append(Erase(session.id))
             session.version, session.truncated = link.version, True
         session.token = link.token
+        if request := self._forward(run, session):
+            request.joins = link.id not in session.watchers
         sessions.watch(board, session, link)
-        self._forward(run, session)
 
     def _adopt(self, run: Run) -> None:
         """Open a session that was not started through actp. Its replay becomes its transcript."""
@@ -276,9 +281,6 @@ class _Call:
 
     def _forward(self, run: Run, session: Session | None = None) -> Request | None:
         board, message, method, params = self.board, self.message, self.method, self.params
-        if run.id in board.clogged and method != "session/cancel":
-            reason = f"agent {run.agent} has too much unread or unanswered; wait, or connect again"
-            raise RpcError(rpc.INTERNAL_ERROR, reason)
         if session and session.alias != session.name:
             params["sessionId"], self.changed = session.alias, True
         if message.id is None:

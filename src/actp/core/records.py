@@ -116,6 +116,7 @@ class Request(Record, kw_only=True):
     client_id: bytes = b""
     session: int = 0
     params: bytes = b""  # kept where the answer needs them
+    joins: bool = False  # made its link a watcher, which a failure undoes
     notes: list[str] = []  # what policy dropped, to tell the client afterwards
 
 

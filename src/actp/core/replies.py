@@ -234,6 +234,8 @@ class _Reply:
 
     def undo(self, problem: RpcError) -> None:
         board, session, method = self.board, self.session, self.method
+        if self.request.joins and session and self.link:
+            sessions.unwatch(board, session, self.link)
         if method == "initialize" and not self.link:
             board.fail_held(self.run, problem)
             runs.stop(board, self.run, "it refused to initialize")

@@ -2,6 +2,7 @@
 
 from urllib.parse import urlencode, urlsplit
 
+from actp.errors import Refused
 from actp.server.context import Context
 from actp.wire.addresses import is_loopback
 
@@ -16,7 +17,7 @@ def chat_url(server: Context, **place: str) -> str:
 
 
 def obstacle(server: Context) -> str:
-    """What will stand between a phone and the page, if anything."""
+    """What will stand between a phone and the page, if anything. Raises Refused."""
     parts = urlsplit(_base(server))
     if is_loopback(parts.hostname or ""):
         return (
@@ -29,8 +30,10 @@ def obstacle(server: Context) -> str:
             "server's self-made certificate. A tunnel, or a certificate of your own, avoids both."
         )
     if parts.scheme == "http":
-        return (
-            "This address is not encrypted, so the phone's token would travel in clear text. "
-            "If a TLS proxy stands in front of the server, set `public_url` to its address."
+        raise Refused(
+            409,
+            "not_encrypted",
+            f"{parts.netloc} is not encrypted, so the phone's token would travel in clear text. "
+            "Turn on a tunnel, or set `public_url` to the https address of your TLS proxy.",
         )
     return ""
