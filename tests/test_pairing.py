@@ -44,12 +44,13 @@ def test_the_command_says_which_token_and_when_a_phone_cannot_reach_the_server(m
     assert "cannot reach" not in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("url", "words"),
-    [("https://host.invalid#sha256=00", "self-made certificate"), ("http://host.invalid", "clear")],
-)
-def test_the_warning_for_an_address_off_loopback(url, words):
-    assert words in obstacle(SimpleNamespace(settings=ServerSettings(), public_url="", url=url))
+def test_off_loopback_a_self_made_certificate_is_a_warning_and_plain_http_a_refusal():
+    def at(url):
+        return obstacle(SimpleNamespace(settings=ServerSettings(), public_url="", url=url))
+
+    assert "self-made certificate" in at("https://host.invalid#sha256=00")
+    with pytest.raises(Refused, match="clear text"):
+        at("http://host.invalid")
 
 
 def test_a_page_that_hangs_up_leaves_no_link_and_no_traceback(make_server):
