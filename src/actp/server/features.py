@@ -5,7 +5,6 @@ admin_routes     served to this machine's commands
 running(server)  an async context manager, entered once the server listens
 """
 
-import logging
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -25,10 +24,5 @@ MODULES = (
 
 @cache
 def features() -> list[ModuleType]:
-    found = []
-    for name in MODULES:
-        try:
-            found.append(import_module(name))
-        except Exception as error:
-            logging.getLogger(__name__).debug("%s is not loaded: %r", name, error)
-    return found
+    """Imported by name and late, since they import the server in their turn."""
+    return list(map(import_module, MODULES))
