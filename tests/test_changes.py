@@ -3,12 +3,14 @@
 import re
 
 import pytest
+from ruamel.yaml import YAML
 
-from actp.config import changes
+from actp.config import changes, editing
 from actp.config.remote_store import add_remote, edit_remote, load_remotes
 from actp.config.saved_remote import SavedRemote
 from actp.config.schema import Tunnel
 from actp.config.settings import load_settings
+from actp.config.setup import write_server_settings
 from actp.errors import ActpError
 
 BLOCK = """\
@@ -39,6 +41,16 @@ LAYOUTS = {
     "  workspaces: [{name: a, path: /a}, {name: b, path: /b}]\n",
     "anchor": "# top\nserver:\n  workspaces: &all\n    - {name: a, path: /a}\n"
     "    - {name: b, path: /b}\n",
+    "ampersand": BLOCK.replace("# top", "# top, R&D\u2028"),
+    "flow on many lines": "server: {  # one\n  workspaces: [\n    {name: a, path: /a},  # two\n"
+    "    # three\n    {name: b, path: /b},  # four\n  ],\n  agents: [  # five\n  ],\n}",
+    "json": '{"server": {"workspaces": [{"name":"b", "path":"/b"}, {"name":"a", "path":"/a"}]}}',
+    "merge": "server:\n  <<:  # one\n    workspaces:\n    - name: a\n      path: /a\n"
+    "    # two\n    - {name: b, path: /b}\n  tunnel: ~  # three\n",
+    "alias": "server:\n  workspaces:\n  - &a {name: a, path: /b}\n  # one\n  - <<: *a  # two\n"
+    "    name: b\n  agents: &none []  # three\n  tokens: *none\n",
+    "markers": "---\n# top\nserver:\n  workspaces:\n  -\n    name: a\n    path: /a\n"
+    "  - name: b\n    path: >-\n      /b\n\n  # below\n...\n",
 }
 
 
@@ -59,6 +71,29 @@ def test_changes_keep_every_comment(tmp_path, layout):
     assert [agent.id for agent in server.agents] == ["claude", "demo-2"]
     assert (server.listen, server.tunnel) == ("[::]:9", Tunnel(mode="named", token_env="T"))
     assert re.findall(r"# [a-z ]+", file.read_text()) == re.findall(r"# [a-z ]+", LAYOUTS[layout])
+    assert len(set(re.findall(rb"\r?\n", file.read_bytes()))) <= 1
+
+
+@pytest.mark.parametrize("text", ["", "# mine", "---\n", "{}\n", "tokens:", "tokens: []  # mine"])
+def test_the_first_entry_of_a_file(text):
+    after = editing.appended(text, ["tokens"], {"name": "null", "agents": ["*"]})
+    assert YAML().load(after) == {"tokens": [{"name": "null", "agents": ["*"]}]}
+    assert ("# mine" in after) == ("# mine" in text)
+
+
+def test_a_first_server_section_follows_the_files_line_ends(tmp_path):
+    (file := tmp_path / "actp.yaml").write_bytes(b"# mine\r\nremotes: []")
+    write_server_settings(str(file), folders=[str(tmp_path)], presets=["demo"], listen=":1")
+    assert set(re.findall(rb"\r?\n", file.read_bytes())) == {b"\r\n"}
+
+
+def test_a_key_is_removed_alone_or_not_at_all():
+    text = "- token_env: A\n  # the URL\n  url: u\n- url: v\n  token_env: B\n# end\n"
+    for index in (0, 1):
+        text = editing.assigned(text, [index, "token_env"], None)
+    assert text == "- \n  # the URL\n  url: u\n- url: v\n# end\n"
+    with pytest.raises(ActpError, match="by hand"):
+        editing.assigned("a: {<<: {b: 1}, b: 2}", ["a", "b"], None)
 
 
 def test_a_change_that_would_break_the_settings_changes_nothing(tmp_path):

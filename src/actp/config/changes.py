@@ -10,18 +10,24 @@ from actp.config.reading import Document, read_text
 from actp.config.schema import ServerSettings, SettingsFile, Tunnel
 from actp.config.settings import parse_settings
 from actp.config.setup import short_name, unused_name
+from actp.config.tokens import load_tokens
 from actp.config.writing import locked, write_private
 from actp.errors import ActpError
 
 _AGENTS, _WORKSPACES = ("server", "agents"), ("server", "workspaces")
 
 
+def known_preset(key: str) -> str:
+    if key not in PRESETS:
+        raise ActpError(f"there is no preset {key!r}")
+    return key
+
+
 def add_agent(path: str, preset: str) -> None:
-    if preset not in PRESETS:
-        raise ActpError(f"there is no preset {preset!r}")
+    usual_name = PRESETS[known_preset(preset)].agent_id or preset
 
     def change(text: str, server: ServerSettings) -> str:
-        name = unused_name(PRESETS[preset].agent_id or preset, [a.id for a in server.agents])
+        name = unused_name(usual_name, [agent.id for agent in server.agents])
         return editing.appended(text, _AGENTS, {"id": name, "preset": preset})
 
     _change(path, change)
@@ -41,7 +47,9 @@ def add_workspace(path: str, folder: str) -> None:
     def change(text: str, server: ServerSettings) -> str:
         if any(workspace.path == folder for workspace in server.workspaces):
             raise ActpError(f"{folder} is shared already")
-        taken = [workspace.name for workspace in server.workspaces]
+        taken = {workspace.name for workspace in server.workspaces}
+        for token in load_tokens(server).values():  # a removed folder's name would grant this one
+            taken.update(token.workspaces)
         name = unused_name(short_name(os.path.basename(folder), "workspace"), taken)
         return editing.appended(text, _WORKSPACES, {"name": name, "path": folder})
 

@@ -1,137 +1,170 @@
 """Change one thing in a valid YAML text, and leave its comments and layout as they are.
 
-Lines are spliced, because ruamel indents everything anew and drops the next entry's comment with an
-entry. Only where `{}`, `[]` or an anchor is in the way does ruamel write the text again.
+The text is spliced, because ruamel indents everything anew and drops comments near a change. Each
+result is read again, and given only if it differs in just the one thing. Otherwise: ActpError.
 """
 
 import functools
 import io
-import operator
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from actp.config.outline import Node, aliases, outline
+from actp.errors import ActpError
 
 Keys = Sequence[str | int]  # from the root to a value
-_IN_FLOW = object()  # in place of the key of a value that is inside {} or []
-
-
-def to_yaml(data: Any) -> str:
-    text = io.StringIO()
-    _yaml().dump(data, text)
-    return text.getvalue()
+_COMMA = re.compile(r"((?:\s|#[^\n]*\n)*), *")  # after an entry in [] or {}, and what is before it
+_DASH = re.compile(r"^ *-\s", re.MULTILINE)
 
 
 def assigned(text: str, keys: Keys, value: object) -> str:
     """With the value at `keys` replaced or added, and sections on the way. None removes it."""
-    key, node, rest = _find(text, keys)
-    if spliced := _splice(text, key, node, rest, functools.reduce(_nest, reversed(rest), value)):
-        return spliced
-
-    def assign(data: Any) -> None:
-        for step in keys[:-1]:
-            if isinstance(step, str) and data.get(step) is None:
-                data[step] = {}
-            data = data[step]
-        data[keys[-1]] = value
-        if value is None:
-            del data[keys[-1]]
-
-    return _rewritten(text, assign)
+    *section, key = keys
+    if value is None:
+        return removed(text, section, key)
+    return _edited(text, keys, lambda _: _meaning(value), lambda text: _put(text, keys, value))
 
 
 def appended(text: str, keys: Keys, entry: object) -> str:
     """With one more entry in the list at `keys`."""
-    _, entries, rest = _find(text, keys)
-    if rest or entries.id != "sequence" or not entries.value:
-        return assigned(text, keys, [entry])
-    if entries.flow_style or entries.anchor:
-        return _rewritten(text, lambda data: _at(data, keys).append(entry))
-    lines = [line[2:] for line in to_yaml([entry]).splitlines()]
-    return _inserted(text, _last_line(entries), entries.start_mark.column, lines)
+
+    def splice(text: str) -> str:
+        entries, rest = outline(text).find(keys)
+        return _put(text, keys, [entry]) if rest else _extended(text, entries, [entry])
+
+    return _edited(text, keys, lambda old: [*(old or []), _meaning(entry)], splice)
 
 
-def removed(text: str, keys: Keys, index: int) -> str:
-    """Without that entry of the list at `keys`. Comments outside the entry stay."""
-    _, entries, _ = _find(text, keys)
-    if entries.flow_style or "&" in text:
-        return _rewritten(text, lambda data: _at(data, keys).pop(index))
-    lines, first = text.splitlines(keepends=True), entries.value[index].start_mark.line
-    while not lines[first].lstrip().startswith("-"):
-        first -= 1
-    del lines[first : _last_line(entries.value[index]) + 1]
-    return "".join(lines)
+def removed(text: str, keys: Keys, key: str | int) -> str:
+    """Without that entry of the list or section at `keys`. Comments outside the entry stay."""
+
+    def without(old: Any) -> object:
+        del (new := old.copy())[key]
+        return new or None
+
+    def splice(text: str) -> str:
+        node, rest = outline(text).find([*keys, key])
+        return text if rest else _cut(text, node)
+
+    return _edited(text, keys, without, splice)
 
 
-def _splice(text: str, key: Any, node: Any, rest: Keys, value: object) -> str | None:
-    """Put `value` into `node`, the value of `key`, if that can be done in place."""
-    lines = to_yaml(value).removesuffix("...\n").splitlines()
-    nested = isinstance(value, dict | list)
-    if node is None:
-        return _inserted(text, len(text.splitlines()), 0, lines)
-    if node.anchor or key is _IN_FLOW or value is None:
-        return None
-    if node.id == "mapping" and rest and not node.flow_style:
-        return _inserted(text, _last_line(node), node.start_mark.column, lines)
-    if key is None or (node.id != "scalar" and node.value):
-        return None
-    colon = text.index(":", key.end_mark.index) + 1
-    before, after = text[:colon], text[node.end_mark.index if _written(node) else colon :]
-    if not nested:
-        return f"{before} {lines[0]}{after}" if len(lines) == 1 else None
-    indent = key.start_mark.column + (0 if isinstance(value, list) else 2)
-    return _inserted(before + after, key.end_mark.line, indent, lines)
+def newline_of(text: str) -> str:
+    return "\r\n" if "\r\n" in text else "\n"
 
 
-def _find(text: str, keys: Keys) -> tuple[Any, Any, Keys]:
-    """The last node on the way to `keys` that exists, its key's node, and the keys that remain."""
-    key, node = None, YAML(typ="safe", pure=True).compose(text)
-    for depth, step in enumerate(keys):
-        children: dict[str | int, tuple[Any, Any]] = {}
-        if node and node.id == "mapping":
-            children = {pair[0].value: pair for pair in node.value}
-        elif node and node.id == "sequence":
-            children = {index: (None, child) for index, child in enumerate(node.value)}
-        if step not in children:
-            return key, node, keys[depth:]
-        key, node = (_IN_FLOW if node.flow_style else children[step][0]), children[step][1]
-    return key, node, ()
+def _edited(
+    text: str, keys: Keys, change: Callable[[Any], object], splice: Callable[[str], str]
+) -> str:
+    root = outline(text)
+    wanted = _changed(root.meaning, keys, change)
+    # An alias may hide the place, or repeat it elsewhere. As few as will do are then written out.
+    names = dict.fromkeys(node.alias for node in aliases(root))
+    for chosen in ([], *([name] for name in names), names):
+        draft = text
+        for node in reversed([node for node in aliases(root) if node.alias in chosen]):
+            draft = draft[: node.start] + _inline(node.meaning) + draft[node.end :]
+        with suppress(YAMLError):
+            if outline(draft := splice(draft)).meaning == wanted:
+                return draft
+    place = ".".join(key for key in keys if isinstance(key, str))
+    raise ActpError(
+        f"nothing was changed: actp cannot edit `{place}` as it is written. Do so by hand."
+    )
 
 
-def _nest(value: object, key: str | int) -> object:
-    return {key: value}
+def _changed(data: Any, keys: Keys, change: Callable[[Any], object]) -> object:
+    if not keys:
+        return change(data)
+    new: Any = data.copy() if data else {}
+    old = new.get(keys[0]) if isinstance(new, dict) else new[keys[0]]
+    new[keys[0]] = _changed(old, keys[1:], change)
+    return new
 
 
-def _at(data: Any, keys: Keys) -> Any:
-    return functools.reduce(operator.getitem, keys, data)
+def _put(text: str, keys: Keys, value: object) -> str:
+    node, rest = outline(text).find(keys)
+    if rest:
+        return _extended(text, node, functools.reduce(lambda v, k: {k: v}, reversed(rest), value))
+    return _replaced(text, node, _inline(value))
 
 
-def _inserted(text: str, after: int, indent: int, added: list[str]) -> str:
-    lines = text.splitlines(keepends=True)
-    if lines and not lines[-1].endswith("\n"):
-        lines[-1] += "\n"
-    lines[after + 1 : after + 1] = [f"{' ' * indent}{line}\n" for line in added]
-    return "".join(lines)
+def _replaced(text: str, node: Node, words: str) -> str:
+    return text[: node.start].rstrip(" ") + (words and f" {words}") + text[node.end :]
 
 
-def _rewritten(text: str, change: Callable[[Any], object]) -> str:
-    change(data := _yaml().load(text) or {})
-    return to_yaml(data)
+def _extended(text: str, node: Node, more: object) -> str:
+    """With the entries of `more` at the end of a list or section, which may be empty or absent."""
+    if node.children and node.flow:
+        end = node.children[-1].end
+        return f"{text[:end]}, {_inline(more)[1:-1]}{text[end:]}"
+    if node.children:
+        return _inserted(text, node.end, _column(text, _entry_start(text, node.children[0])), more)
+    if node.flow and "#" in text[node.start : node.end]:
+        return text[: node.end - 1] + _inline(more)[1:-1] + text[node.end - 1 :]
+    if node.in_flow:
+        return _replaced(text, node, _inline(more))
+    if node.key is None:
+        text = text[: node.start] + text[node.end :]
+        return _inserted(text, len(text), 0, more)
+    indent = _column(text, node.key.start) + 2
+    return _inserted(_replaced(text, node, ""), node.key.end, indent, more)
 
 
-def _yaml() -> YAML:
-    yaml = YAML()
-    yaml.width, yaml.preserve_quotes = 2**20, True
+def _cut(text: str, node: Node) -> str:
+    start = _entry_start(text, node)
+    before, line_start = text[:start], start - _column(text, start)
+    if node.in_flow and (comma := _COMMA.match(text, node.end)):
+        return before + comma[1] + text[comma.end() :]
+    if node.in_flow:
+        return re.sub(r", *\Z", "", before) + text[node.end :]
+    if before[line_start:].strip():  # the first key of an entry, after its dash
+        return before + text[node.end :]
+    return text[:line_start] + text[_next_line(text, node.end) :]
+
+
+def _inserted(text: str, after: int, indent: int, data: object) -> str:
+    """With `data` on lines of its own, below the line that holds the position `after`."""
+    newline, place = newline_of(text), _next_line(text, after)
+    margin = 2 if isinstance(data, list) else 0
+    lines = [" " * indent + line[margin:] for line in _dumped(data, flow=False).split("\n")]
+    if text[:place] and text[place - 1] != "\n":
+        lines.insert(0, "")
+    return text[:place] + newline.join(lines) + newline + text[place:]
+
+
+def _entry_start(text: str, node: Node) -> int:
+    """Where its key or its dash is."""
+    if node.key or node.in_flow:
+        return (node.key or node).start
+    return max((dash.end() - 2 for dash in _DASH.finditer(text, 0, node.start)), default=0)
+
+
+def _column(text: str, position: int) -> int:
+    return position - text.rfind("\n", 0, position) - 1
+
+
+def _next_line(text: str, position: int) -> int:
+    return text.find("\n", position) + 1 or len(text)
+
+
+def _meaning(value: object) -> Any:
+    return outline(_inline(value)).meaning
+
+
+def _inline(value: object) -> str:
+    return _dumped({"_": value}, flow=True).removeprefix("{_: ")[:-1]
+
+
+def _dumped(data: object, *, flow: bool) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.width, yaml.default_flow_style = 2**20, flow
+    yaml.representer.ignore_aliases = lambda _: True
     yaml.indent(mapping=2, sequence=4, offset=2)
-    return yaml
-
-
-def _written(node: Any) -> bool:
-    return bool(node.end_mark.index > node.start_mark.index)
-
-
-def _last_line(node: Any) -> int:
-    if node.id == "scalar" or node.flow_style:
-        return int(node.end_mark.line - (node.end_mark.column == 0))
-    parts = node.value if node.id == "sequence" else [part for pair in node.value for part in pair]
-    return max(map(_last_line, filter(_written, parts)), default=node.start_mark.line)
+    yaml.dump(data, text)
+    return text.getvalue().removesuffix("\n")

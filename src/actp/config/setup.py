@@ -6,7 +6,7 @@ import re
 import socket
 from collections.abc import Container, Sequence
 
-from actp.config import values
+from actp.config import editing, values
 from actp.config.catalog import PRESETS
 from actp.config.home import absolute
 from actp.config.reading import Document, read_text
@@ -62,7 +62,7 @@ def write_server_settings(
                 f"{path} already sets up a server, and was left as it is. Edit it to change "
                 "folders, agents or the address; `actp token create --name NAME` makes a token."
             )
-        text = f"{before}\n{section}" if before else section
+        text = before + ("\n" * bool(before) + section).replace("\n", editing.newline_of(before))
         try:
             settings = parse_settings(Document(path, text))
         except ActpError:
