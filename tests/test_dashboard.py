@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import closing
 from urllib.parse import urlencode
 
 import pytest
+from msgspec import convert
 from playwright.sync_api import expect
 from support import need, wait_until
 from support.browser import chromium
@@ -16,6 +18,14 @@ from support.cloudflare import Cloudflare
 from support.desktop import Desktop
 from support.registry import Registry, node_folder
 from support.server import http
+
+from actp.client.offers import Offer
+from actp.config.remote_store import add_remote
+from actp.config.saved_remote import SavedRemote
+from actp.config.settings import load_settings
+from actp.desktop import views, web
+from actp.desktop.machine import Machine
+from actp.system.program import install_command
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 CLIPBOARD = {"permissions": ["clipboard-read", "clipboard-write"]}
@@ -78,11 +88,12 @@ def test_the_quick_start_from_two_empty_homes_to_an_answered_prompt(make_desktop
     need("bwrap"), need("slirp4netns")
     with closing(Cloudflare(tmp_path)) as cloudflare, chromium() as browser:
         host, laptop = make_desktop(cloudflare.env), make_desktop(cloudflare.env)
-        host.env["PATH"] = f"{tmp_path}/bin:/usr/bin:/bin"
-        laptop.env["PATH"] = f"{laptop.user_home}/.local/bin:/usr/bin:/bin"
+        host.env["PATH"] = f"{tmp_path}/bin:{host.env['PATH']}"
+        laptop.env["PATH"] = f"{laptop.user_home}/.local/bin:{laptop.env['PATH']}"
         page = browser.page(**CLIPBOARD)
         page.goto(host.open("tray"))  # with no screen, it opens the page
         expect(page.get_by_label("Demonstration agent")).to_be_checked()
+        expect(page.get_by_role("button", name="Start sharing")).to_be_in_viewport(ratio=1)
         page.get_by_label("Folder", exact=True).fill("~/code/w")
         expect(page.locator("datalist option")).to_have_attribute("value", "~/code/website")
         page.get_by_label("Cloudflare tunnel").check()
@@ -170,6 +181,7 @@ def test_a_running_server_is_watched_and_changed(server):
         page.get_by_label("Folder", exact=True).fill(str(server.folder("api")))
         press(page, "Add")
         confirm(page, "Remove project")
+        expect(page.get_by_role("main")).to_be_focused()  # in place of the button that has gone
         press(page, "Add agent…")
         page.get_by_label("Demonstration agent").check()
         press(page, "Add")
@@ -217,9 +229,6 @@ def test_only_the_page_itself_can_use_it(desktop):
 
 
 def test_a_link_expires(monkeypatch):
-    from actp.desktop import web
-    from actp.desktop.machine import Machine
-
     monkeypatch.setattr(web, "LINK_SECONDS", -1)
     url, _, code = web.Dashboard(Machine(None)).new_link().partition("/?t=")
     assert "expired" in http("POST", f"{url}/enter", code).json()["message"]
@@ -256,12 +265,37 @@ def test_failures_are_explained_and_can_be_mended(desktop):
     assert b"has no sandbox" in api.post("create_token", **token, unboxed="on").body
     assert "sandbox: false" in (desktop.home / "tokens.yaml").read_text()
 
+    api.post("remove_folder", name="website")
+    api.post("add_folder", folder=desktop.folder("private/website"))
+    assert b"actp://website-2" in api.get("share").body  # not the name that the token has
+    assert b"(removed)" in api.get("tokens").body
+
     api.post("stop")
     assert b"Start sharing" in api.get("share").body
     (desktop.home / "actp.yaml").write_text("server:\n  agnets: []\n")
     assert "actp.yaml:2" in api.get("share").json()["message"]
 
 
+def test_a_remotes_names_cannot_become_keys_or_options_in_a_command(monkeypatch):
+    names = ["a\x03b", "--config=x", "a&b", "fine"]
+    offers = [{"id": name, "workspaces": [{"name": "x\x15y"}]} for name in names]
+    monkeypatch.setattr(views, "fetch_offers", lambda *_, **__: convert(offers, list[Offer]))
+    monkeypatch.setattr(Machine, "search_path", lambda _: "")
+    add_remote(load_settings(), SavedRemote(name="there", url="http://127.0.0.1:1"))
+    html = wait_until(lambda: "data-copy" in (h := views.remotes(Machine(None), {})) and h, "it")
+    [command] = re.findall(r'data-copy="([^"{]*)"', html)
+    assert command.endswith(" fine@there")
+
+
+def test_a_command_that_pip_put_in_place_is_left_alone(monkeypatch, tmp_path):
+    (script := tmp_path / ".local/bin/actp").parent.mkdir(parents=True)
+    script.write_text("pip's")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("sys.argv", [str(script)])
+    assert install_command("/nowhere") == str(script) and script.read_text() == "pip's"
+
+
+@pytest.mark.full
 def test_a_runtime_is_installed_with_its_progress_shown(desktop):
     with Registry("codex-acp") as registry:
         desktop.env["PATH"] = str(node_folder(desktop.root / "bin"))

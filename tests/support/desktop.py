@@ -1,12 +1,33 @@
 """A machine with an empty home, on which a person starts the dashboard or the tray."""
 
+import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 import psutil
+
+from actp.config.catalog import PRESETS
 
 from .programs import ACTP
 from .server import Server
 from .waiting import wait_until
+
+# If the developer has one of these, actp would start it, and it would go to the internet.
+_ONLINE = {"cloudflared", *(name for p in PRESETS.values() for name in (p.command, p.cli))}
+
+
+def harmless_path(scratch, path="/usr/bin:/bin"):
+    """A PATH with the programs of `path`, but for real agents and cloudflared."""
+    folders = []
+    for folder in map(Path, path.split(":")):
+        if folder.is_dir() and _ONLINE.intersection(os.listdir(folder)):
+            programs, folder = list(folder.iterdir()), Path(tempfile.mkdtemp(dir=scratch))
+            for program in programs:
+                if program.name not in _ONLINE:
+                    (folder / program.name).symlink_to(program)
+        folders.append(str(folder))
+    return ":".join(folders)
 
 
 class Desktop(Server):
@@ -18,10 +39,16 @@ class Desktop(Server):
             (self.home / name).unlink()
         self.home.rmdir()
         self.user_home = self.home.parent
-        browser = self.root / "browser"
-        browser.write_text(f'#!/bin/sh\necho "$1" >> {self.root}/opened\n')
-        browser.chmod(0o755)
-        self.env["BROWSER"] = str(browser)
+        self.env["PATH"] = harmless_path(self.root)
+        # The login shell reads no profile, which would put the system's folders back on the PATH.
+        scripts = {
+            "BROWSER": f'echo "$1" >> {self.root}/opened',
+            "SHELL": 'shift; exec /bin/sh "$@"',
+        }
+        for name, script in scripts.items():
+            (path := self.root / name.lower()).write_text(f"#!/bin/sh\n{script}\n")
+            path.chmod(0o755)
+            self.env[name] = str(path)
         self.apps = []
 
     def launch(self, *args, program=ACTP):

@@ -11,7 +11,6 @@ from actp import pages
 from actp.agents import install, sandbox
 from actp.client import api, sessions
 from actp.config import changes, remote_store, setup, tokens, values
-from actp.config.catalog import PRESETS
 from actp.config.home import absolute
 from actp.config.saved_remote import SavedRemote
 from actp.config.schema import EVERY, ServerSettings, Tunnel
@@ -51,7 +50,7 @@ def _some(form: Form, name: str) -> list[str]:
 
 @action
 def set_up(machine: Machine, form: Form) -> None:
-    presets = [_preset(key) for key in _some(form, "agent")]
+    presets = [changes.known_preset(key) for key in _some(form, "agent")]
     folders = [_folder(text) for text in _some(form, "folder")]
     listen, tunnel = _address(form, ServerSettings())
     setup.write_server_settings(
@@ -90,16 +89,8 @@ def _address(form: Form, server: ServerSettings) -> tuple[str, Tunnel]:
         host = "0.0.0.0" if reach == "network" else "127.0.0.1"
     tunnel = Tunnel(mode=reach if reach in ("quick", "named") else "off")
     if reach == "named":
-        tunnel.token_env = _one(form, "variable")
-        if not tunnel.token_env.isidentifier() or tunnel.token_env.startswith("eyJ"):
-            raise ActpError("give the name of a variable that holds the token, not the token")
+        tunnel.token_env = values.parse_tunnel_variable(_one(form, "variable"))
     return join_host(host, int(port)), tunnel
-
-
-def _preset(key: str) -> str:
-    if key not in PRESETS:
-        raise ActpError(f"there is no preset {key!r}")
-    return key
 
 
 def _folder(text: str) -> str:
@@ -111,7 +102,7 @@ def _folder(text: str) -> str:
 @action
 def add_agent(machine: Machine, form: Form) -> None:
     for key in _some(form, "agent"):
-        changes.add_agent(machine.path, _preset(key))
+        changes.add_agent(machine.path, key)
 
 
 @action
@@ -139,7 +130,7 @@ def remove_folder(machine: Machine, form: Form) -> None:
 
 @action
 def install_runtime(machine: Machine, form: Form) -> None:
-    preset = _preset(_one(form, "preset"))
+    preset = changes.known_preset(_one(form, "preset"))
 
     def work(job: Job) -> None:
         install.install(preset, machine.environment(), lambda words: setattr(job, "note", words))

@@ -119,7 +119,8 @@ class Machine:
     def environment(self) -> dict[str, str]:
         """What agents get. An app started from the desktop has a much shorter PATH itself."""
         server = self.settings().server or ServerSettings()
-        found = self.lookups.get("env", lambda: base_environment(server), SYSTEM_FRESH_SECONDS)
+        key = "env", server.tunnel.token_env  # which is left out of it
+        found = self.lookups.get(key, lambda: base_environment(server), SYSTEM_FRESH_SECONDS)
         return found.result()
 
     def search_path(self) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Container, Mapping
 from concurrent.futures import Future
@@ -29,6 +30,8 @@ REMOTE_PATIENCE_SECONDS = 0.2  # a slower remote is shown as being asked
 SHOWN_SESSIONS = 50
 SUGGESTED_FOLDERS = 50
 _PROGRAMS = ("actp", "bwrap", "cloudflared", "npm")
+# A remote's name that may go into a command: no shell, terminal or option parser acts on it.
+_PLAIN_NAME = re.compile(r"\w[\w .:/+-]*")
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 Query = Mapping[str, str]
@@ -107,7 +110,8 @@ def remotes(machine: Machine, query: Query) -> str:
     deadline, cards = time.monotonic() + REMOTE_PATIENCE_SECONDS, []
     for remote, lookup in asked:
         offers, error = outcome(lookup, max(0.0, deadline - time.monotonic()))
-        agents = [_usage(machine, remote.name, offer, installed) for offer in offers or []]
+        usable = [offer for offer in offers or [] if _PLAIN_NAME.fullmatch(offer.id)]
+        agents = [_usage(machine, remote.name, offer, installed) for offer in usable]
         answer = {"answered": offers is not None, "error": error}
         own = all(remote.name != other.name for other in settings.remotes)
         cards.append({"remote": remote, "agents": agents, "editable": own} | answer)
@@ -135,8 +139,9 @@ def _ask(machine: Machine, remote: str) -> Future[list[Offer]]:
 def _usage(machine: Machine, remote: str, offer: Offer, installed: str) -> dict[str, object]:
     """A remote agent, and the command that an ACP client runs for it."""
     args = [f"{offer.id}@{remote}"]
-    if offer.workspaces:  # the folder that a client sends means nothing on the server
-        args += ["--cwd", f"actp://{max(offer.workspaces, key=lambda w: w.default).name}"]
+    folder = max(offer.workspaces, key=lambda w: w.default).name if offer.workspaces else ""
+    if _PLAIN_NAME.fullmatch(folder):  # the folder that a client sends means nothing on the server
+        args += ["--cwd", f"actp://{folder}"]
     if config := _config(machine):
         args += ["--config", config]
     command, *first = [installed] if installed else program.own_command()

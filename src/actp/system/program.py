@@ -57,6 +57,8 @@ def install_command(search_path: str) -> str:
         if len(command := own_command()) > 1:
             raise ActpError("this copy has no `actp` script to link to; install it with pip")
         target = os.path.realpath(command[0])
+        if os.path.realpath(path) == target:  # as after `pip install --user`
+            return path
         if os.path.islink(path):
             os.unlink(path)
         os.symlink(target, path)

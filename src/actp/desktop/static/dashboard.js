@@ -49,6 +49,11 @@ function morph(old, fresh) {
   while (old.childNodes.length > wanted.length) old.lastChild.remove();
 }
 
+// When the focused button has gone, the keyboard goes on in the page rather than before the tabs.
+function keepFocus() {
+  if (!dialog.open && document.activeElement === document.body) main.focus({ preventScroll: true });
+}
+
 async function refresh() {
   const number = ++newest;
   const tab = tabs.find((each) => each.hash === location.hash) ?? tabs[0];
@@ -65,7 +70,9 @@ async function refresh() {
   state.remove();
   $("#state").className = state.className;
   morph($("#state"), state);
+  const focused = document.activeElement;
   morph(main, page);
+  if (!focused.isConnected) keepFocus();
   clearTimeout(refreshTimer);
   if (!document.hidden) refreshTimer = setTimeout(refresh, REFRESH_MS);
 }
@@ -142,7 +149,10 @@ document.addEventListener("input", suggestFolders);
 document.addEventListener("focusin", suggestFolders);
 document.addEventListener("visibilitychange", refresh);
 window.addEventListener("hashchange", refresh);
-dialog.addEventListener("close", () => dialog.open || dialog.replaceChildren()); // it may hold a token
+dialog.addEventListener("close", () => {
+  if (!dialog.open) dialog.replaceChildren(); // it may hold a token
+  keepFocus();
+});
 
 const code = new URLSearchParams(location.search).get("t");
 if (code) {
