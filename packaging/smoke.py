@@ -20,6 +20,7 @@ def main(program: str, root: Path) -> None:
     env = {name: value for name, value in os.environ.items() if not name.startswith("ACTP_")}
     env |= dict.fromkeys(("HOME", "USERPROFILE"), str(root)) | {"ACTP_HOME": str(root / ".actp")}
     # No real agent of the person who runs this may be found, and started on trial.
+    env["SHELL"] = "true"  # a login shell would put the PATH back
     env["PATH"] = (
         os.path.join(env["SYSTEMROOT"], "System32") if os.name == "nt" else "/usr/bin:/bin"
     )

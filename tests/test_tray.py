@@ -68,7 +68,7 @@ def screen():
 @pytest.fixture
 def desktop(screen):
     desktop = Desktop(screen.env)
-    desktop.env |= {"PATH": "/usr/bin:/bin", "TMPDIR": str(desktop.folder("tmp"))}
+    desktop.env["TMPDIR"] = str(desktop.folder("tmp"))
     desktop.actp("init", desktop.workspace, "--listen", f"127.0.0.1:{desktop.port}", check=True)
     yield desktop
     desktop.close()
@@ -105,7 +105,10 @@ def test_the_menu(screen, desktop):
     use_the_menu(screen, desktop, ACTP)
 
 
-@pytest.mark.parametrize("why", ["this desktop has no tray", "Qt cannot use this screen"])
+@pytest.mark.parametrize(
+    "why",
+    ["this desktop has no tray", pytest.param("Qt cannot use this screen", marks=pytest.mark.full)],
+)
 def test_with_no_tray_it_opens_the_page(screen, desktop, why):
     if "screen" in why:
         screen.close()

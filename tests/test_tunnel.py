@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import signal
 import tarfile
 from pathlib import Path
 
@@ -59,7 +58,7 @@ def test_it_is_replaced_when_it_dies_or_expires_and_ended_when_turned_off(cloudf
     cloudflare.put_on_path()
     server = make_server(env=cloudflare.env, tunnel=QUICK)
     tunnel_is(server, "reachable")
-    os.kill(cloudflare.starts()[0]["pid"], signal.SIGKILL)
+    psutil.Process(cloudflare.starts()[0]["pid"]).parent().kill()  # its keeper
     wait_until(lambda: "maple-2" in tunnel_is(server, "reachable")["url"], "a second tunnel")
     (cloudflare.folder / "say").write_text("Unauthorized: Tunnel not found")
     wait_until(lambda: "maple-3" in tunnel_is(server, "reachable")["url"], "a third tunnel")
@@ -69,6 +68,7 @@ def test_it_is_replaced_when_it_dies_or_expires_and_ended_when_turned_off(cloudf
     assert "publicUrl" not in server.http("/api/v1/info").json()
 
 
+@pytest.mark.full
 def test_each_thing_that_is_wrong_is_named_until_it_is_mended(cloudflare, make_server):
     (cloudflare.folder / "offline").touch()
     cloudflare.published = False
@@ -89,7 +89,7 @@ def test_a_named_tunnels_token_reaches_cloudflared_alone(cloudflare, make_server
     (cloudflare.folder / "service").write_text(f"http://localhost:{server.port}")
     tunnel_is(server.start(), "failed", "MY_TUNNEL is empty")
     server.stop()
-    server.env["MY_TUNNEL"] = "made-up-secret"
+    server.env |= dict.fromkeys(("MY_TUNNEL", "A_COPY"), "made-up-secret")
     assert tunnel_is(server.start(), "reachable")["url"] == "https://agents.example.com"
     server.connect().new_session()
     [start] = cloudflare.starts()
@@ -98,6 +98,11 @@ def test_a_named_tunnels_token_reaches_cloudflared_alone(cloudflare, make_server
     keeper = psutil.Process(next(r["keeperPid"] for r in server.status()["runs"] if not r["spare"]))
     [agent] = keeper.children()
     assert "made-up-secret" not in agent.environ().values()
+
+
+def test_a_token_in_place_of_its_variable_is_refused_and_not_repeated(make_server):
+    done = make_server(start=False, tunnel=NAMED | {"token_env": "eyJtYWRl"}).actp("serve")
+    assert "not the token" in done.stderr and "eyJ" not in done.stderr
 
 
 def test_a_named_tunnel_with_no_route_to_the_server_says_so(cloudflare, make_server):

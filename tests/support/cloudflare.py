@@ -18,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from .desktop import harmless_path
 from .programs import need, search_path
 
 NAMES = "DNS:*.trycloudflare.com,DNS:agents.example.com,DNS:github.com,IP:1.1.1.1"
@@ -45,7 +46,7 @@ class Cloudflare:
         self.env = {
             "HTTPS_PROXY": f"http://127.0.0.1:{self._server.server_address[1]}",
             "SSL_CERT_FILE": pem,
-            "PATH": f"{self.folder / 'bin'}:{search_path()}",
+            "PATH": f"{self.folder / 'bin'}:{harmless_path(self.folder, search_path())}",
         }
 
     def put_on_path(self):
