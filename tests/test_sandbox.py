@@ -4,16 +4,21 @@ import os
 import shlex
 import shutil
 import socket
+import stat
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from pathlib import Path
 
 import psutil
 import pytest
 from support import ROOT, agent_entry, gone, need, wait_until
 
-from actp.agents import programs
+from actp.agents import guarded, programs, sandbox
+from actp.agents.launch import locate
+from actp.config.settings import load_settings
+from actp.errors import ActpError
 from actp.system import bubblewrap
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sandbox")
@@ -286,3 +291,117 @@ def test_a_program_brings_its_package_and_interpreter_but_not_its_neighbours(tmp
     argv = [str(link), f"--config={settings}", str(tmp_path), "relative"]
     expected = {link, tmp_path / "lib/node_modules", runner, settings}
     assert programs.needed_by(argv, str(runner.parent)) == set(map(str, expected))
+
+
+def confined(server, *names):
+    """The launch of the first agent, for a token that has these workspaces."""
+    settings = load_settings(str(server.home / "actp.yaml"))
+    known, agent = settings.server, settings.server.agents[0]
+    folders = [os.path.realpath(each.path) for each in known.workspaces if each.name in names]
+    found = locate(known, agent, None, server.env)
+    return sandbox.confine(found, known, settings.path, agent, "guest", folders)
+
+
+def run_confined(launch):
+    done = subprocess.run(launch.argv, env=launch.env, capture_output=True, text=True, timeout=60)
+    return done.stdout + done.stderr
+
+
+@pytest.fixture
+def unstarted(make_server, monkeypatch):
+    server = make_server(start=False, agents=[shell_agent("echo started")])
+    monkeypatch.setenv("HOME", str(server.home.parent))
+    monkeypatch.setenv("ACTP_HOME", str(server.home))
+    return server
+
+
+def shell_agent(script, **fields):
+    return {"id": "test", "command": "/bin/sh", "args": ["-c", script], **fields}
+
+
+def add_workspace(server, name, path):
+    server.configure(workspaces=[*server.settings["workspaces"], {"name": name, "path": path}])
+
+
+def test_a_workspace_that_an_agent_could_have_redirected_is_refused(unstarted):
+    inner = unstarted.workspace / "inner"
+    inner.mkdir()
+    add_workspace(unstarted, "inner", inner)
+    assert run_confined(confined(unstarted, "inner")) == "started\n"
+    inner.rmdir()
+    inner.symlink_to(unstarted.folder("outside"))
+    with pytest.raises(ActpError, match="link inside another workspace"):
+        confined(unstarted, "inner")
+
+
+def test_a_workspace_among_the_lasting_homes_is_refused(unstarted):
+    add_workspace(unstarted, "theirs", write(unstarted.home / "homes/someone/note").parent)
+    with pytest.raises(ActpError, match="lies in"):
+        confined(unstarted, "theirs")
+
+
+def test_a_workspace_that_is_the_home_leaves_agents_installed_there_usable(unstarted):
+    real_home = unstarted.home.parent
+    script = write(real_home / "tools/node_modules/agent/cli", "#!/bin/sh\necho started")
+    script.chmod(0o755)
+    (link := real_home / "tools/agent").symlink_to(script)
+    unstarted.configure(agents=[{"id": "test", "command": link}])
+    add_workspace(unstarted, "home", real_home)
+    assert run_confined(confined(unstarted, "project")) == "started\n"
+
+
+def test_a_login_is_not_copied_through_a_link_in_a_workspace(unstarted):
+    login = write(unstarted.workspace / "codex/auth.json", "login")
+    env = {"CODEX_HOME": str(login.parent)}
+    unstarted.configure(agents=[shell_agent("cat ~/.codex/auth.json", preset="codex", env=env)])
+    assert run_confined(confined(unstarted, "project")) == "login"
+    login.unlink()
+    login.symlink_to(write(unstarted.folder("outside") / "key"))
+    assert "No such file" in run_confined(confined(unstarted, "project"))
+
+
+def test_a_folder_in_place_of_the_login_does_not_spoil_the_home(unstarted):
+    script = "cd ~/.codex; cat auth.json; rm -f auth.json; mkdir -p auth.json/x"
+    unstarted.configure(agents=[shell_agent(script, preset="codex")])
+    run_confined(confined(unstarted, "project"))
+    write(unstarted.home.parent / ".codex/auth.json", "login")
+    assert run_confined(confined(unstarted, "project")) == "login"
+
+
+def test_only_the_start_of_a_file_that_an_agent_left_is_read(unstarted):
+    os.truncate(write(unstarted.workspace / "sub/.git/config", ""), 200 << 20)
+    tracemalloc.start()
+    try:
+        confined(unstarted, "project")
+        assert tracemalloc.get_traced_memory()[1] < 50 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_missing_folder_of_the_path_is_not_left_for_the_agent_to_make(unstarted):
+    unstarted.env["PATH"] = f"{unstarted.workspace}/bin:{unstarted.env['PATH']}"
+    with pytest.raises(ActpError, match="take it off the PATH"):
+        confined(unstarted, "project")
+
+
+def test_clearing_up_takes_nothing_of_the_users(tmp_path):
+    workspace = str(tmp_path.resolve())
+    guarded.hold_places(workspace, [".opencode", ".claude", ".github/hooks"])
+    edited = write(tmp_path / ".opencode/.gitignore", "mine")
+    guarded.free_places(workspace)
+    assert os.listdir(workspace) == [".opencode"] and edited.read_text() == "mine"
+    assert not (edited.stat().st_mode | edited.parent.stat().st_mode) & stat.S_ISVTX
+
+
+def test_many_repositories_start_under_a_low_file_limit_and_too_many_are_refused(unstarted):
+    def make(count):
+        for number in range(count):
+            write(unstarted.workspace / f"{number}/.git/config", "")
+
+    make(30)
+    launch = confined(unstarted, "project")
+    launch.argv[:0] = ["/bin/sh", "-c", 'ulimit -Sn 64; exec "$@"', "sh"]
+    assert run_confined(launch) == "started\n"
+    make(guarded.MAX_MOUNTS // 4 + 1)
+    with pytest.raises(ActpError, match="too many repositories"):
+        confined(unstarted, "project")

@@ -4,49 +4,62 @@ import glob
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from actp.config.catalog import PROJECT_SETTINGS
-from actp.system.bubblewrap import inside
+from actp.system.links import exactly, inside, read_exactly
 
 PROJECT_DEPTH = 2  # how many folders below a workspace projects are looked for
+MAX_MOUNTS = 2000  # four a repository; bubblewrap's time grows with their square
 PLACEHOLDER_MODE = 0o1755  # the sticky bit tells an empty folder of ours from the user's
 _NO_PLACEHOLDER = {"opencode.json", "opencode.jsonc"}  # OpenCode exits if one is a folder
 _OPENCODE_IGNORES = ".opencode/.gitignore"  # and if this is missing and it cannot write it
+_IGNORES_ITSELF = b".gitignore\n"
 _GIT_SETTINGS = ("config", "config.worktree", "commondir", "hooks")
 
 
 def hold_places(workspace: str, names: Iterable[str]) -> None:
     """Only what exists can be made read-only. An empty folder is invisible to Git."""
     for path in _places(workspace, names):
-        with suppress(OSError):  # it exists, or the agent could not make it either
-            os.mkdir(path, PLACEHOLDER_MODE)
-    for path in _exact(workspace, [_OPENCODE_IGNORES]):
+        with (
+            suppress(OSError),
+            _at(path) as name,
+        ):  # it exists, or the agent could not make it either
+            os.mkdir(name, PLACEHOLDER_MODE)
+    with suppress(OSError), _at(os.path.join(workspace, _OPENCODE_IGNORES)) as name:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with suppress(OSError), open(os.open(path, flags, PLACEHOLDER_MODE), "w") as file:
-            file.write(".gitignore\n")
+        with open(os.open(name, flags, PLACEHOLDER_MODE), "wb") as file:
+            file.write(_IGNORES_ITSELF)
 
 
 def free_places(workspace: str) -> None:
-    """Call it once no sandbox has this workspace: removing a folder unmounts it in them."""
-    files, folders = _exact(workspace, [_OPENCODE_IGNORES]), _places(workspace, PROJECT_SETTINGS)
-    for path in [*files, *reversed(folders)]:
-        with suppress(OSError):
-            if os.lstat(path).st_mode & stat.S_ISVTX:
-                (os.unlink if path in files else os.rmdir)(path)
+    """Call it once no sandbox has this workspace: removing a folder unmounts it in them.
+
+    One that the user has since written in is theirs.
+    """
+    ignores = os.path.join(workspace, _OPENCODE_IGNORES)
+    for path in [ignores, *reversed(_places(workspace, PROJECT_SETTINGS))]:
+        with suppress(OSError), exactly(path) as found, _at(path) as name:
+            if (mode := os.stat(found).st_mode) & stat.S_ISVTX:
+                os.chmod(found, stat.S_IMODE(mode) & ~stat.S_ISVTX)
+                if path != ignores:
+                    os.rmdir(name)
+                elif read_exactly(path) == _IGNORES_ITSELF:
+                    os.unlink(name)
+
+
+@contextmanager
+def _at(path: str) -> Iterator[str]:
+    """A name with which to make or remove `path`, and nothing that a link leads to."""
+    with exactly(os.path.dirname(path)) as folder:
+        yield os.path.join(folder, os.path.basename(path))
 
 
 def _places(workspace: str, names: Iterable[str]) -> list[str]:
     """Parents first."""
-    paths = _exact(workspace, set(names) - _NO_PLACEHOLDER)
+    paths = [os.path.join(workspace, name) for name in set(names) - _NO_PLACEHOLDER]
     return sorted([*paths, *above(workspace, paths)])
-
-
-def _exact(workspace: str, names: Iterable[str]) -> list[str]:
-    """The paths of those that are not reached through a link."""
-    paths = (os.path.join(workspace, name) for name in names)
-    return [path for path in paths if os.path.realpath(path) == path]
 
 
 def find(workspace: str, programs: Iterable[str]) -> list[str]:
@@ -84,8 +97,8 @@ def _projects(folder: str, depth: int) -> Iterator[tuple[str, set[str]]]:
 def _git_settings(git: str) -> Iterator[str]:
     if os.path.realpath(git) != git:
         return
-    with suppress(OSError):
-        os.mkdir(f"{git}/hooks")
+    with suppress(OSError), _at(f"{git}/hooks") as hooks:
+        os.mkdir(hooks)
     yield from (f"{git}/{name}" for name in _GIT_SETTINGS)
     for pattern in ("modules/*/HEAD", "modules/*/*/HEAD", "worktrees/*/HEAD"):
         for head in glob.glob(pattern, root_dir=git):
@@ -93,14 +106,10 @@ def _git_settings(git: str) -> Iterator[str]:
                 yield from _git_settings(f"{git}/{other}")
 
 
-def _hook_folders(project: str) -> Iterator[str]:
-    """Where `core.hooksPath` has moved the hooks, as husky does."""
-    path = f"{project}/.git/config"
-    if not os.path.isfile(path):
-        return
-    with suppress(OSError), open(path, errors="replace") as config:
-        for line in config:
-            key, _, value = line.partition("=")
-            if key.strip().lower() == "hookspath" and "\0" not in value:
-                # husky's own hooks, in `_`, run the scripts beside that folder.
-                yield os.path.join(project, value.strip().strip('"').removesuffix("/_"))
+def _hook_folders(project: str) -> list[str]:
+    """Where `core.hooksPath` has moved the hooks, as husky does. Its last value counts."""
+    lines = os.fsdecode(read_exactly(f"{project}/.git/config") or b"").replace("\0", "").split("\n")
+    entries = (line.partition("=") for line in lines)
+    values = [value for key, _, value in entries if key.strip().lower() == "hookspath"]
+    # husky's own hooks, in `_`, run the scripts beside that folder.
+    return [os.path.join(project, v.strip().strip('"').removesuffix("/_")) for v in values[-1:]]

@@ -13,6 +13,7 @@ from actp.config.schema import Agent
 from actp.config.setup import short_name
 from actp.config.writing import make_private_folder
 from actp.errors import ActpError
+from actp.system.links import Doubtful, read_exactly, resolve
 
 
 def real_home() -> str:
@@ -62,13 +63,13 @@ def isolate(agent: Agent, env: dict[str, str]) -> dict[str, str]:
     return variables
 
 
-def sandbox_home(user: str, agent: Agent, env: dict[str, str]) -> str:
+def sandbox_home(user: str, agent: Agent, env: dict[str, str], doubtful: Doubtful) -> str:
     """Make or refresh a user's lasting home for one agent. Raises OSError."""
     digest = hashlib.sha256(user.encode(errors="replace")).hexdigest()[:16]
     home = in_home("homes", f"{short_name(user, 'user')}-{digest}", agent.id)
     make_private_folder(home)
     for name, source in _login_files(preset_of(agent), env).items():
-        _carry_login(home, name, source)
+        _carry_login(home, name, resolve(os.path.abspath(source), doubtful))
     for path in agent.sandbox_read:
         if Path(real_home()) in Path(path).parents and os.path.exists(path):
             with suppress(IsADirectoryError):  # the agent has made its own
@@ -79,31 +80,42 @@ def sandbox_home(user: str, agent: Agent, env: dict[str, str]) -> str:
 def _carry_login(home: str, name: str, source: str) -> None:
     """A copy, since agents replace the file. It never goes back: the agent could forge it."""
     with _parent(home, name) as (folder, leaf):
-        if not os.path.isfile(source):
+        with suppress(OSError):  # the slash makes it move only a folder, which is in the way
+            os.rename(
+                f"{leaf}/", f"{leaf}.{secrets.token_hex(4)}", src_dir_fd=folder, dst_dir_fd=folder
+            )
+        if (login := read_exactly(source)) is None:
             with suppress(FileNotFoundError):
                 os.unlink(leaf, dir_fd=folder)
             return
         with suppress(FileNotFoundError):
             if os.lstat(leaf, dir_fd=folder).st_mtime_ns > os.stat(source).st_mtime_ns:
                 return  # the agent has refreshed it, or it is our copy of this very login
-        aside = f".{secrets.token_hex(8)}"
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with open(os.open(aside, flags, 0o600, dir_fd=folder), "wb") as file:
-            file.write(Path(source).read_bytes())
-        os.replace(aside, leaf, src_dir_fd=folder, dst_dir_fd=folder)
+        with (
+            _replacing(folder, leaf) as aside,
+            open(os.open(aside, flags, 0o600, dir_fd=folder), "wb") as file,
+        ):
+            file.write(login)
 
 
 def _put_link(home: str, name: str, target: str) -> None:
     if os.symlink not in os.supports_dir_fd:  # Windows, where only `login_variable` carries it
         return
-    with _parent(home, name) as (folder, leaf):
-        aside = f".{secrets.token_hex(8)}"
+    with _parent(home, name) as (folder, leaf), _replacing(folder, leaf) as aside:
         os.symlink(target, aside, dir_fd=folder)
-        try:
-            os.replace(aside, leaf, src_dir_fd=folder, dst_dir_fd=folder)
-        except OSError:
+
+
+@contextmanager
+def _replacing(folder: int, leaf: str) -> Iterator[str]:
+    """A name for the caller to make, which then becomes `leaf` or is removed."""
+    aside = f".{secrets.token_hex(8)}"
+    try:
+        yield aside
+        os.replace(aside, leaf, src_dir_fd=folder, dst_dir_fd=folder)
+    finally:
+        with suppress(FileNotFoundError):
             os.unlink(aside, dir_fd=folder)
-            raise
 
 
 @contextmanager

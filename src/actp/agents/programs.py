@@ -4,15 +4,12 @@ import glob
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
-from actp.system.bubblewrap import links_to
+from actp.system.links import Doubtful, links_to, read_exactly
 
 FIRST_LINE_BYTES = 512
-
-Doubtful = Callable[[str], bool]  # whether a sandboxed agent may have made this real path
 
 
 def needed_by(
@@ -37,9 +34,7 @@ def is_sound(path: str, doubtful: Doubtful) -> bool:
 
 
 def _interpreter(file: str, search_path: str) -> list[str]:
-    line = b""
-    with suppress(OSError), open(file, "rb") as opened:
-        line = opened.readline(FIRST_LINE_BYTES)
+    line = (read_exactly(os.path.realpath(file), FIRST_LINE_BYTES) or b"").partition(b"\n")[0]
     words = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
     if words and os.path.basename(words[0]) == "env":
         words = [word for word in words[1:] if not word.startswith("-") and "=" not in word]
@@ -68,5 +63,5 @@ def _surroundings(file: Path, doubtful: Doubtful) -> Iterator[str]:
 
 def _editable_sources(environment: Path) -> Iterator[str]:
     for listing in glob.glob("lib/python*/site-packages/*.pth", root_dir=environment):
-        with suppress(OSError, UnicodeError):
-            yield from filter(os.path.isabs, (environment / listing).read_text().splitlines())
+        text = os.fsdecode(read_exactly(os.path.realpath(environment / listing)) or b"")
+        yield from filter(os.path.isabs, text.splitlines())

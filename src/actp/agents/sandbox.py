@@ -12,15 +12,17 @@ from actp.agents import guarded, homes, programs
 from actp.agents.launch import Launch
 from actp.config.catalog import credential_names, preset_of
 from actp.config.harnesses import CATALOG_VARIABLE, Harness
-from actp.config.home import home
-from actp.config.schema import Agent, ServerSettings
+from actp.config.home import home, in_home
+from actp.config.schema import Agent, ServerSettings, Token
 from actp.errors import ActpError
 from actp.system import bubblewrap
-from actp.system.bubblewrap import View, inside
+from actp.system.bubblewrap import View
+from actp.system.links import Doubtful, inside, links_to, resolve
 
 TRIAL_SECONDS = 20
 BASIC_VARIABLES = ("PATH", "LANG", "LANGUAGE", "TERM", "TZ", "SHELL")
 CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
+AGENTS_FOLDERS = ("homes", "agents", "runtimes")  # in actp's own; no workspace may lie in one
 WAY_OUT = "or make a token with `--no-sandbox`, which is as good as a shell"
 
 
@@ -47,22 +49,55 @@ def _try(host_network: bool) -> None:
         raise ActpError("; ".join(said[-3:]) or f"bwrap exited with code {done.returncode}")
 
 
-def check(server: ServerSettings, settings_path: str, agent: Agent, folders: Sequence[str]) -> None:
-    """Raises ActpError unless a sandbox would confine `agent` to `folders`. May block."""
+def check(
+    server: ServerSettings,
+    settings_path: str,
+    agent: Agent,
+    folders: Sequence[str],
+    token: Token | None = None,
+) -> None:
+    """Raises ActpError unless a sandbox would confine `agent` to the token's `folders`. Blocks."""
     if reason := problem(host_network=agent.sandbox_network == "host"):
         raise ActpError(
             f"this token's agents must run in a sandbox, and none works on the server: {reason}. "
             f"Fix that, {WAY_OUT}."
         )
-    own = _own_paths(server, settings_path)
-    links = [link for path in filter(os.path.exists, own) for link in bubblewrap.links_to(path)]
+    own, doubtful = _own_paths(server, settings_path), _doubtful(server, settings_path)
+    granted = token.granted(server) if token else server.workspaces
+    meant = [resolve(workspace.path, doubtful) for workspace in granted]
     for folder in folders:
-        for path in [*map(os.path.realpath, own), *links]:
-            if inside(path, folder):
-                raise ActpError(
-                    f"no sandbox can confine an agent to {folder}, since that holds {path}. "
-                    f"Give the token a narrower workspace, {WAY_OUT}."
-                )
+        if reason := _unfit(folder, server, own):
+            raise ActpError(
+                f"no sandbox can confine an agent to {folder}, since that {reason}. "
+                f"Give the token a narrower workspace, {WAY_OUT}."
+            )
+        if not _in_any(folder, meant):
+            raise ActpError(
+                f"the way to {folder} has changed, or passes a link inside another workspace, "
+                "which an agent could have made. If you mean that folder, give the workspace its "
+                "real path in the settings."
+            )
+
+
+def _unfit(folder: str, server: ServerSettings, own: list[str]) -> str:
+    """Why no sandbox may write there, or ""."""
+    links = [link for path in filter(os.path.exists, own) for link in links_to(path)]
+    for path in [*map(os.path.realpath, own), *links]:
+        if inside(path, folder):
+            return f"holds {path}"
+    closed = map(os.path.realpath, [server.state_dir, *map(in_home, AGENTS_FOLDERS)])
+    return next((f"lies in {path}" for path in closed if inside(folder, path)), "")
+
+
+def _workspaces(server: ServerSettings) -> list[str]:
+    return [os.path.realpath(workspace.path) for workspace in server.workspaces]
+
+
+def _doubtful(server: ServerSettings, settings_path: str) -> Doubtful:
+    """Some workspaces, such as the home folder, are never given to a sandbox."""
+    own = _own_paths(server, settings_path)
+    written = [folder for folder in _workspaces(server) if not _unfit(folder, server, own)]
+    return lambda real: _in_any(real, written)
 
 
 def _own_paths(server: ServerSettings, settings_path: str) -> list[str]:
@@ -81,9 +116,11 @@ def confine(
     agent: Agent,
     user: str,
     folders: Sequence[str],
+    token: Token | None = None,
 ) -> Launch:
     """The same agent, able to write only in `folders`. Blocks. Raises ActpError."""
-    check(server, settings_path, agent, folders)
+    check(server, settings_path, agent, folders, token)
+    doubtful = _doubtful(server, settings_path)
     env = _environment(agent, launch.env)
     present = list(filter(os.path.isdir, folders))
     start = os.path.realpath(launch.cwd)
@@ -91,24 +128,29 @@ def confine(
     try:
         view = View(write=present)
         view.hide += map(os.path.realpath, _own_paths(server, settings_path))
-        _add_readable(view, server, agent, launch.argv, env)
+        _add_readable(view, server, agent, launch.argv, env, doubtful)
         _guard(view, server, env.get("PATH", ""))
         view.host_network = agent.sandbox_network == "host"
-        view.home = homes.sandbox_home(user, agent, launch.env)
+        view.home = homes.sandbox_home(user, agent, launch.env, doubtful)
         return Launch(bubblewrap.command(view, launch.argv, start), env, os.sep)
     except (OSError, RuntimeError) as error:  # the second is a loop of links
         raise ActpError(f"cannot prepare its sandbox: {error}") from None
 
 
 def _add_readable(
-    view: View, server: ServerSettings, agent: Agent, argv: list[str], env: dict[str, str]
+    view: View,
+    server: ServerSettings,
+    agent: Agent,
+    argv: list[str],
+    env: dict[str, str],
+    written: Doubtful,
 ) -> None:
     path = env.get("PATH", "")
-    workspaces = [os.path.realpath(workspace.path) for workspace in server.workspaces]
+    workspaces = _workspaces(server)
     ours = [own for own in _our_code(path) if not any(inside(w, own) for w in workspaces)]
 
     def doubtful(real: str) -> bool:
-        return _in_any(real, workspaces) and not _in_any(real, ours)
+        return written(real) and not _in_any(real, ours)
 
     view.hide += [workspace for workspace in workspaces if not _in_any(workspace, view.write)]
     needed = programs.needed_by([*argv, *_commands(agent, path)], path, doubtful)
@@ -121,11 +163,25 @@ def _guard(view: View, server: ServerSettings, path: str) -> None:
     commands = [word for agent in server.agents for word in _commands(agent, path)]
     run_outside = [*_our_code(path), *programs.needed_by(commands, path), *path.split(os.pathsep)]
     settings = {name for agent in server.agents for name in preset_of(agent).project_settings}
+    for entry in filter(os.path.isabs, path.split(os.pathsep)):
+        if not os.path.exists(entry) and _in_any(os.path.realpath(entry), view.write):
+            raise ActpError(
+                f"{entry} is on the server's PATH and does not exist, so an agent could make it "
+                "and have its programs run outside the sandbox. Create it, or take it off the PATH."
+            )
+    mounts: set[str] = set()
     for folder in view.write:
         guarded.hold_places(folder, settings)
         read_only = guarded.find(folder, filter(os.path.isabs, run_outside))
         view.read += read_only
         view.pin += guarded.above(folder, read_only)
+        mounts.update(read_only, view.pin)
+    if len(mounts) > guarded.MAX_MOUNTS:
+        raise ActpError(
+            f"there are too many repositories in {', '.join(view.write)} for a sandbox: "
+            f"{len(mounts):,} paths need protecting, and the limit is {guarded.MAX_MOUNTS:,}. "
+            f"Give the token a narrower workspace, {WAY_OUT}."
+        )
 
 
 def _our_code(path: str) -> list[str]:

@@ -142,15 +142,13 @@ def _check_sandbox(server: ServerSettings, settings_path: str, env: dict[str, st
         if token.may_use(agent.id):
             folders = [os.path.realpath(workspace.path) for workspace in token.granted(server)]
             try:
-                sandbox.check(server, settings_path, agent, folders)
+                sandbox.check(server, settings_path, agent, folders, token)
             except ActpError as error:
                 raise ActpError(f"token {token.name}: {error}") from None
             if agent.id not in tried and (launch := _located(server, agent, env)):
-                # Its workspaces are only read, so that nothing is left in them.
+                # Its workspaces are only read, and its home is no user's, so they stay as they are.
                 reader = replace(agent, sandbox_read=agent.sandbox_read + folders)
-                _start_in(
-                    sandbox.confine(launch, server, settings_path, reader, token.user, ()), agent
-                )
+                _start_in(sandbox.confine(launch, server, settings_path, reader, "", ()), agent)
                 tried.add(agent.id)
     return f"ok ({', '.join(sorted(tried)) or 'no agent'} started in it)"
 

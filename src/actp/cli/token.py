@@ -93,13 +93,7 @@ def _list_fleet(fleet: Nats) -> None:
     from actp.fleet import admin
 
     rows = [
-        (
-            token.name,
-            *map(",".join, (token.hosts, token.agents, token.workspaces)),
-            token.user,
-            "yes" if token.sandboxed else "no",
-            _expiry(token),
-        )
+        (token.name, *map(",".join, (token.hosts, token.agents, token.workspaces)), *_terms(token))
         for token in admin.list_tokens(fleet)
     ]
     print_table(("NAME", "HOSTS", "AGENTS", "WORKSPACES", "USER", "SANDBOX", "EXPIRES"), rows)
@@ -130,13 +124,15 @@ def list_tokens(config: str | None, fleet: Nats | None) -> None:
             ",".join(token.workspaces) or "-",
             (token.parent and f"paired with {token.parent}")
             or ("config" if token in server.tokens else "tokens file"),
-            token.user,
-            "yes" if token.sandboxed else "no",
-            _expiry(token),
+            *_terms(token),
         )
         for token in tokens.load_tokens(server).values()
     ]
     print_table(("NAME", "AGENTS", "WORKSPACES", "SOURCE", "USER", "SANDBOX", "EXPIRES"), rows)
+
+
+def _terms(token: tokens.Token) -> tuple[str, str, str]:
+    return token.user, "yes" if token.sandboxed else "no", _expiry(token)
 
 
 def _expiry(token: tokens.Token) -> str:

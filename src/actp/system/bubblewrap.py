@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import actp
 from actp.errors import ActpError
+from actp.system.links import inside, links_to
 
 HOME = "/actp/home"
 USER = "agent"
@@ -32,10 +33,6 @@ class View:
     hide: list[str] = field(default_factory=list)  # real paths, in case `read` covers them
     pin: list[str] = field(default_factory=list)  # folders in `write` that cannot be renamed
     host_network: bool = False
-
-
-def inside(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
 def command(view: View, argv: list[str], cwd: str) -> list[str]:
@@ -86,7 +83,9 @@ def _mounts(view: View) -> list[str]:
     options, sealed = [], []
 
     def around(path: str) -> str:
-        return next((made[above] for above in reversed(made) if inside(path, above)), "hide")
+        while path not in made and path != os.sep:
+            path = os.path.dirname(path)
+        return made.get(path, "hide")
 
     for path in sorted(kinds):  # so parents come first
         kind = kinds[path]
@@ -117,17 +116,6 @@ def _writable(folder: str, pinned: list[str]) -> list[str]:
         for path in [folder, *pins, *[folder] * bool(pins)]
         for word in ("--bind-fd", path, path)
     ]
-
-
-def links_to(path: str) -> Iterator[str]:
-    """Each symbolic link on the way to `path`, which exists."""
-    reached = os.sep
-    for part in path.split(os.sep):
-        step = os.path.join(reached, part)
-        if part and os.path.islink(step):
-            yield step
-            yield from links_to(os.path.join(reached, os.readlink(step)))
-        reached = os.path.realpath(step)
 
 
 def _private(folder: str) -> Iterator[str]:

@@ -20,9 +20,11 @@ def main() -> None:
     slirp, *argv = sys.argv[1:]
     try:
         held = ["--sync-fd", str(_own_network(slirp))] if slirp else []
+        _allow_open_files(len(argv))
         for at in range(argv.index("--")):
             if argv[at] in ("--bind-fd", "--ro-bind-fd"):
-                argv[at + 1] = str(_open_exactly(argv[at + 1]))
+                os.set_inheritable(descriptor := open_exactly(argv[at + 1]), True)
+                argv[at + 1] = str(descriptor)
             elif argv[at] == "--ro-bind-data":
                 argv[at + 1] = str(_open_text(argv[at + 1]))
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
@@ -33,12 +35,19 @@ def main() -> None:
         sys.exit(FAILED_EXIT_CODE)
 
 
-def _open_exactly(path: str) -> int:
-    """Another sandbox may have put a link where a folder was, to have its target mounted."""
+def _allow_open_files(count: int) -> None:
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, count)), hard))
+
+
+def open_exactly(path: str) -> int:
+    """Open a real path. Raises OSError if a sandbox has since put a link on the way to it."""
     descriptor = os.open(path, os.O_PATH)
     if os.readlink(f"/proc/self/fd/{descriptor}") != path:
+        os.close(descriptor)
         raise OSError(f"{path} has become a link")
-    os.set_inheritable(descriptor, True)
     return descriptor
 
 
