@@ -138,8 +138,9 @@ class Context:
         launch.env |= await gather_credentials(self.hub, run, agent)
         if run.sandbox is None:
             return launch
+        whose = agent, run.user, run.sandbox, grant.token
         return await asyncio.to_thread(
-            sandbox.confine, launch, settings, self._settings_path, agent, run.user, run.sandbox
+            sandbox.confine, launch, settings, self._settings_path, *whose
         )
 
     def clear_up(self, ended: Run) -> None:
@@ -189,7 +190,7 @@ class Context:
             grant = self._grant(token.name, agent)
             if grant.sandbox is not None:
                 where = self.settings, self._settings_path
-                await asyncio.to_thread(sandbox.check, *where, grant.agent, grant.sandbox)
+                await asyncio.to_thread(sandbox.check, *where, grant.agent, grant.sandbox, grant.token)
                 grant = self._grant(token.name, agent)
             with suppress(NotInstalled):
                 locate(self.settings, grant.agent, token, environment)

@@ -3,6 +3,7 @@
 child       a keeper's view of its agent: pipes, exit, descendants
 sockets     the private socket between the server and a keeper
 bubblewrap  the command for a sandbox; `confine` is the process that it starts with
+links       following, and not following, the links that a sandboxed agent can make
 processes   starting keepers, ending strays, restarting, and knowing that the host rebooted
 service     starting the server at login
 autostart   starting the tray at login
