@@ -12,3 +12,10 @@ class Refused(ActpError):
         super().__init__(message)
         self.status = status
         self.code = code
+
+
+def install_extra(name: str) -> str:
+    """How to get an optional part. It names no package, since actp is installed from its source."""
+    return (
+        f"install actp with its `{name}` extra: in its folder, `pip install '.[{name}]'`"
+    )

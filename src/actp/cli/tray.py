@@ -7,6 +7,7 @@ import click
 
 from actp.cli._common import config_option, note
 from actp.cli.dashboard import no_open_option, show_until_interrupted
+from actp.errors import install_extra
 
 if TYPE_CHECKING:
     from actp.desktop.machine import Machine
@@ -47,7 +48,7 @@ def _show_icon(machine: "Machine", no_open: bool) -> str:
     try:
         from actp.desktop import tray
     except ImportError as error:
-        return f"it needs the desktop build, or `pip install 'actp[desktop]'` ({error})"
+        return f"{error}; use the desktop build, or {install_extra('desktop')}"
 
     def begin() -> Callable[[str], None]:
         dashboard = _begin(machine)

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from actp.config.saved_remote import LONGEST_TOKEN_CHARS
 from actp.config.schema import Nats
-from actp.errors import ActpError, Refused
+from actp.errors import ActpError, Refused, install_extra
 from actp.server.background import in_background
 from actp.wire.addresses import is_loopback
 
@@ -24,7 +24,7 @@ try:
     from nats.errors import Error as NatsError
     from nats.js import JetStreamContext
 except ImportError:
-    raise ActpError("a fleet needs the NATS client: pip install 'actp[fleet]'") from None
+    raise ActpError(f"a fleet needs the NATS client: {install_extra('fleet')}") from None
 
 __all__ = ["Bus", "Msg", "NatsError", "address", "return_address", "unavailable"]
 

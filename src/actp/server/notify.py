@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager
 from importlib.util import find_spec
 
 from actp.core.records import Happened, Session
+from actp.errors import install_extra
 from actp.server.background import in_background
 from actp.server.context import Context
 from actp.server.doors.chat.address import chat_url
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 LOOK_SECONDS = 0.5
 THREAD_NAME = "actp-notify"
 MAX_DELIVERIES = 16  # under way at once for each URL; past that, a service that hangs loses some
-NOT_INSTALLED = "a token has `notify`, but nothing is sent until you install actp[notify]"
+NOT_INSTALLED = f"a token has `notify`, but nothing is sent until you {install_extra('notify')}"
 
 
 class Notifier:
