@@ -1,8 +1,12 @@
 """Credentials that a client offers, and spares beside them."""
 
+import asyncio
+
 import psutil
 import pytest
 from support import agent_entry, run_actp, wait_until
+
+import actp
 
 SECRET = "made-up-secret-1234"
 OFFER = ("--offer-env", "MODEL_KEY")
@@ -61,6 +65,23 @@ def test_a_revive_asks_again_and_fails_if_no_watcher_can_answer(server):
     assert lengths(phone, phone.new_session()) == SERVERS_OWN
     back = server.connect("test", *OFFER, env=KEYS)
     assert lengths(back, session) == OFFERED
+
+
+def test_connect_offers_them_too(server, monkeypatch):
+    monkeypatch.setenv("MODEL_KEY", SECRET)
+
+    async def initialize():
+        how = {"token": server.token, "offer_env": ["MODEL_KEY"]}
+        async with actp.connect(f"test@{server.url}", **how) as transport:
+            params = {"protocolVersion": 1}
+            await transport.send(
+                {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": params}
+            )
+            assert "result" in await transport.receive()
+            [run] = server.status()["runs"]
+            return psutil.Process(run["keeperPid"]).children()[0].environ()["MODEL_KEY"]
+
+    assert asyncio.run(initialize()) == SECRET
 
 
 def test_a_name_that_the_agent_does_not_take_is_not_sent(server):

@@ -53,6 +53,7 @@ def recalled(text):
     return json.loads(text.rpartition("recall: ")[2])
 
 
+@pytest.mark.full  # it downloads hundreds of MB; test_runtimes.py installs from a local registry
 @pytest.mark.timeout(INSTALL_SECONDS)
 def test_from_an_empty_home_one_prompt_installs_claude_and_is_answered(make_server, model):
     server = empty_machine(make_server, real_agents.isolated_claude, model).start()

@@ -82,6 +82,7 @@ def test_only_its_own_files_processes_and_variables_exist(make_server):
     everyone = guest.run("cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ")["output"]
     assert "agent.py" in everyone
     assert "actp\0serve" not in everyone and "SHELL_SECRET" not in everyone
+    assert guest.can("for open in /proc/[0-9]*/fd/*; do test ! -d $open || exit 1; done")
     assert "CapEff:\t0000000000000000" in guest.run("cat /proc/self/status")["output"]
 
 
@@ -360,8 +361,8 @@ def test_a_login_is_not_copied_through_a_link_in_a_workspace(unstarted):
     assert "No such file" in run_confined(confined(unstarted, "project"))
 
 
-def test_a_folder_in_place_of_the_login_does_not_spoil_the_home(unstarted):
-    script = "cd ~/.codex; cat auth.json; rm -f auth.json; mkdir -p auth.json/x"
+def test_nothing_that_an_agent_leaves_in_its_home_stops_the_next_start(unstarted):
+    script = "cd ~/.codex; cat auth.json; rm -f auth.json; mkdir -p auth.json/x; chmod 0 . ~"
     unstarted.configure(agents=[shell_agent(script, preset="codex")])
     run_confined(confined(unstarted, "project"))
     write(unstarted.home.parent / ".codex/auth.json", "login")

@@ -13,7 +13,7 @@ from actp.config.schema import Agent
 from actp.config.setup import short_name
 from actp.config.writing import make_private_folder
 from actp.errors import ActpError
-from actp.system.links import Doubtful, read_exactly, resolve
+from actp.system.links import Doubtful, exactly, read_exactly, resolve
 
 
 def real_home() -> str:
@@ -68,13 +68,20 @@ def sandbox_home(user: str, agent: Agent, env: dict[str, str], doubtful: Doubtfu
     digest = hashlib.sha256(user.encode(errors="replace")).hexdigest()[:16]
     home = in_home("homes", f"{short_name(user, 'user')}-{digest}", agent.id)
     make_private_folder(home)
-    for name, source in _login_files(preset_of(agent), env).items():
+    home, logins = os.path.realpath(home), _login_files(preset_of(agent), env)
+    shown = [path for path in agent.sandbox_read if Path(real_home()) in Path(path).parents]
+    links = {os.path.relpath(path, real_home()): path for path in filter(os.path.exists, shown)}
+    folders = {home / above for name in [*logins, *links] for above in Path(name).parents}
+    for folder in sorted({Path(home), *folders}):
+        with suppress(OSError), exactly(str(folder)) as found:  # the agent may have closed it
+            if os.path.isdir(found):
+                os.chmod(found, 0o700)
+    for name, source in logins.items():
         _carry_login(home, name, resolve(os.path.abspath(source), doubtful))
-    for path in agent.sandbox_read:
-        if Path(real_home()) in Path(path).parents and os.path.exists(path):
-            with suppress(IsADirectoryError):  # the agent has made its own
-                _put_link(home, os.path.relpath(path, real_home()), path)
-    return os.path.realpath(home)
+    for name, path in links.items():
+        with suppress(IsADirectoryError):  # the agent has made its own
+            _put_link(home, name, path)
+    return home
 
 
 def _carry_login(home: str, name: str, source: str) -> None:
