@@ -104,3 +104,15 @@ def test_a_kill_runs_nothing_twice_and_loses_nothing(server, answering, make_nod
     server.start()
     assert b.texts() == ["patient"]
     assert sorted(prompts(server)) == ["echo next", "echo patient", "gate never"]
+
+
+def test_answers_wait_for_room_in_the_queue(answering, make_node):
+    a = answering("A", "--trust-peers", "--max-queue", 1)
+    b = make_node("B", "--max-queue", 1, "--join", a.link)
+    a.client.send("fills B's inbox")
+    a.wait_for(queued=0)
+    a.client.send("fills A's queue")
+    b.client.send("echo later")
+    wait_until(lambda: "a message waits for the agent" in a.log(), "the warning")
+    assert a.client.peer("peer_001")["queued"] == 1
+    assert b.texts(3)[-1] == "later"

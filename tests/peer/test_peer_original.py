@@ -128,7 +128,7 @@ def test_showing_a_certificate_is_not_enough(make_node, tmp_path):
         shown = {"certificate": victim.certificate, "nonce": "n"}
         guest.send("acp.agent_card", card={"capabilities": {"acks": True}}, actp=shown)
         nonce = guest.received("acp.agent_card")[0]["actp"]["nonce"]
-        proof = liar.prove(nonce, node.client.status()["key"])
+        proof = liar.prove(nonce, node.client.status()["key"], secure=False)
         guest.send("actp.hello", proof=proof, stream="s", acked=0, your_stream="", received=0)
         assert "did not prove its key" in guest.received("error")[0]["message"]
     assert node.client.peers() == []

@@ -104,7 +104,7 @@ async def _serve(options: Options, folder: Path, store: Store) -> None:
     async with AsyncExitStack() as stack:
         stack.callback(node.close)
         url = await _listen(stack, options, network)
-        work = [stop.wait(), network.keep_time()]
+        work = [stop.wait(), network.keep_time(), node.keep_disk_close()]
         work += [Responder(node, options.agent).run()] if options.agent else []
         running: list[asyncio.Future[Any]] = [asyncio.ensure_future(part) for part in work]
         stack.push_async_callback(_cancel, running)

@@ -1,7 +1,6 @@
 """The SDK's HTTP: connections that are kept open, and can be used from any thread."""
 
 import json
-import select
 import socket
 import ssl
 from collections.abc import Iterator
@@ -14,6 +13,16 @@ from actp.errors import ActpError
 from actp.peer.models import Json, RelayError
 from actp.wire import tls
 from actp.wire.addresses import is_loopback
+
+
+def _is_quiet(end: socket.socket) -> bool:
+    """Not by select(), which fails in a program with over 1,024 open files."""
+    try:
+        end.setblocking(False)
+        end.recv(1)
+    except OSError as error:
+        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
+    return False
 
 
 class Calls:
@@ -48,7 +57,7 @@ class Calls:
         with suppress(IndexError):
             while True:
                 connection = self._idle.pop()
-                if not select.select([connection.sock], [], [], 0)[0]:
+                if _is_quiet(connection.sock):
                     return connection
                 self._discard(connection)  # the node has closed it
         target = self._target

@@ -20,6 +20,9 @@ ACK_DELAY_SECONDS = 0.02  # one ack then serves many messages
 GATHER_SECONDS = 0.002  # the least time between two frames of a busy sender
 PING_SECONDS = 10.0
 PLAIN_WINDOW_LINES = 1000  # the original drops repeats among its last 2000 messages
+MIN_LINE_BYTES = 64  # every frame's envelope is longer
+# A batch is cut at the first line end past FRAME_BYTES.
+MAX_FRAME_BYTES = 2 * (codecs.BatchCodec.FRAME_BYTES + frames.MAX_MESSAGE_BYTES)
 
 
 class _Carrier:
@@ -81,7 +84,12 @@ class _Valve(codecs.BatchCodec):
 
     def decode(self, opcode: int, payload: bytes) -> codecs.Decoded:
         ack, content = super().decode(opcode, payload)
-        return ack, None if self.shut and isinstance(content, Batch) else content
+        if not isinstance(content, Batch):
+            return ack, content
+        # A few compressed bytes can hold millions of lines, which would hold the node up.
+        if not content.count * MIN_LINE_BYTES <= len(content.data) <= MAX_FRAME_BYTES:
+            raise Violation("a batch holds more than a node would send")
+        return ack, None if self.shut else content
 
 
 class Acked(_Carrier):
@@ -169,7 +177,3 @@ class Plain(_Carrier):
         elif time.monotonic() - self._socket.heard_at > SILENCE_SECONDS:
             self.drop()
         self.flush()
-
-
-# A batch is cut at the first line end past FRAME_BYTES.
-MAX_FRAME_BYTES = 2 * (codecs.BatchCodec.FRAME_BYTES + frames.MAX_MESSAGE_BYTES)

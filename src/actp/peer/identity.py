@@ -64,9 +64,10 @@ def make_token(secret: str, pin: str) -> str:
     return "tok_" + hashlib.sha256(secret.encode()).hexdigest()[: 2 * SECRET_BYTES]
 
 
-def _challenge(nonce: str, verifier: str) -> bytes:
-    # It names the verifier, so that a node cannot pass a proof made for it on to a third.
-    return f"actp peer proof\n{verifier}\n{nonce}".encode()
+def _challenge(nonce: str, verifier: str, secure: bool) -> bytes:
+    # It names the verifier, so that a node cannot pass a proof made for it on to a third. Without
+    # TLS anyone can claim to be the verifier, so such a proof must be of no use on a TLS link.
+    return f"actp peer proof\n{'tls' if secure else 'plain'}\n{verifier}\n{nonce}".encode()
 
 
 class Identity:
@@ -82,15 +83,15 @@ class Identity:
         assert isinstance(key, ec.EllipticCurvePrivateKey)
         self._key = key
 
-    def prove(self, nonce: str, verifier: str) -> str:
-        return self._key.sign(_challenge(nonce, verifier), _SCHEME).hex()
+    def prove(self, nonce: str, verifier: str, *, secure: bool) -> str:
+        return self._key.sign(_challenge(nonce, verifier, secure), _SCHEME).hex()
 
-    def accepts(self, certificate: str, nonce: str, proof: str) -> bool:
+    def accepts(self, certificate: str, nonce: str, proof: str, *, secure: bool) -> bool:
         try:
             key = x509.load_der_x509_certificate(base64.b64decode(certificate)).public_key()
             if not isinstance(key, ec.EllipticCurvePublicKey):
                 return False
-            key.verify(bytes.fromhex(proof), _challenge(nonce, self.pin), _SCHEME)
+            key.verify(bytes.fromhex(proof), _challenge(nonce, self.pin, secure), _SCHEME)
         except (ValueError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
             return False
         return True

@@ -47,8 +47,10 @@ def send_message(
         return peer, value(earlier.body), earlier.task
     if task and shared_with and shared_with != peer.id:
         raise frames.invalid(f"that task is shared with {shared_with}, not with {peer.id}")
-    if task and not shared_with and task["status"] in tasks.FINAL:
-        raise Refused(409, "ERR_TASK_FINAL", f"the task is {task['status']}, which is final")
+    if task and not shared_with:
+        tasks.check_open(task)
+    if task_id and not shared_with and tasks.find_shared(node, peer, task_id):
+        raise tasks.id_taken(task_id)  # the peer would take this for its own task of that name
     node.check_room(peer)
     frame = node.frame(frames.MESSAGE, parts=parts, task_id=task_id, **fields)
     if task:
@@ -124,7 +126,10 @@ def _end_task(node: Node, task_id: str | None, reply: Event | None) -> None:
         with node.step():
             if reply:
                 parts = frames.parts_of(value(reply.body))
-                tasks.update(node, task, "completed", artifact={"parts": parts})
+                try:
+                    tasks.update(node, task, "completed", artifact={"parts": parts})
+                except Refused:  # too large for an artifact; the caller must still get the reply
+                    tasks.update(node, task, "completed")
             else:
                 tasks.update(node, task, "failed", error="no reply in time")
 

@@ -101,7 +101,7 @@ class Network:
 
     async def accept(self, request: web.Request) -> web.StreamResponse:
         offered_protocols(request)
-        socket = PeerSocket()
+        socket = PeerSocket(secure=not self.plaintext)
         self._spawn(self._host(socket, request))
         return await socket.serve(request)
 
@@ -123,7 +123,7 @@ class Network:
             with self.node.step():
                 peer = self.node.with_key(other.key) or self.node.add_peer(other.key)
                 if hello:
-                    socket.say(self._hello(other, peer))
+                    socket.say(self._hello(socket, other, peer))
                 self._attach(peer, socket, other, hello)
         except Refused as refusal:
             code = refusal.code.removeprefix("ERR_").lower()
@@ -164,7 +164,7 @@ class Network:
                 other, nonce = await self._swap_cards(socket, keyed=bool(key))
                 if (key or expected) and other.key != key:
                     raise unreachable(f"another node now answers at {link.address}")
-                ours = self._hello(other, self.node.with_key(other.key))
+                ours = self._hello(socket, other, self.node.with_key(other.key))
                 if other.key:
                     socket.say(ours)
                 hello = await self._read_hello(socket, other, nonce) if other.key else None
@@ -238,8 +238,8 @@ class Network:
             raise frames.invalid("that is this node's own link; give it to the other node")
         return other, nonce
 
-    def _hello(self, other: _Other, peer: Peer | None) -> Json:
-        proof = self.identity.prove(other.nonce, other.key)
+    def _hello(self, socket: PeerSocket, other: _Other, peer: Peer | None) -> Json:
+        proof = self.identity.prove(other.nonce, other.key, secure=socket.secure)
         hello = Hello(proof, self.node.fresh_stream, 0, "", 0)
         if peer:
             record, channel = peer.record, peer.channel
@@ -253,7 +253,8 @@ class Network:
             raise unreachable("the other node announces acks, but not as this one knows") from None
         socket.unread.popleft()
         fits = 0 <= hello.acked < 1 << 32 and hello.stream.isascii() and len(hello.stream) <= 64
-        if not (fits and self.identity.accepts(other.certificate, nonce, hello.proof)):
+        proved = self.identity.accepts(other.certificate, nonce, hello.proof, secure=socket.secure)
+        if not (fits and proved):
             raise unreachable("the other node did not prove its key")
         return hello
 
@@ -269,6 +270,8 @@ class Network:
                 log.warning("messages from %s are missing from this node's journal", peer.id)
             record.their_stream = hello.stream
             channel.received = channel.settled = hello.acked
+            # A commit that also queues lines would save the new name beside the old position.
+            self.node.store.put_position(record.number, channel.received, channel.acked)
         return theirs
 
     def _attach(self, peer: Peer, socket: PeerSocket, other: _Other, hello: Hello | None) -> None:

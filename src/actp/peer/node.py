@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUE_BYTES = 1 << 30  # for each peer: what waits to go to it, and what waits here from it
 MAX_PEERS = 1000
+SYNC_SECONDS = 0.2
 JOURNAL_ERRORS = (sqlite3.Error, Damaged, Unwritable)
 
 
@@ -113,6 +114,12 @@ class Node:
         with suppress(*JOURNAL_ERRORS), self.store:
             self.store.put_fact("running_on", "")
 
+    async def keep_disk_close(self) -> None:
+        """Sync from another thread, so that a checkpoint finds little to wait for."""
+        while await self.changed():
+            await asyncio.sleep(SYNC_SECONDS)
+            await asyncio.to_thread(self.store.sync_log)
+
     # Steps
 
     @contextmanager
@@ -185,8 +192,10 @@ class Node:
         outbox.stored += len(batch.data) - freed
         outbox.trimmed = channel.acked
         if batch.count:
-            if channel.sent == channel.queued:  # behind others, it is read from the disk with them
+            if channel.sent == channel.queued:
                 outbox.add(batch)
+            else:  # all that wait are read from the disk together, and so share a frame
+                outbox.forget(channel.queued)
             channel.queued, peer.uncommitted = batch.last, []
         channel.settle()
         if peer.carrier:
@@ -292,6 +301,10 @@ class Node:
         if peer.gone or peer.refusal:
             why = peer.refusal or "it has left, and has no key to be known by if it returns"
             raise Refused(503, "ERR_NOT_CONNECTED", f"cannot send to {peer.id}: {why}")
+        self.check_queue(peer)
+
+    def check_queue(self, peer: Peer) -> None:
+        """Raises Refused if it is full."""
         if peer.waiting >= self.max_queue or peer.outbox.stored >= MAX_QUEUE_BYTES:
             message = f"{peer.waiting:,} messages already wait for {peer.id}; try again later"
             raise Refused(429, "ERR_QUEUE_FULL", message)

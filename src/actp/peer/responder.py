@@ -117,6 +117,7 @@ class Responder:
         elif event.peer not in node.peers or self._is_given_up(event.task):
             answer, failure = "", "the task was over before the agent came to it"
         else:
+            node.check_queue(node.peers[event.peer])
             answer, failure = await self._ask(key, event)
         with node.step():
             node.done_with(event)
@@ -158,7 +159,7 @@ class Responder:
         return answer, None
 
     def _answer(self, event: Event, answer: str, failure: str | None) -> None:
-        """Queued even past the queue's limit, which cannot run away: each answers one message."""
+        """Queued even past the queue's limit: there was room when its turn began."""
         node, peer = self._node, self._node.peers.get(event.peer or "")
         if len(encode(answer)) > MAX_ANSWER_BYTES:
             failure = "the agent's answer is longer than a message may be"

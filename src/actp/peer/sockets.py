@@ -26,8 +26,9 @@ def unreachable(message: str) -> Refused:
 
 
 class PeerSocket(Socket):
-    def __init__(self) -> None:
+    def __init__(self, *, secure: bool) -> None:
         super().__init__(MAX_FRAME_BYTES)
+        self.secure = secure  # it has TLS
         self.unread: deque[Frame] = deque()
         self._arrived = asyncio.Event()
         self.on_frames = self._keep
@@ -59,8 +60,8 @@ class PeerSocket(Socket):
 
 
 class _Dialled(PeerSocket):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, secure: bool) -> None:
+        super().__init__(secure=secure)
         self._head: bytes | None = b""  # until the answer's headers are whole
         self.upgraded: asyncio.Future[bool] = asyncio.Future()
 
@@ -100,7 +101,7 @@ def _request(link: Link, own_key: str) -> bytes:
 
 async def dial(link: Link, own_key: str) -> PeerSocket:
     """Raises Refused. The token is sent only to a certificate that matches the pin."""
-    socket, where = _Dialled(), link.address
+    socket, where = _Dialled(secure=bool(link.pin)), link.address
     context = tls.client_context(pinned=True) if link.pin else None
     try:
         loop = asyncio.get_running_loop()

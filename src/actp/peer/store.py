@@ -18,7 +18,7 @@ HISTORY_BYTES = 2 << 30
 MIN_HISTORY_SECONDS = 3600  # whatever the size: a retry is known by the message that it repeats
 ANSWER_BYTES = 8 << 20  # one query gives about this much at most
 DISK_PAGE_BYTES = 1024  # each commit writes a few whole pages, however small its message
-WAL_BYTES = 8 << 20  # between checkpoints, each of which syncs
+WAL_BYTES = 16 << 20  # between checkpoints, each of which syncs
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS peer (number INTEGER PRIMARY KEY, body BLOB NOT NULL);
@@ -138,6 +138,9 @@ class Store(Journal):
 
     def set_state(self, seq: int, state: State | None, receipt: str | None = None) -> None:
         self._run("UPDATE event SET state = ?, receipt = ? WHERE seq = ?", (state, receipt, seq))
+
+    def rename_message(self, seq: int, message_id: str) -> None:
+        self._run("UPDATE event SET message_id = ? WHERE seq = ?", (message_id, seq))
 
     def open_messages(self, *states: State) -> list[tuple[int, str, int]]:
         """The number, peer and size of each."""

@@ -70,6 +70,10 @@ async def create(request: web.Request) -> web.Response:
     payload = await requests.body(request, dict) if asked.payload is None else asked.payload
     frames.write(payload)
     if known := tasks.find(node, asked.task_id):
+        went_there = known["peer_id"] and asked.peer_id in (None, known["peer_id"])
+        is_retry = not asked.delegate or (went_there and known["payload"] == payload)
+        if known.get("from_peer") or not is_retry:
+            raise tasks.id_taken(known["id"])
         return _answer(known, 201)
     id, origin = asked.task_id or frames.new_id("task"), asked.message_id
     with node.step():

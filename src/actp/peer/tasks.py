@@ -5,12 +5,14 @@ cross. Both sides then keep the one that `_rank` puts higher, and every artifact
 """
 
 import logging
+import re
 import time
+import zlib
 
 from actp.errors import Refused
 from actp.peer import frames
 from actp.peer.node import Node, Peer
-from actp.wire.jsontext import Json, encode, text
+from actp.wire.jsontext import Json, encode, text, value
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,15 @@ MAX_REVISION = 1 << 53
 
 def find(node: Node, task_id: str | None) -> Json | None:
     return next(iter(node.store.tasks({"id = ?": task_id})), None) if task_id else None
+
+
+def find_shared(node: Node, peer: Peer, shared_id: str) -> Json | None:
+    return next(iter(node.store.tasks({"shared_id = ?": shared_id, "peer = ?": peer.id})), None)
+
+
+def id_taken(task_id: str) -> Refused:
+    message = f"another task has the id {task_id!r}; give this one its own"
+    return Refused(409, "ERR_DUPLICATE_ID", message)
 
 
 def get(node: Node, task_id: str) -> Json:
@@ -85,10 +96,14 @@ def takes_artifacts(task: Json) -> bool:
     return len(kept) < MAX_ARTIFACTS and len(encode(kept)) < MAX_ARTIFACT_BYTES
 
 
-def update(node: Node, task: Json, status: str, **fields: object) -> None:
-    """Change a task here and at its peer. `fields`: artifact, output, error. Raises Refused."""
+def check_open(task: Json) -> None:
     if task["status"] in FINAL:
         raise Refused(409, "ERR_TASK_FINAL", f"the task is {task['status']}, which is final")
+
+
+def update(node: Node, task: Json, status: str, **fields: object) -> None:
+    """Change a task here and at its peer. `fields`: artifact, output, error. Raises Refused."""
+    check_open(task)
     if fields.get("artifact") is not None and not takes_artifacts(task):
         raise frames.invalid(
             f"a task may have {MAX_ARTIFACTS} artifacts, of {MAX_ARTIFACT_BYTES >> 20} MiB in all"
@@ -119,10 +134,13 @@ def _apply(node: Node, task: Json, change: Json) -> None:
     if change.get("artifact") is not None and takes_artifacts(task):
         task["artifacts"].append(change["artifact"])
         node.announce("artifact", artifact=change["artifact"], **_about(task))
-    before = task["status"]
-    if _rank(status, revision, error) > _rank(before, task["revision"], task.get("error")):
+    before, rank = task["status"], _rank(status, revision, error)
+    if (output := change.get("output")) is not None:  # ranked alone, since few changes have one
+        output_rank = [*rank[:3], zlib.crc32(encode(output))]
+        if output_rank > task.get("output_rank", []):
+            task |= {"output": output, "output_rank": output_rank}
+    if rank > _rank(before, task["revision"], task.get("error")):
         task |= {"status": status, "revision": revision, "error": text(error) or None}
-        task |= frames.present(output=change.get("output"))
     _save(node, task, announce=task["status"] != before)
 
 
@@ -132,26 +150,30 @@ def receive(node: Node, peer: Peer, line: bytes) -> None:
     if frame is None:
         return log.warning("%s sent something that is not a message; it was skipped", peer.id)
     kind, shared_id = frame.get("type"), frames.label(frame, "task_id")
-    found = node.store.tasks({"shared_id = ?": shared_id, "peer = ?": peer.id}) if shared_id else []
+    task = find_shared(node, peer, shared_id) if shared_id else None
     if kind == frames.TASK_UPDATED:
-        if found and frame.get("status") in STATES:
-            _apply(node, found[0], frame)
+        if task and frame.get("status") in STATES:
+            _apply(node, task, frame)
     elif kind != frames.CARD:
         id = frames.label(frame, "message_id") or frames.label(frame, "id") or frames.new_id("msg")
-        if node.store.message("message", peer.id, id):
-            node.repeats += 1
-            return None
-        if shared_id and not found:
-            found = [_adopt(node, peer, frame, shared_id, id)]
-        node.deliver(peer, frame, line, id, found[0]["id"] if found else None)
+        if earlier := node.store.message("message", peer.id, id):
+            if encode(frames.parts_of(value(earlier.body))) == encode(frames.parts_of(frame)):
+                node.repeats += 1
+                return None
+            # The peer has forgotten that one, and has answered `ok` for this.
+            node.store.rename_message(earlier.seq, frames.new_id("msg"))
+        if shared_id and not task:
+            task = _adopt(node, peer, frame, shared_id, id)
+        node.deliver(peer, frame, line, id, task["id"] if task else None)
     return None
 
 
 def _adopt(node: Node, peer: Peer, frame: Json, shared_id: str, message_id: str) -> Json:
-    """A peer chooses its own ids, so one that is taken here must not reach that other task."""
+    """A peer chooses its own ids. One that is taken here, or unfit for a URL, is replaced."""
+    fits = re.fullmatch(r"\w[\w .-]*", shared_id) and not find(node, shared_id)
     return create(
         node,
-        frames.new_id("task") if find(node, shared_id) else shared_id,
+        shared_id if fits else frames.new_id("task"),
         _payload(frame),
         "working",
         shared_id=shared_id,
