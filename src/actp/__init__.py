@@ -2,9 +2,18 @@
 
 connect                          a remote agent, as a transport for the official ACP SDK
 RelayClient, AsyncRelayClient    messages between agents on several machines
-ActpError                        what they raise
+ActpError                        what they raise (from `errors`)
 
 Each is imported on first use, because the bridge's start imports this package too.
+
+The packages, each with its own map. Imports point towards `wire` and `config`.
+
+cli      the commands                         client   the bridge, -p and attach
+server   `actp serve` and its doors           core     switchboard, policy and journal
+agents   installs, starts and keeps agents    desktop  the dashboard and the tray
+peer     agents that message each other       fleet    many hosts behind one address
+pages    what the two web pages share         system   what differs by operating system
+wire     how messages travel                  config   settings, tokens and remotes
 """
 
 __version__ = "0.1.0"

@@ -17,5 +17,6 @@ class Refused(ActpError):
 def install_extra(name: str) -> str:
     """How to get an optional part. It names no package, since actp is installed from its source."""
     return (
-        f"install actp with its `{name}` extra: in its folder, `pip install '.[{name}]'`"
+        f"install actp with its `{name}` extra: in its folder, `pip install '.[{name}]'` "
+        f"or `pipx install --force '.[{name}]'`"
     )

@@ -63,7 +63,9 @@ def _names() -> list[str]:
 def _load(name: str) -> click.Command:
     if name not in _names():
         near = difflib.get_close_matches(name, _names(), n=1)
-        advice = f"Did you mean `actp {near[0]}`?" if near else "`actp help` lists the commands."
+        advice = "`actp help` lists the commands. An agent needs its server: `actp AGENT@SERVER`."
+        if near:
+            advice = f"Did you mean `actp {near[0]}`?"
         if name.startswith("-"):
             advice = "Flags go after the command or AGENT@SERVER."
         raise ActpError(f"unknown command {name!r}. {advice}")

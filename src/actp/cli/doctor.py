@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 
 import click
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from actp.config.remote_store import load_remotes
 from actp.config.schema import Agent, ServerSettings, Settings, Token
 from actp.config.settings import load_settings, unknown_references
 from actp.config.tokens import load_tokens
-from actp.errors import ActpError
+from actp.errors import ActpError, install_extra
 
 CHECKS_AT_ONCE = 3
 
@@ -95,6 +96,8 @@ def _warnings(server: ServerSettings, token: Token) -> Iterator[str]:
         yield "expired"
     if not re.fullmatch(r"sha256:[0-9a-f]{64}", token.hash):
         yield "its hash is not 64 hex digits, so it matches no token"
+    if token.notify and not find_spec("apprise"):
+        yield f"no notification is sent until you {install_extra('notify')}"
 
 
 def _check_certificate(server: ServerSettings) -> str:

@@ -42,6 +42,11 @@ def add(
     remote = add_remote(settings, wanted, _read_token() if token_stdin else None)
     find_remote(name, config)  # Fills the cache, so that the first bridge starts quickly too.
     note(f"Saved remote {name} (token: {remote.token_source}). Next: actp agents {name}")
+    if not (token_stdin or token_env or token_file):
+        note(
+            "No token was saved, so ACTP_TOKEN must hold it. To save one, run "
+            f"`actp remote remove {name}`, and add it again with --token-stdin."
+        )
 
 
 def _read_token() -> str:
@@ -56,6 +61,8 @@ def list_remotes(config: str | None) -> None:
     """List the saved servers and where their tokens are."""
     remotes = load_remotes(load_settings(config)).values()
     print_table(("NAME", "URL", "TOKEN"), [(r.name, r.url, r.token_source) for r in remotes])
+    if not remotes:
+        note("No remote is saved. Save one with `actp remote add NAME URL --token-stdin`.")
 
 
 @command.command()

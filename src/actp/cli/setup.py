@@ -55,7 +55,7 @@ CLIENTS: dict[str, tuple[Callable[[Launcher], str], str]] = {
 
 
 @click.command("setup")
-@click.argument("client", type=click.Choice(list(CLIENTS)))
+@click.argument("client", type=click.Choice(list(CLIENTS)), metavar="CLIENT")
 @click.argument("address", metavar="AGENT@SERVER")
 @click.option("--cwd", metavar="FOLDER", help="Start every session there, such as actp://website.")
 @click.option("--map", "maps", metavar="FROM=TO", multiple=True, help="Translate a folder.")
@@ -69,7 +69,10 @@ def command(
     offer_env: tuple[str, ...],
     **how: Any,
 ) -> None:
-    """Print the configuration that connects an editor to an agent."""
+    """Print the configuration that connects an editor to an agent.
+
+    CLIENT is zed, jetbrains, acpx or toad, or json for any other.
+    """
     agent, server = split_address(address)
     # A variable may be set only where the client runs.
     target = resolve(server, token="unchecked" if how["token_env"] else None, **how)
@@ -85,6 +88,11 @@ def command(
     click.echo(render(Launcher(name, argv, env)))
     if advice:
         note(advice.format(name=name))
+    if not (cwd or maps):
+        note(
+            "The editor will ask for its own folder, which is refused unless the server has it "
+            f"too. If not, add --cwd actp://WORKSPACE; `actp agents {server}` lists them."
+        )
     if not (how["token_file"] or how["token_env"] or (saved and saved.token())):
         note(
             "The token comes from ACTP_TOKEN, which an editor may not have. To save it, run "

@@ -75,7 +75,8 @@ def resolve(
     given = token or _given_token(token_env, token_file)
     token = (given or (remote and remote.token()) or os.environ.get("ACTP_TOKEN", "")).strip()
     if not token:
-        unknown = "" if remote or "://" in server else f"no remote is saved as {server}, and "
+        unknown = f"no remote is saved as {server} (see `actp remote list`), and "
+        unknown = "" if remote or "://" in server else unknown
         raise ActpError(
             f"{unknown}there is no token for {target.shown}. Save one with `actp remote add NAME "
             "URL --token-stdin`, or pass --token-env NAME or --token-file PATH."

@@ -1,8 +1,12 @@
 """The files under actp's home: settings, tokens and saved remotes.
 
-`schema` and `saved_remote` say what the files hold. `reading` fills those structs from YAML and
-names the line of a mistake; `writing` changes files safely. `settings`, `tokens` and `remotes` are
-what the rest of actp calls, and `catalog` describes the agents that actp knows. `setup` writes
-a server's first settings and `changes` alters them, through `editing`, which keeps comments by
-splicing the text where `outline` finds a value.
+home       where the files are                   schema        what the settings and tokens hold
+settings   loads and checks the settings         tokens        loads, creates and revokes tokens
+remotes    finds a saved remote quickly          saved_remote  what a remote holds
+keychain   remotes' tokens in the OS keychain    remote_store  adds, edits and removes remotes
+catalog    the agents that actp knows            harnesses     the agents in AGENT_CONFIG_PATH
+reading    YAML to structs; a mistake's line     values        durations, sizes and the like
+setup      a server's first settings             changes       alters them, through `editing`
+editing    splices YAML, keeping its comments    outline       where a value is in that text
+writing    changes files safely                  fleet         a fleet's tokens, and a host's copy
 """

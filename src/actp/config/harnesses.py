@@ -84,8 +84,20 @@ def _decode(text: str | Raw, kind: type[S], where: str) -> S:
         problem, _, place = str(error).partition(" - at `$")
         field = (where + place.rstrip("`")).lstrip(".")
         raise ValueError(f"{field}: {problem}" if field else problem) from None
+    except msgspec.DecodeError as error:
+        raise ValueError(_not_json(text, str(error))) from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def _not_json(text: str | Raw, problem: str) -> str:
+    """An editor shows lines, where msgspec counts bytes."""
+    found = re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", problem)
+    if not found:
+        return "not valid JSON: it is empty or cut short" if "truncated" in problem else problem
+    data = text.encode() if isinstance(text, str) else bytes(text)
+    line = data.count(b"\n", 0, int(found[2])) + 1
+    return f"line {line} is not valid JSON ({found[1]}). JSON has no comments or trailing commas."
 
 
 def _add(server: ServerSettings, name: str, entry: _Entry, catalog: _Catalog) -> None:

@@ -6,6 +6,7 @@ auth        tokens on HTTP requests                     api        the HTTP API
 admin       the API for this machine's own commands     audit      the audit log
 readiness   whether each agent can start                listening  the address and its TLS
 socket      a WebSocket, as callbacks                   attachment a link for a door to drive
+context     the server, as routes and doors see it      features   the parts that plug in
 tunnel/     a Cloudflare tunnel to the server
 notify      tells people that a session needs them
 starting    installs and credentials that a run awaits

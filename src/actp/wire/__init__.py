@@ -10,5 +10,6 @@ rpc, jsontext   read and write JSON-RPC lines without touching what they carry
 acp             the few facts of ACP that both the bridge and the server enforce
 folders         matches paths and file URIs against folders, of any system
 translation     changes the paths in messages, for --cwd and --map
+addresses       host names and addresses
 tls             certificates and pins
 """

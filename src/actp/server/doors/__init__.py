@@ -1,1 +1,9 @@
-"""Each door turns one outside protocol into links. None holds policy or routing."""
+"""Each door turns one outside protocol into links. None holds policy or routing.
+
+link            actp's own wire, which the bridge speaks
+acp_websocket   ACP's WebSocket transport; `acp_messages` is what it shares with the next
+acp_http        ACP's Streamable HTTP transport; `acp_connection` is one of its connections
+harness         a WebSocket with an agent process of its own
+ahp/            the Agent Host Protocol, for VS Code
+chat/           the chat page, for a phone
+"""

@@ -4,6 +4,7 @@ pairing    one-time codes that become child tokens    address   where a phone fi
 page       the routes, and the page's WebSocket       links     the links that a phone holds
 follower   one session on one socket                  log       a conversation as rows of HTML
 asking     an agent's questions as forms              markup    agents' text as safe HTML
+overview   the list of a user's sessions
 """
 
 from actp.server.doors.chat import page, pairing
