@@ -146,6 +146,8 @@ def catalog_with(name="pi", top={}, **entry):  # noqa: B006
         (catalog_with() + b" " * 65_536, "65,536 bytes"),
         (catalog_with() + b"{}", "trailing characters"),
         (catalog_with().decode().encode("utf-16"), "UTF-8"),
+        (b'{\n"maxConnections": 4,\n// mine\n}', "line 3 is not valid JSON"),
+        (b"\n", "empty or cut short"),
         (b"[]", "Expected `object`"),
         (catalog_with(top={"maxConnections": 65}), "maxConnections"),
         (catalog_with(top={"harnesses": {}}), "harnesses"),
