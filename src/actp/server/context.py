@@ -190,7 +190,9 @@ class Context:
             grant = self._grant(token.name, agent)
             if grant.sandbox is not None:
                 where = self.settings, self._settings_path
-                await asyncio.to_thread(sandbox.check, *where, grant.agent, grant.sandbox, grant.token)
+                await asyncio.to_thread(
+                    sandbox.check, *where, grant.agent, grant.sandbox, grant.token
+                )
                 grant = self._grant(token.name, agent)
             with suppress(NotInstalled):
                 locate(self.settings, grant.agent, token, environment)
