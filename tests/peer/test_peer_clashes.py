@@ -45,13 +45,16 @@ def test_outputs_that_cross_end_the_same_on_both_nodes(pair):
     id = b.client.create_task({"text": "x"}, delegate=True).task_id
     a.take()
     a.kill()
+    for number in range(3):
+        b.client.update_task(id, "working", artifact=number)
     b.client.update_task(id, "completed", "from B")
     b.kill()
     a.start().client.update_task(id, "completed", "from A")
     b.start()
     for node in pair:
         node.wait_for(queued=0)
-    assert a.client.get_task(id).output == b.client.get_task(id).output
+    here, there = (node.client.get_task(id) for node in pair)
+    assert (here.output, here.artifacts) == (there.output, [0, 1, 2])
 
 
 def test_the_longest_reply_still_ends_its_task(pair):

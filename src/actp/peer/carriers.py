@@ -17,7 +17,8 @@ from actp.wire.websocket import PING, TEXT, Frame, Violation
 log = logging.getLogger(__name__)
 
 ACK_DELAY_SECONDS = 0.02  # one ack then serves many messages
-GATHER_SECONDS = 0.002  # the least time between two frames of a busy sender
+GATHER_SECONDS = 0.002  # the pause after a frame, for each of its lines: busy senders gather more
+MAX_GATHER_SECONDS = 0.01
 PING_SECONDS = 10.0
 PLAIN_WINDOW_LINES = 1000  # the original drops repeats among its last 2000 messages
 MIN_LINE_BYTES = 64  # every frame's envelope is longer
@@ -50,9 +51,10 @@ class _Carrier:
         if not self._gathering:
             before = channel.sent
             self.flush()
-            if channel.sent > before:
+            if count := channel.sent - before:
                 self._gathering = True
-                asyncio.get_running_loop().call_later(GATHER_SECONDS, self._gathered)
+                pause = min(count * GATHER_SECONDS, MAX_GATHER_SECONDS)
+                asyncio.get_running_loop().call_later(pause, self._gathered)
 
     def _gathered(self) -> None:
         self._gathering = False
@@ -67,8 +69,7 @@ class _Carrier:
     def _take(self, received: list[bytes]) -> None:
         with suppress(Refused), self._node.step():  # a failed step has dropped this socket
             self._node.touch(self._peer)
-            for line in received:
-                tasks.receive(self._node, self._peer, line)
+            tasks.receive(self._node, self._peer, received)
 
     def _warn_full(self) -> None:
         log.warning(

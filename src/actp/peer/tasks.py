@@ -8,6 +8,7 @@ import logging
 import re
 import time
 import zlib
+from itertools import groupby
 
 from actp.errors import Refused
 from actp.peer import frames
@@ -55,21 +56,25 @@ def create(node: Node, task_id: str, payload: object, status: str, **fields: obj
         "created_at": frames.timestamp(time.time()),
         "payload": payload,
         "artifacts": [],
+        "artifact_bytes": 0,
         "history": [],
         **frames.present(**fields),
     }
-    _save(node, task, announce=True)
+    _announce(node, task)
+    _save(node, task)
     return task
 
 
-def _save(node: Node, task: Json, *, announce: bool) -> None:
+def _save(node: Node, task: Json) -> None:
     now = time.time()
     task["updated_at"] = frames.timestamp(now)
-    if announce:
-        task["history"].append({"status": task["status"], "ts": task["updated_at"]})
-        del task["history"][:-MAX_HISTORY]
-        node.announce("status", state=task["status"], error=task.get("error"), **_about(task))
     node.store.put_task(task, now)
+
+
+def _announce(node: Node, task: Json) -> None:
+    task["history"].append({"status": task["status"], "ts": frames.timestamp(time.time())})
+    del task["history"][:-MAX_HISTORY]
+    node.announce("status", state=task["status"], error=task.get("error"), **_about(task))
 
 
 def _about(task: Json) -> Json:
@@ -84,7 +89,8 @@ def share(node: Node, peer: Peer, task_id: str, frame: Json) -> None:
         create(node, task_id, _payload(frame), "working", peer_id=peer.id, **origin)
     elif task["peer_id"] is None:
         task |= {"peer_id": peer.id, "status": "working", "revision": 0}
-        _save(node, task, announce=True)
+        _announce(node, task)
+        _save(node, task)
 
 
 def _payload(frame: Json) -> object:
@@ -92,8 +98,7 @@ def _payload(frame: Json) -> object:
 
 
 def takes_artifacts(task: Json) -> bool:
-    kept = task["artifacts"]
-    return len(kept) < MAX_ARTIFACTS and len(encode(kept)) < MAX_ARTIFACT_BYTES
+    return len(task["artifacts"]) < MAX_ARTIFACTS and task["artifact_bytes"] < MAX_ARTIFACT_BYTES
 
 
 def check_open(task: Json) -> None:
@@ -120,6 +125,7 @@ def update(node: Node, task: Json, status: str, **fields: object) -> None:
     if peer and not peer.gone:
         node.queue(peer, line)
     _apply(node, task, change)
+    _save(node, task)
 
 
 def _rank(status: str, revision: int, error: object) -> tuple[int, int, int, str]:
@@ -133,6 +139,7 @@ def _apply(node: Node, task: Json, change: Json) -> None:
         revision = task["revision"] + 1
     if change.get("artifact") is not None and takes_artifacts(task):
         task["artifacts"].append(change["artifact"])
+        task["artifact_bytes"] += len(encode(change["artifact"]))
         node.announce("artifact", artifact=change["artifact"], **_about(task))
     before, rank = task["status"], _rank(status, revision, error)
     if (output := change.get("output")) is not None:  # ranked alone, since few changes have one
@@ -141,31 +148,46 @@ def _apply(node: Node, task: Json, change: Json) -> None:
             task |= {"output": output, "output_rank": output_rank}
     if rank > _rank(before, task["revision"], task.get("error")):
         task |= {"status": status, "revision": revision, "error": text(error) or None}
-    _save(node, task, announce=task["status"] != before)
+    if task["status"] != before:
+        _announce(node, task)
 
 
-def receive(node: Node, peer: Peer, line: bytes) -> None:
-    """One frame from a peer."""
-    frame = frames.read(line)
+def receive(node: Node, peer: Peer, received: list[bytes]) -> None:
+    """Frames from a peer. A run of changes to one task reads and writes it once: it can be long."""
+    for shared_id, run in groupby(((frames.read(line), line) for line in received), _changed_task):
+        if shared_id is None:
+            for frame, line in run:
+                _take_message(node, peer, frame, line)
+        elif task := find_shared(node, peer, shared_id):
+            for change, _ in run:
+                if change and change.get("status") in STATES:
+                    _apply(node, task, change)
+            _save(node, task)
+
+
+def _changed_task(item: tuple[Json | None, bytes]) -> str | None:
+    frame = item[0] or {}
+    return (
+        frames.label(frame, "task_id") or "" if frame.get("type") == frames.TASK_UPDATED else None
+    )
+
+
+def _take_message(node: Node, peer: Peer, frame: Json | None, line: bytes) -> None:
     if frame is None:
         return log.warning("%s sent something that is not a message; it was skipped", peer.id)
-    kind, shared_id = frame.get("type"), frames.label(frame, "task_id")
-    task = find_shared(node, peer, shared_id) if shared_id else None
-    if kind == frames.TASK_UPDATED:
-        if task and frame.get("status") in STATES:
-            _apply(node, task, frame)
-    elif kind != frames.CARD:
-        id = frames.label(frame, "message_id") or frames.label(frame, "id") or frames.new_id("msg")
-        if earlier := node.store.message("message", peer.id, id):
-            if encode(frames.parts_of(value(earlier.body))) == encode(frames.parts_of(frame)):
-                node.repeats += 1
-                return None
-            # The peer has forgotten that one, and has answered `ok` for this.
-            node.store.rename_message(earlier.seq, frames.new_id("msg"))
-        if shared_id and not task:
-            task = _adopt(node, peer, frame, shared_id, id)
-        node.deliver(peer, frame, line, id, task["id"] if task else None)
-    return None
+    if frame.get("type") == frames.CARD:
+        return None
+    id = frames.label(frame, "message_id") or frames.label(frame, "id") or frames.new_id("msg")
+    if earlier := node.store.message("message", peer.id, id):
+        if encode(frames.parts_of(value(earlier.body))) == encode(frames.parts_of(frame)):
+            node.repeats += 1
+            return None
+        # The peer has forgotten that one, and has answered `ok` for this.
+        node.store.rename_message(earlier.seq, frames.new_id("msg"))
+    task = None
+    if shared_id := frames.label(frame, "task_id"):
+        task = find_shared(node, peer, shared_id) or _adopt(node, peer, frame, shared_id, id)
+    return node.deliver(peer, frame, line, id, task["id"] if task else None)
 
 
 def _adopt(node: Node, peer: Peer, frame: Json, shared_id: str, message_id: str) -> Json:
