@@ -114,6 +114,7 @@ def test_the_quick_start_from_two_empty_homes_to_an_answered_prompt(make_desktop
         token = copy(page, "Copy token")
         page.keyboard.press("Escape")
         expect(page.get_by_role("row", name="laptop")).to_contain_text("Sandboxed")
+        expect(page.locator("dialog")).to_be_empty()
         assert token not in page.content()
 
         other = browser.page(dark=True, **CLIPBOARD)

@@ -35,7 +35,7 @@ def test_messages_replies_and_tasks(make_node, original, dialler):
 
     for _ in range(2):
         original.send(message_id="m1", role="user", parts=text("hi"), correlation_id="m1")
-    original.socket.send("not JSON")
+    original.send_text("not JSON")
     original.send("task.delegate", message_id="m2", task_id="t", payload={"do": "it"})
     question, delegated = node.take(2)
     assert (question.text, delegated.parts[0].content) == ("hi", {"do": "it"})
@@ -55,7 +55,7 @@ def test_messages_replies_and_tasks(make_node, original, dialler):
 def test_odd_frames_do_not_jam_the_inbox(make_node, original):
     node = make_node("A", "--plaintext")
     node.client.connect(original.listen())
-    original.socket.send("[" * 5000 + "]" * 5000)
+    original.send_text("[" * 5000 + "]" * 5000)
     original.send("task.updated", task_id={"a": 1}, status=["x"])
     original.send(parts=[{"type": "data", "content": float("nan")}], role=5, message_id=[1])
     original.send(parts=text("half \ud83d"), message_id="\ud83d", task_id="\ud83d", role="user")

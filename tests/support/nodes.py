@@ -131,7 +131,10 @@ class OriginalRelay:
         return None
 
     def send(self, type="acp.message", **fields):
-        self.socket.send(json.dumps({"type": type, "from": self.name, **fields}))
+        self.send_text(json.dumps({"type": type, "from": self.name, **fields}))
+
+    def send_text(self, text):
+        wait_until(lambda: self.socket, "the stand-in's socket").send(text)
 
     def received(self, type="acp.message", count=1):
         def found():
