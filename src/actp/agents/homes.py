@@ -131,6 +131,8 @@ def _parent(home: str, name: str) -> Iterator[tuple[int, str]]:
 
     An agent writes in `home`, so a link there is replaced and never followed.
     """
+    if os.open not in os.supports_dir_fd:
+        raise OSError("this system cannot do that safely; set `isolate_config: false`")
     *parts, leaf = name.split(os.sep)
     flags = os.O_RDONLY | os.O_DIRECTORY
     opened = [os.open(home, flags)]

@@ -17,8 +17,8 @@ def request(target: Target, method: str, path: str) -> bytes:
         net.connected(target, TIMEOUT_SECONDS) as connection,
         connection,
         net.send_request(connection, target, method, path, headers) as reader,
+        net.response(reader, method) as answer,
     ):
-        answer = net.response(reader, method)
         if answer.status != 200:
             raise net.refusal(target, answer)
         return answer.read()

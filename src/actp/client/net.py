@@ -82,9 +82,9 @@ def _through_proxy(target: Target, timeout: float) -> socket.socket | None:
     except OSError as error:
         raise ActpError(f"cannot reach the proxy {host}:{port}: {error}. {advice}") from None
     connection.sendall(_head(f"CONNECT {address}", headers))
-    with connection.makefile("rb") as reader:
-        answer = response(reader, "CONNECT")
-    if answer.status != 200:
+    with response(connection.makefile("rb"), "CONNECT") as answer:
+        refused = answer.status != 200
+    if refused:
         connection.close()
         raise ActpError(
             f"the proxy {host}:{port} answered {answer.status} {answer.reason}. {advice}"
@@ -109,12 +109,15 @@ def send_request(
     return connection.makefile("rb")
 
 
-def response(reader: io.BufferedReader, method: str) -> "HTTPResponse":
+@contextmanager
+def response(reader: io.BufferedReader, method: str) -> Iterator["HTTPResponse"]:
+    """Closes `reader` at its end."""
     from http.client import HTTPResponse
 
-    answer = HTTPResponse(cast(Any, SimpleNamespace(makefile=lambda _: reader)), method=method)
-    answer.begin()
-    return answer
+    source: Any = SimpleNamespace(makefile=lambda _: reader)
+    with HTTPResponse(source, method=method) as answer:
+        answer.begin()
+        yield answer
 
 
 def upgrade(
@@ -135,7 +138,8 @@ def upgrade(
         send_request(connection, target, "GET", path, {**asking, **headers}) as reader,
     ):
         if not reader.peek().startswith(b"HTTP/1.1 101"):
-            raise refusal(target, response(reader, "GET"))
+            with response(reader, "GET") as refused:
+                raise refusal(target, refused)
         answer = {}
         for _ in range(MAX_HEADER_LINES):
             if not (line := reader.readline(8192).decode("latin-1")).strip():

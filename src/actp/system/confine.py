@@ -51,8 +51,16 @@ def open_exactly(path: str) -> int:
     return descriptor
 
 
+def _memory_file() -> int:
+    """From libc, since conda's and uv's builds of Python have no os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"actp", 0)
+    if descriptor < 0:
+        raise OSError(os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def _open_text(text: str) -> int:
-    descriptor = os.memfd_create("actp", 0)
+    descriptor = _memory_file()
     os.pwrite(descriptor, os.fsencode(text), 0)
     return descriptor
 
@@ -65,7 +73,7 @@ def _own_network(slirp: str) -> int:
     agent has no say over the network.
     """
     (moved, tell_moved), (ready, tell_ready), (ended, alive) = os.pipe(), os.pipe(), os.pipe()
-    said = os.memfd_create("slirp")
+    os.set_inheritable(said := _memory_file(), False)
     pid, uid, gid = os.getpid(), os.geteuid(), os.getegid()
     if os.fork() == 0:
         try:
