@@ -41,6 +41,10 @@ def deliver(ends, side, codec, frames):
     return receiver.channel.settle()
 
 
+class Compressed(codecs.BatchCodec):
+    SHORT_BYTES = 0
+
+
 class Uncompressed(codecs.BatchCodec):
     """A compressor's history needs every frame once, as a socket gives them."""
 
@@ -52,7 +56,7 @@ ACTIONS = ["write", "write", "send", "send", "deliver", "deliver", "tick", "reco
 
 @seeded
 @given(
-    st.sampled_from([codecs.Codec, codecs.BatchCodec, Uncompressed]),
+    st.sampled_from([codecs.Codec, Compressed, Uncompressed]),
     st.lists(
         st.tuples(
             st.sampled_from([*ACTIONS, "lose", "duplicate"]),
@@ -76,7 +80,7 @@ def test_lines_arrive_once_and_in_order_through_loss_duplication_and_reconnects(
         elif action == "deliver":
             frames, end.wire = end.wire[:size], end.wire[size:]
             deliver(ends, side, codec, frames)
-        elif action == "reconnect" or codec is codecs.BatchCodec:
+        elif action == "reconnect" or codec is Compressed:
             reconnect(ends, codec)
         elif action == "lose":
             del end.wire[:size]

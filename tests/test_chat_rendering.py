@@ -53,7 +53,7 @@ def test_anything_renders_and_stays_text(body):
 
 def test_input_nested_too_deeply_offers_nothing_to_approve():
     deep = []
-    for _ in range(50_000):
+    for _ in range(100):
         deep = [deep]
     params = {"toolCall": {"rawInput": deep}, "options": [{"name": "Allow"}]}
     html = asking.Asked(1, "1", asking.PERMISSION, params).html(Conversation())

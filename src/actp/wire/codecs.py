@@ -71,6 +71,7 @@ class BatchCodec(Codec):
     PLAIN, DEFLATED = b"\0", b"\1"
     FRAME_BYTES = 512 << 10  # a batch is cut at the first line end past this
     LONG_LINE_BYTES = 1 << 20  # such a line is an image, which takes long to compress, for little
+    SHORT_BYTES = 128  # less than any update: a short request or reply, which someone waits for
     WINDOW_BITS = 13
     _FLUSH_TAIL = b"\0\0\xff\xff"  # ends every flush, so it need not travel
 
@@ -84,7 +85,7 @@ class BatchCodec(Codec):
         while at < len(data):
             end = data.find(b"\n", at + self.FRAME_BYTES) + 1 or len(data)
             head, part = b"%d %d\n" % (seq, ack), data[at:end]
-            if len(part) > self.FRAME_BYTES + self.LONG_LINE_BYTES:
+            if not self.SHORT_BYTES < len(part) <= self.FRAME_BYTES + self.LONG_LINE_BYTES:
                 frames.append((BINARY, self.PLAIN + head + part))
             else:
                 packed = self._deflate.compress(head + part)

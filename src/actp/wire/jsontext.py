@@ -19,6 +19,7 @@ MAX_DEEP_TOKENS = 500_000
 
 UNREADABLE = (ValueError, RecursionError)
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_TEXT = Raw, bytes
 _SPACE = rb"[ \t\r\n]*"
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 
@@ -40,7 +41,7 @@ def members(text: bytes | Raw | None) -> Members | None:
 
 def value(item: Any) -> Any:
     """A member's Python value. One that is nested too deeply to build reads as None."""
-    if not isinstance(item, Raw | bytes):
+    if not isinstance(item, _TEXT):
         return item
     try:
         return msgspec.json.decode(item)
@@ -56,14 +57,14 @@ def value(item: Any) -> Any:
 def dig(item: Any, *path: str) -> Any:
     """The value at `path`, or None if some step is not an object that has that member."""
     for key in path:
-        item = members(item) if isinstance(item, Raw | bytes) else item
+        item = members(item) if isinstance(item, _TEXT) else item
         item = item.get(key) if isinstance(item, dict) else None
     return value(item)
 
 
 def text(item: Any, *path: str) -> str:
     """The string at `path`, or the empty string. It can always be encoded, so it can be stored."""
-    found = dig(item, *path)
+    found = dig(item, *path) if path else value(item)
     if not isinstance(found, str):
         return ""
     return found if found.isascii() else found.encode(errors="replace").decode()

@@ -64,6 +64,8 @@ class Message:
     @property
     def ambiguous(self) -> bool:
         """Whether a parser that ignores letter case would read another envelope."""
+        if _ENVELOPE.issuperset(self.fields):
+            return False
         return any(key.casefold() in _ENVELOPE for key in self.fields.keys() - _ENVELOPE)
 
     def changed(self, *, id: int | bytes | None = None, **fields: Any) -> bytes:

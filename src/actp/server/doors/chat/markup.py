@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import ValuesView
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 PIECE_CHARACTERS = 4_000  # a long message is cut at the first paragraph's end past this
 LONGEST_PIECE_CHARACTERS = 16_000  # or failing that, here
 IMAGE_CHARACTERS = 2_000_000
+DEEPEST_LEVEL = 40  # of JSON, whose indentation grows with the square of its depth
 
 _STRETCH = rf"[^\n]{{1,{LONGEST_PIECE_CHARACTERS}}}"
 _LINE = re.compile(rf"\n|{_STRETCH}+(?:\n|\Z)|{_STRETCH} |{_STRETCH}")  # a long one ends at a space
@@ -72,6 +74,12 @@ def _revealed(text: str) -> str:
 
 
 def _readable(item: object) -> str:
+    level = [item]
+    for _ in range(DEEPEST_LEVEL):
+        held = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [inner for each in held if isinstance(each, list | ValuesView) for inner in each]
+    if level:
+        raise RecursionError
     return item if isinstance(item, str) else json.dumps(item, ensure_ascii=False, indent=2)
 
 
