@@ -72,7 +72,7 @@ class BatchCodec(Codec):
     FRAME_BYTES = 512 << 10  # a batch is cut at the first line end past this
     LONG_LINE_BYTES = 1 << 20  # such a line is an image, which takes long to compress, for little
     SHORT_BYTES = 128  # less than any update: a short request or reply, which someone waits for
-    WINDOW_BITS = 13
+    WINDOW_BITS = 15
     _FLUSH_TAIL = b"\0\0\xff\xff"  # ends every flush, so it need not travel
 
     def __init__(self) -> None:
