@@ -26,7 +26,10 @@ def run(quick):
         ("a silent link is replaced, s", after_silence, 1, 10),
         ("bytes on the wire for each byte of streamed ACP", wire_share, PIECES // scale, 0.25),
         (f"server started after kill -9 to traffic on {live} links, s", after_kill, live, 2),
-        (f"{busy} links at {CHUNKS_A_SECOND} chunks a second, p99 delay ms", under_load, busy, 50),
+        *(
+            (f"{count} links at {CHUNKS_A_SECOND} chunks a second, p99 ms", under_load, count, 50)
+            for count in (live, busy)
+        ),
     ]
     for label, measure, size, limit in rows:
         with ExitStack() as stack:
@@ -92,7 +95,7 @@ def after_kill(stack, server, links):
 def under_load(stack, server, links):
     streams = Streams(open_links(stack, server, links), CHUNKS_A_SECOND)
     all_streaming = time.monotonic()
-    time.sleep(BUSY_SECONDS * links / BUSY_LINKS)
+    time.sleep(BUSY_SECONDS * min(1, links / LIVE_LINKS))
     delays = streams.finish(all_streaming)
     if len(delays) < links:
         raise Failed("the machine could not get all the links streaming at once")
