@@ -28,6 +28,15 @@ class Workstation:
         argv += ["--cwd", str(self.server.workspace), "--ttl", "1", *args]
         return self.server.client(argv, {"ACTP_TOKEN": self.server.token}, terminal=terminal)
 
+    def wait_for_acpx_to_go(self):
+        """Its background process refuses a command that comes while it is shutting down."""
+
+        def is_acpx(process):
+            with suppress(psutil.Error):
+                return any("acpx" in word for word in process.cmdline())
+
+        wait_until(lambda: not any(map(is_acpx, self.server.processes())), "acpx to exit")
+
     def agent_processes(self):
         """The processes under the keepers of the runs in use."""
         runs = [run for run in self.server.status()["runs"] if not run["spare"]]
@@ -85,6 +94,7 @@ def test_a_session_through_a_cut_a_cancel_and_a_fresh_process(host):
     host.network.cut_and_wait()
     assert finish(first) == "end_turn"
     assert first.text() == counted(100)
+    host.wait_for_acpx_to_go()
 
     second = host.acpx("prompt", "do:stream 5000 20")
     second.wait_for_text("10 ")
@@ -92,12 +102,14 @@ def test_a_session_through_a_cut_a_cancel_and_a_fresh_process(host):
     assert host.acpx("cancel").wait() == 0
     assert finish(second) == "cancelled"
     wait_until(lambda: not any(p.is_running() for p in old_processes), "the agent to stop")
+    host.wait_for_acpx_to_go()
 
     # When a resume fails, acpx silently starts a new session. Only the history shows it.
     third = host.acpx("prompt", "do:recall")
     assert finish(third) == "end_turn"
     assert recalled(third.text()) == ["stream 100 20", "stream 5000 20"]
     assert prompted_session(third) == prompted_session(first)
+    host.wait_for_acpx_to_go()
     assert host.acpx("sessions", "close").wait() == 0
 
 
