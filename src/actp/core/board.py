@@ -137,7 +137,7 @@ class Board:
 
     def hold(self, link: Link, message: Message, on: Run | Session, session: int = 0) -> None:
         """Keep `message` until `on` is woken, then route it afresh."""
-        sizes = [len(held.line) for held in self.held.values() if held.link == link.id]
+        sizes = [len(held.line) for held in self.held_by(link)]
         if len(sizes) >= MAX_HELD_MESSAGES or sum(sizes) + len(message.line) > MAX_HELD_BYTES:
             self.report("held_overflow", link)
             raise RpcError(
@@ -156,6 +156,9 @@ class Board:
                 session=session,
             )
         )
+
+    def held_by(self, link: Link) -> list[Held]:
+        return [held for held in self.held.values() if held.link == link.id]
 
     def held_for(self, id: int) -> list[Held]:
         return [held for held in self.held.values() if held.waits_for == id]

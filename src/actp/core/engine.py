@@ -161,7 +161,8 @@ class Engine:
         closed = []
         for id, record in board.changed.items():
             if not isinstance(record, Link | Run) or record.state == "left":
-                closed += [id] * (id in channels)
+                if id in channels:
+                    closed.append(id)
             elif id not in channels:
                 self._open_channel(id)
         # Nothing in memory changes before the commit, so that a failed one can be tried again.

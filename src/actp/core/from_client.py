@@ -74,8 +74,8 @@ def _unfit(board: Board, link: Link, line: bytes) -> None:
 
 def _cancel_request(board: Board, link: Link, message: Message) -> None:
     target = rpc.id_key(bytes(message.params.get("requestId", b"null")))
-    for held in list(board.held.values()):
-        if held.link == link.id and held.client_id and rpc.id_key(held.client_id) == target:
+    for held in board.held_by(link):
+        if held.client_id and rpc.id_key(held.client_id) == target:
             board.delete(held)
             board.refuse(link, held.client_id, RpcError(rpc.CANCELLED, "request cancelled"))
     for request in board.requests.values():
@@ -205,8 +205,8 @@ class _Call:
     def _cancel_waiting_prompts(self, session: Session) -> bool:
         """A client's stop button is for its own prompt, even one that has not begun."""
         board = self.board
-        mine = (self.link.id, session.id, "session/prompt")
-        waiting = [h for h in board.held.values() if (h.link, h.session, h.method) == mine]
+        prompt = (session.id, "session/prompt")
+        waiting = [h for h in board.held_by(self.link) if (h.session, h.method) == prompt]
         for held in waiting:
             board.delete(held)
             if held.client_id:

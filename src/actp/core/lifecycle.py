@@ -114,7 +114,7 @@ def leave(board: Board, link: Link, code: str = "", reason: str = "") -> None:
         sessions.unwatch(board, board.sessions[id], link)
     agent = board.rules.server.agent(link.agent)
     if code or link.private or agent is None or agent.on_client_exit == "cancel":
-        for held in [held for held in board.held.values() if held.link == link.id]:
+        for held in board.held_by(link):
             board.delete(held)
     board.commands.append(CloseLink(link, code, reason))
     board.report("link_ended", link, code=code or "bye", reason=reason or "the client quit")
@@ -131,7 +131,7 @@ def end(board: Board, link: Link, code: str, reason: str) -> None:
         session = board.sessions.get(request.session)
         if session and request.link == link.id and request.id in session.turns:
             sessions.cancel(board, session)
-    for held in [held for held in board.held.values() if held.link == link.id]:
+    for held in board.held_by(link):
         board.delete(held)
     used = _runs_of(board, link) + [run for run in board.runs.values() if run.link == link.id]
     leave(board, link, code, reason)
