@@ -82,7 +82,9 @@ def test_only_its_own_files_processes_and_variables_exist(make_server):
     everyone = guest.run("cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ")["output"]
     assert "agent.py" in everyone
     assert "actp\0serve" not in everyone and "SHELL_SECRET" not in everyone
-    assert guest.can("for open in /proc/[0-9]*/fd/*; do test ! -d $open || exit 1; done")
+    # A folder that was opened outside would lead outside. The locked workspace was opened inside.
+    leads_inside = f"test ! -d $open || test $open/.. -ef {server.root}"
+    assert guest.can(f"for open in /proc/[0-9]*/fd/*; do {leads_inside} || exit 1; done")
     assert "CapEff:\t0000000000000000" in guest.run("cat /proc/self/status")["output"]
 
 
@@ -102,14 +104,35 @@ def test_what_runs_outside_later_is_read_only(make_server):
         *(".claude/settings.json", ".mcp.json", "libs/.codex/config.toml"),
     ):
         assert not guest.can(f"echo x >> {path}"), path
-    for path in (".git", ".git/hooks", ".claude", ".mcp.json", "libs", "libs/inner"):
+    for path in (
+        ".git",
+        ".git/hooks",
+        ".claude",
+        ".mcp.json",
+        "libs",
+        "libs/inner",
+        "libs/inner/.git",
+    ):
         assert not guest.can(f"mv {path} moved"), path
+    assert guest.run("ls -A /actp/pins") == {"code": 0, "output": ""}
     assert not guest.can(f"cat .gemini/key || cat {secret}")
     commit = "echo a > a && git add a && git -c user.name=a -c user.email=a@b commit -qm a"
     assert guest.run(f"{commit} && git mv a libs/a") == {"code": 0, "output": ""}
 
     guest.client.close()
     wait_until(lambda: not {".claude", ".mcp.json"} & set(os.listdir(project)), "the clearing up")
+
+
+def test_placeholders_stay_while_another_servers_sandbox_needs_them(make_server):
+    agents = [agent_entry(preset="claude-code", spare=False)]
+    first = make_server(agents=agents)
+    second = make_server(agents=agents, workspaces=first.settings["workspaces"])
+    second.workspace = first.workspace
+    _, staying = Guest(first), Guest(second)
+    first.stop()
+    assert not staying.can("mkdir -p .claude && echo x > .claude/settings.json")
+    second.stop()
+    assert os.listdir(first.workspace) == []
 
 
 def test_a_program_in_the_workspace_is_read_only_and_leads_nowhere_else(make_server):

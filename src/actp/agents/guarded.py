@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from actp.config.catalog import PROJECT_SETTINGS
+from actp.system.bubblewrap import in_use
 from actp.system.links import exactly, inside, read_exactly
 
 PROJECT_DEPTH = 2  # how many folders below a workspace projects are looked for
@@ -22,10 +23,8 @@ _GIT_SETTINGS = ("config", "config.worktree", "commondir", "hooks")
 def hold_places(workspace: str, names: Iterable[str]) -> None:
     """Only what exists can be made read-only. An empty folder is invisible to Git."""
     for path in _places(workspace, names):
-        with (
-            suppress(OSError),
-            _at(path) as name,
-        ):  # it exists, or the agent could not make it either
+        # If this fails, it exists, or the agent could not make it either.
+        with suppress(OSError), _at(path) as name:
             os.mkdir(name, PLACEHOLDER_MODE)
     with suppress(OSError), _at(os.path.join(workspace, _OPENCODE_IGNORES)) as name:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -34,10 +33,13 @@ def hold_places(workspace: str, names: Iterable[str]) -> None:
 
 
 def free_places(workspace: str) -> None:
-    """Call it once no sandbox has this workspace: removing a folder unmounts it in them.
+    """Remove the placeholders. One that the user has since written in is theirs.
 
-    One that the user has since written in is theirs.
+    Removing a folder unmounts it in every sandbox, so while one runs there, this does nothing.
     """
+    with suppress(OSError):
+        if in_use(workspace):
+            return
     ignores = os.path.join(workspace, _OPENCODE_IGNORES)
     for path in [ignores, *reversed(_places(workspace, PROJECT_SETTINGS))]:
         with suppress(OSError), exactly(path) as found, _at(path) as name:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,6 +19,8 @@ SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"
 STAND_IN_FOR_ROOT = 1000  # Codex's own sandbox fails for uid 0
 SLIRP_NAME_SERVER = "10.0.2.3"
 
+_PINS = "/actp/pins"
+_WHOLE_FILE_LOCK = struct.Struct("h62x")  # a `struct flock` starts with its type
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from actp.system.confine import *; main()"
 _APART = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts")
 _APART_TOO = ("--unshare-cgroup-try", "--new-session", "--die-with-parent", "--cap-drop", "ALL")
@@ -53,6 +56,8 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
     for path, text in texts.items():
         if os.path.lexists(path):
             options += ["--ro-bind-data", text, os.path.realpath(path)]
+    for folder in view.write:
+        options += _pins(folder, view.pin)
     for name, value in (("HOME", HOME), ("USER", USER), ("LOGNAME", USER), ("TMPDIR", "/tmp")):
         options += ["--setenv", name, value]
     packages = os.path.dirname(os.path.dirname(actp.__file__))
@@ -93,7 +98,7 @@ def _mounts(view: View) -> list[str]:
             continue
         made[path] = kind
         if kind == "write":
-            options += _writable(path, view.pin)
+            options += ["--bind-fd", path, path, "--lock-file", path]  # the lock is for `in_use`
         elif kind == "read":
             options += ["--ro-bind-fd", path, path]
         elif os.path.isdir(path):
@@ -107,15 +112,31 @@ def _mounts(view: View) -> list[str]:
     return options + sealed
 
 
-def _writable(folder: str, pinned: list[str]) -> list[str]:
-    """A mount point cannot be renamed, even under a later mount. The later one makes the folder
-    one mount again, so that files can still be moved within it."""
-    pins = sorted({path for path in pinned if inside(path, folder)})
-    return [
-        word
-        for path in [folder, *pins, *[folder] * bool(pins)]
-        for word in ("--bind-fd", path, path)
-    ]
+def _pins(folder: str, pinned: list[str]) -> list[str]:
+    """A mount point cannot be renamed, even if the mount is in another view of its folder.
+
+    That view is then covered. The agent's own stays one mount, so files can be moved within it.
+    Each bind makes bubblewrap read the whole table of mounts, so these come last and are no binds.
+    """
+    deepest_first = sorted({path for path in pinned if inside(path, folder)}, reverse=True)
+    if not deepest_first:
+        return []
+    options = ["--ro-bind-fd", folder, _PINS]
+    for path in deepest_first:
+        options += ["--tmpfs", _PINS + path.removeprefix(folder)]
+    return [*options, "--tmpfs", _PINS, "--remount-ro", _PINS]
+
+
+def in_use(folder: str) -> bool:
+    """Whether a sandbox of any server can write in this folder. Raises OSError."""
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        found = fcntl.fcntl(descriptor, fcntl.F_GETLK, _WHOLE_FILE_LOCK.pack(fcntl.F_WRLCK))
+    finally:
+        os.close(descriptor)
+    return _WHOLE_FILE_LOCK.unpack(found) != (fcntl.F_UNLCK,)
 
 
 def _private(folder: str) -> Iterator[str]:
