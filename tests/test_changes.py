@@ -6,9 +6,9 @@ import pytest
 from ruamel.yaml import YAML
 
 from actp.config import changes, editing
-from actp.config.remote_store import add_remote, edit_remote, load_remotes
+from actp.config.remote_store import add_remote, edit_remote, load_remotes, remove_remote
 from actp.config.saved_remote import SavedRemote
-from actp.config.schema import Tunnel
+from actp.config.schema import Settings, Tunnel
 from actp.config.settings import load_settings
 from actp.config.setup import write_server_settings
 from actp.errors import ActpError
@@ -72,6 +72,7 @@ def test_changes_keep_every_comment(tmp_path, layout):
     assert (server.listen, server.tunnel) == ("[::]:9", Tunnel(mode="named", token_env="T"))
     assert re.findall(r"# [a-z ]+", file.read_text()) == re.findall(r"# [a-z ]+", LAYOUTS[layout])
     assert len(set(re.findall(rb"\r?\n", file.read_bytes()))) <= 1
+    assert file.read_text().count("\ufeff") == LAYOUTS[layout].count("\ufeff")
 
 
 @pytest.mark.parametrize("text", ["", "# mine", "---\n", "{}\n", "tokens:", "tokens: []  # mine"])
@@ -82,9 +83,20 @@ def test_the_first_entry_of_a_file(text):
 
 
 def test_a_first_server_section_follows_the_files_line_ends(tmp_path):
-    (file := tmp_path / "actp.yaml").write_bytes(b"# mine\r\nremotes: []")
+    (file := tmp_path / "actp.yaml").write_text("\ufeff# mine\r\nremotes: []")
     write_server_settings(str(file), folders=[str(tmp_path)], presets=["demo"], listen=":1")
     assert set(re.findall(rb"\r?\n", file.read_bytes())) == {b"\r\n"}
+    assert file.read_text().startswith("\ufeff# mine")
+
+
+def test_the_remotes_file_keeps_its_byte_order_mark(tmp_path):
+    (file := tmp_path / "remotes.yaml").write_text("\ufeffremotes:\n")
+    settings = Settings(remotes_file=str(file))
+    for name in ("one", "two"):
+        add_remote(settings, SavedRemote(name=name, url="https://old.example"))
+    edit_remote(settings, SavedRemote(name="two", url="https://new.example"))
+    remove_remote(settings, "one")
+    assert file.read_text() == "\ufeffremotes:\n  - name: two\n    url: https://new.example\n"
 
 
 def test_a_key_is_removed_alone_or_not_at_all():

@@ -7,7 +7,7 @@ import shlex
 import pytest
 from support import need
 
-from actp.client.paths import Paths
+from actp.client.paths import Paths, parse_map
 from actp.wire import rpc
 from actp.wire.folders import swap_prefix, swap_uri
 
@@ -119,6 +119,12 @@ def test_a_token_learns_the_paths_of_its_own_workspaces_only(server):
     assert answer["_meta"]["actp/folders"] == {"actp://project": str(server.workspace)}
 
 
+@pytest.mark.parametrize("source", ["/w/app", "/w/year=2030", "C:\\a=b"])
+@pytest.mark.parametrize("target", ["actp://app/k=v", "actp://app/k=/v", "/srv/k=v", "D:\\k=v"])
+def test_either_side_of_a_map_may_hold_an_equals_sign(source, target):
+    assert parse_map(f"{source}={target}") == (source, target)
+
+
 def test_setup_prints_commands_that_work(server):
     server.client_actp("remote", "add", "ws", server.url, "--token-stdin", input=server.token)
     flags = ["test@ws", "--map", "my app=actp://project"]
@@ -148,9 +154,12 @@ def test_setup_refuses_what_cannot_work(server):
         (["test"], "claude@workstation"),
         (["test@http://example.com"], "clear text"),
         ([f"test@{server.url}", "--map", "/w"], "write it like"),
+        ([f"test@{server.url}", "--offer-env", "KEY=secret"], "a variable's name"),
+        ([f"test@{server.url}", "--token-env", server.token], "a variable's name"),
     ):
         done = server.client_actp("setup", "zed", *args)
         assert (done.returncode, done.stdout, cause in done.stderr) == (1, "", True)
+        assert "secret" not in done.stderr and server.token not in done.stderr
     done = server.client_actp("setup", "zed", f"test@{server.url}", check=True)
     assert "ACTP_TOKEN" in done.stderr
     assert server.token not in done.stdout

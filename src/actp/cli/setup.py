@@ -9,8 +9,9 @@ import click
 from actp.cli._common import note, target_options
 from actp.client.paths import parse_map
 from actp.client.target import resolve, split_address
-from actp.config.home import home
+from actp.config.home import absolute, home
 from actp.config.remotes import find_remote
+from actp.config.saved_remote import check_variable_name
 from actp.system.program import own_command
 
 
@@ -74,11 +75,14 @@ def command(
     CLIENT is zed, jetbrains, acpx or toad, or json for any other.
     """
     agent, server = split_address(address)
-    # A variable may be set only where the client runs.
-    target = resolve(server, token="unchecked" if how["token_env"] else None, **how)
     flags = [("cwd", cwd), *(("map", "=".join(parse_map(entry))) for entry in maps)]
     flags += [("token-env", how["token_env"]), ("token-file", _full(how["token_file"]))]
     flags += [("config", _full(how["config"])), *(("offer-env", name) for name in offer_env)]
+    for flag, value in flags:
+        if value and flag.endswith("-env"):
+            check_variable_name(f"--{flag}", value)
+    # A variable may be set only where the client runs.
+    target = resolve(server, token="unchecked" if how["token_env"] else None, **how)
     argv = [*own_command(), address, *(w for flag, x in flags if x for w in (f"--{flag}", x))]
     argv += ["--insecure"] * how["insecure"]
     saved = None if "://" in server else find_remote(server, how["config"])
@@ -101,4 +105,4 @@ def command(
 
 
 def _full(path: str | None) -> str | None:
-    return path and os.path.abspath(os.path.expanduser(path))
+    return path and absolute(path)

@@ -1,10 +1,10 @@
 """--cwd and --map, as people write them."""
 
-import os
 from collections.abc import Mapping, Sequence
 
+from actp.config.home import absolute
 from actp.errors import ActpError
-from actp.wire.folders import is_windows
+from actp.wire.folders import WORKSPACE_SCHEME, is_windows
 from actp.wire.translation import Translation
 
 
@@ -19,14 +19,20 @@ class Paths(Translation):
 
 
 def parse_map(entry: str) -> tuple[str, str]:
-    """This machine's folder, as a full path, and the server's."""
-    source, _, target = entry.rpartition("=")
-    if not (source and target):
+    """This machine's folder, as a full path, and the server's.
+
+    Either may hold a `=`, so the cut is before the first `actp://`, else the first full path.
+    """
+    cuts = [(entry[:at], entry[at + 1 :]) for at in range(1, len(entry) - 1) if entry[at] == "="]
+    if not cuts:
         raise ActpError(f"--map {entry}: write it like --map /local/app=actp://app")
+    source, target = max(cuts, key=lambda c: (c[1].startswith(WORKSPACE_SCHEME), _is_full(c[1])))
     return _full(source), target
 
 
+def _is_full(folder: str) -> bool:
+    return folder.startswith("/") or is_windows(folder)
+
+
 def _full(folder: str) -> str:
-    if folder.startswith("/") or is_windows(folder):
-        return folder
-    return os.path.abspath(os.path.expanduser(folder))  # an editor runs us with no shell
+    return folder if _is_full(folder) else absolute(folder)  # an editor runs us with no shell

@@ -11,7 +11,7 @@ from actp.config.schema import ServerSettings, SettingsFile, Tunnel
 from actp.config.settings import parse_settings
 from actp.config.setup import short_name, unused_name
 from actp.config.tokens import load_tokens
-from actp.config.writing import locked, write_private
+from actp.config.writing import locked, write_edited
 from actp.errors import ActpError
 
 _AGENTS, _WORKSPACES = ("server", "agents"), ("server", "workspaces")
@@ -96,4 +96,4 @@ def _change(path: str, change: Callable[[str, ServerSettings], str]) -> None:
             raise ActpError(
                 f"nothing was changed, as the settings would be wrong: {error}"
             ) from None
-        write_private(path, after)
+        write_edited(path, after)

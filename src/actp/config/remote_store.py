@@ -10,10 +10,10 @@ import msgspec
 from actp.config import editing
 from actp.config.home import absolute, in_home
 from actp.config.reading import Document, read_text
-from actp.config.saved_remote import LONGEST_TOKEN_CHARS, SavedRemote
+from actp.config.saved_remote import LONGEST_TOKEN_CHARS, SavedRemote, check_variable_name
 from actp.config.schema import RemotesFile, Settings
 from actp.config.settings import check_remotes, parse_url
-from actp.config.writing import append_entry, locked, remove_entry, write_private
+from actp.config.writing import append_entry, locked, remove_entries, write_edited, write_private
 from actp.errors import ActpError
 from actp.wire.addresses import is_loopback
 
@@ -61,7 +61,7 @@ def edit_remote(settings: Settings, wanted: SavedRemote, token: str | None = Non
                 text = editing.assigned(
                     text, ["remotes", index, key], None if value == "" else value
                 )
-        write_private(settings.remotes_file, text)
+        write_edited(settings.remotes_file, text)
         if old.token_source != wanted.token_source:
             with contextlib.suppress(ActpError):  # a keychain that failed is why the token moved
                 _delete_token(old)
@@ -80,7 +80,7 @@ def remove_remote(settings: Settings, name: str) -> None:
     """Forget a remote, and its token if actp stored that."""
     with locked(settings.remotes_file):
         index, remote = _stored(settings, name, "delete")
-        remove_entry(settings.remotes_file, index, "remotes")
+        remove_entries(settings.remotes_file, [index], "remotes")
         try:
             _delete_token(remote)
         except ActpError:
@@ -105,8 +105,8 @@ def _checked(remote: SavedRemote, token: str | None) -> SavedRemote:
         )
     if sum((token is not None, bool(remote.token_env), bool(remote.token_file))) > 1:
         raise ActpError("give only one of --token-stdin, --token-env and --token-file")
-    if remote.token_env.startswith("actp_") or not re.fullmatch(r"\w*", remote.token_env):
-        raise ActpError("--token-env takes a variable's name, like WORK_TOKEN, not its value")
+    if remote.token_env:
+        check_variable_name("--token-env", remote.token_env)
     if token is not None and not re.fullmatch(rf"[!-~]{{1,{LONGEST_TOKEN_CHARS - 1}}}", token):
         raise ActpError("that is not a token. Give the one line that `actp token create` printed.")
     token_file = remote.token_file and absolute(remote.token_file)

@@ -1,6 +1,7 @@
 """One entry of `remotes`. The bridge imports this as it starts, so it stays light."""
 
 import os
+import re
 from typing import Annotated
 
 import msgspec
@@ -46,6 +47,12 @@ class SavedRemote(msgspec.Struct, kw_only=True, omit_defaults=True):
         if self.token_env:
             return f"${self.token_env}"
         return self.token_file or ("OS keychain" if self.token_keychain else "ACTP_TOKEN")
+
+
+def check_variable_name(flag: str, name: str) -> None:
+    """Raises ActpError. What is not a name may be the secret itself, so it is not repeated."""
+    if name.startswith("actp_") or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", name):
+        raise ActpError(f"{flag} takes a variable's name, such as MY_SECRET, not its value")
 
 
 def read_token_file(path: str) -> str:

@@ -13,7 +13,7 @@ from actp.config.reading import Document, read_text
 from actp.config.schema import Settings
 from actp.config.settings import parse_settings
 from actp.config.tokens import load_tokens
-from actp.config.writing import locked, write_private
+from actp.config.writing import locked, write_edited
 from actp.errors import ActpError
 
 LONGEST_NAME_CHARS = 48
@@ -68,7 +68,7 @@ def write_server_settings(
         except ActpError:
             raise ActpError(f"cannot add a server to {path}. Move that file aside first.") from None
         load_tokens(settings.require_server())  # A first token follows, so that file must be sound.
-        write_private(path, text)
+        write_edited(path, text)
     return settings
 
 

@@ -15,7 +15,7 @@ from actp.config import values
 from actp.config.reading import Document
 from actp.config.schema import EVERY, ServerSettings, Token, TokensFile
 from actp.config.settings import unknown_references
-from actp.config.writing import append_entry, locked, remove_entry
+from actp.config.writing import append_entry, locked, remove_entries
 from actp.errors import ActpError
 
 __all__ = [
@@ -138,9 +138,8 @@ def revoke_token(server: ServerSettings, name: str) -> None:
     with locked(server.tokens_file):
         tokens = Document(server.tokens_file).read(TokensFile).tokens
         if any(token.name == name for token in tokens):
-            for index in reversed(range(len(tokens))):
-                if name in (tokens[index].name, tokens[index].parent):
-                    remove_entry(server.tokens_file, index, "tokens")
+            family = [at for at, token in enumerate(tokens) if name in (token.name, token.parent)]
+            remove_entries(server.tokens_file, family, "tokens")
         elif any(token.name == name for token in server.tokens):
             raise ActpError(f"token {name!r} is in the settings file; delete its entry there")
         else:

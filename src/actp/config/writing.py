@@ -4,7 +4,8 @@ import contextlib
 import errno
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator, Mapping
 
 from actp.config import editing
 from actp.config.reading import read_text
@@ -70,10 +71,21 @@ def locked(path: str) -> Iterator[None]:
         lock.release()
 
 
+def write_edited(path: str, text: str) -> None:
+    """Replace a person's file, and keep its BOM: without it, some Windows tools misread UTF-8."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read(len(BOM_UTF8)) == BOM_UTF8:
+            text = "\ufeff" + text
+    write_private(path, text)
+
+
 def append_entry(path: str, entry: Mapping[str, object], key: str) -> None:
     """Add to the list `key` in a valid file. The caller has the lock."""
-    write_private(path, editing.appended(read_text(path), [key], dict(entry)))
+    write_edited(path, editing.appended(read_text(path), [key], dict(entry)))
 
 
-def remove_entry(path: str, index: int, key: str) -> None:
-    write_private(path, editing.removed(read_text(path), [key], index))
+def remove_entries(path: str, indexes: Iterable[int], key: str) -> None:
+    text = read_text(path)
+    for index in sorted(indexes, reverse=True):
+        text = editing.removed(text, [key], index)
+    write_edited(path, text)
