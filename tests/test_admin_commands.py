@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from support import run_actp
 
 from actp.client.sessions import match
 from actp.errors import ActpError
@@ -79,6 +80,18 @@ def test_sessions_are_listed_shown_cancelled_and_removed(server):
     assert sessions("rm", session[:6]).returncode == 0
     assert json.loads(sessions("--json").stdout) == {"sessions": []}
     assert "no session starts" in sessions("show", session).stderr
+
+
+def test_a_command_imports_only_what_it_needs(server):
+    for words, needless in (
+        (["status"], {"psutil", "rich"}),
+        (["agents", server.url], {"logging", "ruamel", "rich"}),
+        (["sessions", server.url], {"psutil", "ruamel"}),
+    ):
+        env = server.env | {"ACTP_TOKEN": server.token, "PYTHONPROFILEIMPORTTIME": "1"}
+        timings = run_actp(*words, env=env, check=True).stderr.splitlines()
+        imported = {line.rpartition("|")[2].strip() for line in timings}
+        assert "click" in imported and not imported & needless
 
 
 def test_without_a_server_name_it_is_this_machine_else_the_only_remote(server):

@@ -88,7 +88,7 @@ def _start_folder(server: ServerSettings, token: Token | None) -> str:
         for workspace in granted:
             if os.path.isdir(workspace.path):
                 return workspace.path
-    user_home = os.path.expanduser("~")
+    user_home = homes.real_home()
     return user_home if os.path.isdir(user_home) else os.path.abspath(os.sep)
 
 

@@ -12,7 +12,7 @@ import msgspec
 
 from actp import __version__
 from actp.agents.launch import Launch
-from actp.system.processes import end_tagged
+from actp.system.processes import RUN_VARIABLE, end_tagged
 
 ANSWER_TIMEOUT_SECONDS = 10
 EXIT_TIMEOUT_SECONDS = 3
@@ -49,7 +49,7 @@ async def probe(launch: Launch) -> Probe:
         try:
             process = await asyncio.create_subprocess_exec(
                 *launch.argv,
-                env=launch.env | {"ACTP_RUN": run_id},
+                env=launch.env | {RUN_VARIABLE: run_id},
                 cwd=launch.cwd,
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,

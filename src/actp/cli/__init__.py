@@ -4,10 +4,12 @@ The command NAME is the click command `command` in the module `actp.cli.NAME`, w
 only when it runs. Modules that start with `_` are shared. The bridge starts without click.
 """
 
+import gc
 import sys
 
 from actp.errors import ActpError
 
+USAGE_EXIT_CODE = 2
 INTERRUPTED_EXIT_CODE = 130
 
 
@@ -29,6 +31,7 @@ def _dispatch(argv: list[str]) -> int:
         from actp.cli import bridge
 
         return bridge.main(argv[1:] if argv[0] == "bridge" else argv)
+    gc.disable()  # until the command is imported, which makes many objects and no garbage
     from actp.cli import _group
 
     return _group.run(argv)

@@ -1,6 +1,6 @@
 """Find a command, run it, and turn what went wrong into an exit code."""
 
-import difflib
+import gc
 import importlib
 import io
 import os
@@ -9,10 +9,9 @@ import sys
 
 import click
 
-from actp.cli import bridge
+from actp.cli import USAGE_EXIT_CODE, bridge
 from actp.errors import ActpError
 
-USAGE_EXIT_CODE = 2
 _ALIASES = {"--version": "version", "-version": "version", "-v": "version"}
 _HELP_FLAGS = ("-h", "-help", "--help")
 _USAGE = """\
@@ -40,6 +39,8 @@ def run(argv: list[str]) -> int:
         argv = [*argv[1:], "--help"]
     name = _ALIASES.get(argv[0], argv[0])
     command = _load(name)
+    gc.freeze()  # the modules need never be scanned, not even at the exit
+    gc.enable()
     args = _with_two_dashes(command, argv[1:])
     try:
         code = command.main(args, f"actp {name}", standalone_mode=False)
@@ -62,9 +63,10 @@ def _names() -> list[str]:
 
 def _load(name: str) -> click.Command:
     if name not in _names():
-        near = difflib.get_close_matches(name, _names(), n=1)
+        import difflib
+
         advice = "`actp help` lists the commands. An agent needs its server: `actp AGENT@SERVER`."
-        if near:
+        if near := difflib.get_close_matches(name, _names(), n=1):
             advice = f"Did you mean `actp {near[0]}`?"
         if name.startswith("-"):
             advice = "Flags go after the command or AGENT@SERVER."

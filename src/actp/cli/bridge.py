@@ -2,9 +2,8 @@
 
 import sys
 
+from actp.cli import USAGE_EXIT_CODE
 from actp.errors import ActpError
-
-USAGE_EXIT_CODE = 2
 
 # Each flag: what it takes, if anything, and its help.
 FLAGS = {

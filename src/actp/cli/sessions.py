@@ -6,15 +6,9 @@ import click
 from actp.cli import _tables
 from actp.cli._common import target_options
 from actp.client import api
-from actp.client.admin import Admin, NoServer
-from actp.client.rpc import decode
-from actp.client.screen import BOLD, DIM, Screen
 from actp.client.sessions import Session, list_sessions, match, session_path
 from actp.client.target import Target, resolve
 from actp.client.text import one_line
-from actp.config.remote_store import load_remotes
-from actp.config.settings import load_settings
-from actp.core.conversation import Conversation
 from actp.errors import ActpError, Refused
 
 
@@ -65,6 +59,10 @@ def _parse(words: list[str]) -> tuple[str | None, str | None, str]:
 
 
 def _default_target(how: dict[str, Any]) -> Target:
+    from actp.client.admin import Admin, NoServer
+    from actp.config.remote_store import load_remotes
+    from actp.config.settings import load_settings
+
     settings = load_settings(how["config"])
     try:
         admin = Admin(settings)
@@ -81,19 +79,10 @@ def _default_target(how: dict[str, Any]) -> Target:
 
 
 def _show(target: Target, session: Session, as_json: bool) -> None:
+    from actp.cli._transcript import print_transcript
+
     transcript = api.request(target, "GET", session_path(session) + "/transcript")
-    screen = Screen(answer_only=as_json)
-    if as_json:
-        screen.raw(transcript.decode(errors="replace"))
-    else:
-        screen.line(one_line(session["title"] or "Untitled session"), BOLD)
-        screen.line(one_line("{id}: {agent} in {cwd}, {state}".format_map(session)), DIM)
-        conversation = Conversation(session["id"])
-        for line in transcript.split(b"\n"):
-            for change in conversation.feed(decode(line)):
-                screen.show(change)
-        screen.end_line()
-    screen.flush()
+    print_transcript(session, transcript, as_json)
 
 
 def _cancel(target: Target, session: Session, as_json: bool) -> None:

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
-import psutil
-
 from actp.client import api
 from actp.client.target import Target
-from actp.config.settings import Settings
+from actp.config.schema import Settings
 from actp.errors import ActpError, Refused
+from actp.system.pids import is_running
 
 CHANGE_TIMEOUT_SECONDS = 60  # for a stop or a restart; stopping an agent may take several seconds
 POLL_SECONDS = 0.02
@@ -41,7 +40,7 @@ class Admin:
     def stop(self) -> None:
         """Stop the server and its agents, and wait until it has gone."""
         self._request("POST", "/stop")
-        self._wait("stop", lambda: not _alive(self.pid))
+        self._wait("stop", lambda: not is_running(self.pid))
 
     def restart(self) -> None:
         """Restart the server, keeping its agents, and wait until it serves again."""
@@ -52,7 +51,7 @@ class Admin:
             try:
                 self._locate()
             except NoServer:
-                if not _alive(self.pid):
+                if not is_running(self.pid):
                     raise ActpError(
                         "the server stopped and did not start again. Run `actp serve` to see why."
                     ) from None
@@ -74,7 +73,7 @@ class Admin:
             raise NoServer(
                 f"{self._path} is damaged. Starting the server writes it anew."
             ) from None
-        if not _alive(pid):
+        if not is_running(pid):
             raise NoServer(f"no server is running: process {pid} ended abruptly. {_START_IT}")
         self.pid, self._started_at, self.target = pid, started_at, target
 
@@ -98,10 +97,3 @@ class Admin:
                     f"{CHANGE_TIMEOUT_SECONDS} s. Its log may say why."
                 )
             time.sleep(POLL_SECONDS)
-
-
-def _alive(pid: int) -> bool:
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except (psutil.NoSuchProcess, ValueError):
-        return False

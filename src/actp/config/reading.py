@@ -4,7 +4,6 @@ This reads YAML's nodes, not its values, so the field decides what a scalar mean
 `NODE_VERSION: 1.10` stay the text that was typed.
 """
 
-import difflib
 import functools
 import os
 import types
@@ -172,6 +171,8 @@ class Document:
         return merged | own
 
     def _explain_unknown(self, key: str, where: str) -> str:
+        import difflib
+
         if (name := _join(where, key)) in UNSUPPORTED_SECTIONS:
             return f"{name} is not supported: this actp has no relay and no orgs. Remove it."
         problem = f"unknown key {key!r} {_place(where)}."

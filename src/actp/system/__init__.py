@@ -7,6 +7,7 @@ sockets     the private socket between the server and a keeper
 bubblewrap  the command for a sandbox; `confine` is the process that it starts with
 links       following, and not following, the links that a sandboxed agent can make
 processes   starting keepers, ending strays, restarting, and knowing that the host rebooted
+pids        whether a process runs
 service     starting the server at login
 autostart   starting the tray at login
 program     how to start this actp, its place on the PATH, and the user's screen and browser

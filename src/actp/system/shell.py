@@ -1,25 +1,24 @@
 """The user's shell: the environment that it sets up at login, and how to quote for it."""
 
 import itertools
-import logging
 import os
 import shlex
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 
 LOGIN_TIMEOUT_SECONDS = 5
 _MARK = "actp-environment-follows"
 _SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
-log = logging.getLogger(__name__)
-
 
 def login_environment(own: dict[str, str]) -> dict[str, str]:
     """What a login shell makes of the environment `own`; on Windows or failure, `own` itself."""
     if sys.platform == "win32":
         return dict(own)
+    import logging  # not above, where commands that only quote would wait for them
+    import subprocess
+    import tempfile
+
     shell = own.get("SHELL") or "/bin/sh"
     try:
         # A file, not a pipe: a profile may start a program that would hold a pipe open.
@@ -38,7 +37,8 @@ def login_environment(own: dict[str, str]) -> dict[str, str]:
             # What comes before the mark is the profile's own output, such as a greeting.
             listing = os.fsdecode(output.read()).partition(f"{_MARK}\n")[2]
     except (OSError, subprocess.SubprocessError) as error:
-        log.warning("agents get actp's own environment, as the login shell failed: %s", error)
+        warn = logging.getLogger(__name__).warning
+        warn("agents get actp's own environment, as the login shell failed: %s", error)
         return dict(own)
     pairs = (entry.partition("=") for entry in listing.split("\0"))
     env = {name: value for name, equals, value in pairs if name and equals} or dict(own)
@@ -54,4 +54,8 @@ def _merge_paths(own: str, login: str) -> str:
 
 def command_line(argv: Sequence[str]) -> str:
     """A command as a person would type it on this system."""
-    return subprocess.list2cmdline(argv) if sys.platform == "win32" else shlex.join(argv)
+    if sys.platform == "win32":
+        from subprocess import list2cmdline
+
+        return list2cmdline(argv)
+    return shlex.join(argv)

@@ -1,0 +1,19 @@
+"""Whether a process runs. Apart from `processes`, since psutil is slow to import."""
+
+import sys
+
+
+def is_running(pid: int) -> bool:
+    """False also for one that has exited and has not been collected."""
+    if sys.platform == "linux":
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                return file.read().rpartition(b") ")[2][:1] not in (b"Z", b"X")
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+    import psutil
+
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except (psutil.NoSuchProcess, ValueError):
+        return False
