@@ -5,7 +5,7 @@ from aiohttp import web
 
 from actp import __version__
 from actp.errors import Refused
-from actp.peer import frames, message_api, requests, stream, task_api
+from actp.peer import frames, message_api, requests, stream, task_api, tasks
 from actp.peer.card import ACP_VERSION
 from actp.peer.identity import parse_link
 from actp.peer.network import Network
@@ -161,6 +161,7 @@ async def remove(request: web.Request) -> web.Response:
     with node.step():
         node.remove_peer(peer)
         node.announce("peer", event="removed", peer_id=peer.id)
+        tasks.fail_orphans(node)
     return json_response({"ok": True, "peer_id": peer.id, "discarded": peer.waiting})
 
 
@@ -170,8 +171,7 @@ async def rename(request: web.Request) -> web.Response:
     peer = node.peer(request.match_info["id"])
     answer = {"ok": True, "peer_id": peer.id, "old_name": peer.record.name, "new_name": name}
     with node.step():
-        peer.record.name, peer.record.named_here = name, True
-        node.touch(peer)
+        node.rename(peer, name)
     return json_response(answer)
 
 

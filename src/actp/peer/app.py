@@ -54,9 +54,8 @@ class Options:
 
 def run(options: Options) -> None:
     """Until a signal comes. Raises ActpError."""
-    if (options.token or not is_loopback(options.http_host)) and (
-        len(options.token) < MIN_TOKEN_CHARACTERS
-    ):
+    uses_token = options.token or not is_loopback(options.http_host)
+    if uses_token and len(options.token) < MIN_TOKEN_CHARACTERS:
         raise ActpError(
             f"the API needs a token of {MIN_TOKEN_CHARACTERS} characters or more in "
             "ACTP_PEER_TOKEN; `actp token generate` makes one. Only on loopback can it do without."
@@ -129,12 +128,12 @@ async def _cancel(running: list[asyncio.Future[Any]]) -> None:
 
 def _ports(options: Options, node: Node) -> tuple[int, int]:
     """Those given, else those of the last run, so that the link stays the same."""
-    last_ws = int(str(node.facts.get("ws_port", DEFAULT_PORT)))
+    last_ws = node.number("ws_port", DEFAULT_PORT)
     ws = last_ws if options.ws_port is None else options.ws_port
     if options.http_port is not None:
         return ws, options.http_port
     if ws == last_ws and "http_port" in node.facts:
-        return ws, int(str(node.facts["http_port"]))
+        return ws, node.number("http_port")
     return ws, ws + HTTP_PORT_OFFSET if 0 < ws < 65536 - HTTP_PORT_OFFSET else 0
 
 
@@ -164,12 +163,12 @@ def _advertised(given: str, port: int) -> tuple[str, int]:
     """`given` is a host, with or without a port."""
     bare_ipv6 = given.count(":") > 1 and not given.startswith("[")
     has_port = not bare_ipv6 and ":" in given.rpartition("]")[2]
+    address = given if has_port else join_host(given.strip("[]"), port)
     try:
-        return parse_link(f"acp://{given if has_port else join_host(given.strip('[]'), port)}/t")[
-            :2
-        ]
+        link = parse_link(f"acp://{address}/token")
     except Refused:
         raise ActpError(f"--advertise {given}: write it like HOST or HOST:PORT") from None
+    return link.host, link.port
 
 
 def _greet(options: Options, network: Network, url: str) -> None:

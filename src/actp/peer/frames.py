@@ -12,8 +12,7 @@ MAX_MESSAGE_BYTES = 1 << 20  # a whole frame; the original relay hangs up on a l
 MAX_DEPTH = 100  # of nested JSON, so that whatever is stored can be encoded again
 MAX_ID_CHARACTERS = 256
 
-MESSAGE, REPLY, CARD = "acp.message", "acp.reply", "acp.agent_card"
-TASK_UPDATED, TASK_DELEGATE = "task.updated", "task.delegate"
+MESSAGE, REPLY, CARD, TASK_UPDATED = "acp.message", "acp.reply", "acp.agent_card", "task.updated"
 
 
 def invalid(message: str) -> Refused:

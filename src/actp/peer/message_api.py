@@ -18,6 +18,7 @@ from actp.wire.jsontext import Json, value
 MAX_PAGE = 1000  # messages in one answer
 _UNREAD: Filters = {"state = ?": State.UNREAD}
 _IS_MESSAGE: Filters = {"kind IN (?, 'sent')": "message"}
+_HAS_ID: Filters = {"message_id > ?": ""}  # all do, but SQLite then counts in that index alone
 # SQLite takes less for JSON than peers may send, such as NaN.
 _ROLE_IS = "iif(json_valid(body || ''), json_extract(body || '', '$.role'), NULL) = ?"
 
@@ -92,8 +93,8 @@ async def send(request: web.Request) -> web.Response:
         reply = await _await_reply(request, peer, frame["message_id"], until)
         _end_task(node, task_id if asked.create_task else None, reply)
         answer |= _replied(node, reply, frame["message_id"])
-    if task_id:
-        answer["task"] = tasks.find(node, task_id)
+    if task := tasks.find(node, task_id):
+        answer["task"] = tasks.shown(node, task)
     return json_response(answer)
 
 
@@ -196,19 +197,21 @@ async def recv(request: web.Request) -> web.Response:
     return json_response({"messages": messages, "count": len(messages), "remaining": node.unread})
 
 
-def _listed(request: web.Request, filters: Filters, limit: int, order: str) -> Json:
+def _listed(
+    request: web.Request, filters: Filters, limit: int, order: str, counted: Filters | None = None
+) -> Json:
     node, offset = node_of(request), whole(request, "offset")
     filters = filters | {"peer = ?": request.query.get("peer_id")}
     limit, newest = whole(request, "limit", limit, MAX_PAGE), requests.newest_first(request, order)
     events = node.store.events(filters, limit, offset, newest_first=newest)
-    total = node.store.count("event", filters)
+    total = node.store.count("event", filters | (counted or {}))
     return requests.page("messages", [entry(node, event) for event in events], offset, total)
 
 
 @routes.get("/messages")
 async def unread(request: web.Request) -> web.Response:
     filters = _UNREAD | {
-        "time > ?": requests.seconds(request, "received_after"),
+        "time > ?": requests.seconds(request, "received_after") or None,
         _ROLE_IS: request.query.get("role"),
     }
     return json_response(_listed(request, filters, 20, "desc"))
@@ -217,7 +220,7 @@ async def unread(request: web.Request) -> web.Response:
 @routes.get("/history")
 async def history(request: web.Request) -> web.Response:
     """The latest messages in both directions, oldest first."""
-    found = _listed(request, _IS_MESSAGE, 100, "desc")
+    found = _listed(request, _IS_MESSAGE, 100, "desc", counted=_HAS_ID)
     return json_response({"history": found.pop("messages")[::-1], **found})
 
 

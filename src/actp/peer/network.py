@@ -51,6 +51,13 @@ class Hello(msgspec.Struct, tag="actp.hello"):
     received: int  # of that one
 
 
+class _TurnedAway(Refused):
+    """By the host itself, unlike a wrong pin, which may be another node that has its port."""
+
+    def __init__(self, code: str) -> None:
+        super().__init__(403, f"ERR_{code.upper()}", _REFUSALS[code])
+
+
 class _Other(msgspec.Struct):
     """What the first frame says of the other end. Only a hello proves the key."""
 
@@ -90,6 +97,7 @@ class Network:
                     node.save_acks()
                     if (now := time.time()) >= forget_at:
                         with node.step():
+                            tasks.fail_orphans(node)
                             more = node.store.forget_history(now, tasks.FINAL)
                         forget_at = now if more else now + FORGET_EVERY_SECONDS
                 await asyncio.sleep(TICK_SECONDS)
@@ -112,14 +120,14 @@ class Network:
         ours = request.headers.get("User-Agent", "").startswith(sockets.USER_AGENT)
         try:
             if not (invited or self.node.with_key(claimed)):
-                raise _refusal("invalid_token")
+                raise _TurnedAway("invalid_token")
             async with asyncio.timeout(MEET_SECONDS):
                 other, nonce = await self._swap_cards(socket, keyed=ours or not self.plaintext)
                 hello = await self._read_hello(socket, other, nonce) if other.key else None
             if self.node.is_barred(other.key):
-                raise _refusal("removed")
+                raise _TurnedAway("removed")
             if not (invited or self.node.with_key(other.key)):
-                raise _refusal("invalid_token")
+                raise _TurnedAway("invalid_token")
             with self.node.step():
                 peer = self.node.with_key(other.key) or self.node.add_peer(other.key)
                 if hello:
@@ -140,10 +148,9 @@ class Network:
         peer = self.dialled_at(link)
         if not (peer and peer.carrier):
             peer = await self._visit(link, None)
-        with self.node.step():
-            if name:
-                peer.record.name, peer.record.named_here = name, True
-                self.node.touch(peer)
+        if name:
+            with self.node.step():
+                self.node.rename(peer, name)
         await self.node.saved()
         return peer, peer in known
 
@@ -208,12 +215,20 @@ class Network:
                     self.reconnects += 1
                     return
                 except Refused as refusal:
-                    if peer.problem != str(refusal):
-                        log.warning("still trying to reach %s: %s", peer.id, refusal)
-                    peer.problem = str(refusal)
-                    peer.refusal = peer.problem if refusal.status == 403 else peer.refusal
+                    self._note_failure(peer, refusal)
         finally:
             self._redialling.discard(peer.id)
+
+    def _note_failure(self, peer: Peer, refusal: Refused) -> None:
+        if peer.problem != str(refusal):
+            log.warning("still trying to reach %s: %s", peer.id, refusal)
+        peer.problem = str(refusal)
+        if refusal.status == 403:
+            peer.refusal = peer.problem
+        if isinstance(refusal, _TurnedAway) and not (peer.disowns_us or peer.carrier):
+            peer.disowns_us = True
+            with suppress(Refused), self.node.step():
+                tasks.fail_orphans(self.node)
 
     # At both ends
 
@@ -290,6 +305,7 @@ class Network:
             record.name = frames.label(other.card or {}, "name") or peer.id
         record.connected_at, record.disconnected_at = frames.timestamp(time.time()), None
         peer.carrier, peer.refusal, peer.problem = carrier, "", ""
+        peer.disowns_us = False
         node.announce("peer", event="connected", peer_id=peer.id, name=record.name)
         log.info("%s (%s) is connected", peer.id, one_line(record.name))
         socket.on_frames = carrier.receive
@@ -309,11 +325,9 @@ class Network:
                 peer.record.disconnected_at = frames.timestamp(time.time())
                 self.node.touch(peer)
                 self.node.announce("peer", event="disconnected", peer_id=peer.id)
+                if peer.gone:
+                    tasks.fail_orphans(self.node)
             self._redial_soon(peer)
-
-
-def _refusal(code: str) -> Refused:
-    return Refused(403, f"ERR_{code.upper()}", _REFUSALS[code])
 
 
 async def _next(socket: PeerSocket) -> Json:
@@ -322,6 +336,6 @@ async def _next(socket: PeerSocket) -> Json:
     if frame.get("type") != "error":
         return frame
     if (code := text(frame, "code")) in _REFUSALS:
-        raise _refusal(code)
+        raise _TurnedAway(code)
     said = one_line(frames.label(frame, "message") or code)
     raise unreachable(f"the other node refused: {said[: frames.MAX_ID_CHARACTERS]}")

@@ -52,6 +52,7 @@ class Peer:
         self.uncommitted: list[bytes] = []  # lines to it
         self.held = self.held_bytes = 0  # messages from it that nobody has dealt with
         self.refusal = ""  # why it turns us away, if it does
+        self.disowns_us = False  # it is that node itself, and it no longer knows our key
         self.problem = ""  # why the last dial failed
 
     @property
@@ -104,7 +105,7 @@ class Node:
         self.seq = self.committed_seq = self.store.last_seq()
         self.peers = {p.id: p for p in (Peer(self.store, r) for r in self.store.peers())}
         used = (peer.record.server_seq for peer in self.peers.values())
-        self.server_seq = max([self._count("server_seq"), *used])
+        self.server_seq = max([self.number("server_seq"), *used])
         self.unread = self.store.count("event", {"state = ?": State.UNREAD})
         for _, peer_id, size in self.store.open_messages(*State):
             self._hold(peer_id, 1, size)
@@ -231,8 +232,9 @@ class Node:
         self.facts[name] = item
         self.store.put_fact(name, item)
 
-    def _count(self, name: str) -> int:
-        return int(str(self.facts.get(name, 0)))
+    def number(self, name: str, default: int = 0) -> int:
+        """A fact that is one."""
+        return int(str(self.facts.get(name, default)))
 
     def announce(self, kind: str, **fields: object) -> None:
         self.seq += 1
@@ -268,7 +270,7 @@ class Node:
             if spare is None:
                 raise Refused(429, "ERR_TOO_MANY_PEERS", f"a node may have {MAX_PEERS} peers")
             self.remove_peer(spare)
-        self.put_fact("last_peer", number := self._count("last_peer") + 1)
+        self.put_fact("last_peer", number := self.number("last_peer") + 1)
         peer = Peer(self.store, PeerRecord(number, "", key, self.fresh_stream))
         self.peers[peer.id] = peer
         self.touch(peer)
@@ -286,6 +288,10 @@ class Node:
         self._touched.discard(peer)
         self.store.drop_peer(peer.record.number)
         self.fresh_stream = secrets.token_hex(8)
+
+    def rename(self, peer: Peer, name: str) -> None:
+        peer.record.name, peer.record.named_here = name, True
+        self.touch(peer)
 
     def is_barred(self, key: str) -> bool:
         return key in str(self.facts.get("barred", "")).split() and not self.with_key(key)

@@ -168,7 +168,7 @@ class Responder:
         told = bool(task and task.get("origin_message_id") == event.message_id)  # by its status
         if task and task["status"] not in tasks.FINAL:
             told = True
-            room = not failure and tasks.takes_artifacts(task)
+            room = not failure and tasks.takes_artifacts(node, task)
             outcome = {"error": failure, "artifact": {"parts": parts} if room else None}
             tasks.update(node, task, "failed" if failure else "completed", **outcome)
         question = frames.label(value(event.body), "correlation_id")

@@ -21,6 +21,7 @@ __all__ = ["AsyncRelayClient", "Message", "Part", "RelayClient", "RelayError", "
 DEFAULT_URL = "http://localhost:7901"
 POLL_SECONDS = 20.0  # one request waits this long at most, for a message or a sign of life
 MAX_ASYNC_CALLS = 256
+TASKS_A_PAGE = 200
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -237,10 +238,11 @@ class RelayClient:
 
     def tasks(self, status: str | None = None, peer_id: str | None = None) -> list[Task]:
         """Newest first."""
+        get = partial(self._get, "/tasks", status=status, peer_id=peer_id, limit=TASKS_A_PAGE)
         found: list[Task] = []
         page: Json = {"has_more": True, "next_cursor": None}
         while page["has_more"]:
-            page = self._get("/tasks", status=status, peer_id=peer_id, cursor=page["next_cursor"])
+            page = get(cursor=page["next_cursor"])
             found += map(Task.from_dict, page["tasks"])
         return found
 

@@ -4,9 +4,10 @@
 """
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -33,9 +34,15 @@ CREATE INDEX IF NOT EXISTS event_receipt ON event (receipt) WHERE receipt IS NOT
 CREATE TABLE IF NOT EXISTS task (id TEXT PRIMARY KEY, peer, shared_id, status, created, updated,
     body BLOB);
 CREATE INDEX IF NOT EXISTS task_shared ON task (shared_id, peer);
+CREATE INDEX IF NOT EXISTS task_status ON task (status);
+CREATE TABLE IF NOT EXISTS artifact (task, revision, crc, body BLOB);
+CREATE INDEX IF NOT EXISTS artifact_order ON artifact (task, revision, crc);
+CREATE TRIGGER IF NOT EXISTS task_deleted AFTER DELETE ON task
+    BEGIN DELETE FROM artifact WHERE task = old.id; END;
 CREATE TABLE IF NOT EXISTS session (key BLOB PRIMARY KEY, id TEXT) WITHOUT ROWID;
 """
 
+T = TypeVar("T")
 Filters = dict[str, object]  # SQL conditions with one parameter each; those with None are left out
 
 
@@ -81,13 +88,13 @@ def _where(filters: Filters) -> tuple[str, list[object]]:
     return " AND ".join(used) or "1", list(used.values())
 
 
-def _page(rows: sqlite3.Cursor, body: int) -> Iterator[Any]:
-    size = 0
-    for row in rows:
-        yield row
-        if (size := size + len(row[body])) >= ANSWER_BYTES:
+def _page(items: Iterable[T], size_of: Callable[[T], int]) -> list[T]:
+    page, size = [], 0
+    for item in items:
+        page.append(item)
+        if (size := size + size_of(item)) >= ANSWER_BYTES:
             break
-    rows.close()
+    return page
 
 
 class Store(Journal):
@@ -98,6 +105,20 @@ class Store(Journal):
         super()._prepare(path)
         self._run(f"PRAGMA wal_autocheckpoint = {WAL_BYTES // DISK_PAGE_BYTES}")
         self._db.executescript(_SCHEMA)
+
+    def _select(
+        self, source: str, filters: Filters, limit: int, offset: int, newest_first: bool
+    ) -> closing[sqlite3.Cursor]:
+        tests, items = _where(filters)
+        order = "DESC" if newest_first else "ASC"
+        query = f"SELECT {source} WHERE {tests} ORDER BY rowid {order} LIMIT ? OFFSET ?"
+        return closing(self._run(query, [*items, limit, offset]))
+
+    def count(self, table: str, filters: Filters) -> int:
+        tests, items = _where(filters)
+        return int(self._run(f"SELECT count(*) FROM {table} WHERE {tests}", items).fetchone()[0])
+
+    # Peers
 
     def peers(self) -> list[PeerRecord]:
         rows = self._run("SELECT body FROM peer ORDER BY number")
@@ -127,14 +148,8 @@ class Store(Journal):
     def events(
         self, filters: Filters, limit: int, offset: int = 0, *, newest_first: bool = False
     ) -> list[Event]:
-        tests, items = _where(filters)
-        order = "DESC" if newest_first else "ASC"
-        query = f"SELECT * FROM event WHERE {tests} ORDER BY seq {order} LIMIT ? OFFSET ?"
-        return [Event(*row) for row in _page(self._run(query, [*items, limit, offset]), 3)]
-
-    def count(self, table: str, filters: Filters) -> int:
-        tests, items = _where(filters)
-        return int(self._run(f"SELECT count(*) FROM {table} WHERE {tests}", items).fetchone()[0])
+        with self._select("* FROM event", filters, limit, offset, newest_first) as rows:
+            return _page(map(Event._make, rows), lambda event: len(event.body))
 
     def set_state(self, seq: int, state: State | None, receipt: str | None = None) -> None:
         self._run("UPDATE event SET state = ?, receipt = ? WHERE seq = ?", (state, receipt, seq))
@@ -175,10 +190,21 @@ class Store(Journal):
     def tasks(
         self, filters: Filters, limit: int = 1, offset: int = 0, *, newest_first: bool = False
     ) -> list[Json]:
-        tests, items = _where(filters)
-        order = "DESC" if newest_first else "ASC"
-        query = f"SELECT body FROM task WHERE {tests} ORDER BY rowid {order} LIMIT ? OFFSET ?"
-        return [value(body) for (body,) in _page(self._run(query, [*items, limit, offset]), 0)]
+        with self._select("body FROM task", filters, limit, offset, newest_first) as rows:
+            sized = ((value(body), len(body)) for (body,) in rows)
+            return [task for task, _ in _page(sized, lambda t: t[1] + t[0]["artifact_bytes"])]
+
+    def shared_tasks(self, *states: str) -> list[tuple[str, str]]:
+        """The id and peer of each."""
+        query = "SELECT id, peer FROM task WHERE status = ? AND peer IS NOT NULL"
+        return [row for state in states for row in self._run(query, (state,))]
+
+    def put_artifact(self, task_id: str, revision: int, crc: int, body: bytes) -> None:
+        self._run("INSERT INTO artifact VALUES (?, ?, ?, ?)", (task_id, revision, crc, body))
+
+    def artifacts(self, task_id: str) -> list[msgspec.Raw]:
+        query = "SELECT body FROM artifact WHERE task = ? ORDER BY revision, crc, rowid"
+        return [msgspec.Raw(body) for (body,) in self._run(query, (task_id,))]
 
     def session(self, key: bytes) -> str | None:
         row = self._run("SELECT id FROM session WHERE key = ?", (key,)).fetchone()

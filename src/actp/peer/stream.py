@@ -9,7 +9,7 @@ from aiohttp import web
 from actp.peer import frames, tasks
 from actp.peer.node import Node
 from actp.peer.requests import node_of, whole
-from actp.peer.store import Event
+from actp.peer.store import Event, Filters
 from actp.wire.jsontext import Json, encode, value
 
 KEEPALIVE_SECONDS = 10.0
@@ -101,8 +101,8 @@ async def stream(request: web.Request) -> web.StreamResponse:
                     await response.write(b": keepalive\n\n")
                     quiet_until = time.monotonic() + KEEPALIVE_SECONDS
                 continue
-            span = {"seq > ?": at, "seq <= ?": node.committed_seq}
-            events = node.store.events(dict(span), BURST_EVENTS)
+            span: Filters = {"seq > ?": at, "seq <= ?": node.committed_seq}
+            events = node.store.events(span, BURST_EVENTS)
             at = events[-1].seq if events else node.committed_seq
             burst = [_shown(node, event) for event in events]
             if task_id:

@@ -14,7 +14,7 @@ from actp.peer.node import Node
 from actp.peer.requests import Content, Id, node_of, whole
 from actp.peer.store import Filters
 from actp.server.auth import json_response
-from actp.wire.jsontext import Json, dig, text
+from actp.wire.jsontext import Json, dig, text, value
 
 MAX_PAGE = 200
 _TASK = "/tasks/{id}"
@@ -39,10 +39,10 @@ class _Update(msgspec.Struct):
     error: str | None = None
 
 
-def _answer(task: Json, status: int = 200, **more: object) -> web.Response:
+def _answer(node: Node, task: Json, status: int = 200, **more: object) -> web.Response:
     """Some clients read the task under `task`, and some at the top."""
     top = {key: task[key] for key in ("id", "task_id", "status")}
-    return json_response({"ok": True, **top, "task": task, **more}, status)
+    return json_response({"ok": True, **top, "task": tasks.shown(node, task), **more}, status)
 
 
 def _task(request: web.Request) -> tuple[Node, Json]:
@@ -74,15 +74,15 @@ async def create(request: web.Request) -> web.Response:
         is_retry = not asked.delegate or (went_there and known["payload"] == payload)
         if known.get("from_peer") or not is_retry:
             raise tasks.id_taken(known["id"])
-        return _answer(known, 201)
+        return _answer(node, known, 201)
     id, origin = asked.task_id or frames.new_id("task"), asked.message_id
     with node.step():
         if asked.delegate:
             more = {"message_id": origin, "context_id": asked.context_id, "payload": payload}
             sent = send_message(node, asked.peer_id, id, _parts(payload), role="user", **more)
-            return _answer(tasks.get(node, sent[2] or id), 201)
+            return _answer(node, tasks.get(node, sent[2] or id), 201)
         origins = {"context_id": asked.context_id, "origin_message_id": origin}
-        return _answer(tasks.create(node, id, payload, "submitted", **origins), 201)
+        return _answer(node, tasks.create(node, id, payload, "submitted", **origins), 201)
 
 
 def _after(request: web.Request, name: str) -> float | None:
@@ -109,9 +109,19 @@ async def listed(request: web.Request) -> web.Response:
     past = f"rowid {'<' if newest else '>'} (SELECT rowid FROM task WHERE id = ?)"
     filters[past] = query.get("cursor")
     found = node.store.tasks(filters, limit, offset, newest_first=newest)
-    page = requests.page("tasks", found, offset, node.store.count("task", filters))
+    shown = [tasks.shown(node, task) for task in found]
+    page = requests.page("tasks", shown, offset, node.store.count("task", filters))
     cursor = found[-1]["id"] if found and page["has_more"] else None
     return json_response(page | {"total": total, "next_cursor": cursor})
+
+
+def _repeats_the_end(node: Node, task: Json, status: str, asked: _Update) -> bool:
+    return (
+        status == task["status"]
+        and status in tasks.FINAL
+        and asked.output in (None, task.get("output"))
+        and asked.artifact in (None, *map(value, tasks.shown(node, task)["artifacts"]))
+    )
 
 
 @routes.post(_TASK + ":update")
@@ -120,15 +130,13 @@ async def update(request: web.Request) -> web.Response:
     asked = await requests.body(request, _Update)
     node, task = _task(request)
     status = _state(asked.status or asked.state) or "working"
-    is_retry = status == task["status"] and status in tasks.FINAL
-    is_retry &= asked.artifact in (None, *task["artifacts"][-1:])
-    if not (is_retry and asked.output in (None, task.get("output"))):
+    if not _repeats_the_end(node, task, status, asked):
         if (peer := node.peers.get(task["peer_id"])) and not (peer.gone or peer.refusal):
-            node.check_room(peer)
+            node.check_queue(peer)
         with node.step():
             news = {"artifact": asked.artifact, "output": asked.output, "error": asked.error}
             tasks.update(node, task, status, **news)
-    return _answer(task)
+    return _answer(node, task)
 
 
 @routes.post(_TASK + ":continue")
@@ -147,7 +155,7 @@ async def go_on(request: web.Request) -> web.Response:
         else:
             task["input"] = {"parts": asked.checked_parts()}
         tasks.update(node, task, "working")
-    return _answer(task)
+    return _answer(node, task)
 
 
 @routes.post(_TASK + ":cancel")
@@ -155,10 +163,10 @@ async def go_on(request: web.Request) -> web.Response:
 async def cancel(request: web.Request) -> web.Response:
     node, task = _task(request)
     if task["status"] in tasks.FINAL:
-        return _answer(task, note=f"the task was already {task['status']}")
+        return _answer(node, task, note=f"the task was already {task['status']}")
     with node.step():
         tasks.update(node, task, "canceled")
-    return _answer(task)
+    return _answer(node, task)
 
 
 @routes.get(_TASK + ":wait")
@@ -168,15 +176,15 @@ async def wait(request: web.Request) -> web.Response:
     node, task = _task(request)
     while task["status"] not in tasks.FINAL:
         if not await node.changed(until):
-            return _answer(task, 202, waited=time.monotonic() - started, timeout=True)
+            return _answer(node, task, 202, waited=time.monotonic() - started, timeout=True)
         task = _task(request)[1]
-    return _answer(task, waited=time.monotonic() - started)
+    return _answer(node, task, waited=time.monotonic() - started)
 
 
 @routes.get(_TASK)
 async def one(request: web.Request) -> web.Response:
     """Without `ok`, acp_client would take a failed task's `error` for a failed request."""
-    task = _task(request)[1]
+    task = tasks.shown(*_task(request))
     asked = {key: dig(task, "payload", key) for key in ("description", "input")}
     return json_response({"ok": True, **frames.present(**asked), **task})
 
@@ -186,4 +194,4 @@ async def delete(request: web.Request) -> web.Response:
     node, task = _task(request)
     with node.step():
         tasks.update(node, task, "failed", error="deleted")
-    return _answer(task)
+    return _answer(node, task)

@@ -1,7 +1,8 @@
 """Tasks, and what a peer's frames do to them. Call all of this inside a step.
 
 A task is shared with one peer at most. Either side may change it at any time, so two changes can
-cross. Both sides then keep the one that `_rank` puts higher, and every artifact.
+cross. Both sides then keep the one that `_rank` puts higher, and every artifact, in the
+order of the changes' revisions.
 """
 
 import logging
@@ -18,9 +19,11 @@ from actp.wire.jsontext import Json, encode, text, value
 log = logging.getLogger(__name__)
 
 FINAL = ("canceled", "failed", "completed")  # a result outranks a cancel that came too late
-STATES = ("submitted", "working", "input_required", "cancelling", *FINAL)
+OPEN = ("submitted", "working", "input_required", "cancelling")
+STATES = (*OPEN, *FINAL)
 MAX_ARTIFACTS = 1000
-MAX_ARTIFACT_BYTES = 16 << 20  # in all, since each change writes the whole task
+MAX_ARTIFACT_BYTES = 16 << 20  # in all, since an answer holds the whole task
+MAX_FULLNESS = 2.2  # both sides may fill a task while they are apart, and pass it by one artifact
 MAX_HISTORY = 100  # changes of status
 MAX_REVISION = 1 << 53
 
@@ -45,6 +48,11 @@ def get(node: Node, task_id: str) -> Json:
     raise Refused(404, "ERR_NOT_FOUND", f"there is no task {task_id!r}; GET /tasks lists them")
 
 
+def shown(node: Node, task: Json) -> Json:
+    """With its artifacts. In an older journal the first ones are in the task itself."""
+    return task | {"artifacts": task.get("artifacts", []) + node.store.artifacts(task["id"])}
+
+
 def create(node: Node, task_id: str, payload: object, status: str, **fields: object) -> Json:
     task: Json = {
         "id": task_id,
@@ -55,7 +63,6 @@ def create(node: Node, task_id: str, payload: object, status: str, **fields: obj
         "revision": 0,
         "created_at": frames.timestamp(time.time()),
         "payload": payload,
-        "artifacts": [],
         "artifact_bytes": 0,
         "history": [],
         **frames.present(**fields),
@@ -97,8 +104,13 @@ def _payload(frame: Json) -> object:
     return frame.get("payload") or {"role": frame.get("role"), "parts": frames.parts_of(frame)}
 
 
-def takes_artifacts(task: Json) -> bool:
-    return len(task["artifacts"]) < MAX_ARTIFACTS and task["artifact_bytes"] < MAX_ARTIFACT_BYTES
+def _fullness(node: Node, task: Json) -> float:
+    count = node.store.count("artifact", {"task = ?": task["id"]})
+    return max(count / MAX_ARTIFACTS, int(task["artifact_bytes"]) / MAX_ARTIFACT_BYTES)
+
+
+def takes_artifacts(node: Node, task: Json) -> bool:
+    return _fullness(node, task) < 1
 
 
 def check_open(task: Json) -> None:
@@ -109,7 +121,7 @@ def check_open(task: Json) -> None:
 def update(node: Node, task: Json, status: str, **fields: object) -> None:
     """Change a task here and at its peer. `fields`: artifact, output, error. Raises Refused."""
     check_open(task)
-    if fields.get("artifact") is not None and not takes_artifacts(task):
+    if fields.get("artifact") is not None and not takes_artifacts(node, task):
         raise frames.invalid(
             f"a task may have {MAX_ARTIFACTS} artifacts, of {MAX_ARTIFACT_BYTES >> 20} MiB in all"
         )
@@ -128,6 +140,18 @@ def update(node: Node, task: Json, status: str, **fields: object) -> None:
     _save(node, task)
 
 
+def fail_orphans(node: Node) -> None:
+    """Fail the open tasks whose peer will never be heard of again."""
+    for task_id, peer_id in node.store.shared_tasks(*OPEN):
+        peer = node.peers.get(peer_id)
+        if peer is None:
+            update(node, get(node, task_id), "failed", error=f"{peer_id} was removed")
+        elif peer.disowns_us:
+            update(node, get(node, task_id), "failed", error=f"{peer_id} has removed this node")
+        elif peer.gone and not (task := get(node, task_id)).get("from_peer"):
+            update(node, task, "failed", error=f"{peer_id} has left")  # its own can still be done
+
+
 def _rank(status: str, revision: int, error: object) -> tuple[int, int, int, str]:
     final = FINAL.index(status) + 1 if status in FINAL else 0
     return final, revision, STATES.index(status), text(error)
@@ -137,10 +161,8 @@ def _apply(node: Node, task: Json, change: Json) -> None:
     status, revision, error = change["status"], change.get("revision"), change.get("error")
     if type(revision) is not int or not 0 <= revision < MAX_REVISION:  # from an original relay
         revision = task["revision"] + 1
-    if change.get("artifact") is not None and takes_artifacts(task):
-        task["artifacts"].append(change["artifact"])
-        task["artifact_bytes"] += len(encode(change["artifact"]))
-        node.announce("artifact", artifact=change["artifact"], **_about(task))
+    if change.get("artifact") is not None and _fullness(node, task) < MAX_FULLNESS:
+        _add_artifact(node, task, change["artifact"], revision)
     before, rank = task["status"], _rank(status, revision, error)
     if (output := change.get("output")) is not None:  # ranked alone, since few changes have one
         output_rank = [*rank[:3], zlib.crc32(encode(output))]
@@ -150,6 +172,15 @@ def _apply(node: Node, task: Json, change: Json) -> None:
         task |= {"status": status, "revision": revision, "error": text(error) or None}
     if task["status"] != before:
         _announce(node, task)
+
+
+def _add_artifact(node: Node, task: Json, artifact: object, revision: int) -> None:
+    body = encode(artifact)
+    # Sharing starts the revisions anew, so those from before it must all come first.
+    place = (revision, zlib.crc32(body)) if task["peer_id"] else (0, 0)
+    node.store.put_artifact(task["id"], *place, body)
+    task["artifact_bytes"] += len(body)
+    node.announce("artifact", artifact=artifact, **_about(task))
 
 
 def receive(node: Node, peer: Peer, received: list[bytes]) -> None:
@@ -166,10 +197,11 @@ def receive(node: Node, peer: Peer, received: list[bytes]) -> None:
 
 
 def _changed_task(item: tuple[Json | None, bytes]) -> str | None:
+    """None unless the frame is a change to a task."""
     frame = item[0] or {}
-    return (
-        frames.label(frame, "task_id") or "" if frame.get("type") == frames.TASK_UPDATED else None
-    )
+    if frame.get("type") != frames.TASK_UPDATED:
+        return None
+    return frames.label(frame, "task_id") or ""
 
 
 def _take_message(node: Node, peer: Peer, frame: Json | None, line: bytes) -> None:
