@@ -6,7 +6,8 @@ import re
 import ssl
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import nats
 import pytest
@@ -145,6 +146,8 @@ def test_a_user_keeps_the_least_loaded_host(fleet):
 
     boxed = fleet.create_token("boxed", "--workspaces", "elsewhere")
     assert gateway.http("/api/v1/agents?agent=test", boxed).status == 404
+    said = [gateway.http("/api/v1/info", t).json()["sandboxed"] for t in (boxed, fleet.token)]
+    assert said == [True, False]  # which `actp peer --agent` asks
 
     fleet.actp("fleet", "drain", "ws1", check=True)
     assert host_for(gateway, fleet.create_token("Bob the builder")) == "ws2"
@@ -163,6 +166,37 @@ def test_a_user_keeps_the_least_loaded_host(fleet):
     fleet.actp("fleet", "drain", "ws1", "--undo", check=True)
     fleet.actp("fleet", "move", "ada", "ws1", check=True)
     assert host_for(gateway, fleet.token) == host_for(gateway, newcomer) == "ws1"
+
+
+def test_load_counts_only_users_with_a_token(fleet):
+    fleet.host("ws1"), fleet.host("ws2")
+    gateway, bob = fleet.gateway(), fleet.create_token("bob", "--hosts", "ws1")
+    assert host_for(gateway, bob) == "ws1"
+    assert "could use none of their agents" in fleet.actp("fleet", "move", "bob", "ws2").stderr
+    fleet.actp("token", "revoke", "bob", check=True)
+    assert hosts(fleet)["ws1"]["users"] == 0
+    assert host_for(gateway, fleet.token) == "ws1"  # the first of two that are equally free
+    assert host_for(gateway, fleet.create_token("bob")) == "ws1"  # where his files are
+    assert fleet.actp("fleet", "drain", "ws1").stderr.endswith(": ada, bob\n")
+
+
+def test_an_http_connection_stays_on_its_host_after_a_move(fleet):
+    ws1, ws2, gateway = fleet.host("ws1"), fleet.host("ws2"), fleet.gateway()
+
+    def as_ada(path, method, **request):
+        return gateway.http(path, fleet.token, method, **request)
+
+    def folder_of(connection):
+        with closing(connection.events()) as events:
+            connection.prompt(connection.new_session(events), "cwd")
+            return json.dumps(events.until_reply())
+
+    team = SimpleNamespace(http=as_ada, port=gateway.port, token=fleet.token)
+    before = web.HttpConnection(team)
+    fleet.actp("fleet", "move", "ada", "ws2", check=True)
+    assert str(ws1.workspace) in folder_of(before)
+    assert str(ws2.workspace) in folder_of(web.HttpConnection(team))
+    assert as_ada("/acp/test", "DELETE", headers=before.headers).status == 202
 
 
 def test_tokens_are_scoped_apart_from_local_ones_and_revoked_everywhere(fleet):

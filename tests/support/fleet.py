@@ -14,7 +14,7 @@ from .programs import ACTP, ROOT, Process, clean_environment, need, run_actp
 from .server import Server, http, reserve_port
 from .waiting import wait_until
 
-LOGINS = ("admin", "gateway", "ws1", "ws2", "ws3")
+HOSTS = ("ws1", "ws2", "ws3")
 
 
 def documented(start):
@@ -82,20 +82,18 @@ class Fleet:
         self.nats.argv = [need("nats-server"), "-c", "nats.conf"]
         self.url = f"tls://127.0.0.1:{self.nats.port}"
         self.websocket_url = f"wss://127.0.0.1:{websocket_port}"
-        local = {
-            "TCP_ADDRESS": f"127.0.0.1:{self.nats.port}",
-            "WEBSOCKET_ADDRESS": f"127.0.0.1:{websocket_port}",
-        }
-        for login in LOGINS:
-            local[f"{login.upper()}_PASSWORD"] = password = os.urandom(24).hex()
-            (self.root / f"{login}.password").write_text(password + "\n")
-        lines = [f'{key}: "{item}"' for key, item in local.items()]
-        (self.root / "local.conf").write_text("\n".join([*lines, ""]))
-        (self.root / "nats.conf").write_text(self._edit(documented("include")))
+        conf = documented("include")
+        [account] = re.findall(r"^  ws1 {$.*?^  }\n", conf, re.M | re.S)
+        conf = conf.replace(account, "".join(account.replace("ws1", host) for host in HOSTS))
+        conf = conf.replace("0.0.0.0:4222", f"127.0.0.1:{self.nats.port}")
+        conf = conf.replace("0.0.0.0:8443", f"127.0.0.1:{websocket_port}")
+        assert conf.count("127.0.0.1") == conf.count("listen:")
+        (self.root / "nats.conf").write_text(self._edit(conf))
         need("openssl")
-        openssl = documented("openssl").partition("nats-server")[0]
-        openssl = openssl.replace("DNS:nats.example.com", "IP:127.0.0.1")
-        subprocess.run(openssl, shell=True, cwd=self.root, env=self.env, capture_output=True)
+        script = documented("umask").replace("ws1", " ".join(HOSTS))
+        script += documented("openssl").partition("nats-server")[0]
+        script = script.replace("DNS:nats.example.com", "IP:127.0.0.1")
+        subprocess.run(script, shell=True, cwd=self.root, env=self.env, capture_output=True)
         self.nats.start()
 
     def login(self, user):

@@ -48,8 +48,10 @@ def drain(host: str, undo: bool, fleet: Nats) -> None:
     """Give a host no new users. Those who keep it go on."""
     from actp.fleet import admin
 
-    admin.drain(fleet, host, not undo)
+    users = admin.drain(fleet, host, not undo)
     note(f"{host} takes new users." if undo else f"{host} takes no new users.")
+    if users and not undo:
+        note(f"These keep it until `actp fleet move USER HOST`: {', '.join(users)}")
 
 
 @command.command()

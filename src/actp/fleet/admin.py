@@ -12,7 +12,7 @@ from actp.config.fleet import FleetToken
 from actp.config.schema import EVERY, Nats
 from actp.config.tokens import check_token, generate_token, hash_token
 from actp.errors import ActpError
-from actp.fleet.directory import Directory
+from actp.fleet.directory import Directory, Users
 from actp.fleet.store import key_for
 from actp.wire.jsontext import Json
 
@@ -83,14 +83,20 @@ async def revoke_token(fleet: Directory, name: str) -> None:
         raise ActpError(RACED)
 
 
+async def _users_by_host(fleet: Directory) -> Users:
+    await fleet.store.tokens.refresh()
+    await fleet.store.users.refresh()
+    return fleet.users_by_host()
+
+
 @_command
 async def status(fleet: Directory) -> list[Json]:
     reports = await fleet.reports(sorted(await fleet.store.hosts.refresh()))
     drained = await fleet.store.drained.refresh()
-    await fleet.store.users.refresh()
-    users = fleet.users_by_host()
+    users = await _users_by_host(fleet)
     return [
-        {"name": host, "online": bool(report), "drained": host in drained, "users": users[host]}
+        {"name": host, "online": bool(report), "drained": host in drained}
+        | {"users": len(users[host])}
         | (msgspec.structs.asdict(report) if report else {})
         for host, report in reports.items()
     ]
@@ -102,16 +108,18 @@ async def _require_host(fleet: Directory, host: str) -> None:
 
 
 @_command
-async def drain(fleet: Directory, host: str, drained: bool) -> None:
+async def drain(fleet: Directory, host: str, drained: bool) -> list[str]:
+    """Gives the users who keep it."""
     await _require_host(fleet, host)
     await fleet.store.drained.refresh()
     if not await fleet.store.drained.put(host, drained or None):
         raise ActpError(RACED)
+    return sorted((await _users_by_host(fleet))[host])
 
 
 @_command
 async def move(fleet: Directory, user: str, host: str) -> list[str]:
-    """Gives the agents that moved: those that `host` has."""
+    """Gives the agents that moved: those that the user could put to work on `host`."""
     await _require_host(fleet, host)
     report = (await fleet.reports([host]))[host]
     if report is None:
@@ -119,9 +127,14 @@ async def move(fleet: Directory, user: str, host: str) -> list[str]:
     kept = (await fleet.store.users.refresh()).get(key_for(user))
     if not kept:
         raise ActpError(f"user {user!r} keeps no host; `actp token list --fleet URL` shows users")
-    moved = {agent: host for agent in kept if report.offers(agent)}
+    tokens = [t for t in (await fleet.store.tokens.refresh()).values() if t.user == user]
+    views = [report.seen_by(t) for t in tokens if t.may_reach(host)] if tokens else [report]
+    moved = {agent: host for agent in kept if any(view.offers(agent) for view in views)}
     if not moved:
-        raise ActpError(f"host {host} has none of the agents that {user} uses: {', '.join(kept)}")
+        raise ActpError(
+            f"{user} could use none of their agents ({', '.join(kept)}) on {host}. Compare "
+            "`actp fleet status` with the hosts and workspaces in `actp token list --fleet URL`."
+        )
     if not await fleet.store.users.put(key_for(user), kept | moved):
         raise ActpError(RACED)
     return list(moved)

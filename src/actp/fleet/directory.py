@@ -6,7 +6,8 @@ A host is online if it answers. Nothing here is remembered between requests but 
 import asyncio
 import itertools
 import secrets
-from collections import Counter
+import time
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -42,6 +43,7 @@ class Report(msgspec.Struct):
 
 
 Reports = dict[str, Report | None]  # None for a host that is offline
+Users = defaultdict[str, set[str]]  # by host
 
 
 class Directory:
@@ -102,10 +104,17 @@ class Directory:
     async def hosts_of(self, token: FleetToken) -> list[str]:
         return sorted(filter(token.may_reach, await self.store.hosts.refresh()))
 
-    def users_by_host(self) -> Counter[str]:
-        return Counter(
-            host for kept in self.store.users.entries.values() for host in {*kept.values()}
-        )
+    def users_by_host(self) -> Users:
+        """Who keeps each host and has a token for it, as of the last refresh of both.
+
+        A revoked user's choice stays in the store, so that a new token finds their files.
+        """
+        users, now = Users(set), time.time()
+        for token in self.store.tokens.entries.values():
+            for host in self.store.users.entries.get(key_for(token.user), {}).values():
+                if token.may_reach(host) and not token.expired(now):
+                    users[host].add(token.user)
+        return users
 
     async def locate(self, token: FleetToken, name: str, host: str = "") -> tuple[str, str]:
         """The host and the agent for `HOST.AGENT`, for `AGENT`, or for either with a given host."""
@@ -152,7 +161,7 @@ def _offline(host: str, agent: str, reports: Reports) -> Refused:
 
 
 def _choose(
-    agent: str, reports: Reports, own: Iterable[str], drained: Iterable[str], users: Counter[str]
+    agent: str, reports: Reports, own: Iterable[str], drained: Iterable[str], users: Users
 ) -> str:
     """A host that the user keeps for another agent, else the least loaded."""
     offering = _offering(agent, reports)
@@ -161,7 +170,7 @@ def _choose(
             return host
         if host in reports and reports[host] is None:
             raise _offline(host, agent, reports)
-    loads = {h: report.links + users[h] for h, report in offering.items() if h not in drained}
+    loads = {h: r.links + len(users[h]) for h, r in offering.items() if h not in drained}
     if loads:
         return min(loads, key=loads.__getitem__)
     wanted = "any agent" if agent == ANY_AGENT else f"an agent named {agent}"

@@ -11,6 +11,7 @@ import socket
 import ssl
 import time
 from contextlib import AsyncExitStack
+from functools import partial
 from urllib.parse import quote, urlencode
 
 from aiohttp import web
@@ -24,6 +25,7 @@ from actp.fleet.directory import ANY_AGENT, Directory
 from actp.server import api, auth, listening
 from actp.server.auth import Handler, json_response
 from actp.server.background import in_background
+from actp.server.doors.acp_http import CONNECTION_HEADER
 from actp.server.doors.acp_websocket import TOKEN_PROTOCOL, protocol_token
 from actp.server.socket import offered_protocols
 from actp.system import processes
@@ -37,9 +39,10 @@ DIRECTORY = web.AppKey("directory", Directory)
 CALLER = web.RequestKey("caller", FleetToken)
 LIST_SECONDS = 10.0  # for a host to send its agents or sessions
 PROTOCOLS, LINK_ID = "Sec-WebSocket-Protocol", "Actp-Link-Id"
+ID_HEADERS = (LINK_ID, CONNECTION_HEADER)  # to clients these are HOST.ID, and so lead back there
 STAND_IN = TOKEN_PROTOCOL + "fleet"  # for a token among the subprotocols, which a door may echo
 NOT_PASSED_ON = (
-    *("Authorization", "Proxy-Authorization", "Cookie", PROTOCOLS, LINK_ID),
+    *("Authorization", "Proxy-Authorization", "Cookie", PROTOCOLS, *ID_HEADERS),
     *("Content-Length", "Content-Encoding", "Transfer-Encoding", "Expect"),
 )
 
@@ -83,7 +86,7 @@ class Gate(auth.Gate):
 # Lists, which join every host's
 
 
-async def _fetch(request: web.Request, host: str, path: str, key: str) -> list[Json] | None:
+async def _fetch(request: web.Request, host: str, key: str) -> list[Json] | None:
     """The list under `key` in a host's answer. None if it is offline."""
     stream = await request.app[DIRECTORY].open(request[CALLER], host)
     if stream is None:
@@ -91,7 +94,7 @@ async def _fetch(request: web.Request, host: str, path: str, key: str) -> list[J
     ours, theirs = socket.socketpair()
     await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, theirs)
     reader, writer = await asyncio.open_connection(sock=ours)
-    stream.data_received(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+    stream.data_received(f"GET {request.path} HTTP/1.0\r\n\r\n".encode())
     try:
         answer = await asyncio.wait_for(reader.read(), LIST_SECONDS)
     except OSError:
@@ -109,32 +112,30 @@ async def _fetch(request: web.Request, host: str, path: str, key: str) -> list[J
 async def _gather(request: web.Request, key: str, field: str) -> tuple[list[Json], list[str]]:
     """Every host's rows, with `field` as HOST.AGENT, and the hosts that are offline.
 
-    With `?agent=NAME`, only the rows of the agent that a link to NAME would reach.
+    With `?agent=NAME`, only the host that a link to NAME would reach, whose agent is then NAME.
     """
     directory, token = request.app[DIRECTORY], request[CALLER]
+    plain = {}  # the name that was asked for, by HOST.AGENT
     if name := request.query.get("agent"):
         host, agent = await directory.locate(token, name)
-        if (rows := await _fetch(request, host, request.path, key)) is None:
-            raise await directory.offline(token, host, agent)
-        named = {agent: name}
-        return [
-            row | {field: named.get(row[field], f"{host}.{row[field]}"), "host": host}
-            for row in rows
-            if isinstance(row.get(field), str)
-        ], []
-    hosts = await directory.hosts_of(token)
-    answers = await asyncio.gather(*(_fetch(request, host, request.path, key) for host in hosts))
-    by_host = dict(zip(hosts, answers, strict=True))
-    return [
-        row | {field: f"{host}.{row.get(field)}", "host": host}
-        for host, rows in by_host.items()
-        for row in rows or []
-    ], [host for host, rows in by_host.items() if rows is None]
+        hosts, plain = [host], {f"{host}.{agent}": name}
+    else:
+        hosts = await directory.hosts_of(token)
+    answers = await asyncio.gather(*(_fetch(request, host, key) for host in hosts))
+    if name and answers[0] is None:
+        raise await directory.offline(token, host, agent)
+    found = []
+    for host, rows in zip(hosts, answers, strict=True):
+        for row in rows or []:
+            full = f"{host}.{row.get(field)}"
+            found.append(row | {field: plain.get(full, full), "host": host})
+    return found, [host for host, rows in zip(hosts, answers, strict=True) if rows is None]
 
 
 @routes.get("/api/v1/info")
 async def info(request: web.Request) -> web.Response:
-    return json_response({"version": __version__, "wireVersions": list(codecs.CODECS)})
+    about = {"version": __version__, "wireVersions": list(codecs.CODECS)}
+    return json_response(about | {"sandboxed": request[CALLER].sandboxed})
 
 
 @routes.get("/api/v1/sessions")
@@ -180,12 +181,9 @@ async def _plain_names(request: web.Request, rows: list[Json]) -> list[Json]:
 async def relay(request: web.Request) -> web.StreamResponse:
     directory, token = request.app[DIRECTORY], request[CALLER]
     name = request.match_info.get("agent") or request.query.get("harness") or ANY_AGENT
-    link_host, _, link_id = request.headers.get(LINK_ID, "").rpartition(".")
-    if link_id and not link_host:
-        raise Refused(410, "link_gone", "this link was not opened through a gateway")
-    host, agent = await directory.locate(token, name, link_host or request.query.get("host", ""))
+    host, agent = await directory.locate(token, name, _named_host(request))
     body = await request.read() if request.can_read_body and request.method != "GET" else b""
-    head = _head(request, agent, link_id, len(body))
+    head = _head(request, agent, len(body))
     stream = await directory.open(token, host)
     if stream is None:
         raise await directory.offline(token, host, agent)
@@ -193,9 +191,7 @@ async def relay(request: web.Request) -> web.StreamResponse:
     if transport is None or transport.is_closing():
         stream.end()
         return web.Response(status=400)
-    stream.edit_first = lambda first: _restore(
-        first, host, TOKEN_PROTOCOL + protocol_token(request)
-    )
+    stream.edit_first = partial(_restore, host, TOKEN_PROTOCOL + protocol_token(request))
     http = transport.get_protocol()
     transport.set_protocol(stream)
     stream.connection_made(transport)
@@ -205,7 +201,15 @@ async def relay(request: web.Request) -> web.StreamResponse:
     return web.Response()
 
 
-def _head(request: web.Request, agent: str, link_id: str, size: int) -> bytes:
+def _named_host(request: web.Request) -> str:
+    """That of the link which the request belongs to, else that of `?host=`. Raises Refused."""
+    if (link_id := request.headers.get(LINK_ID)) and not link_id.rpartition(".")[0]:
+        raise Refused(410, "link_gone", "this link was not opened through a gateway")
+    given = link_id or request.headers.get(CONNECTION_HEADER, "")
+    return given.rpartition(".")[0] or request.query.get("host", "")
+
+
+def _head(request: web.Request, agent: str, size: int) -> bytes:
     """The request as its host should see it: with that host's names, and no token."""
     path = request.rel_url.raw_path.split("/")
     if "agent" in request.match_info:
@@ -220,7 +224,8 @@ def _head(request: web.Request, agent: str, link_id: str, size: int) -> bytes:
         headers.popall(key, None)
     offered = offered_protocols(request) if PROTOCOLS in request.headers and not size else []
     protocols = [STAND_IN if name.startswith(TOKEN_PROTOCOL) else name for name in offered]
-    added = {PROTOCOLS: ", ".join(protocols), LINK_ID: link_id, "Content-Length": size}
+    ids = {key: request.headers.get(key, "").rpartition(".")[2] for key in ID_HEADERS}
+    added = {PROTOCOLS: ", ".join(protocols), "Content-Length": size, **ids}
     headers.update({key: str(item) for key, item in added.items() if item})
     target = "/".join(path) + ("?" + urlencode(query, errors="replace") if query else "")
     start = f"{request.method} {target} HTTP/{request.version.major}.{request.version.minor}"
@@ -228,8 +233,9 @@ def _head(request: web.Request, agent: str, link_id: str, size: int) -> bytes:
     return "\r\n".join(lines).encode(errors="surrogateescape")
 
 
-def _restore(first: bytes, host: str, protocol: str) -> bytes:
+def _restore(host: str, protocol: str, first: bytes) -> bytes:
     """The start of the host's answer, as the client should see it."""
     head, gap, rest = first.partition(b"\r\n\r\n")
-    head = head.replace(f"\r\n{LINK_ID}: ".encode(), f"\r\n{LINK_ID}: {host}.".encode())
+    for key in ID_HEADERS:
+        head = head.replace(f"\r\n{key}: ".encode(), f"\r\n{key}: {host}.".encode())
     return head.replace(STAND_IN.encode(), protocol.encode(errors="replace")) + gap + rest
