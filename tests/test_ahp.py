@@ -8,11 +8,15 @@ from ruamel.yaml import YAML
 from support import agent_entry, wait_until
 from support.ahp import ROOT, Bare, chat_of, said, tool_calls, turn_started
 from support.server import write_yaml
+from support.web import open_socket
+from websockets.exceptions import InvalidStatus
 
 from actp.server.doors.ahp.client import MAX_VIEWS
 from actp.server.doors.ahp.connection import MAX_REMEMBERED
+from actp.server.doors.viewers import SPARE_SOCKETS
 
 ALWAYS = {"optionId": "always", "name": "Always", "kind": "allow_always"}
+CHAT = {"subprotocols": ["actp.chat"]}
 ONCE = {"optionId": "once", "name": "Once", "kind": "allow_once"}
 
 
@@ -361,17 +365,58 @@ def test_a_lost_client_s_link_ends_once_its_turn_has(make_server):
     wait_until(lambda: server.audit("link_ended") and not server.status()["runs"])
 
 
-def test_another_door_s_link_is_not_taken_for_its_name(server, connect):
+@pytest.mark.parametrize("name", ["AHP: mine", "chat page"])
+def test_another_door_s_link_is_not_taken_for_its_name(server, connect, name):
     proxy = server.proxy()
-    editor = server.connect("test", "--name", "AHP: mine", via=proxy)
-    turn = editor.prompt(editor.new_session(), "gate go\necho kept")
+    editor = server.connect("test", "--name", name, via=proxy)
+    turn = editor.prompt(session := editor.new_session(), "gate go\necho kept")
     wait_until(lambda: server.agent_received("session/prompt"))
     proxy.refuse()
     wait_until(lambda: server.status()["links"][0]["state"] == "detached")
     connect(server).create()
+    with open_socket(server, f"/chat/socket?agent=test&session={session}", **CHAT) as page:
+        wait_until(lambda: "heading" in json.loads(page.recv()))
+    assert server.audit("link_resumed") == []
     server.open_gate("go")
     proxy.restore()
     assert turn.text() == "kept"
+
+
+def test_a_token_has_only_so_many_sockets(server, connect):
+    token = server.create_token("few", max_links=1)
+    first, *_ = [connect(server, token) for _ in range(1 + SPARE_SOCKETS)]
+    with pytest.raises(InvalidStatus, match="429"):
+        open_socket(server, "/ahp", token)
+
+    def page_hears():
+        with open_socket(server, "/chat/socket", token, **CHAT) as page:
+            return json.loads(page.recv())
+
+    assert "max_links" in page_hears()["ended"]["message"]
+    assert connect(server).request("listSessions") == {"items": []}
+    first.__exit__()
+    wait_until(lambda: "sessions" in page_hears())
+
+
+def test_the_list_follows_a_session_that_no_client_has_open(server, connect):
+    client, editor = connect(server), server.connect()
+
+    def hears(method, start, **changes):
+        def matches(message):
+            seen = message.get("params", {}).get("changes", {})
+            return message.get("method") == method and changes.items() <= seen.items()
+
+        client.wait_for(matches, start)
+        return len(client.heard)
+
+    session = editor.new_session()
+    start = hears("root/sessionAdded", 0)
+    editor.prompt(session, "gate go")
+    start = hears("root/sessionSummaryChanged", start, status=8)
+    server.open_gate("go")
+    start = hears("root/sessionSummaryChanged", start, status=1)
+    assert server.http(f"/api/v1/agents/test/sessions/{session}", "DELETE").status == 200
+    hears("root/sessionRemoved", start)
 
 
 def test_a_session_asked_for_twice_is_made_once(server, connect):

@@ -9,18 +9,17 @@ credentials  protected resources                        folders      the folder 
 protocol     codes, URIs and times
 """
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from functools import cache
 
 from aiohttp import web
 
 from actp.server.auth import token_from
+from actp.server.background import in_background
 from actp.server.context import Context, context, token_of
-from actp.server.doors.ahp import links
-from actp.server.doors.ahp.connection import LOOK_SECONDS, Connection, Host
-from actp.server.hub import Hub
+from actp.server.doors import own_links, viewers
+from actp.server.doors.ahp.connection import Connection, Host
+from actp.server.doors.ahp.links import DOOR
 from actp.server.socket import offered_protocols
 
 routes = web.RouteTableDef()
@@ -28,31 +27,19 @@ routes = web.RouteTableDef()
 
 @cache
 def _host(server: Context) -> Host:
-    host = Host()
+    host = Host(server.hub.board)
     server.hub.listeners.append(host.observe)
     return host
 
 
-@asynccontextmanager
-async def running(server: Context) -> AsyncIterator[None]:
-    task = asyncio.create_task(_let_go(server.hub))
-    try:
-        yield
-    finally:
-        task.cancel()
-
-
-async def _let_go(hub: Hub) -> None:
-    """A link that no client has taken up quits once its work is done."""
-    while True:
-        await asyncio.sleep(LOOK_SECONDS)
-        lost_before = hub.board.now - hub.board.rules.server.reopen_grace
-        links.drop_idle(hub, [k for k in links.detached(hub.board) if k.since <= lost_before])
+def running(server: Context) -> AbstractAsyncContextManager[None]:
+    return in_background(own_links.let_go(server.hub, DOOR, keep_agents=False))
 
 
 @routes.get("/ahp")
 @token_from(lambda request: request.query.get("tkn", ""))
 async def ahp_door(request: web.Request) -> web.StreamResponse:
     offered_protocols(request)  # refuses what is not a WebSocket
-    server = context(request)
-    return await Connection(server, _host(server), token_of(request)).serve(request)
+    server, token = context(request), token_of(request)
+    with viewers.counted(server, token):
+        return await Connection(server, _host(server), token).serve(request)

@@ -188,7 +188,7 @@ class _Action:
         (self.client.read.add if is_read else self.client.read.discard)(self.session.id)
         self.view.state["status"] = protocol.IDLE | protocol.READ * is_read
         self.echo()
-        self.client.wake(list_too=True)
+        self.client.relist(self.session)
 
     async def set_active_client(self) -> None:
         active = field(self.body, "activeClient", dict)

@@ -109,12 +109,11 @@ class Chat:
             fresh = self._label and self._label not in self.turn_ids
             id = self._label if fresh else f"{OWN_PREFIX}{count + 1}"
             self.turn_ids.add(id)
+            started = turn.started_at and protocol.timestamp(turn.started_at)
             action = {
                 "type": "chat/turnStarted",
                 "turnId": id,
-                "startedAt": protocol.timestamp(protocol.milliseconds(turn.started_at))
-                if turn.started_at
-                else self.state.summary["modifiedAt"],
+                "startedAt": started or self.state.summary["modifiedAt"],
                 "message": content.message(turn.prompt),
             }
             self.state.apply(action)

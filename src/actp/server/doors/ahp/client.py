@@ -16,6 +16,7 @@ from actp.core.records import Session
 from actp.errors import Refused
 from actp.server.api import is_visible
 from actp.server.context import Context
+from actp.server.doors import viewers
 from actp.server.doors.ahp import credentials, protocol
 from actp.server.doors.ahp.links import Links, is_live
 from actp.server.doors.ahp.outbox import Outbox
@@ -52,7 +53,8 @@ class Client:
         self._views: dict[str, View] = {}
         self._agents: list[Json] = []
         self._listed: dict[str, Json] = {}
-        self._list_is_stale = False
+        self._listed_at: object = None  # the revision of the whole list
+        self._stale: set[Session | None] = set()  # entries of the list; None stands for all
         self._woken = asyncio.Event()
         self._level = asyncio.Event()
 
@@ -87,8 +89,8 @@ class Client:
         return describe(session) | {
             "resource": f"{self.schemes.get(id, usual)}:/{id}",
             "status": status | protocol.READ * (session.id in self.read),
-            "createdAt": protocol.timestamp(protocol.milliseconds(session.created_at)),
-            "modifiedAt": protocol.timestamp(protocol.milliseconds(session.updated_at)),
+            "createdAt": protocol.timestamp(session.created_at),
+            "modifiedAt": protocol.timestamp(session.updated_at),
         }
 
     @asynccontextmanager
@@ -129,7 +131,8 @@ class Client:
         origin = self.expected.pop(echo_key(channel, action), None) if self.expected else None
         if origin or channel in self.channels:
             self.out.act(channel, action, origin)
-        self._list_is_stale |= action["type"].startswith("session/")
+        if channel in self._views:
+            self.relist(self._views[channel].session)
 
     def notify_root(self, method: str, **params: object) -> None:
         if ROOT in self.channels:
@@ -137,9 +140,21 @@ class Client:
 
     # Keeping level
 
-    def wake(self, *, list_too: bool = False) -> None:
-        self._list_is_stale |= list_too
+    def wake(self) -> None:
         self._woken.set()
+
+    def relist(self, session: Session | None = None) -> None:
+        """Bring one session's entry in the list up to date, or the whole root."""
+        if ROOT in self.channels:
+            self._stale.add(session)
+        self.wake()
+
+    def look(self) -> None:
+        """For what no event announces."""
+        self.links.unwatch_all_but({view.session.id for view in self._views.values()})
+        if self._listed_at != viewers.revision(self.server):
+            self.relist()
+        self.wake()
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -147,7 +162,7 @@ class Client:
 
     async def follow(self, spawn: Callable[[Coroutine[Any, Any, None]], None]) -> None:
         """Runs while there is a socket. A slow client only falls behind in the transcript."""
-        self.wake(list_too=True)
+        self.relist()
         while await self._woken.wait():
             self._woken.clear()
             await self.out.socket.drained.wait()
@@ -157,8 +172,12 @@ class Client:
                         self.wake()
                     if self._should_watch(view):
                         spawn(self._watch(view))
-            if self._list_is_stale and ROOT in self.channels:
+            if None in self._stale:
                 self._follow_root()
+            stale, self._stale = self._stale, set()
+            for session in filter(None, stale):
+                if is_visible(self.board, self.token, session):
+                    self._follow_entry(self.summary(session))
             self._level.set()
             self._level = asyncio.Event()
             await asyncio.sleep(0)
@@ -174,9 +193,6 @@ class Client:
         del self._views[view.uri]
         return False
 
-    def unwatch_unseen(self) -> None:
-        self.links.unwatch_all_but({view.session.id for view in self._views.values()})
-
     def _should_watch(self, view: View) -> bool:
         before, view.watched = view.watched, (view.session.run, self.links.losses)
         return view.watched != before and is_live(self.board, view.session)
@@ -187,7 +203,7 @@ class Client:
             await self.links.watch(view.session)
 
     def _follow_root(self) -> None:
-        self._list_is_stale = False
+        self._listed_at, self._stale = viewers.revision(self.server), set()
         agents = [
             {
                 "provider": agent.id,
@@ -201,13 +217,19 @@ class Client:
         if agents != self._agents:
             self._agents = agents
             self.emit(ROOT, {"type": "root/agentsChanged", "agents": agents})
-        before = self._listed
-        self._listed = {entry["resource"]: entry for entry in map(self.summary, self.sessions())}
-        for uri in before.keys() - self._listed.keys():
+        entries = {entry["resource"]: entry for entry in map(self.summary, self.sessions())}
+        for uri in self._listed.keys() - entries.keys():
+            del self._listed[uri]
             self.notify_root("root/sessionRemoved", session=uri)
-        for uri, entry in self._listed.items():
-            if uri not in before:
+        for uri, entry in entries.items():
+            if uri not in self._listed:
+                self._listed[uri] = entry
                 self.notify_root("root/sessionAdded", summary=entry)
-            elif entry != before[uri]:
-                changes = {key: item for key, item in entry.items() if before[uri][key] != item}
-                self.notify_root("root/sessionSummaryChanged", session=uri, changes=changes)
+            self._follow_entry(entry)
+
+    def _follow_entry(self, entry: Json) -> None:
+        uri = entry["resource"]
+        if (before := self._listed.get(uri, entry)) != entry:
+            self._listed[uri] = entry
+            changes = {key: item for key, item in entry.items() if before[key] != item}
+            self.notify_root("root/sessionSummaryChanged", session=uri, changes=changes)

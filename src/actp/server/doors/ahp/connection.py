@@ -11,9 +11,11 @@ from aiohttp import web
 
 from actp import __version__
 from actp.config.tokens import Token
+from actp.core.board import Board
 from actp.core.records import Happened
 from actp.errors import Refused
 from actp.server.context import Context
+from actp.server.doors import viewers
 from actp.server.doors.ahp import folders, methods, protocol
 from actp.server.doors.ahp.client import Client
 from actp.server.doors.ahp.protocol import field
@@ -31,20 +33,23 @@ SILENCE_SECONDS = 60.0
 RECONNECT_SECONDS = 120.0  # for which a client is remembered after its socket is lost
 MAX_REMEMBERED = 64  # clients with no socket
 MAX_UNDER_WAY = 1000  # of one client's messages
-_LISTED_EVENTS = frozenset(("session_opened", "turn_ended", "permission_answered"))
 
 
 class Host:
     """The connections of one server, by token and client id: the open ones, and the lately lost."""
 
-    def __init__(self) -> None:
+    def __init__(self, board: Board) -> None:
+        self._board = board
         self.connections: dict[tuple[str, str], Connection] = {}
         self._lost: dict[Connection, asyncio.TimerHandle] = {}
 
     def observe(self, happened: Happened) -> None:
-        if happened.event in _LISTED_EVENTS:
-            for connection in self.connections.values():
-                connection.wake()
+        event, details, session = happened.event, happened.details, None
+        if event == "turn_ended":
+            session = self._board.named(str(details["agent"]), str(details["session"]))
+        if session or event in ("session_opened", "permission_answered"):
+            for client in filter(None, (each.client for each in self.connections.values())):
+                client.relist(session)
 
     def remember(self, connection: "Connection") -> None:
         loop = asyncio.get_running_loop()
@@ -78,10 +83,6 @@ class Connection:
         finally:
             self._stop()
 
-    def wake(self) -> None:
-        if self.client:
-            self.client.wake(list_too=True)
-
     def close(self, code: int, reason: str) -> None:
         if not self._over:
             self._stop()
@@ -110,11 +111,11 @@ class Connection:
             self._host.take(self.key)  # its state may be half changed
 
     def _check_token(self) -> bool:
-        token = self._server.rules.tokens.get(self._token.name)
-        if token is None or token.hash != self._token.hash or token.expired(time.time()):
+        in_force = self._server.rules.tokens
+        if not viewers.is_in_force(self._token, in_force, time.time()):
             self.close(websocket.POLICY_VIOLATION, "the token was revoked or has expired")
         elif self.client:
-            self.client.links.token = token
+            self.client.links.token = in_force[self._token.name]
         return not self._over
 
     async def _keep_time(self) -> None:
@@ -125,8 +126,7 @@ class Connection:
             elif silence > PING_SECONDS:
                 self._socket.send([(websocket.PING, b"")])
             if self.client:
-                self.client.unwatch_unseen()
-            self.wake()
+                self.client.look()
             await asyncio.sleep(LOOK_SECONDS)
 
     # Messages

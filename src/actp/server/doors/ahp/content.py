@@ -45,9 +45,8 @@ def _block(attachment: Json) -> Json:
 def message(blocks: list[Json]) -> Json:
     text = "".join(string(block.get("text")) for block in blocks)
     attached = [_attachment(block) for block in blocks if block.get("type") != "text"]
-    return {"text": text, "origin": {"kind": "user"}} | (
-        {"attachments": attached} if attached else {}
-    )
+    attachments = {"attachments": attached} if attached else {}
+    return {"text": text, "origin": {"kind": "user"}, **attachments}
 
 
 def _attachment(block: Json) -> Json:

@@ -60,9 +60,8 @@ class Credentials:
         missing = [name for name in (session.credentials if session else ()) if name not in offers]
         if settings and settings.credentials and not offers and not missing:
             inherited = await self._server.environment()
-            env = {
-                k: v for k, v in inherited.items() if k not in settings.env_remove
-            } | settings.env
+            env = {k: v for k, v in inherited.items() if k not in settings.env_remove}
+            env |= settings.env
             if env.keys().isdisjoint(names := self.names(agent)) and not has_login(settings, env):
                 missing = list(names)
         if missing:

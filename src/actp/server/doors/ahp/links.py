@@ -11,25 +11,19 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from actp import __version__
 from actp.config.tokens import Token
 from actp.core import questions, sessions
 from actp.core.board import Board
 from actp.core.records import Held, Link, Request, Session
 from actp.server.attachment import Attachment
 from actp.server.context import Context
+from actp.server.doors import own_links
 from actp.server.doors.ahp.credentials import Credentials
-from actp.server.hub import Hub
 from actp.wire import lines, rpc
-from actp.wire.jsontext import Json, dig, encode, text
+from actp.wire.jsontext import Json, dig, text
 from actp.wire.rpc import Message, RpcError
 
 DOOR = "ahp"
-_INITIALIZE = {
-    "protocolVersion": 1,
-    "clientInfo": {"name": "actp-ahp", "version": __version__},
-    "clientCapabilities": {"session": {"notices": {}}},
-}
 
 Reply = asyncio.Future[RpcError | None]
 
@@ -52,8 +46,7 @@ class AgentLink(Attachment):
         """Send a request. The future gets its error, or None."""
         id = secrets.token_hex(8) + (label and sessions.LABEL_SIGN + label)
         self._replies[id] = reply = asyncio.get_running_loop().create_future()
-        request = {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
-        await self.send(encode(request) + b"\n")
+        await self.send(rpc.request(id, method, params) + b"\n")
         if self.ended:
             self._fail_replies()
         return reply
@@ -108,9 +101,7 @@ class Links:
         self._name = f"AHP: {name}"
         self._board = server.hub.board
         self._open: dict[str, AgentLink] = {}
-        self._given: dict[
-            str, tuple[int, dict[str, str]]
-        ] = {}  # the last link opened, and with what
+        self._given: dict[str, tuple[int, dict[str, str]]] = {}  # the last link opened, with what
         self._opening: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def get(self, agent: str, session: Session | None = None) -> AgentLink:
@@ -133,9 +124,8 @@ class Links:
         hub, watchers = self.server.hub, session.watchers if session else []
         usable = [link for link in self._detached(agent) if self._fits(link, session)]
         if link := max(usable, key=lambda link: link.id in watchers, default=None):
-            acked = hub.engine.channels[link.id].acked
-            return hub.resume_link(self.token, agent, link.secret, acked)
-        drop_idle(hub, self._detached(agent))
+            return own_links.take_up(hub, self.token, link)
+        self._drop_idle(agent)
         values = self.credentials.given(agent)
         link = await self.server.open_link(
             self.token,
@@ -144,22 +134,26 @@ class Links:
             lines.MAX_MESSAGE_BYTES,
             resumable=True,
             offers=values,
-            initialize=encode(_INITIALIZE),
+            initialize=own_links.initialize(DOOR),
         )
         self._given[agent] = link.id, values
-        with hub.step() as board:
-            board.save(link).door, link.marks, link.notices = DOOR, True, True
-        return link
+        return own_links.claim(hub, link, DOOR)
 
     def _detached(self, agent: str) -> list[Link]:
-        return [k for k in detached(self._board) if (k.token, k.agent) == (self.token.name, agent)]
+        links = own_links.detached(self._board, DOOR)
+        return [link for link in links if (link.token, link.agent) == (self.token.name, agent)]
+
+    def _drop_idle(self, agent: str) -> None:
+        for link in own_links.idle(self._board, self._detached(agent)):
+            self.server.hub.leave(link)
 
     def is_creating(self, label: str) -> bool:
         """Whether any link of this user, a lost one too, waits for a new session of that name."""
         board = self._board
+        unanswered: list[Held | Request] = [*board.held.values(), *board.requests.values()]
         return any(
             is_labelled(each.client_id, label) and board.links[each.link].user == self.token.user
-            for each in _unanswered(board)
+            for each in unanswered
             if each.method == "session/new"
         )
 
@@ -194,30 +188,9 @@ class Links:
 
     def renew(self, agent: str) -> None:
         """A process takes its credentials as it starts, so let the agent's idle ones go."""
-        if (found := self._open.get(agent)) and found.link.id not in _busy(self._board):
+        if (found := self._open.get(agent)) and own_links.idle(self._board, [found.link]):
             self._detach(agent)
-        drop_idle(self.server.hub, self._detached(agent))
-
-
-def detached(board: Board) -> list[Link]:
-    return [link for link in board.links.values() if (link.door, link.state) == (DOOR, "detached")]
-
-
-def drop_idle(hub: Hub, links: list[Link]) -> None:
-    """Quit those that have no work."""
-    busy = _busy(hub.board) if links else ()
-    for link in links:
-        if link.id not in busy:
-            hub.leave(link)
-
-
-def _unanswered(board: Board) -> list[Held | Request]:
-    return [*board.held.values(), *board.requests.values()]
-
-
-def _busy(board: Board) -> set[int]:
-    asked = {id for question in board.questions.values() for id in question.asked.values()}
-    return asked | {each.link for each in _unanswered(board)}
+        self._drop_idle(agent)
 
 
 def is_labelled(request_id: bytes | None, label: str) -> bool:

@@ -79,7 +79,7 @@ async def create_session(client: Client, params: Json) -> None:
         raise _in_ahp_terms(client.links.credentials.explain(agent, problem)) from None
     finally:
         client.creating.pop(id).set()
-    client.wake(list_too=True)
+    client.relist()
 
 
 async def _create(client: Client, agent: str, uri: str, setup: Json) -> None:
@@ -119,12 +119,9 @@ def _reporting(client: Client, token: str) -> Iterator[None]:
 
 def _in_ahp_terms(problem: RpcError) -> RpcError:
     """ACP's own error codes mean other things in AHP."""
-    kept = problem.code in (rpc.INVALID_PARAMS, protocol.AUTH_REQUIRED)
-    return (
-        problem
-        if kept or isinstance(problem, _Taken)
-        else RpcError(rpc.INTERNAL_ERROR, str(problem))
-    )
+    if problem.code in (rpc.INVALID_PARAMS, protocol.AUTH_REQUIRED) or isinstance(problem, _Taken):
+        return problem
+    return RpcError(rpc.INTERNAL_ERROR, str(problem))
 
 
 async def dispose_session(client: Client, params: Json) -> None:
@@ -140,7 +137,7 @@ async def dispose_session(client: Client, params: Json) -> None:
         raise RpcError(protocol.TURN_RUNNING, message) from None
     with hub.step() as board:
         sessions.remove(board, client.require(uri), tell_agent=True)
-    client.wake(list_too=True)
+    client.relist()
 
 
 async def authenticate(client: Client, params: Json) -> Json:

@@ -10,9 +10,7 @@ from actp.wire import rpc, websocket
 from actp.wire.jsontext import Json, encode
 
 REPLAY_BYTES = 1 << 20  # a client that missed more gets snapshots
-BATCH_BYTES = (
-    256 << 10
-)  # with more, write at once: only the socket can tell that a client is behind
+BATCH_BYTES = 256 << 10  # then write at once: only the socket can tell that a client is behind
 
 
 class Outbox:

@@ -28,6 +28,8 @@ DENIED = -32009
 IDLE, FAILED, WORKING, NEEDS_INPUT = 1, 2, 8, 24
 READ = 32  # a flag on top of those
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
 T = TypeVar("T")
 
 
@@ -82,11 +84,14 @@ def milliseconds(seconds: float) -> int:
     return int(seconds * 1000)
 
 
-def timestamp(milliseconds: int) -> str:
+def timestamp(seconds: float) -> str:
+    return _written(_EPOCH + timedelta(milliseconds=milliseconds(seconds)))
+
+
+def later(start: str, duration_ms: int) -> str:
+    return _written(datetime.fromisoformat(start) + timedelta(milliseconds=duration_ms))
+
+
+def _written(moment: datetime) -> str:
     """As JavaScript's `toISOString` writes it."""
-    moment = datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=milliseconds)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
-def later(start: str, duration: int) -> str:
-    return timestamp(round(datetime.fromisoformat(start).timestamp() * 1000) + duration)

@@ -45,8 +45,7 @@ class View:
         self.watched = 0, 0  # the run, and the client's lost links, when it last asked to watch
         self.sent: set[str] = set()  # this client's turns, until they show
         self.cancelled: set[str] = set()  # and those that it cancelled, until they end
-        created = protocol.timestamp(protocol.milliseconds(session.created_at))
-        state = ChatState(self.chat_uri, created)
+        state = ChatState(self.chat_uri, protocol.timestamp(session.created_at))
         self.chat = Chat(state, session.name, session.truncated, self._chat_acted)
         self.state: Json = describe(session) | {
             "status": protocol.IDLE,  # no action changes it; the chat's summary has the status

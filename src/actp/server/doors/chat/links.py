@@ -1,57 +1,42 @@
-"""A phone's links: one for each session that it looks at, taken up again when it wakes.
+"""A phone's links: one for each session that it looks at, taken up again when it wakes."""
 
-They start no agent until one is needed. A sleeping phone's link stays for as long as something
-depends on it, and then quits, so that a glance at a session does not count as watching it for days.
-"""
-
-import asyncio
 from contextlib import AbstractAsyncContextManager
 
-from actp import __version__
 from actp.config.tokens import Token
-from actp.core.board import Board
 from actp.core.records import Link, Session
 from actp.errors import Refused
 from actp.server.attachment import Attachment
 from actp.server.background import in_background
 from actp.server.context import Context
+from actp.server.doors import own_links
 from actp.server.hub import Hub
 from actp.wire import acp, lines, rpc
-from actp.wire.jsontext import encode, text
+from actp.wire.jsontext import text
 
-CLIENT = "chat page"
-REVIEW_SECONDS = 1.0
-_INITIALIZE = {
-    "protocolVersion": 1,
-    "clientInfo": {"name": "actp-chat", "version": __version__},
-    "clientCapabilities": {"elicitation": {"form": {}, "url": {}}, "session": {"notices": {}}},
-}
+DOOR, CLIENT = "chat", "chat page"
+_INITIALIZE = own_links.initialize(DOOR, elicitation={"form": {}, "url": {}})
 
 
 def _open(hub: Hub, token: Token, agent: str) -> Link:
-    """Raises Refused."""
-    own = [link for link in _asleep(hub.board) if link.token == token.name]
-    idle = [link for link in own if not _is_awaited(hub.board, link)]
-    arguments = token, agent, CLIENT, lines.MAX_MESSAGE_BYTES, True, False
+    """At `max_links`, the device's idle links make room. Raises Refused."""
+    own = [link for link in own_links.detached(hub.board, DOOR) if link.token == token.name]
+    idle = own_links.idle(hub.board, own)
+    arguments = token, agent, CLIENT, lines.MAX_MESSAGE_BYTES
     while True:
         try:
-            link = hub.open_link(*arguments, initialize=encode(_INITIALIZE))
-            break
+            link = hub.open_link(*arguments, resumable=True, private=False, initialize=_INITIALIZE)
+            return own_links.claim(hub, link, DOOR)
         except Refused as refusal:
             if refusal.code != "too_many_links" or not idle:
                 raise
             hub.leave(idle.pop(0))
-    with hub.step() as board:
-        board.save(link).marks = link.notices = True
-    return link
 
 
 def attach(hub: Hub, token: Token, session: Session) -> Attachment:
     """This device's link to the session, taken from any older socket. Raises Refused."""
     for link in hub.board.watchers(session):
-        if (link.token, link.client) == (token.name, CLIENT):
-            acked = hub.engine.channels[link.id].acked
-            return Attachment(hub, hub.resume_link(token, link.agent, link.secret, acked))
+        if (link.token, link.door) == (token.name, DOOR):
+            return Attachment(hub, own_links.take_up(hub, token, link))
     return Attachment(hub, _open(hub, token, session.agent))
 
 
@@ -83,30 +68,5 @@ async def _ask_for_session(attachment: Attachment, cwd: str) -> str:
     raise Refused(409, "not_started", attachment.link.ended)
 
 
-def _asleep(board: Board) -> list[Link]:
-    return [k for k in board.links.values() if k.client == CLIENT and k.state == "detached"]
-
-
-def _is_awaited(board: Board, link: Link) -> bool:
-    """Whether it has a turn running or waiting, or a question in front of it."""
-    return (
-        any(request.link == link.id for request in board.requests.values())
-        or any(held.link == link.id for held in board.held.values())
-        or any(link.id in question.asked.values() for question in board.questions.values())
-    )
-
-
-async def _let_go(hub: Hub) -> None:
-    board = hub.board
-    while True:
-        await asyncio.sleep(REVIEW_SECONDS)
-        for link in _asleep(board):
-            overdue = board.now - link.since > board.rules.server.reopen_grace
-            # An agent that the phone started is kept until `idle_close`, as a bridge's would be.
-            has_agent = any(run.link == link.id for run in board.runs.values())
-            if overdue and not has_agent and not _is_awaited(board, link):
-                hub.leave(link)
-
-
 def running(server: Context) -> AbstractAsyncContextManager[None]:
-    return in_background(_let_go(server.hub))
+    return in_background(own_links.let_go(server.hub, DOOR, keep_agents=True))

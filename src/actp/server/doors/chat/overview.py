@@ -8,6 +8,7 @@ from actp.core import questions, sessions
 from actp.core.records import Session
 from actp.server.api import is_visible
 from actp.server.context import Context
+from actp.server.doors import viewers
 from actp.server.doors.chat.markup import show
 from actp.wire.jsontext import Json
 
@@ -35,8 +36,15 @@ class Overview:
     def __init__(self, server: Context, token: Token) -> None:
         self.stirred = asyncio.Event()  # never set: looking now and then is enough
         self._server, self._token = server, token
+        self._picture: Json = {}
+        self._drawn_at: object = None
 
     async def picture(self) -> Json:
+        if (revision := viewers.revision(self._server)) != self._drawn_at:
+            self._picture, self._drawn_at = self._draw(), revision
+        return self._picture
+
+    def _draw(self) -> Json:
         server, board = self._server, self._server.hub.board
         token = server.rules.tokens[self._token.name]
         visible = [s for s in board.sessions.values() if is_visible(board, token, s)]

@@ -16,11 +16,11 @@ from actp.core.conversation import mapping
 from actp.errors import Refused
 from actp.server.auth import json_response, token_from
 from actp.server.context import Context, context, token_of
+from actp.server.doors import viewers
 from actp.server.doors.acp_websocket import protocol_token
 from actp.server.doors.chat import links
 from actp.server.doors.chat.follower import Follower
 from actp.server.doors.chat.overview import Overview
-from actp.server.doors.chat.pairing import is_in_force
 from actp.server.socket import offered_protocols
 from actp.wire.folders import WORKSPACE_SCHEME
 from actp.wire.jsontext import Json, encode, text, value
@@ -84,7 +84,8 @@ async def follow(request: web.Request) -> web.StreamResponse:
     with suppress(ConnectionError):
         await socket.prepare(request)
         try:
-            await _serve(socket, request)
+            with viewers.counted(context(request), token_of(request)):
+                await _serve(socket, request)
         except Refused as refusal:
             ended = {"code": refusal.code, "message": str(refusal)}
             await _send(socket, {"ended": ended})
@@ -121,7 +122,7 @@ async def _paint(
     """Send the keys of the view's picture that have changed, and whatever is under `once`."""
     shown: Json = {}
     sent_at = time.monotonic()
-    while is_in_force(token, server.rules.tokens, time.time()):
+    while viewers.is_in_force(token, server.rules.tokens, time.time()):
         view.stirred.clear()
         began = time.monotonic()
         picture = await view.picture()

@@ -18,6 +18,7 @@ from actp.errors import ActpError, Refused
 from actp.server.auth import json_response, token_from
 from actp.server.context import Context, context, token_of
 from actp.server.doors.chat.address import chat_url, obstacle
+from actp.server.doors.viewers import is_in_force
 from actp.wire.jsontext import Json, text
 
 routes = web.RouteTableDef()
@@ -65,11 +66,6 @@ class Codes:
 
 
 _codes: WeakKeyDictionary[Context, Codes] = WeakKeyDictionary()
-
-
-def is_in_force(token: Token, in_force: dict[str, Token], now: float) -> bool:
-    current = in_force.get(token.name)
-    return current is not None and current.hash == token.hash and not current.expired(now)
 
 
 def offer(server: Context, name: str = "") -> Json:
