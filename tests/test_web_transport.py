@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import time
 
 import pytest
@@ -159,6 +160,25 @@ def test_a_reopened_stream_misses_nothing(server):
     seen += connection.events(events.last_id).until_reply()
     assert text_in(seen) == counted(3000)
     assert seen[-1]["result"]["stopReason"] == "end_turn"
+
+
+GREETS_FIRST = """
+import json, sys
+for line in sys.stdin:
+    print(json.dumps({"jsonrpc": "2.0", "method": "_test/hello"}))
+    answer = {"jsonrpc": "2.0", "id": json.loads(line)["id"], "result": {"protocolVersion": 1}}
+    print(json.dumps(answer), flush=True)
+"""
+
+
+def test_the_answer_to_initialize_never_comes_on_the_stream(make_server):
+    agent = {"id": "test", "command": sys.executable, "args": ["-c", GREETS_FIRST], "spare": False}
+    connection = HttpConnection(server := make_server(agents=[agent]))
+    connection.post("_test/next")
+    before = connection.events().until_reply()
+    assert [m.get("id") for m in before] == [None, None, "_test/next"]
+    server.restart()
+    assert connection.events("0").until_reply() == before
 
 
 def test_only_recent_events_are_kept(make_server):

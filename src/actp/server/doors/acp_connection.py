@@ -79,7 +79,8 @@ class Connection:
 
     @classmethod
     def recover(cls, hub: Hub, link: Link) -> None:
-        cls(hub, link, None)
+        with hub.reading():
+            cls(hub, link, None)._find_answer()
         with hub.step() as board:
             lifecycle.attach(board, link)
 
@@ -107,13 +108,26 @@ class Connection:
             while self._serves(stream):
                 if (batch := self._take()) is None:
                     await stream.wait()
-                    continue
-                for seq, text in enumerate(lines.split(websocket.as_text(batch.data)), batch.seq):
-                    message = rpc.parse(text)
-                    if message and not message.method:
-                        self._answered, self._next, self._cursor = seq, None, int(seq == 1)
-                        return message
+                elif answer := self._answer_in(batch):
+                    self._next, self._cursor = None, int(self._answered == 1)
+                    return answer
         return None
+
+    def _answer_in(self, batch: Batch) -> rpc.Message | None:
+        """The answer to `initialize` is a link's first: nothing else can be asked before it."""
+        for seq, text in enumerate(lines.split(websocket.as_text(batch.data)), batch.seq):
+            if (message := rpc.parse(text)) and not message.method:
+                self._answered = seq
+                return message
+        return None
+
+    def _find_answer(self) -> None:
+        """After a restart, unless the first lines have been let go, and it with them."""
+        seq = 1
+        while not self._channel.acked and (batch := self._channel.read(seq)):
+            if self._answer_in(batch):
+                return
+            seq = batch.last + 1
 
     # To the client
 

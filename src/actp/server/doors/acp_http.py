@@ -88,8 +88,6 @@ async def _read_message(request: web.Request) -> rpc.Message:
         body = await request.clone(client_max_size=limit).read()
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
-    except (ConnectionError, web.RequestPayloadError):
-        raise Refused(400, "bad_request", "the body is cut short, or wrongly encoded") from None
     if is_batch(body):
         raise Refused(501, "not_implemented", str(NO_BATCHES))
     if (message := rpc.parse(body)) is None:
