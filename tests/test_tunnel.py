@@ -13,6 +13,7 @@ from support.cloudflare import Cloudflare
 
 from actp.errors import ActpError
 from actp.server.tunnel import download
+from actp.server.tunnel.cloudflared import ROTATE_BYTES
 
 QUICK = {"mode": "quick"}
 NAMED = {"mode": "named", "token_env": "MY_TUNNEL"}
@@ -66,6 +67,20 @@ def test_it_is_replaced_when_it_dies_or_expires_and_ended_when_turned_off(cloudf
     wait_until(lambda: all(gone(start["pid"]) for start in cloudflare.starts()), "them to end")
     assert server.status()["tunnel"] is None
     assert "publicUrl" not in server.http("/api/v1/info").json()
+
+
+def test_the_log_stays_short_and_still_tells_the_next_server_the_url(cloudflare, make_server):
+    cloudflare.put_on_path()
+    server = make_server(env=cloudflare.env, tunnel=QUICK)
+    url, log = tunnel_is(server, "reachable")["url"], server.home / "logs/cloudflared.log"
+    (cloudflare.folder / "long").write_text("x" * ROTATE_BYTES)
+    (cloudflare.folder / "long").replace(cloudflare.folder / "say")
+    wait_until(lambda: Path(f"{log}.1").exists() and log.stat().st_size < 1000)
+    assert Path(f"{log}.1").stat().st_size > ROTATE_BYTES
+    server.restart()
+    assert tunnel_is(server, "reachable")["url"] == url
+    (cloudflare.folder / "say").write_text("Unauthorized: Tunnel not found")
+    wait_until(lambda: "maple-2" in tunnel_is(server, "reachable")["url"], "a later line to count")
 
 
 @pytest.mark.full

@@ -22,14 +22,15 @@ for flag in ("--no-autoupdate", "--no-tls-verify"):
     tunnel.add_argument(flag, action="store_true")
 tunnel.add_subparsers(dest="command").add_parser("run")
 args = parser.parse_args()
+# As in logger/create.go: it stays open, and is appended to only if it was there before.
+logfile = open(args.logfile, "a" if os.path.exists(args.logfile) else "w", buffering=1)  # noqa: SIM115
 
 
 def log(message, level="info", **fields):
     # Dated a minute back, which spares tests the wait for a new name to reach the DNS.
     when = f"{datetime.now(UTC) - timedelta(minutes=1):%Y-%m-%dT%H:%M:%SZ}"
     print(when, level[:3].upper(), message, file=sys.stderr, flush=True)
-    with open(args.logfile, "a") as file:
-        print(json.dumps({"level": level, **fields, "time": when, "message": message}), file=file)
+    logfile.write(json.dumps({"level": level, **fields, "time": when, "message": message}) + "\n")
 
 
 assert Path(args.config).read_text().strip() == "{}"

@@ -6,10 +6,10 @@ reach        whether the public URL answers
 download     installs the pinned release
 """
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from actp.server.background import in_background
 from actp.server.context import Context
 from actp.server.tunnel.supervisor import Supervisor
 
@@ -18,11 +18,7 @@ from actp.server.tunnel.supervisor import Supervisor
 async def running(server: Context) -> AsyncIterator[None]:
     supervisor = Supervisor(server)
     server.status_parts["tunnel"] = supervisor.describe
-    task = asyncio.create_task(supervisor.follow_settings())
-    try:
+    async with in_background(supervisor.follow_settings()):
         yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
     if server.ending.result() == "stop":
         await supervisor.end_keepers()

@@ -6,6 +6,7 @@ import shutil
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
 from actp.config.home import in_home
@@ -16,6 +17,7 @@ from actp.wire.addresses import join_host
 from actp.wire.jsontext import objects, text
 
 READ_BYTES = 256 << 10  # of the log at one look
+ROTATE_BYTES = 1 << 20  # little, since the next server reads the log from its start
 LONGEST_ERROR_CHARS = 300
 # The URL stands alone in a box. Errors name api.trycloudflare.com, which is no tunnel.
 _QUICK_URL = re.compile(r"\| +(https://[a-z0-9-]+\.trycloudflare\.com) +\|")
@@ -28,6 +30,17 @@ def find(search_path: str) -> str | None:
 
 def log_path(server: ServerSettings) -> Path:
     return Path(server.log_dir, "cloudflared.log")
+
+
+def begin_log(server: ServerSettings) -> None:
+    """The log must hold one process's lines only.
+
+    It must exist, too: only then does cloudflared append, which lets `Log` cut it short.
+    """
+    path = log_path(server)
+    with suppress(FileNotFoundError):
+        path.replace(f"{path}.1")
+    path.touch(0o600)
 
 
 def config_path(server: ServerSettings) -> Path:
@@ -78,25 +91,41 @@ class Log:
         self._path = path
         self._port = origin.rpartition(":")[2]
         self._position = 0
+        self._kept: dict[str, bytes] = {}  # the lines that the next server will need
 
     def catch_up(self) -> None:
-        with suppress(OSError), self._path.open("rb") as file:
+        with suppress(OSError), self._path.open("r+b") as file:
             file.seek(self._position)
-            for line in file.readlines(READ_BYTES):
-                if line.endswith(b"\n"):
-                    self._position += len(line)
-                    self._take(line)
+            self._read(file)
+            if self._position >= ROTATE_BYTES and not file.read(1):
+                self._rotate(file)
+
+    def _read(self, file: BinaryIO) -> None:
+        for line in file.readlines(READ_BYTES):
+            if line.endswith(b"\n"):
+                self._position += len(line)
+                self._take(line)
+
+    def _rotate(self, file: BinaryIO) -> None:
+        """In place, since cloudflared keeps the file open."""
+        with suppress(OSError):  # on a full disk, cutting it short matters more
+            shutil.copy(self._path, f"{self._path}.1")
+        file.seek(self._position)
+        self._read(file)  # what came during the copy
+        file.seek(0)
+        file.writelines(self._kept.values())
+        self._position = file.truncate()
 
     def _take(self, line: bytes) -> None:
         message, error = text(line, "message"), text(line, "error")
         if quick := _QUICK_URL.fullmatch(message):
-            self.url = quick[1]
+            self.url, self._kept["url"] = quick[1], line
             with suppress(ValueError):
                 self.created_at = datetime.fromisoformat(text(line, "time")).timestamp()
         elif message == "Updated to new configuration":
-            self.url = self._routed_url(text(line, "config"))
+            self.url, self._kept["url"] = self._routed_url(text(line, "config")), line
         elif message == "Registered tunnel connection":
-            self.connected, self.error = True, ""
+            self.connected, self.error, self._kept["connected"] = True, "", line
         elif text(line, "level") in ("error", "fatal"):
             self.error = ": ".join(filter(None, [message, error]))[:LONGEST_ERROR_CHARS]
             self.expired |= bool(self.created_at) and self.connected and _EXPIRED in error

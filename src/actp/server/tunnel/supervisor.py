@@ -135,8 +135,7 @@ class Supervisor:
         for folder in (self._folder, settings.log_dir):
             make_private_folder(str(folder))
         write_private(str(cloudflared.config_path(settings)), "{}\n")
-        with suppress(FileNotFoundError):  # the log must hold one process's lines only
-            os.replace(cloudflared.log_path(settings), f"{cloudflared.log_path(settings)}.1")
+        cloudflared.begin_log(settings)
         launch = Launch([program, *arguments], env | secrets, settings.state_dir)
         self._spawning = asyncio.ensure_future(asyncio.to_thread(keepers.spawn, path, launch))
         pid = await asyncio.shield(self._spawning)
