@@ -75,6 +75,17 @@ def test_changes_keep_every_comment(tmp_path, layout):
     assert file.read_text().count("\ufeff") == LAYOUTS[layout].count("\ufeff")
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_entries_go_together_as_they_would_one_by_one(layout):
+    text, keys = LAYOUTS[layout].removeprefix("\ufeff"), ["server", "workspaces"]
+    text = editing.appended(text, keys, {"name": "c", "path": "/c"})
+    for doomed in ([0, 1], [0, 2], [1, 2], [0, 1, 2]):
+        expected = text
+        for index in reversed(doomed):
+            expected = editing.removed(expected, keys, index)
+        assert editing.removed(text, keys, *doomed) == expected
+
+
 @pytest.mark.parametrize("text", ["", "# mine", "---\n", "{}\n", "tokens:", "tokens: []  # mine"])
 def test_the_first_entry_of_a_file(text):
     after = editing.appended(text, ["tokens"], {"name": "null", "agents": ["*"]})

@@ -40,16 +40,21 @@ def appended(text: str, keys: Keys, entry: object) -> str:
     return _edited(text, keys, lambda old: [*(old or []), _meaning(entry)], splice)
 
 
-def removed(text: str, keys: Keys, key: str | int) -> str:
-    """Without that entry of the list or section at `keys`. Comments outside the entry stay."""
+def removed(text: str, keys: Keys, *entries: str | int) -> str:
+    """Without those entries, given in order, of the list or section at `keys`. Comments stay."""
 
     def without(old: Any) -> object:
-        del (new := old.copy())[key]
+        new = old.copy()
+        for entry in reversed(entries):
+            del new[entry]
         return new or None
 
     def splice(text: str) -> str:
-        node, rest = outline(text).find([*keys, key])
-        return text if rest else _cut(text, node)
+        root = outline(text)
+        for entry in reversed(entries):  # so that the places of the others hold
+            node, rest = root.find([*keys, entry])
+            text = text if rest else _cut(text, node)
+        return text
 
     return _edited(text, keys, without, splice)
 

@@ -85,7 +85,4 @@ def append_entry(path: str, entry: Mapping[str, object], key: str) -> None:
 
 
 def remove_entries(path: str, indexes: Iterable[int], key: str) -> None:
-    text = read_text(path)
-    for index in sorted(indexes, reverse=True):
-        text = editing.removed(text, [key], index)
-    write_edited(path, text)
+    write_edited(path, editing.removed(read_text(path), [key], *sorted(indexes)))
