@@ -28,7 +28,7 @@ _ONLY_WITH_AGENT = ("cwd", "yes", "trust_peers", "token_env", "token_file", "ins
 @click.option("--name", help="The node's name, under which its link and messages are kept.")
 @click.option("--ws-port", "--port", type=_PORT, help="For peers. Default: as last time, or 7801.")
 @click.option("--http-port", type=_PORT, help="For the API. Default: the peers' port plus 100.")
-@click.option("--ws-host", default="0.0.0.0", metavar="HOST", help="Default: every interface.")
+@click.option("--ws-host", default="0.0.0.0", metavar="HOST", help="Default: all IPv4 interfaces.")
 @click.option("--http-host", default="127.0.0.1", metavar="HOST", help="Default: loopback.")
 @click.option("--advertise", metavar="HOST[:PORT]", help="The address to put in the link.")
 @click.option("--join", multiple=True, metavar="LINK", help="Connect to this node. Repeatable.")

@@ -14,8 +14,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from aiohttp import web
 
 from actp import __version__
-from actp.config.fleet import load_membership, save_membership
-from actp.config.schema import Fleet
+from actp.config.fleet import FleetToken, load_membership, save_membership
+from actp.config.schema import Fleet, Token
 from actp.config.values import FLEET_PREFIX
 from actp.core import lifecycle
 from actp.core.policy import Rules
@@ -42,6 +42,8 @@ class Member:
         self._membership = load_membership(server.settings)
         save_membership(server.settings, self._membership)
         self._saved = self._membership.tokens
+        self._entries: dict[str, FleetToken] = {}  # the fleet's tokens, when last looked at
+        self._ours: dict[str, Token] = {}  # those for this host, as it knows them
         self._bus = Bus(settings, address(settings.name), self._receive)
         self._store = Store(self._bus)
         self._streams = Streams()
@@ -93,9 +95,11 @@ class Member:
     async def _take_tokens(self) -> None:
         """Raises Refused, and then the tokens stay as they were."""
         entries = await self._store.tokens.refresh()
+        if entries != self._entries:
+            ours = [t.on_host() for t in entries.values() if t.may_reach(self._name)]
+            self._entries, self._ours = dict(entries), {token.name: token for token in ours}
         rules = self._server.rules
-        ours = [t.on_host() for t in entries.values() if t.may_reach(self._name)]
-        wanted = {token.name: token for token in ours if rules.server.fleet}
+        wanted = self._ours if rules.server.fleet else {}
         self._membership.tokens = wanted
         with suppress(ActpError):  # a full disk stops no revocation; the chore reports and retries
             await self._keep_tokens()
