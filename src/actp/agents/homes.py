@@ -9,8 +9,8 @@ from pathlib import Path
 
 from actp.config.catalog import Preset, preset_of
 from actp.config.home import in_home
+from actp.config.names import short_name
 from actp.config.schema import Agent
-from actp.config.setup import short_name
 from actp.config.writing import make_private_folder
 from actp.errors import ActpError
 from actp.system.links import Doubtful, exactly, read_exactly, resolve

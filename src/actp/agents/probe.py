@@ -13,13 +13,13 @@ import msgspec
 from actp import __version__
 from actp.agents.launch import Launch
 from actp.system.processes import RUN_VARIABLE, end_tagged
+from actp.wire.rpc import LOGIN_NEEDED
 
 ANSWER_TIMEOUT_SECONDS = 10
 EXIT_TIMEOUT_SECONDS = 3
 LONGEST_LINE_BYTES = 2**24
 STDERR_TAIL_BYTES = 4096
 STDERR_SHOWN_LINES = 3
-AUTH_REQUIRED_CODE = -32000
 
 _REQUEST_ID = "actp-probe"
 _INITIALIZE = {
@@ -114,7 +114,7 @@ def _read_answer(message: dict[str, Any]) -> Probe:
     result = message.get("result")
     if not isinstance(result, dict):
         error = _object(message.get("error"))
-        status = "auth_required" if error.get("code") == AUTH_REQUIRED_CODE else "unavailable"
+        status = "auth_required" if error.get("code") == LOGIN_NEEDED else "unavailable"
         return Probe(status, error=f"refused initialize: {error.get('message', 'no reason given')}")
     methods = result.get("authMethods")
     hints = [_object(m).get("description") for m in methods] if isinstance(methods, list) else []

@@ -4,7 +4,7 @@ import click
 
 from actp.cli._common import target_options
 from actp.client.attach import run_attach
-from actp.client.target import resolve, split_address
+from actp.client.target import resolve
 from actp.errors import ActpError
 
 
@@ -24,7 +24,9 @@ def command(
     SESSION is an id, or the start of one. Without it you get the session that waits for an
     answer, else the one that is running, else the newest. Leaving does not stop the turn.
     """
-    agent, server = split_address(address)
+    agent, _, server = address.partition("@")
+    if not agent or not server:
+        raise ActpError(f"{address!r} is not AGENT@SERVER, as in `actp attach claude@workstation`.")
     if new and session:
         raise ActpError("give a SESSION or --new, not both.")
     status = run_attach(resolve(server, **how), agent, session, new=new, cwd=cwd, name=name)

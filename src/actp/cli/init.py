@@ -13,9 +13,10 @@ from actp.agents.launch import base_environment
 from actp.cli._common import config_option
 from actp.cli.token import UNSANDBOXED_WARNING
 from actp.client.text import one_line
-from actp.config import setup
 from actp.config.home import settings_path
+from actp.config.names import short_name, unused_name
 from actp.config.schema import ServerSettings
+from actp.config.setup import write_server_settings
 from actp.config.tokens import create_token, load_tokens
 from actp.config.writing import make_private_folder
 from actp.system.shell import command_line
@@ -46,12 +47,12 @@ def command(folders: tuple[str, ...], listen: str, name: str, config: str | None
     """
     env = base_environment(ServerSettings())
     presets = presets_here(env)
-    settings = setup.write_server_settings(
+    settings = write_server_settings(
         settings_path(config), folders=folders or (".",), presets=presets, listen=listen, name=name
     )
     server = settings.require_server()
     url = _url(server)
-    token_name = setup.unused_name(FIRST_TOKEN_NAME, load_tokens(server))
+    token_name = unused_name(FIRST_TOKEN_NAME, load_tokens(server))
     token, _ = create_token(server, token_name, default_workspace=server.workspaces[0].name)
 
     click.echo(f"Wrote {one_line(settings.path)}")
@@ -68,7 +69,7 @@ def command(folders: tuple[str, ...], listen: str, name: str, config: str | None
 
 def _print_next_steps(server: ServerSettings, url: str, config_flags: list[str]) -> None:
     actp = ["actp"] if shutil.which("actp") else [sys.executable, "-m", "actp"]
-    remote = setup.short_name(server.name, "workstation")
+    remote = short_name(server.name, "workstation")
     address = f"{server.agents[0].id}@{remote}"
     host, port = server.address
     _step("1. On this machine, start the server:", [*actp, "serve", *config_flags])

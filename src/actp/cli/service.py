@@ -1,18 +1,15 @@
 """`actp service`: have the system start the server at login."""
 
 import time
-from typing import TYPE_CHECKING
 
 import click
 
-from actp.cli._common import config_option
+from actp.cli._common import config_option, note
+from actp.client.admin import Admin, NoServer
 from actp.config.home import in_home, settings_path
 from actp.config.settings import Settings, load_settings
 from actp.errors import ActpError
 from actp.system.service import for_this_system
-
-if TYPE_CHECKING:
-    from actp.client.admin import Admin
 
 START_TIMEOUT_SECONDS = 20
 POLL_SECONDS = 0.05
@@ -55,14 +52,12 @@ def uninstall(config: str | None) -> None:
         if admin := _running(load_settings(config)):
             admin.stop()
     except ActpError as error:
-        click.echo(f"Agents may run for 10 more minutes: {error}", err=True)
+        note(f"Agents may run for 10 more minutes: {error}")
     service.uninstall()
     click.echo(f"Removed {service.path}. Settings and sessions are kept.")
 
 
-def _running(settings: Settings) -> "Admin | None":
-    from actp.client.admin import Admin, NoServer
-
+def _running(settings: Settings) -> Admin | None:
     try:
         return Admin(settings)
     except NoServer:

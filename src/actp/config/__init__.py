@@ -9,4 +9,5 @@ reading    YAML to structs; a mistake's line     values        durations, sizes 
 setup      a server's first settings             changes       alters them, through `editing`
 editing    splices YAML, keeping its comments    outline       where a value is in that text
 writing    changes files safely                  fleet         a fleet's tokens, and a host's copy
+names      names that actp makes up
 """

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from actp.config import editing
 from actp.config.catalog import PRESETS
 from actp.config.home import absolute
+from actp.config.names import short_name, unused_name
 from actp.config.reading import Document, read_text
 from actp.config.schema import ServerSettings, SettingsFile, Tunnel
 from actp.config.settings import parse_settings
-from actp.config.setup import short_name, unused_name
 from actp.config.tokens import load_tokens
 from actp.config.writing import locked, write_edited
 from actp.errors import ActpError

@@ -4,19 +4,18 @@ import json
 import os
 import re
 import socket
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from actp.config import editing, values
 from actp.config.catalog import PRESETS
 from actp.config.home import absolute
+from actp.config.names import short_name, unused_name
 from actp.config.reading import Document, read_text
 from actp.config.schema import Settings
 from actp.config.settings import parse_settings
 from actp.config.tokens import load_tokens
 from actp.config.writing import locked, write_edited
 from actp.errors import ActpError
-
-LONGEST_NAME_CHARS = 48
 
 _SERVER_SECTION = """\
 # actp's settings. After a change, check them with `actp doctor` and apply them with `actp restart`.
@@ -74,19 +73,6 @@ def write_server_settings(
 
 def machine_name() -> str:
     return short_name(socket.gethostname().partition(".")[0], "workstation")
-
-
-def short_name(text: str, otherwise: str) -> str:
-    """A name that needs no quoting in a URL, a shell or AGENT@SERVER."""
-    return re.sub(r"[^a-z0-9_]+", "-", text.lower())[:LONGEST_NAME_CHARS].strip("-_") or otherwise
-
-
-def unused_name(name: str, taken: Container[str]) -> str:
-    candidate, number = name, 1
-    while candidate in taken:
-        number += 1
-        candidate = f"{name}-{number}"
-    return candidate
 
 
 def _workspace_entries(folders: Sequence[str]) -> str:

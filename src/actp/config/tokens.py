@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import itertools
 import re
 import secrets
 import time
@@ -12,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from actp.config import values
+from actp.config.names import unused_name
 from actp.config.reading import Document
 from actp.config.schema import EVERY, ServerSettings, Token, TokensFile
 from actp.config.settings import unknown_references
@@ -122,11 +122,8 @@ def create_child(server: ServerSettings, parent: Token, device: str) -> tuple[st
     """Store a token for one of `parent`'s devices. Returns its text, and its name."""
     text = generate_token()
     words = re.findall(r"\w+", device[:LONGEST_DEVICE_CHARS].lower()) or ["phone"]
-    stem = "-".join([parent.name, *words])
     with locked(server.tokens_file):
-        taken = _stored(server)
-        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        name = next(name for name in names if name not in taken)
+        name = unused_name("-".join([parent.name, *words]), _stored(server))
         entry = {"name": name, "hash": hash_token(text)}
         entry |= {"parent": parent.name, "parent_hash": parent.hash}
         append_entry(server.tokens_file, entry, "tokens")

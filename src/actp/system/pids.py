@@ -9,11 +9,11 @@ def is_running(pid: int) -> bool:
         try:
             with open(f"/proc/{pid}/stat", "rb") as file:
                 return file.read().rpartition(b") ")[2][:1] not in (b"Z", b"X")
-        except (FileNotFoundError, ProcessLookupError):
+        except OSError:
             return False
     import psutil
 
     try:
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except (psutil.NoSuchProcess, ValueError):
+    except (psutil.Error, ValueError):
         return False

@@ -11,8 +11,12 @@ from typing import Any, NoReturn
 
 import psutil
 
+from actp.system.pids import is_running
+
 RUN_VARIABLE = "ACTP_RUN"  # in the environment of every process of a run
 TERM_GRACE_SECONDS = 2.0
+POLL_SECONDS = 0.01
+WANTED_OPEN_FILES = 10240
 
 
 def detached() -> dict[str, Any]:
@@ -40,25 +44,19 @@ def end_tagged(run_id: str) -> None:
         for process in found:
             with suppress(psutil.Error):
                 end(process)
-        for _ in range(int(TERM_GRACE_SECONDS / 0.02)):
-            if not any(map(_runs, psutil.wait_procs(found, timeout=0.02)[1])):
+        for _ in range(int(TERM_GRACE_SECONDS / POLL_SECONDS)):
+            _, left = psutil.wait_procs(found, timeout=POLL_SECONDS)
+            if not any(is_running(process.pid) for process in left):
                 break
-
-
-def _runs(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 def tidy_after(run_id: str, keeper_pid: int) -> None:
     """A run's keeper is exiting. Collect it if it is our child, as it can be after a restart."""
     with suppress(ChildProcessError):
-        for _ in range(int(TERM_GRACE_SECONDS / 0.01)):
+        for _ in range(int(TERM_GRACE_SECONDS / POLL_SECONDS)):
             if sys.platform == "win32" or not keeper_pid or os.waitpid(keeper_pid, os.WNOHANG)[0]:
                 break
-            time.sleep(0.01)
+            time.sleep(POLL_SECONDS)
     if sys.platform == "darwin":  # where orphans leave the keeper's family
         end_tagged(run_id)
 
@@ -79,7 +77,9 @@ def allow_many_files() -> None:
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10240)), hard))
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (max(soft, min(hard, WANTED_OPEN_FILES)), hard)
+            )
 
 
 def on_signals(handlers: dict[str, Callable[[], object]]) -> None:
