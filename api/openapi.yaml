@@ -3,9 +3,9 @@ info:
   title: actp
   version: "1"
   description: >-
-    The HTTP API of `actp serve`. Readers must ignore fields that they do not know. The frames of a
-    link are in docs/wire.md, ACP's transport and the harness route in docs/clients.md, and AHP in
-    docs/ahp.md.
+    The HTTP API of `actp serve` and `actp gateway`. Readers must ignore fields that they do not
+    know. The frames of a link are in docs/wire.md, ACP's transport and the harness route in
+    docs/clients.md, and AHP in docs/ahp.md. The routes under /chat belong to the chat page alone.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 security: [{token: []}]
 paths:
@@ -27,7 +27,9 @@ paths:
           description: The server.
           content: {application/json: {schema: {$ref: "#/components/schemas/Info"}}}
         "401": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /api/v1/agents:
+    parameters: [{$ref: "#/components/parameters/only"}]
     get:
       summary: The agents that this token may use
       responses:
@@ -38,9 +40,15 @@ paths:
               schema:
                 type: object
                 required: [agents]
-                properties: {agents: {type: array, items: {$ref: "#/components/schemas/Agent"}}}
+                properties:
+                  agents: {type: array, items: {$ref: "#/components/schemas/Agent"}}
+                  offline: {$ref: "#/components/schemas/Offline"}
         "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /api/v1/sessions:
+    parameters: [{$ref: "#/components/parameters/only"}]
     get:
       summary: The sessions that this token may use, newest first
       responses:
@@ -51,10 +59,18 @@ paths:
               schema:
                 type: object
                 required: [sessions]
-                properties: {sessions: {type: array, items: {$ref: "#/components/schemas/Session"}}}
+                properties:
+                  sessions: {type: array, items: {$ref: "#/components/schemas/Session"}}
+                  offline: {$ref: "#/components/schemas/Offline"}
         "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /api/v1/agents/{agent}/sessions/{id}/transcript:
-    parameters: [{$ref: "#/components/parameters/agent"}, {$ref: "#/components/parameters/id"}]
+    parameters:
+      - $ref: "#/components/parameters/agent"
+      - $ref: "#/components/parameters/id"
+      - $ref: "#/components/parameters/host"
     get:
       summary: A session's history, without starting its agent
       responses:
@@ -62,9 +78,14 @@ paths:
           description: One JSON-RPC notification a line, `session/update`, `_actp/turn` or `_actp/permission`.
           content: {application/x-ndjson: {schema: {type: string}}}
         "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /api/v1/agents/{agent}/sessions/{id}/cancel:
-    parameters: [{$ref: "#/components/parameters/agent"}, {$ref: "#/components/parameters/id"}]
+    parameters:
+      - $ref: "#/components/parameters/agent"
+      - $ref: "#/components/parameters/id"
+      - $ref: "#/components/parameters/host"
     post:
       summary: Cancel the running turn
       responses:
@@ -74,9 +95,14 @@ paths:
             application/json:
               schema: {type: object, required: [cancelled], properties: {cancelled: {type: boolean}}}
         "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /api/v1/agents/{agent}/sessions/{id}:
-    parameters: [{$ref: "#/components/parameters/agent"}, {$ref: "#/components/parameters/id"}]
+    parameters:
+      - $ref: "#/components/parameters/agent"
+      - $ref: "#/components/parameters/id"
+      - $ref: "#/components/parameters/host"
     delete:
       summary: Remove a session and its transcript
       responses:
@@ -86,13 +112,17 @@ paths:
             application/json:
               schema: {type: object, required: [removed], properties: {removed: {const: true}}}
         "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}
         "409": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /actp/v1/agents/{agent}/link:
     parameters:
       - $ref: "#/components/parameters/agent"
+      - $ref: "#/components/parameters/host"
       - {name: Actp-Client-Name, in: header, schema: {type: string}}
       - {name: Actp-Link-Id, in: header, schema: {type: string}}
+      - {name: Actp-Offer-Env, in: header, schema: {type: string}}
       - {name: Actp-Last-Seq, in: header, schema: {type: integer, minimum: 0}}
     get:
       summary: Open or resume a link, as a WebSocket
@@ -111,6 +141,7 @@ paths:
     parameters:
       - $ref: "#/components/parameters/agent"
       - $ref: "#/components/parameters/cwd"
+      - $ref: "#/components/parameters/host"
       - name: Acp-Connection-Id
         in: header
         description: From the answer to `initialize`; needed by all but that and a WebSocket.
@@ -155,14 +186,19 @@ paths:
         "503": {$ref: "#/components/responses/Refused"}
     delete:
       summary: End a connection
+      parameters: [{name: Acp-Connection-Id, in: header, required: true, schema: {type: string}}]
       responses:
         "202": {description: It has ended; a running turn goes on.}
         "400": {$ref: "#/components/responses/Refused"}
         "401": {$ref: "#/components/responses/Refused"}
         "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /acp/{agent}/ws:
-    parameters: [{$ref: "#/components/parameters/agent"}, {$ref: "#/components/parameters/cwd"}]
+    parameters:
+      - $ref: "#/components/parameters/agent"
+      - $ref: "#/components/parameters/cwd"
+      - $ref: "#/components/parameters/host"
     get:
       summary: The same WebSocket for `acpremote mirror`, which is sent no message over 1 MiB
       responses:
@@ -174,6 +210,7 @@ paths:
         "429": {$ref: "#/components/responses/Refused"}
         "503": {$ref: "#/components/responses/Refused"}
   /agent/v1/harnesses:
+    parameters: [{$ref: "#/components/parameters/only"}]
     get:
       summary: The agents that this token may use on the harness route; 404 while that is off
       responses:
@@ -186,53 +223,84 @@ paths:
                 required: [configured]
                 properties: {configured: {type: array, items: {type: string}}}
         "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /agent/v1/acp:
-    parameters: [{name: harness, in: query, required: true, schema: {type: string}}]
+    parameters:
+      - {name: harness, in: query, required: true, schema: {type: string}}
+      - $ref: "#/components/parameters/cwd"
+      - $ref: "#/components/parameters/host"
     get:
       summary: Open a WebSocket to an agent process that ends with it
       responses:
         "101": {description: The process is starting.}
         "400": {$ref: "#/components/responses/RefusedInWords"}
         "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/RefusedInWords"}
         "429": {$ref: "#/components/responses/RefusedInWords"}
         "503": {$ref: "#/components/responses/RefusedInWords"}
   /ahp:
-    parameters: [{name: tkn, in: query, description: The token., schema: {type: string}}]
+    parameters: [{$ref: "#/components/parameters/host"}]
     get:
+      security: [{token: []}, {tokenInQuery: []}]
       summary: Open a WebSocket that speaks the Agent Host Protocol
       responses:
         "101": {description: It waits for `initialize` or `reconnect`.}
         "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
         "426": {$ref: "#/components/responses/Refused"}
+        "429": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
 components:
   securitySchemes:
     token: {type: http, scheme: bearer}
+    tokenInQuery: {type: apiKey, in: query, name: tkn}
   parameters:
-    agent: {name: agent, in: path, required: true, schema: {type: string}}
+    agent:
+      name: agent
+      in: path
+      required: true
+      description: An agent's id; at a gateway, also HOST.AGENT.
+      schema: {type: string}
+    only:
+      name: agent
+      in: query
+      description: At a gateway, asks only the host that this agent's name leads to.
+      schema: {type: string}
+    host: {name: host, in: query, description: "At a gateway, the host.", schema: {type: string}}
     id: {name: id, in: path, required: true, schema: {type: string}}
     cwd: {name: cwd, in: query, description: Replaces every session's folder., schema: {type: string}}
   responses:
     RefusedInWords:
-      description: Why, for a person.
-      content: {text/plain: {schema: {type: string}}}
-    Refused:
-      description: "`error` is a stable code, and `message` is for a person."
+      description: Why, for a person. A gateway's own refusals are JSON.
       content:
-        application/json:
-          schema:
-            type: object
-            required: [error, message]
-            properties: {error: {type: string}, message: {type: string}}
+        text/plain: {schema: {type: string}}
+        application/json: {schema: {$ref: "#/components/schemas/Refusal"}}
+    Refused:
+      description: Why not.
+      content: {application/json: {schema: {$ref: "#/components/schemas/Refusal"}}}
   schemas:
+    Refusal:
+      type: object
+      required: [error, message]
+      properties:
+        error: {type: string, description: A stable code.}
+        message: {type: string, description: For a person.}
+    Offline:
+      type: array
+      description: At a gateway, the hosts that did not answer, and whose rows are missing.
+      items: {type: string}
     Message:
       type: object
       description: A JSON-RPC request, notification or response.
       anyOf: [{required: [method]}, {required: [id, result]}, {required: [id, error]}]
     Info:
       type: object
-      required: [version, wireVersions, promptTimeoutSeconds]
+      description: A gateway gives only the required fields.
+      required: [version, wireVersions]
       properties:
         name: {type: string}
         version: {type: string}
@@ -248,6 +316,11 @@ components:
         name: {type: string}
         description: {type: string}
         status: {enum: [ready, auth_required, unavailable, unknown]}
+        host:
+          type: [string, "null"]
+          description: >-
+            At a gateway, which lists each agent as HOST.AGENT and once more as AGENT. For the
+            second it is the host that the user keeps, or null until one has been picked.
         authHint: {type: string}
         error: {type: string}
         workspaces:
@@ -263,7 +336,8 @@ components:
       required: [id, agent, user, title, cwd, state, watchers, createdAt, updatedAt]
       properties:
         id: {type: string}
-        agent: {type: string}
+        agent: {type: string, description: "At a gateway, HOST.AGENT, or the name given in `?agent=`."}
+        host: {type: string, description: At a gateway.}
         user: {type: string}
         title: {type: string}
         cwd: {type: string}

@@ -3,6 +3,7 @@
 import jsonschema
 from ruamel.yaml import YAML
 from support import ROOT, counted, wait_until
+from support.fleet import Fleet
 from support.web import HttpConnection
 
 from actp.core.records import Happened
@@ -57,6 +58,20 @@ def test_every_operation_answers_as_described(make_server):
             statuses.append(described_status(method, path, response))
         assert statuses[0] == (200 if path == "/health" else 401)
         assert statuses[2] == BARE.get((method, path), 200)
+
+
+def test_a_gateway_answers_as_described():
+    with Fleet() as fleet:
+        host, gateway = fleet.host("ws1", harness_route=True), fleet.gateway()
+        host.connect("ws1.test", via=gateway, token=fleet.token).new_session()
+        for method, path in OPERATIONS:
+            for query in ("", "?agent=test&host=ws1", "?agent=nobody&host=nowhere&harness=test"):
+                url = path.format(agent="ws1.test", id="unknown") + query
+                described_status(method, path, gateway.http(url, method=method.upper()))
+        for key, row in (("agents", "Agent"), ("sessions", "Session")):
+            found = gateway.http(f"/api/v1/{key}").json()
+            assert found["offline"] == [] and found[key][-1]["host"] == "ws1"
+            assert found[key][-1].keys() <= SPEC["components"]["schemas"][row]["properties"].keys()
 
 
 def test_a_connection_of_acps_transport_answers_as_described(server):
