@@ -174,7 +174,7 @@ def test_a_running_server_is_watched_and_changed(server):
         for key in ("Enter", "Tab", "Enter"):
             page.keyboard.press(key)
         assert turn.result()["stopReason"] == "cancelled"
-        confirm(page, f"End connection of {MARKUP}")
+        confirm(page, f"End link of {MARKUP}")
         client.wait()
 
         go(page, "Share agents")

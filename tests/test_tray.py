@@ -125,7 +125,7 @@ def test_what_the_menu_says(server, monkeypatch):
     title = client.question()["params"]["toolCall"]["title"]
     assert tray.summarize(Machine(None)) == (
         "waiting",
-        "Sharing 1 agent, 1 connection",
+        "Sharing 1 agent, 1 link",
         f"1 question waiting: {title}",
         server.url,
     )

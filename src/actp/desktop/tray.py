@@ -41,9 +41,9 @@ def summarize(machine: Machine) -> Summary:
         return Summary("off", "Something is wrong; open the dashboard")
     if not (server and status):
         return Summary("off", "The server did not start" if machine.start_error else "Not sharing")
-    connected = sum(link["state"] == "attached" for link in status["links"])
+    attached = sum(link["state"] == "attached" for link in status["links"])
     working = sum(session["state"] == "running" for session in status["sessions"])
-    state = f"Sharing {count(len(status['agents']), 'agent')}, {count(connected, 'connection')}"
+    state = f"Sharing {count(len(status['agents']), 'agent')}, {count(attached, 'link')}"
     questions = ""
     if asked := status["questions"]:
         questions = f"{count(len(asked), 'question')} waiting: {asked[0]['title'] or 'unnamed'}"
