@@ -3,7 +3,6 @@
 import getpass
 import os
 import shutil
-import socket
 import sys
 
 import click
@@ -20,14 +19,13 @@ from actp.config.setup import write_server_settings
 from actp.config.tokens import create_token, load_tokens
 from actp.config.writing import make_private_folder
 from actp.system.shell import command_line
-from actp.wire.addresses import is_loopback, join_host
+from actp.wire.addresses import is_loopback, join_host, own_address
 
 FIRST_TOKEN_NAME = "laptop"
 NO_AGENT_FOUND = """
 No ACP agent was found. The demonstration agent needs no account. For Claude Code, add an agent
 with `preset: claude-code` to the settings, and its first use installs it. `actp runtimes list`
 shows the others."""
-_VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "bridge")
 
 
 @click.command()
@@ -92,7 +90,7 @@ def _print_next_steps(server: ServerSettings, url: str, config_flags: list[str])
             "The server listens on loopback only. For another machine, either set\n"
             f"`listen: 0.0.0.0:{port}` and use the URL that the server then prints, or run this\n"
             "on that machine before steps 2 and 3:",
-            ["ssh", "-N", "-L", forward, f"{getpass.getuser()}@{_own_address()}"],
+            ["ssh", "-N", "-L", forward, f"{getpass.getuser()}@{own_address()}"],
         )
     else:
         click.echo("\nIf the other machine knows this one by another address, put that in the URL.")
@@ -113,20 +111,4 @@ def _url(server: ServerSettings) -> str:
     # The server would make this certificate at its first start. Made now, its pin can be shown.
     make_private_folder(server.state_dir)
     pin = own_certificate(os.path.join(server.state_dir, "tls.pem"))
-    host = _own_address() if host in ("0.0.0.0", "::") else host
-    return f"https://{join_host(host, port)}#sha256={pin}"
-
-
-def _own_address() -> str:
-    """The address at which other machines most likely reach this one."""
-    import psutil
-
-    up = [name for name, status in psutil.net_if_stats().items() if status.isup]
-    addresses = (
-        entry.address
-        for name, entries in psutil.net_if_addrs().items()
-        if name in up and not name.startswith(_VIRTUAL_INTERFACES)
-        for entry in entries
-        if entry.family == socket.AF_INET and not entry.address.startswith(("127.", "169.254."))
-    )
-    return next(addresses, socket.gethostname())
+    return f"https://{join_host(own_address(host), port)}#sha256={pin}"

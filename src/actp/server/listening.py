@@ -2,35 +2,20 @@
 
 import asyncio
 import os
-import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import psutil
 from aiohttp import web
 
 from actp.config.settings import ServerSettings
 from actp.errors import ActpError
 from actp.server.auth import Handler
 from actp.wire import tls
-from actp.wire.addresses import is_loopback, join_host
+from actp.wire.addresses import is_loopback, join_host, own_address
 
 HEADER_SECONDS = 10.0  # a connection that has not sent a whole request by then is closed
 BACKLOG = 1024  # after a restart, every link dials at once
-
-
-def own_address() -> str:
-    """An address of this machine that others may reach, read from its interfaces."""
-    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    found = [
-        (name.startswith(("docker", "br-", "virbr", "veth")), entry.address)
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if name in up and entry.family == socket.AF_INET
-        if not entry.address.startswith(("127.", "169.254."))
-    ]
-    return min(found, key=lambda pair: pair[0])[1] if found else socket.gethostname()
 
 
 def tls_for(settings: ServerSettings) -> tuple[ssl.SSLContext | None, str]:
@@ -83,9 +68,8 @@ async def listen(
             f"Stop what uses that address, or choose another with {chosen_with}."
         ) from None
     try:
-        shown = own_address() if host in ("", "0.0.0.0", "::") else host
         port = server.sockets[0].getsockname()[1]
-        yield f"{'https' if context else 'http'}://{join_host(shown, port)}"
+        yield f"{'https' if context else 'http'}://{join_host(own_address(host), port)}"
     finally:
         server.close()
         await runner.cleanup()

@@ -1,6 +1,11 @@
 """Host names and addresses."""
 
 import ipaddress
+import socket
+
+_WILDCARDS = {"0.0.0.0": [socket.AF_INET], "::": [socket.AF_INET6]}
+_WILDCARDS[""] = [socket.AF_INET, socket.AF_INET6]
+_VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "bridge")
 
 
 def is_loopback(host: str) -> bool:
@@ -8,6 +13,25 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def own_address(listening_on: str = "") -> str:
+    """Where others most likely reach a listener. One on `::` takes no IPv4."""
+    if not (families := _WILDCARDS.get(listening_on)):
+        return listening_on
+    import psutil
+
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    found = [
+        (name.startswith(_VIRTUAL_INTERFACES), address.version, str(address))
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in up and entry.family in families
+        if not (
+            (address := ipaddress.ip_address(entry.address)).is_loopback or address.is_link_local
+        )
+    ]
+    return min(found, key=lambda each: each[:2])[2] if found else socket.gethostname()
 
 
 def join_host(host: str, port: int) -> str:
