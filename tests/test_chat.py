@@ -272,6 +272,16 @@ def test_a_long_stopped_session_opens_at_its_end_with_no_agent(browser, make_ser
     expect(phone.log).to_contain_text('recall: ["echo the beginning"')
 
 
+def test_pairing_again_revokes_the_token_that_it_replaces(browser, server):
+    phone = Phone(browser, server)
+    phone.page.goto(server.admin("POST", "/pair").json()["url"])
+    phone.page.get_by_label("Device name").fill("Again")
+    phone.tap("Pair")
+    expect(phone.page.get_by_text("No sessions yet")).to_be_visible()
+    listed = server.actp("token", "list", check=True).stdout
+    assert "laptop-again" in listed and "laptop-phone" not in listed
+
+
 def test_failures_are_put_into_words(browser, server):
     url = server.admin("POST", "/pair").json()["url"]
     phone = Phone(browser, server, url)

@@ -252,7 +252,9 @@ function onSubmit(id, work) {
 
 onSubmit("pair", async ({ device }) => {
   const paired = await call("POST", "chat/pair", { code: place().get("pair"), device });
+  const replaced = token();
   localStorage.setItem(TOKEN_KEY, paired.token);
+  if (replaced) await fetch("chat/pair", { method: "DELETE", headers: { Authorization: `Bearer ${replaced}` } }).catch(() => null);
   location.replace("#");
 });
 
