@@ -8,8 +8,8 @@ import pytest
 from actp.config.schema import Agent, ServerSettings, Token, Workspace
 from actp.core import lifecycle
 from actp.core.engine import MAX_OPEN_REQUESTS, Engine
-from actp.core.journal import Journal
 from actp.core.policy import Rules
+from actp.core.steps import StepJournal
 
 DAY = 86400
 CAN_LOAD = {"protocolVersion": 1, "agentCapabilities": {"loadSession": True}}
@@ -25,7 +25,7 @@ class Script:
         self.settings = ServerSettings(workspaces=spaces, agents=agents, **settings)
         everything = {"hash": "h", "agents": ["*"], "workspaces": ["*"]}
         self.tokens = {name: Token(name=name, **everything) for name in ("ann", "bob")}
-        self.journal = Journal(":memory:")
+        self.journal = StepJournal(":memory:")
         self.start("a boot", 1e9)
         self.link = self.connect()
         self.call(self.link, "session/new", cwd=self.folder)

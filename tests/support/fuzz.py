@@ -20,8 +20,8 @@ with atheris.instrument_imports(include=["actp"]) if __name__ == "__main__" else
     from actp.config.schema import Agent, ServerSettings, Token, Workspace
     from actp.core import lifecycle
     from actp.core.engine import Engine
-    from actp.core.journal import Journal
     from actp.core.policy import Rules
+    from actp.core.steps import StepJournal
     from actp.errors import ActpError
     from actp.wire import codecs, jsontext, lines, rpc, websocket
     from actp.wire.channel import Channel, Gap
@@ -92,7 +92,9 @@ def switchboard(data):
     settings = ServerSettings(
         workspaces=[Workspace("w", "/w")], agents=[Agent(id="a", command="a")]
     )
-    engine = Engine(Journal(":memory:"), Rules(settings, {"t": token}, "", str, bool), 1.0, "boot")
+    engine = Engine(
+        StepJournal(":memory:"), Rules(settings, {"t": token}, "", str, bool), 1.0, "boot"
+    )
     board, logger = engine.board, logging.getLogger("actp.core")
     link = lifecycle.open_link(board, token, "a", "", 1 << 20, True)
     logger.addHandler(faults := Faults())

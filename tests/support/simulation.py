@@ -12,8 +12,8 @@ from contextlib import suppress
 from actp.config.schema import Agent, ServerSettings, Token, Workspace
 from actp.core import lifecycle
 from actp.core.engine import Engine
-from actp.core.journal import Journal
 from actp.core.policy import Rules
+from actp.core.steps import StepJournal
 from actp.wire.channel import Channel, Gap
 
 USERS = ("ann", "ann", "ann", "bob", "bob")
@@ -21,21 +21,18 @@ FAULTY_STEPS = 600
 SETUP = {"cwd": "/w", "mcpServers": []}
 
 
-class LateJournal(Journal):
+class LateJournal(StepJournal):
     """The mistake that the simulation must catch: the commit comes after the send."""
 
     def __init__(self):
         super().__init__(":memory:")
         self.late = False
-
-    def __exit__(self, *failure):
-        if not self.late:
-            super().__exit__(*failure)
+        self.committed = 0  # bytes of the log
 
     def finish(self, how):
-        if self._db.in_transaction:
-            self._db.execute(how)
-            self._last_entry.clear()
+        if how == "ROLLBACK" and self.late:
+            self._log.truncate(self.committed)
+        self.committed = self._log.tell()
 
 
 class Crash(Exception):

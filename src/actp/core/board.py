@@ -115,13 +115,12 @@ class Board:
     def output(
         self, channels: Iterable[int], lines: list[bytes], transcript: int = 0, mark: bool = False
     ) -> None:
-        channels = tuple(channels)
-        last = self.outputs[-1] if self.outputs else None
-        same = (channels, transcript, mark)
-        if isinstance(last, Output) and (last.channels, last.transcript, last.mark) == same:
+        """Takes `lines` for its own."""
+        output, outputs = Output(tuple(channels), lines, transcript, mark), self.outputs
+        if outputs and isinstance(last := outputs[-1], Output) and last.goes_with(output):
             last.lines += lines
-        elif lines and (channels or transcript):
-            self.outputs.append(Output(channels, lines, transcript, mark))
+        elif lines and (transcript or output.channels):
+            outputs.append(output)
 
     def notify(self, link: Link, session: Session, title: str) -> None:
         self.send(link, acp.notice(session.name, title, understood=link.notices))

@@ -9,63 +9,37 @@ from collections import Counter
 
 from actp.core import from_agent, from_client, lifecycle
 from actp.core.board import Board
-from actp.core.journal import Journal, Unwritable
+from actp.core.journal import JournalOutbox, Unwritable, encode_record
 from actp.core.policy import Rules
-from actp.core.records import (
-    CloseLink,
-    Command,
-    Erase,
-    Link,
-    Output,
-    Replay,
-    Run,
-    Session,
-    StopRun,
-)
+from actp.core.records import CloseLink, Command, Link, Output, Replay, Run, Session, StopRun
+from actp.core.steps import Step, StepJournal
 from actp.wire import lines
-from actp.wire.channel import Batch, Channel, Outbox
+from actp.wire.channel import Channel
 
 MAX_OPEN_REQUESTS = 10_000  # on one run
-ID_BLOCK = 1000  # ids are reserved this many at a time, to spare most steps a write
+SMALL_STEP_BYTES = 16 << 10  # more output goes straight to the tables, and is not written twice
 PRUNE_EVERY_SECONDS = 20.0
 PRUNE_BYTES = 16 << 20  # in one step, and from 20 sessions at most
 
-
-class JournalOutbox(Outbox):
-    """The latest step's lines from memory, and any others from the journal."""
-
-    def __init__(self, journal: Journal, channel: int, stored: int, trimmed: int) -> None:
-        super().__init__()
-        self.stored = stored  # bytes
-        self.replayed = 0  # bytes of those that are a replay, which takes no space of its own
-        self.trimmed = trimmed  # the last line deleted
-        self._journal = journal
-        self._channel = channel
-
-    def read(self, seq: int) -> Batch:
-        cached = super().read(seq) if self.size else None
-        if cached and cached.seq <= seq <= cached.last:
-            return cached
-        return self._journal.read(self._channel, seq)
+_ENDS = Link, Run  # the records that have a channel
 
 
 class Engine:
-    def __init__(self, journal: Journal, rules: Rules, now: float, boot: str) -> None:
+    def __init__(self, journal: StepJournal, rules: Rules, now: float, boot: str) -> None:
         """Read the journal and recover. Raises Damaged or Unwritable."""
         self.journal = journal
-        facts = journal.facts()
-        self.power_cut = facts.get("running_on", "") not in ("", boot)
+        self.power_cut = journal.facts().get("running_on", "") not in ("", boot)
         if self.power_cut:
             journal.check()
-        self._reserved = int(str(facts.get("reserved_id", 0)))
-        self.board = Board(rules, journal.records(), self._reserved)
-        self.board.now = now
+        journal.recover()
+        last_id = int(str(journal.facts().get("reserved_id", 0)))
+        self.board = Board(rules, journal.records(), last_id)
+        self.board.now = self._prune_at = now
         self.channels: dict[int, Channel] = {}
-        self.outboxes: dict[int, JournalOutbox] = {}
         self.stalled = ""  # why the journal cannot be written, while it cannot
-        self._received: set[int] = set()
-        self._prune_at = now
-        self._trimming = False
+        self._tidy_due = False
+        self._sources: dict[int, Channel] = {}  # of the lines in the open step
+        self._replayed: dict[int, int] = {}  # bytes of a backlog that take no space of their own
         for id, record in (self.board.links | self.board.runs).items():
             if record.state != "left":
                 self._open_channel(id)
@@ -78,53 +52,28 @@ class Engine:
         """Mark the journal as whole, whatever happens to the machine next."""
         try:
             if not self.stalled:
+                self.journal.fold()
                 with self.journal:
                     self.journal.put_fact("running_on", "")
         finally:
             self.journal.close()
 
     def _open_channel(self, id: int) -> None:
-        received, acked, queued, stored = self.journal.position(id)
-        self.outboxes[id] = outbox = JournalOutbox(self.journal, id, stored, 0)
-        self.channels[id] = Channel(outbox, received=received, queued=queued, acked=acked)
+        at, outbox = self.journal.stored_position(id), JournalOutbox(self.journal, id)
+        self.channels[id] = Channel(outbox, received=at.received, queued=at.queued, acked=at.acked)
+
+    def backlog_bytes(self, id: int) -> int:
+        """What waits on the disk for a link or a run, as of the last tick."""
+        return self.journal.stored_position(id).stored if id in self.channels else 0
 
     def receive(self, source: Link | Run, data: bytes) -> None:
         """Lines that the channel of `source` has accepted."""
-        self._received.add(source.id)
+        if channel := self.channels.get(source.id):
+            self._sources[source.id] = channel
         if isinstance(source, Link):
             from_client.receive(self.board, source, data)
         else:
             from_agent.receive(self.board, source, data)
-
-    def tick(self) -> None:
-        board = self.board
-        for link in list(board.links.values()):
-            channel = self.channels.get(link.id) if link.ended else None
-            if channel and channel.acked == channel.queued:
-                lifecycle.leave(board, link, "agent_exited", link.ended)
-        lifecycle.tick(board)
-        self._trimming = True
-
-    def _limit_backlogs(self) -> None:
-        """Just after a trim, when the outboxes hold only what really waits."""
-        board, limit = self.board, self.board.rules.server.spool_limit
-        counts = Counter(request.run for request in board.requests.values())
-        board.clogged = {run for run, count in counts.items() if count > MAX_OPEN_REQUESTS}
-        for id, outbox in self.outboxes.items():
-            outbox.replayed = min(outbox.replayed, outbox.stored)
-            if outbox.stored - outbox.replayed - self.channels[id].flight_bytes <= limit:
-                continue
-            if id in board.runs:
-                board.clogged.add(id)
-            else:
-                reason = (
-                    f"more than spool_limit ({limit:,} bytes) of output waited for this client. "
-                    "Connect again and load the session."
-                )
-                lifecycle.leave(board, board.links[id], "spool_full", reason)
-
-    def _owes_trim(self, id: int) -> bool:
-        return self.channels[id].acked > self.outboxes[id].trimmed
 
     def commit(self) -> tuple[set[int], list[Command]]:
         """End the step. Gives the channels that have something to send, and the commands.
@@ -134,106 +83,123 @@ class Engine:
         Raises Damaged.
         """
         board = self.board
-        from_client.release(board)
-        pruning = self._trimming and board.now >= self._prune_at
-        trims = [id for id in self.channels if self._owes_trim(id)] if self._trimming else []
+        if board.woken:
+            from_client.release(board)
         touched: set[int] = set()
-        trimming, self._trimming = self._trimming, False
-        if board.changed or board.outputs or self._received or trims or pruning:
-            try:
-                touched = self._write(trims, pruning)
-            except Unwritable as error:
-                self.stalled = str(error)
-                urgent = [c for c in board.commands if isinstance(c, StopRun | CloseLink)]
-                board.commands = [c for c in board.commands if c not in urgent]
-                return set(), list(urgent)
+        try:
+            if self._sources or board.outputs or board.changed:
+                touched = self._write()
+            if self._tidy_due:
+                touched |= self._tidy()
+        except Unwritable as error:
+            self.stalled = str(error)
+            urgent = [c for c in board.commands if isinstance(c, StopRun | CloseLink)]
+            board.commands = [c for c in board.commands if c not in urgent]
+            return touched, list(urgent)
         self.stalled = ""
-        if trimming:
-            self._limit_backlogs()
-            if board.changed:
-                more, commands = self.commit()
-                return touched | more, commands
         commands, board.commands = board.commands, []
         return touched, commands
 
-    def _write(self, trims: list[int], pruning: bool) -> set[int]:
-        board, journal, channels = self.board, self.journal, self.channels
-        closed = []
-        for id, record in board.changed.items():
-            if not isinstance(record, Link | Run) or record.state == "left":
-                if id in channels:
-                    closed.append(id)
-            elif id not in channels:
-                self._open_channel(id)
+    def _write(self) -> set[int]:
         # Nothing in memory changes before the commit, so that a failed one can be tried again.
-        with journal:
-            if pruning:
-                self._prune()
-            added = self._put_outputs(closed)
-            freed = {id: journal.trim(id, channels[id].acked) for id in trims}
-            for id in self._received.union(trims).intersection(channels):
-                journal.put_position(id, channels[id].received, channels[id].acked)
-            for id, record in board.changed.items():
-                journal.put_record(id, record)
-            for id in closed:
-                journal.drop_channel(id)
-            if board.last_id > self._reserved:
-                journal.put_fact("reserved_id", board.last_id + ID_BLOCK)
-        if board.last_id > self._reserved:
-            self._reserved = board.last_id + ID_BLOCK
-        for id, batch, size in added:
-            channels[id].queued = batch.last
-            self.outboxes[id].stored += size
-            if batch.data:
-                self.outboxes[id].add(batch)
-            else:
-                self.outboxes[id].replayed = max(self.outboxes[id].replayed, size)
-        for id, size in freed.items():
-            self.outboxes[id].stored -= size
-            self.outboxes[id].trimmed = channels[id].acked
-        for id in self._received.intersection(channels):
-            channels[id].settle()
-        for id in closed:
-            del channels[id], self.outboxes[id]
-        board.changed.clear()
-        board.outputs.clear()
-        self._received.clear()
-        return {id for id, _, _ in added}
+        board, channels = self.board, self.channels
+        step, small = Step(board.now, board.last_id, {}, {}, board.outputs), not self.stalled
+        for id, channel in self._sources.items():
+            step.positions[id] = channel.received, channel.acked
+        for id, record in board.changed.items():
+            step.records[id] = None if record is None else encode_record(record)
+            if id in channels or isinstance(record, _ENDS):
+                small = False
+        batches, size = [], 0
+        for item in step.outputs:
+            batches.append(data := lines.join(item.lines) if isinstance(item, Output) else b"")
+            size += len(data) or SMALL_STEP_BYTES
+        if small and size < SMALL_STEP_BYTES:
+            self.journal.append(step)
+        else:
+            self._fold(step)
+        for channel in self._sources.values():
+            channel.settle()
+        board.changed, board.outputs, self._sources = {}, [], {}
+        touched = set()
+        for item, data in zip(step.outputs, batches, strict=True):
+            for id in item.channels:
+                if id not in channels:
+                    continue
+                touched.add(id)
+                if isinstance(item, Output):
+                    channels[id].queue(data, len(item.lines))
+                elif isinstance(item, Replay):
+                    channels[id].queued += item.count
+                    self._replayed[id] = max(self._replayed.get(id, 0), item.size)
+        return touched
 
-    def _put_outputs(self, closed: list[int]) -> list[tuple[int, Batch, int]]:
-        """Number and store the step's lines. Gives each channel's new batches, and their bytes."""
-        journal, queued, added = self.journal, {}, []
-
-        def position(id: int) -> int | None:
-            if id not in queued and id in self.channels and id not in closed:
-                queued[id] = self.channels[id].queued
-            return queued.get(id)
-
-        for item in self.board.outputs:
-            if isinstance(item, Output):
-                data, count, entry = lines.join(item.lines), len(item.lines), None
-                if item.transcript:
-                    entry = journal.put_entry(
-                        item.transcript, self.board.now, item.mark, count, data
-                    )
-                for id in item.channels:
-                    if (at := position(id)) is not None:
-                        batch = Batch(at + 1, count, data)
-                        journal.put_lines(id, batch, entry)
-                        queued[id] = batch.last
-                        added.append((id, batch, len(data)))
-            elif isinstance(item, Replay) and (at := position(item.link)) is not None:
-                count, size = journal.put_replay(item.link, at, item.session, item.marks)
-                queued[item.link] = at + count
-                added.append((item.link, Batch(at + 1, count, b""), size))
-            elif isinstance(item, Erase):
-                journal.erase(item.session)
-        return added
+    def _fold(self, step: Step) -> None:
+        """Commit a step that is large, or that may open and close channels."""
+        board = self.board
+        for id, record in board.changed.items():
+            if isinstance(record, _ENDS) and record.state != "left" and id not in self.channels:
+                self._open_channel(id)
+        named = {id for item in step.outputs for id in item.channels}
+        for id in named | (board.changed.keys() & self.channels.keys()):
+            end = board.links.get(id) or board.runs.get(id)
+            if end is None or end.state == "left":
+                step.closed += (id,)
+        self.journal.fold(step)
+        for id in step.closed:
+            self.channels.pop(id, None)
+            self._replayed.pop(id, None)
 
     def sent(self, id: int) -> None:
         """The caller has sent what it could of this step's lines; the rest wait on the disk."""
-        if outbox := self.outboxes.get(id):
-            outbox.forget(self.channels[id].queued)
+        if channel := self.channels.get(id):
+            channel.outbox.clear()
+
+    # By the clock
+
+    def tick(self) -> None:
+        board = self.board
+        for link in list(board.links.values()):
+            channel = self.channels.get(link.id) if link.ended else None
+            if channel and channel.acked == channel.queued:
+                lifecycle.leave(board, link, "agent_exited", link.ended)
+        lifecycle.tick(board)
+        self._tidy_due = True
+
+    def _tidy(self) -> set[int]:
+        """Fold the log, delete what is acknowledged or old, and see what is over a limit."""
+        board, journal = self.board, self.journal
+        moved = {
+            id: (channel.settled, channel.acked)
+            for id, channel in self.channels.items()
+            if channel.acked > journal.stored_position(id).acked
+        }
+        if moved or journal.unfolded:
+            journal.fold(Step(board.now, board.last_id, moved, {}, []))
+        if board.now >= self._prune_at:
+            with journal:
+                self._prune()
+        self._limit_backlogs()
+        touched = self._write() if board.changed else set()
+        self._tidy_due = False
+        return touched
+
+    def _limit_backlogs(self) -> None:
+        board, limit = self.board, self.board.rules.server.spool_limit
+        counts = Counter(request.run for request in board.requests.values())
+        board.clogged = {run for run, count in counts.items() if count > MAX_OPEN_REQUESTS}
+        self._replayed = {k: min(v, self.backlog_bytes(k)) for k, v in self._replayed.items() if v}
+        for id, channel in self.channels.items():
+            if self.backlog_bytes(id) - self._replayed.get(id, 0) - channel.flight_bytes <= limit:
+                continue
+            if id in board.runs:
+                board.clogged.add(id)
+            else:
+                reason = (
+                    f"more than spool_limit ({limit:,} bytes) of output waited for this client. "
+                    "Connect again and load the session."
+                )
+                lifecycle.leave(board, board.links[id], "spool_full", reason)
 
     def _prune(self) -> None:
         """Keep transcripts within their age and size, oldest first, a little in each step."""
@@ -248,9 +214,10 @@ class Engine:
         budget = PRUNE_BYTES
         for session in sorted(due, key=lambda s: s.updated_at):
             if freed := self.journal.prune(session.id, before, min(excess, budget)):
-                board.save(session).truncated = True
+                session.truncated = True
                 if session.updated_at < before and not session.run:
                     session.choices.offered = b"{}"  # most of the record, and only joining needs it
+                self.journal.put_record(session.id, encode_record(session))
                 self._prune_at = board.now
                 excess, budget = excess - freed, budget - max(freed, PRUNE_BYTES // 20)
                 if budget <= 0:

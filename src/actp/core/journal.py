@@ -14,9 +14,9 @@ import msgspec
 
 from actp.core.records import AnyRecord, Session
 from actp.errors import ActpError
-from actp.wire.channel import Batch
+from actp.wire.channel import Batch, Outbox
 
-VERSION = 1
+VERSION = 2  # 1 had the same tables, and no log of steps beside them
 READ_BYTES = 256 << 10  # a backlog is read in batches of about this size
 PRUNE_ROWS = 2000  # deleted in one step, so that pruning never holds traffic up
 WAL_PAGES = 8000  # between checkpoints, each of which syncs
@@ -65,7 +65,7 @@ def _reading() -> Iterator[None]:
         raise Damaged(f"unreadable row: {error}") from error
 
 
-def _encode(record: AnyRecord) -> bytes:
+def encode_record(record: AnyRecord) -> bytes:
     try:
         return msgspec.msgpack.encode(record)
     except UnicodeEncodeError:  # one bad name must not fail this commit and every later one
@@ -120,6 +120,8 @@ class Journal:
         self._run(f"PRAGMA journal_size_limit = {WAL_PAGES * 2 * 4096}")
         if version == 0:
             self._db.executescript(_SCHEMA)
+        elif version < VERSION:
+            self._run(f"PRAGMA user_version = {VERSION}")
 
     def close(self) -> None:
         self._db.close()
@@ -177,11 +179,11 @@ class Journal:
             for (body,) in self._run("SELECT body FROM record ORDER BY id"):
                 yield _decode(body)
 
-    def put_record(self, id: int, record: AnyRecord | None) -> None:
-        if record is None:
+    def put_record(self, id: int, body: bytes | None) -> None:
+        if body is None:
             self._run("DELETE FROM record WHERE id = ?", (id,))
         else:
-            self._run("INSERT OR REPLACE INTO record VALUES (?, ?)", (id, _encode(record)))
+            self._run("INSERT OR REPLACE INTO record VALUES (?, ?)", (id, body))
 
     # Channels
 
@@ -265,13 +267,6 @@ class Journal:
         )
         return key
 
-    def transcript(self, session: int) -> Iterator[bytes]:
-        """A transcript's lines, a batch at a time. The journal may be written in between."""
-        key, data = self.transcript_after(session, 0)
-        while data:
-            yield data
-            key, data = self.transcript_after(session, key)
-
     def transcript_after(self, session: int, key: int) -> tuple[int, bytes]:
         """The batch that follows row `key` (0 at first), or none yet, and the key to go on from."""
         first, last = _span(session)
@@ -321,6 +316,21 @@ class Journal:
             return 0
         (own,) = self._run("SELECT total(size) FROM outbox WHERE entry IS NULL").fetchone()
         return int((pages - free) * page - own)
+
+
+class JournalOutbox(Outbox):
+    """The latest step's lines from memory, and any others from the journal."""
+
+    def __init__(self, journal: Journal, channel: int) -> None:
+        super().__init__()
+        self._journal = journal
+        self._channel = channel
+
+    def read(self, seq: int) -> Batch:
+        cached = super().read(seq) if self.size else None
+        if cached and cached.seq <= seq <= cached.last:
+            return cached
+        return self._journal.read(self._channel, seq)
 
 
 def salvage_sessions(path: str) -> list[Session]:

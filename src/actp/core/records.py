@@ -5,7 +5,7 @@ one series of ids, which are also the JSON-RPC ids that agents and clients see. 
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
@@ -152,24 +152,32 @@ AnyRecord = Link | Run | Session | Request | Question | Held
 # What a step adds to the journal
 
 
-@dataclass(slots=True)
-class Output:
+class Output(Struct, tag=0, array_like=True, gc=False):
     channels: tuple[int, ...]
     lines: list[bytes]
     transcript: int = 0  # the session whose transcript also gets them
     mark: bool = False
 
+    def goes_with(self, other: "Output") -> bool:
+        same_place = self.transcript == other.transcript and self.channels == other.channels
+        return same_place and self.mark == other.mark
 
-@dataclass(slots=True)
-class Replay:
+
+class Replay(Struct, tag=1, array_like=True):
     session: int
     link: int
     marks: bool
+    count: int = 0  # its lines and bytes, once the journal has queued it
+    size: int = 0
+
+    @property
+    def channels(self) -> tuple[int, ...]:
+        return (self.link,)
 
 
-@dataclass(slots=True)
-class Erase:
+class Erase(Struct, tag=2, array_like=True):
     session: int
+    channels: ClassVar[tuple[int, ...]] = ()
 
 
 # Commands, carried out after their step's commit

@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
-from actp.core.engine import JournalOutbox
-from actp.core.journal import Damaged, Unwritable
+from actp.core.journal import Damaged, JournalOutbox, Unwritable
 from actp.errors import Refused
 from actp.peer import frames
 from actp.peer.identity import SECRET_BYTES
@@ -46,7 +45,8 @@ class Peer:
         self.card_fact = f"card of {self.id}"  # kept out of the record, which each commit writes
         self.record = record
         received, acked, queued, stored = store.position(record.number)
-        self.outbox = JournalOutbox(store, record.number, stored, acked)
+        self.outbox = JournalOutbox(store, record.number)
+        self.stored, self.trimmed = stored, acked  # its queue's bytes, and the last line deleted
         self.channel = Channel(self.outbox, received=received, queued=queued, acked=acked)
         self.carrier: Carrier | None = None
         self.uncommitted: list[bytes] = []  # lines to it
@@ -182,7 +182,7 @@ class Node:
         batch = Batch(channel.queued + 1, len(peer.uncommitted), lines.join(peer.uncommitted))
         if batch.count:
             self.store.put_lines(number, batch, None)
-        freed = self.store.trim(number, channel.acked) if channel.acked > peer.outbox.trimmed else 0
+        freed = self.store.trim(number, channel.acked) if channel.acked > peer.trimmed else 0
         if freed or channel.received > channel.settled or not batch.count:
             self.store.put_position(number, channel.received, channel.acked)
         self.store.put_peer(peer.record)
@@ -190,8 +190,8 @@ class Node:
 
     def _release(self, peer: Peer, batch: Batch, freed: int) -> None:
         outbox, channel = peer.outbox, peer.channel
-        outbox.stored += len(batch.data) - freed
-        outbox.trimmed = channel.acked
+        peer.stored += len(batch.data) - freed
+        peer.trimmed = channel.acked
         if batch.count:
             if channel.sent == channel.queued:
                 outbox.add(batch)
@@ -224,7 +224,7 @@ class Node:
 
     def save_acks(self) -> None:
         """Delete what peers have acknowledged since their last step. Raises Refused."""
-        if owed := [p for p in self.peers.values() if p.channel.acked > p.outbox.trimmed]:
+        if owed := [p for p in self.peers.values() if p.channel.acked > p.trimmed]:
             with self.step():
                 self._touched.update(owed)
 
@@ -311,7 +311,7 @@ class Node:
 
     def check_queue(self, peer: Peer) -> None:
         """Raises Refused if it is full."""
-        if peer.waiting >= self.max_queue or peer.outbox.stored >= MAX_QUEUE_BYTES:
+        if peer.waiting >= self.max_queue or peer.stored >= MAX_QUEUE_BYTES:
             message = f"{peer.waiting:,} messages already wait for {peer.id}; try again later"
             raise Refused(429, "ERR_QUEUE_FULL", message)
 

@@ -61,9 +61,7 @@ def describe(server: Context) -> Json:
                 "state": link.state,
                 "since": link.since,
                 "running": link.id in working,
-                "backlogBytes": outbox.stored
-                if (outbox := hub.engine.outboxes.get(link.id))
-                else 0,
+                "backlogBytes": hub.engine.backlog_bytes(link.id),
             }
             for link in board.links.values()
             if link.state != "left" or link.id in working

@@ -11,8 +11,9 @@ import filelock
 from msgspec.structs import replace
 
 from actp.core.engine import Engine
-from actp.core.journal import Damaged, Journal, Unwritable, salvage_sessions
+from actp.core.journal import Damaged, Journal, Unwritable, encode_record, salvage_sessions
 from actp.core.policy import Rules
+from actp.core.steps import LOG_SUFFIX, StepJournal
 from actp.errors import ActpError
 from actp.system.processes import boot_id
 
@@ -60,7 +61,7 @@ def open_engine(rules: Rules) -> Engine:
 
 
 def _open(rules: Rules) -> Engine:
-    journal = Journal(os.path.join(rules.server.state_dir, JOURNAL))
+    journal = StepJournal(os.path.join(rules.server.state_dir, JOURNAL))
     try:
         engine = Engine(journal, rules, time.time(), boot_id())
     except BaseException:
@@ -75,7 +76,7 @@ def set_aside(state_dir: str, damage: Damaged) -> None:
     """Start a new journal that knows only who owns which session. The old one must be closed."""
     path = os.path.join(state_dir, JOURNAL)
     aside = os.path.join(state_dir, f"{DAMAGED}{time.strftime('%Y%m%d-%H%M%S')}.db")
-    for suffix in ("", "-wal"):
+    for suffix in ("", "-wal", LOG_SUFFIX):
         with suppress(FileNotFoundError):
             os.replace(path + suffix, aside + suffix)
     kept = salvage_sessions(aside)
@@ -84,7 +85,7 @@ def set_aside(state_dir: str, damage: Damaged) -> None:
         for old in kept:
             session = replace(old, run=0, watchers=[], turns=[], steps=[], replay_to=None)
             session.opening, session.activity, session.truncated = False, "idle", True
-            journal.put_record(session.id, session)
+            journal.put_record(session.id, encode_record(session))
         journal.put_fact("reserved_id", max((session.id for session in kept), default=0))
     journal.close()
     log.error(

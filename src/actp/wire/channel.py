@@ -26,16 +26,13 @@ class Gap(Exception):
 class Batch:
     """`count` newline-terminated lines, numbered from `seq`."""
 
-    __slots__ = ("count", "data", "seq")
+    __slots__ = ("count", "data", "last", "seq")
 
     def __init__(self, seq: int, count: int, data: bytes) -> None:
         self.seq = seq
         self.count = count
         self.data = data
-
-    @property
-    def last(self) -> int:
-        return self.seq + self.count - 1
+        self.last = seq + count - 1
 
     def cut(self, seq: int, most: int = UNLIMITED) -> Batch:
         """At most `most` of the lines from number `seq` on."""
@@ -68,22 +65,27 @@ class Outbox:
         return self._batches[bisect_right(self._batches, seq, key=lambda b: b.seq) - 1]
 
     def forget(self, acked: int) -> None:
-        self._drop(slice(bisect_right(self._batches, acked, key=lambda b: b.last)))
+        batches, done = self._batches, 0
+        for batch in batches:
+            if batch.last > acked:
+                break
+            self.size -= len(batch.data)
+            done += 1
+        del batches[:done]
+
+    def clear(self) -> None:
+        self.size, self._batches = 0, []
 
     def withdraw(self, kept: int) -> bytes:
         """Take back every line after number `kept`."""
-        start = bisect_right(self._batches, kept, key=lambda b: b.last)
-        batches = self._drop(slice(start, None))
-        if batches and (first := batches[0]).seq <= kept:
-            self.add(first.cut(first.seq, kept - first.seq + 1))
-            batches[0] = first.cut(kept + 1)
-        return b"".join(batch.data for batch in batches)
-
-    def _drop(self, part: slice) -> list[Batch]:
-        dropped = self._batches[part]
-        del self._batches[part]
-        self.size -= sum(len(batch.data) for batch in dropped)
-        return dropped
+        batches, taken = self._batches, []
+        self.clear()
+        for batch in batches:
+            if batch.seq <= kept:
+                self.add(batch.cut(batch.seq, kept - batch.seq + 1))
+            if batch.last > kept:
+                taken.append(batch.cut(max(batch.seq, kept + 1)).data)
+        return b"".join(taken)
 
 
 class Channel:
@@ -100,22 +102,28 @@ class Channel:
 
     # Sending
 
-    def queue(self, data: bytes) -> None:
-        """Number whole lines. From here on they arrive once, in order."""
-        batch = Batch(self.queued + 1, lines.count(data), data)
+    def queue(self, data: bytes, count: int = 0) -> None:
+        """Number whole lines, of which there are `count` if that is known. From here on they
+        arrive once, in order."""
+        batch = Batch(self.queued + 1, count or lines.count(data), data)
         self.outbox.add(batch)
         self.queued = batch.last
 
     def take(self, window_lines: int = UNLIMITED) -> Batch | None:
         """The next lines to send, if the window is open. One batch may overshoot its bytes."""
-        room = window_lines - (self.sent - self.acked)
-        if self.sent >= self.queued or room <= 0 or self.flight_bytes >= WINDOW_BYTES:
+        sent = self.sent
+        if sent >= self.queued or self.flight_bytes >= WINDOW_BYTES:
             return None
-        batch = self.outbox.read(self.sent + 1).cut(self.sent + 1, room)
-        self.sent = batch.last
-        self._ever_sent = max(self._ever_sent, self.sent)
-        self.flight.append((self.sent, len(batch.data)))
-        self.flight_bytes += len(batch.data)
+        if (room := window_lines - (sent - self.acked)) <= 0:
+            return None
+        batch = self.outbox.read(sent + 1)
+        if batch.seq <= sent or batch.count > room:
+            batch = batch.cut(sent + 1, room)
+        self.sent = sent = batch.last
+        if sent > self._ever_sent:
+            self._ever_sent = sent
+        self.flight.append((sent, size := len(batch.data)))
+        self.flight_bytes += size
         return batch
 
     def read(self, seq: int) -> Batch | None:
@@ -127,13 +135,16 @@ class Channel:
         return batch
 
     def acknowledge(self, ack: int) -> None:
-        ack = min(ack, self._ever_sent)
+        if ack > self._ever_sent:
+            ack = self._ever_sent
         if ack > self.acked:
-            self.acked = ack
-            self.sent = max(self.sent, ack)
-            while self.flight and self.flight[0][0] <= ack:
-                self.flight_bytes -= self.flight.popleft()[1]
-            self.outbox.forget(ack)
+            self.acked, flight = ack, self.flight
+            if ack > self.sent:
+                self.sent = ack
+            while flight and flight[0][0] <= ack:
+                self.flight_bytes -= flight.popleft()[1]
+            if self.outbox.size:
+                self.outbox.forget(ack)
 
     def rewind(self, ack: int) -> None:
         """Start on a new socket, whose other end has every line up to `ack`."""
@@ -160,7 +171,7 @@ class Channel:
             if batch.seq > received + 1:
                 raise Gap(f"expected message {received + 1}, got {batch.seq}")
             if batch.last > received:
-                parts.append(batch.cut(received + 1).data)
+                parts.append(batch.data if batch.seq > received else batch.cut(received + 1).data)
                 received = batch.last
         data = b"".join(parts)
         self.received = received

@@ -13,18 +13,16 @@ def stub(size: int, head: bytes, tail: bytes) -> bytes:
     return b"\0%d %b\0%b" % (size, head[:STUB_EDGE_BYTES], tail[-STUB_EDGE_BYTES:])
 
 
-def _is_one(data: bytes) -> bool:
-    """On a long line, find() is many times faster than count() and split()."""
-    return 0 <= data.find(b"\n") == len(data) - 1
+# On one long line, find() is many times faster than count() and split().
 
 
 def count(data: bytes) -> int:
-    return 1 if _is_one(data) else data.count(b"\n")
+    return 1 if 0 <= data.find(b"\n") == len(data) - 1 else data.count(b"\n")
 
 
 def split(data: bytes) -> list[bytes]:
     """The lines of newline-terminated `data`, without their newlines."""
-    return [data[:-1]] if _is_one(data) else data.split(b"\n")[:-1]
+    return [data[:-1]] if 0 <= data.find(b"\n") == len(data) - 1 else data.split(b"\n")[:-1]
 
 
 def join(lines: list[bytes]) -> bytes:
