@@ -32,7 +32,7 @@ CLOSE_GRACE_SECONDS = 3.0  # from closing stdin to TERM
 TERM_GRACE_SECONDS = 2.0  # from TERM to KILL
 KILL_AGAIN_SECONDS = 0.2  # a process may have forked since the last KILL
 KILL_ROUNDS = 25  # then what is left is beyond us, such as a process of another user
-GATHER_SECONDS = 0.001  # in a fast stream, output gathers this long between reads
+GATHER_SECONDS = 0.001  # between the reads of a fast stream, until the server sets another pace
 STDERR_TAIL_BYTES = 8 << 10
 REMAINS_SUFFIX = ".remains"  # a file of the frames that no server came to read
 
@@ -51,18 +51,29 @@ class Keeper:
         self.signals_sent = 0
         self.finished = False  # the processes are gone, and all their output is in the channel
         self.released = False
-        self.read_at = 0.0
+        self.gather_seconds = GATHER_SECONDS
+        self.gathering = False
+        self.next_read_at = 0.0  # output that comes before this is a fast stream
         self.server: _socket.socket | None = None
         self.reader = frames.Reader(self.channel)
         self.to_server = bytearray()
         self.greeted = self.told_exit = False
+        self.stdout = child.stdout.fileno()
+        self.readers: dict[int, Callable[[], object]] = {
+            listener.fileno(): self.accept,
+            child.wake.fileno(): self.reap,
+            child.stderr.fileno(): self.read_stderr,
+            self.stdout: self.read_stdout,
+        }
 
     def run(self) -> None:
         """Returns when the server has released us, or the agent is gone and so is the server."""
         while not self.released and not (self.finished and self.abandoned):
             self.wait()
-            self.supervise()
-            self.write_agent()
+            if self.stop_at is not None or self.child.interrupted or not self.server:
+                self.supervise()
+            if self.channel.settled < self.channel.received or self.stop_at is not None:
+                self.write_agent()
             self.write_server()
 
     @property
@@ -70,46 +81,50 @@ class Keeper:
         return not self.server and (self.child.interrupted or time.monotonic() >= self.orphaned_at)
 
     def wait(self) -> None:
-        child = self.child
-        readers: dict[Any, Callable[[], object]] = {
-            self.listener: self.accept,
-            child.wake: self.reap,
-            child.stderr: self.read_stderr,
-        }
-        # Not reading is what makes the agent wait for a server that cannot keep up.
-        lagging = self.server and len(self.channel.flight) >= frames.WINDOW_FRAMES
-        if self.channel.outbox.size < WINDOW_BYTES and not lagging:
-            readers[child.stdout] = self.read_stdout
-        if self.server:
-            readers[self.server] = self.read_server
-        writers: list[Any] = [child.stdin] * bool(self.to_agent)
-        writers += [self.server] * bool(self.to_server)
+        channel, readers = self.channel, self.readers
         due = None if self.server else self.orphaned_at
         if self.stop_at is not None and not self.finished:
             due = self.stop_at
+        # Not reading is what makes the agent wait for a server that cannot keep up.
+        lagging = self.server and len(channel.flight) >= frames.WINDOW_FRAMES
+        has_room = channel.outbox.size < WINDOW_BYTES and not lagging
+        watched = list(readers)
+        if self.stdout in readers and (self.gathering or not has_room):
+            watched.remove(self.stdout)
+            due = self.next_read_at if has_room else due
+        writers: list[Any] = [self.child.stdin] if self.to_agent else []
+        if self.to_server:
+            writers.append(self.server)
         timeout = None if due is None else max(0.0, due - time.monotonic())
-        watched = [source for source in readers if not getattr(source, "closed", False)]
         for source in select.select(watched, writers, [], timeout)[0]:
-            readers[source]()
+            if read := readers.get(source):
+                read()
+        if self.gathering and has_room and time.monotonic() >= self.next_read_at:
+            self.gathering = self.read_stdout() and self.gathering
+
+    def close(self, source: Any) -> None:
+        self.readers.pop(source.fileno(), None)
+        source.close()
 
     # The agent
 
     def read_stdout(self) -> bool:
-        if time.monotonic() - self.read_at < GATHER_SECONDS / 2:
-            time.sleep(GATHER_SECONDS)  # every batch costs the server a commit
         chunk = self.child.stdout.read(READ_BYTES)
         if chunk == b"":
-            self.child.stdout.close()
+            self.close(self.child.stdout)
             self.stop()
         elif chunk and (whole := self.splitter.feed(chunk)):
             self.channel.queue(whole)
-            self.read_at = time.monotonic() if len(chunk) < READ_BYTES // 2 else 0.0
+            now = time.monotonic()
+            fast = self.gathering or now < self.next_read_at
+            self.gathering = fast and len(chunk) < READ_BYTES // 2
+            self.next_read_at = now + self.gather_seconds
         return bool(chunk)
 
     def read_stderr(self) -> bool:
         chunk = self.child.stderr.read(READ_BYTES)
         if chunk == b"":
-            self.child.stderr.close()
+            self.close(self.child.stderr)
         self.stderr_tail = (self.stderr_tail + (chunk or b""))[-STDERR_TAIL_BYTES:]
         return bool(chunk)
 
@@ -150,10 +165,11 @@ class Keeper:
             for pipe, read in ((child.stdout, self.read_stdout), (child.stderr, self.read_stderr)):
                 while not pipe.closed and read():
                     pass
-                pipe.close()
+                if not pipe.closed:
+                    self.close(pipe)
             if last := self.splitter.finish():
                 self.channel.queue(last)
-            self.finished = True
+            self.finished, self.gathering = True, False
 
     def exit_frame(self) -> bytes:
         code = -1 if self.child.exit_code is None else self.child.exit_code
@@ -164,12 +180,12 @@ class Keeper:
     def accept(self) -> None:
         if server := self.listener.accept():
             self.drop_server()
-            self.server = server
+            self.server, self.readers[server.fileno()] = server, self.read_server
             self.to_server += frames.hello(self.channel)
 
     def drop_server(self) -> None:
         if self.server:
-            self.server.close()
+            self.close(self.server)
         self.server = None
         self.reader = frames.Reader(self.channel)
         self.to_server.clear()
@@ -188,12 +204,14 @@ class Keeper:
         lines, others = self.reader.feed(data)
         if lines:
             self.to_agent += lines
-            self.read_at = 0.0  # what follows may be the answer, which must not wait
-        for kind, _, _ in others:
+            self.gathering, self.next_read_at = False, 0.0  # an answer must not wait
+        for kind, seq, _ in others:
             self.greeted |= kind == frames.HELLO
             self.released |= kind == frames.RELEASE
             if kind == frames.STOP:
                 self.stop()
+            elif kind == frames.PACE:
+                self.gather_seconds = seq / 1000
         return None
 
     def write_server(self) -> None:

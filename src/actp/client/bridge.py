@@ -86,7 +86,8 @@ class Bridge:
                 back += self._give_up(f"remote session lost: {self._loss}")
             elif self._socket is None:
                 self._hurry.set()
-        self._to_client(back)
+        if back:
+            self._to_client(back)
 
     def close(self) -> None:
         """Tell the server that the client has quit, after all that it sent."""
@@ -108,7 +109,7 @@ class Bridge:
 
     def _queue(self, onward: Lines) -> None:
         if onward:
-            self._channel.queue(lines.join(onward))
+            self._channel.queue(lines.join(onward), len(onward))
         self._flush()
 
     def _flush(self) -> None:
@@ -194,6 +195,7 @@ class Bridge:
             current.close()
 
     def _take(self, frames: list[tuple[int, bytes]]) -> None:
+        channel = self._channel
         with self._lock:
             data, controls = self._connection.receive(frames)
             onward, back = self._guard.from_server(data)
@@ -203,8 +205,10 @@ class Bridge:
             if self._socket:
                 self._socket.heard_at = time.monotonic()
             self._delivering = False
-            self._channel.settle()
-            self._queue(back)
+            channel.settle()
+            # Anything but lines may have been a ping.
+            if back or channel.ack_due or channel.sent < channel.queued or len(frames) > bool(data):
+                self._queue(back)
         for control in controls:
             self._obey(control)
 

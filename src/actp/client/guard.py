@@ -4,6 +4,7 @@ It protects the client's machine whatever the server sends, and knows which requ
 that it can answer them when the server cannot.
 """
 
+import re
 from collections.abc import Callable
 
 from actp.client.paths import Paths
@@ -12,6 +13,7 @@ from actp.wire.jsontext import members
 from actp.wire.rpc import Message, RpcError
 
 MAX_WAITING_BYTES = 256 << 20  # of messages that the server has not acknowledged
+_MAY_OFFER_LOGINS = re.compile(rb"authMethods|agentCapabilities|\\u").search
 
 Lines = list[bytes]
 
@@ -48,7 +50,7 @@ class Guard:
         return onward, back
 
     def _rewritten(self, message: Message) -> bytes:
-        translated = self._paths.to_server(message)
+        translated = self._paths.changes_anything and self._paths.to_server(message)
         if message.method == "initialize" and message.params:
             if dropped := acp.remove_client_powers(message.params):
                 self._say(
@@ -71,16 +73,16 @@ class Guard:
             if session:
                 onward += batch
                 continue
-            for message in filter(None, map(rpc.parse, batch)):
-                if message.ambiguous or acp.acts_on_client(message.method):
+            for line in batch:
+                if not (message := rpc.parse(line)):
+                    continue
+                if message.ambiguous or (message.method and acp.acts_on_client(message.method)):
                     self._say(f"refused the server's call of {message.method}")
                     if message.id is not None:
                         back.append(rpc.error(message.id, acp.refuse_on_client(message.method)))
-                elif message.method:
-                    onward.append(message.line)
-                elif line := self._reply(message):
+                elif message.method or (line := self._reply(message)):
                     onward.append(line)
-        return self._paths.to_client(onward), back
+        return self._paths.to_client(onward) if self._paths.changes_anything else onward, back
 
     def _reply(self, message: Message) -> bytes:
         key = rpc.id_key(message.id or b"")
@@ -88,12 +90,12 @@ class Guard:
             self._abandoned.remove(key)
             return b""
         self.open.pop(key, None)
+        if not _MAY_OFFER_LOGINS(message.line):
+            return message.line
         result = members(message.fields.get("result")) or {}
-        if result.keys() & {"authMethods", "agentCapabilities"} and acp.remove_terminal_logins(
-            result
-        ):
-            return message.changed(result=result)
-        return message.line
+        return (
+            message.changed(result=result) if acp.remove_terminal_logins(result) else message.line
+        )
 
     def give_up(self, unsent: bytes, reason: str) -> tuple[Lines, Lines]:
         """Fail every open request. Of the lines never sent, gives those still worth sending; and

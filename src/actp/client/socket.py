@@ -1,11 +1,11 @@
 """The bridge's WebSocket: one thread reads it, and any may write."""
 
-import selectors
 import socket
 import threading
 import time
 from contextlib import suppress
 
+from actp.system import polling
 from actp.wire import codecs, websocket
 from actp.wire.lines import READ_BYTES
 from actp.wire.websocket import CLOSE, PING, PONG, Frame
@@ -34,13 +34,13 @@ class Socket:
         self._lock = threading.Lock()  # TLS allows one call at a time
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
-        # select() fails on a descriptor over 1,023, which a bot with many links can reach.
-        self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._poll = polling.poll()
         for end in (connection, self._woken):
-            self._selector.register(end, selectors.EVENT_READ)
+            self._poll.register(end.fileno(), polling.READ)
+        self._woken_descriptor = self._woken.fileno()
         self._writing = False
         self._end = ""
-        self._buffered = getattr(connection, "pending", lambda: 0)
+        self._buffered = getattr(connection, "pending", int)
 
     def send(self, frames: list[Frame]) -> None:
         """Never blocks: what does not fit is left to the reading thread."""
@@ -96,13 +96,15 @@ class Socket:
         if not self._buffered():
             if self._writing != bool(self._unsent):
                 self._writing = not self._writing
-                events = selectors.EVENT_READ | selectors.EVENT_WRITE * self._writing
-                self._selector.modify(connection, events)
-            for key, _ in self._selector.select():
-                if key.fileobj is self._woken:
+                self._poll.register(
+                    connection.fileno(), polling.READ | polling.WRITE * self._writing
+                )
+            for descriptor, _ in self._poll.poll():
+                if descriptor == self._woken_descriptor:
                     self._woken.recv(READ_BYTES)
         with self._lock:
-            self._write()
+            if self._unsent:
+                self._write()
             try:
                 data = connection.recv(READ_BYTES)
             except OSError as error:

@@ -84,9 +84,9 @@ def _read(descriptor: int) -> bytes:
 
 
 def _write_all(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
+    written = 0
+    while written < len(data):
         try:
-            rest = rest[os.write(descriptor, rest) :]
+            written += os.write(descriptor, memoryview(data)[written:] if written else data)
         except BlockingIOError:
             select.select([], [descriptor], [])

@@ -110,7 +110,7 @@ class Board:
 
     def send(self, to: Link | Run | None, *lines: bytes) -> None:
         if to is not None and to.state != "left":
-            self.output((to.id,), list(lines))
+            self.output((to.id,), [*lines])
 
     def output(
         self, channels: Iterable[int], lines: list[bytes], transcript: int = 0, mark: bool = False

@@ -23,7 +23,7 @@ LOGGED_NOISE_LINES = 20  # of each batch
 
 def receive(board: Board, run: Run, data: bytes) -> None:
     noise: list[bytes] = []
-    for alias, kind, batch in rpc.scan(data):
+    for alias, kind, batch in rpc.scan(data, FOLLOWED_UPDATES):
         updates = bool(alias and run.link)
         for line in batch[:1] if updates else batch:
             try:
@@ -53,7 +53,7 @@ def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) 
         board.output(root.watchers, batch.copy(), root.id)
     else:
         board.output([id for id in root.replay_to if id in root.watchers], batch.copy())
-    for line in batch if kind in FOLLOWED_UPDATES else ():
+    for line in batch if kind else ():
         _follow(board, run, session, kind, dig(line, "params", "update"))
 
 

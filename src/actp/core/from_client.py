@@ -22,11 +22,11 @@ WHILE_STOPPED = frozenset(
 
 
 def receive(board: Board, link: Link, data: bytes) -> None:
-    release(board)  # what was held comes before what is new
     for line in lines.split(rpc.clean(data)):
+        if board.woken:
+            release(board)  # what was held comes before what is new
         if line and not line.isspace():
             _handle(board, link, line)
-            release(board)
 
 
 def release(board: Board) -> None:
@@ -96,15 +96,14 @@ class _Call:
 
     def __init__(self, board: Board, link: Link, message: Message) -> None:
         self.board, self.link, self.message = board, link, message
-        self.method, self.params = message.method, message.params
-        self.grant = board.grant(link)
-        self.name = text(self.params.get("sessionId"))
-        self.session = board.named(link.agent, self.name) if self.name else None
-        self.given_cwd = self.params.get("cwd")
-        sets_option = self.session and self.method == "session/set_config_option"
-        modes = (
-            choices.mode_options(self.session.choices) if self.session and sets_option else set()
-        )
+        self.method = method = message.method
+        self.params = params = message.params
+        self.grant = board.rules.grant(link.token, link.agent)
+        self.name = name = text(params["sessionId"]) if "sessionId" in params else ""
+        self.session = session = board.named(link.agent, name) if name else None
+        self.given_cwd = params.get("cwd")
+        sets_option = method == "session/set_config_option"
+        modes = choices.mode_options(session.choices) if session and sets_option else set()
         self.changed, self.notes = self.grant.check(message, modes)
 
     def route(self) -> None:
@@ -126,10 +125,13 @@ class _Call:
         standard = self.method.startswith("session/")
         if self.name and not self.session and standard and grant.token.sandboxed:
             raise policy.unknown_session(self.name)
+        if self.name and _may_not_name(board, grant, self.name):
+            raise policy.unknown_session(self.name)
+        if standard:
+            return
         raw = self.message.fields.get("params")
-        suspect = not standard and raw is not None and _MAY_NAME_SESSIONS.search(raw)
-        params = value(raw) if suspect else {}
-        for name in (self.name, *policy.named_sessions(params)):
+        params = value(raw) if raw is not None and _MAY_NAME_SESSIONS.search(raw) else {}
+        for name in policy.named_sessions(params) if params else ():
             if name and _may_not_name(board, grant, name):
                 raise policy.unknown_session(name)
         uncheckable = params is None or self.method.startswith("_session/list")

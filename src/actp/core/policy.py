@@ -24,6 +24,7 @@ from actp.wire.rpc import Message, RpcError
 
 FOLDER_FIELDS = ("cwd", "additionalDirectories", "mcpServers")
 CHOICE_FIELDS = ("modeId", "configId", "value", "configOptions")
+_HARMLESS_FIELDS = frozenset(("sessionId", "prompt"))  # most messages have no others
 ACCOUNT_METHODS = frozenset(
     ("authenticate", "logout", "auth/login", "auth/logout", "providers/set", "providers/disable")
 )
@@ -72,9 +73,9 @@ class Rules:
         return list(dict.fromkeys(url for token in allowed for url in token.notify))
 
 
-def _inside(path: str, folder: str) -> bool:
-    path, folder = os.path.normcase(path), os.path.normcase(folder)
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+def _prefix(folder: str) -> str:
+    """A path is inside a folder if its prefix starts with the folder's."""
+    return os.path.normcase(folder).rstrip(os.sep) + os.sep
 
 
 def _spelling(key: str) -> str:
@@ -110,7 +111,7 @@ def _is_local(url: str) -> bool:
 
 def named_sessions(params: Any) -> Iterator[str]:
     """Whatever could be a session's id in the parameters of a method that we do not know."""
-    todo = [(False, params)] if params else []
+    todo = [(False, params)]
     while todo:
         likely, item = todo.pop()
         if isinstance(item, dict):
@@ -135,6 +136,10 @@ class Grant:
         return {space.name: real for space in granted if (real := self._real(space.path))}
 
     @cached_property
+    def _prefixes(self) -> tuple[str, ...]:
+        return tuple(map(_prefix, self.workspaces.values()))
+
+    @cached_property
     def sandbox(self) -> Sandbox:
         return tuple(sorted(self.workspaces.values())) if self.token.sandboxed else None
 
@@ -145,7 +150,7 @@ class Grant:
     # Sessions
 
     def covers(self, path: str) -> bool:
-        return any(_inside(path, folder) for folder in self.workspaces.values())
+        return bool(path) and _prefix(path).startswith(self._prefixes)
 
     def may_use(self, session: Session) -> bool:
         """Whether the session is this user's, and this token could have started it."""
@@ -192,7 +197,7 @@ class Grant:
             if name not in self.workspaces:
                 raise refuse(f"this token has no workspace named {name}")
             path = self._real(os.path.join(self.workspaces[name], rest.lstrip("/")))
-            if not _inside(path, self.workspaces[name]):
+            if not (path and _prefix(path).startswith(_prefix(self.workspaces[name]))):
                 raise refuse("it leads out of the workspace")
         if not path:
             raise refuse(f"it is not in a workspace on {self.rules.host}")
@@ -274,6 +279,8 @@ class Grant:
         elif method == "session/set_config_option":
             checked += CHOICE_FIELDS
             self.check_option(value(params.get("configId")), dig(params, "value"), mode_options)
+        elif method not in acp.SETUP_METHODS and _HARMLESS_FIELDS.issuperset(params):
+            return False, []
         if method in acp.SETUP_METHODS or any(_spelling(k) in _FOLDER_SPELLINGS for k in params):
             return True, self.check_setup(method, params)
         changed = _drop_spellings(params, "_meta", *checked)

@@ -1,7 +1,6 @@
 """Starting and stopping agents, and sending them requests."""
 
 import math
-from itertools import chain
 from typing import Any
 
 from msgspec import Raw
@@ -25,11 +24,13 @@ def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
     A session keeps its sandbox and its need for credentials, so it gets a run of its own where the
     home run's differ.
     """
-    own = board.grant(link).sandbox
+    own, home = board.rules.grant(link.token, link.agent).sandbox, board.runs.get(link.home)
+    if home and not session and home.sandbox == own and home.state != "stopping":
+        return home
     sandbox = session.sandbox if session else own
     needed = session.credentials if session else ()
     credentials = link.offers if set(needed) <= set(link.offers) else needed
-    for run in chain(filter(None, [board.runs.get(link.home)]), board.runs.values()):
+    for run in board.runs.values():
         fits = run.link == link.id and run.sandbox == sandbox and run.credentials == credentials
         if fits and run.state != "stopping":
             return run

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import cast
 
 from actp.fleet.bus import Bus
-from actp.wire.channel import UNLIMITED, Batch, Channel
+from actp.wire.channel import Batch, Channel
 from actp.wire.connection import TICK_SECONDS
 
 BLOCK, BEAT, AGAIN, GONE = range(4)
@@ -118,7 +118,7 @@ class Stream(asyncio.Protocol):
             channel.settle()
         while channel.flight_bytes < WINDOW_BYTES and (batch := channel.take()):
             self._send(BLOCK, self._round, batch.data)
-        if channel.owes_ack(UNLIMITED):
+        if channel.ack_due:
             self._send(BEAT, self._round)
         if transport and not transport.is_closing():
             full = channel.outbox.size >= WINDOW_BYTES

@@ -90,31 +90,37 @@ class Hub:
             return self.damage.set_result(error)
         if bool(self.engine.stalled) == self.writable.is_set():
             self._stall_changed()
+        channels = self.engine.channels
         for id in touched:
             self.flush(id)
             self.engine.sent(id)
         for command in commands:
             self._carry_out(command)
-        for id in sources:
-            if (channel := self.engine.channels.get(id)) and channel.has_output:
-                self.flush(id)  # last: an ack can wait for the messages
+        for id in sources:  # last: an ack can wait for the messages
+            if (channel := channels.get(id)) and (channel.ack_due or channel.sent < channel.queued):
+                self.flush(id)
         return None
 
     def flush(self, id: int) -> None:
         if (port := self.ports.get(id)) and id in self.engine.channels:
-            with self.reading():
+            try:
                 port.flush()
+            except (Damaged, Unwritable) as error:
+                self._cannot_read(error)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Around whatever may read the journal."""
         try:
             yield
-        except Damaged as error:
-            if not self.damage.done():
-                self.damage.set_result(error)
-        except Unwritable as error:
+        except (Damaged, Unwritable) as error:
+            self._cannot_read(error)
+
+    def _cannot_read(self, error: Damaged | Unwritable) -> None:
+        if isinstance(error, Unwritable):
             log.error("cannot read the journal, and will try again: %s", error)
+        elif not self.damage.done():
+            self.damage.set_result(error)
 
     def _stall_changed(self) -> None:
         if self.engine.stalled:

@@ -22,12 +22,17 @@ from actp.server.hub import Hub
 from actp.system import processes, sockets
 from actp.wire import keeper_frames as frames
 from actp.wire.channel import Gap
+from actp.wire.connection import TICK_SECONDS
 
 log = logging.getLogger(__name__)
 
 CANNOT_RUN = 127  # as a shell reports it
 RETRY_SECONDS = 1.0
 STOP_SECONDS = 8.0  # a keeper needs five at most
+# A frame takes the machine about as long with one line as with a hundred. So the more agents stream
+# at once, the longer each one's output gathers: by this much for each of them, up to a most.
+GATHER_SECONDS_A_STREAM = 0.00015
+MAX_GATHER_SECONDS = 0.03
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from actp.agents.keeper import main; main()"
 
 
@@ -70,6 +75,8 @@ class Keepers:
         self.folder = folder
         self.launch = launch
         self.clear_up = clear_up
+        self.streaming: set[int] = set()  # the runs heard from since the pace was last set
+        self.gather_milliseconds = 1
         self._tasks: set[asyncio.Task[None]] = set()
         hub.start_run = self._start
 
@@ -80,6 +87,13 @@ class Keepers:
             self._background(self.clear(name))
         for run in self.hub.board.runs.values():
             self._start(run)
+
+    async def keep_pace(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            seconds = min(len(self.streaming) * GATHER_SECONDS_A_STREAM, MAX_GATHER_SECONDS)
+            self.gather_milliseconds = max(1, int(seconds * 1000))
+            self.streaming.clear()
 
     def _start(self, run: Run) -> None:
         if run.id not in self.hub.ports and run.id in self.hub.board.runs:
@@ -122,6 +136,7 @@ class KeeperPort(asyncio.Protocol):
         self._lost = asyncio.Event()
         self._exit: tuple[int | None, str] | None = None
         self._greeted = False
+        self._gather_milliseconds = 0  # as the keeper was last told
 
     async def serve(self) -> None:
         """From the run's start, or its adoption, until nothing of it is left."""
@@ -201,6 +216,10 @@ class KeeperPort(asyncio.Protocol):
             return self._give_up(f"its output has a gap ({error})")
         if lines:
             self._hub.receive_soon(self._run, lines)
+            self._keepers.streaming.add(self._run.id)
+            if self._gather_milliseconds != self._keepers.gather_milliseconds:
+                self._gather_milliseconds = self._keepers.gather_milliseconds
+                self._write(frames.frame(frames.PACE, self._gather_milliseconds))
         for kind, seq, payload in others:
             if kind == frames.HELLO and seq != frames.VERSION:
                 return self._give_up(f"it is from a newer actp (version {seq})")
@@ -211,7 +230,7 @@ class KeeperPort(asyncio.Protocol):
                 self._lost.set()
         if others or not lines:
             self._hub.flush(self._run.id)
-        if not self._hub.writable.is_set():
+        if self._hub.engine.stalled:
             self.pause(True)
         return None
 
@@ -226,9 +245,9 @@ class KeeperPort(asyncio.Protocol):
         self._reader = frames.Reader(self._channel)
         self._lost.set()
 
-    def flush(self, ack_after_lines: int = frames.ACK_AFTER_LINES) -> None:
-        if self._transport and self._greeted and self._hub.writable.is_set():
-            self._write(frames.outgoing(self._channel, ack_after_lines))
+    def flush(self) -> None:
+        if self._transport and self._greeted and not self._hub.engine.stalled:
+            self._write(frames.outgoing(self._channel))
 
     def _write(self, data: bytes) -> None:
         if data and self._transport and not self._transport.is_closing():
@@ -236,7 +255,8 @@ class KeeperPort(asyncio.Protocol):
 
     def tick(self) -> None:
         if self._exit is None:
-            self.flush(ack_after_lines=1)
+            self._channel.ack_due |= self._channel.owes_ack()
+            self.flush()
 
     def pause(self, paused: bool) -> None:
         if self._transport and not self._transport.is_closing():

@@ -62,18 +62,16 @@ class Socket(asyncio.Protocol):
         if transport and not transport.is_closing():
             self._http, self._transport = transport.get_protocol(), transport
             transport.set_protocol(self)
-            self._write(self._early)
+            transport.write(websocket.encode(self._early))
             await self._lost.wait()
         return response
 
     def send(self, frames: list[Frame]) -> None:
-        if not self._closing:
-            self._write(frames)
-
-    def _write(self, frames: list[Frame]) -> None:
+        if self._closing or not frames:
+            return
         if self._transport is None:
             self._early += frames
-        elif frames and not self._transport.is_closing():
+        elif not self._transport.is_closing():
             self._transport.write(websocket.encode(frames))
 
     def close(self, code: int, reason: str = "") -> None:

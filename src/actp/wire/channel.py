@@ -98,7 +98,9 @@ class Channel:
         self.acked = self.sent = acked
         self.flight: deque[tuple[int, int]] = deque()  # last number and size of each batch sent
         self.flight_bytes = 0
-        self._untold_bytes = 0
+        self.ack_after_batches = UNLIMITED  # for an end whose window is counted in them
+        self.ack_due = False  # at once, if no lines carry it; any other ack can wait for a timer
+        self._untold_batches = self._untold_bytes = 0
 
     # Sending
 
@@ -175,25 +177,23 @@ class Channel:
                 received = batch.last
         data = b"".join(parts)
         self.received = received
+        self._untold_batches += len(parts)
         self._untold_bytes += len(data)
         return data
 
     def settle(self) -> None:
         """Everything received so far is safe."""
         self.settled = self.received
+        self.ack_due = (
+            self._untold_batches >= self.ack_after_batches or self._untold_bytes >= ACK_AFTER_BYTES
+        )
 
-    def owes_ack(self, after_lines: int = 1) -> bool:
-        owed = self.settled - self._told
-        return owed >= after_lines or (owed > 0 and self._untold_bytes >= ACK_AFTER_BYTES)
-
-    @property
-    def has_output(self) -> bool:
-        """False if there is surely nothing to send, not even an ack."""
-        return self.sent < self.queued or self.settled > self._told
+    def owes_ack(self) -> bool:
+        return self.settled > self._told
 
     def ack(self) -> int:
         """The number to acknowledge in the frame being written."""
-        self._told = self.settled
+        self._told, self.ack_due = self.settled, False
         if self.settled == self.received:
-            self._untold_bytes = 0
+            self._untold_batches = self._untold_bytes = 0
         return self.settled

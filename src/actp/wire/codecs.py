@@ -27,7 +27,7 @@ class Codec:
     name = "actp.v1"
     max_message = (16 << 20) - ENVELOPE_BYTES
     window_lines = 1000
-    ack_after_lines = 50
+    ack_after_batches = 50  # of one line each
     heartbeat_seconds = 10.0
     extra_controls = False  # `status` and `credentials`
 
@@ -64,7 +64,7 @@ class BatchCodec(Codec):
     name = "actp.batch.v1"
     max_message = lines.MAX_MESSAGE_BYTES
     window_lines = UNLIMITED
-    ack_after_lines = UNLIMITED
+    ack_after_batches = UNLIMITED
     heartbeat_seconds = 3.0
     extra_controls = True
 
@@ -80,19 +80,21 @@ class BatchCodec(Codec):
         self._inflate = zlib.decompressobj(-self.WINDOW_BITS)
 
     def encode(self, batch: Batch, ack: int) -> list[Frame]:
+        if len(batch.data) <= self.SHORT_BYTES:
+            return [(BINARY, b"%b%d %d\n%b" % (self.PLAIN, batch.seq, ack, batch.data))]
         frames: list[Frame] = []
         seq, data, at = batch.seq, batch.data, 0
         while at < len(data):
             end = data.find(b"\n", at + self.FRAME_BYTES) + 1 or len(data)
-            head, part = b"%d %d\n" % (seq, ack), data[at:end]
-            if not self.SHORT_BYTES < len(part) <= self.FRAME_BYTES + self.LONG_LINE_BYTES:
-                frames.append((BINARY, self.PLAIN + head + part))
+            body = b"%d %d\n%b" % (seq, ack, data[at:end])
+            if end - at > self.FRAME_BYTES + self.LONG_LINE_BYTES:
+                frames.append((BINARY, self.PLAIN + body))
             else:
-                packed = self._deflate.compress(head + part)
-                packed += self._deflate.flush(zlib.Z_SYNC_FLUSH)
+                packed = self._deflate.compress(body) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
                 frames.append((BINARY, self.DEFLATED + packed[: -len(self._FLUSH_TAIL)]))
-            if (at := end) < len(data):
-                seq += part.count(b"\n")
+            if end < len(data):
+                seq += data.count(b"\n", at, end)
+            at = end
         return frames
 
     def decode(self, opcode: int, payload: bytes) -> Decoded:
@@ -100,17 +102,19 @@ class BatchCodec(Codec):
             return super().decode(opcode, payload)
         try:
             body, start = payload, 1
-            if payload.startswith(self.DEFLATED):
+            if payload[:1] == self.DEFLATED:
                 body = self._inflate.decompress(payload[1:] + self._FLUSH_TAIL, MAX_FRAME_BYTES)
                 start = 0
+                if self._inflate.unconsumed_tail or self._inflate.eof:
+                    raise Violation("a batch is too long, or ends the stream")
             end = body.index(b"\n", start, ENVELOPE_BYTES)
-            seq, ack = map(int, body[start:end].split(b" "))
+            seq, ack = body[start:end].split(b" ")
+            data = body[end + 1 :]
+            if body[-1:] != b"\n":
+                raise Violation("a batch does not end with a whole line")
+            return int(ack), Batch(int(seq), lines.count(data), data)
         except (ValueError, zlib.error) as error:
             raise Violation(f"unreadable batch: {error}") from error
-        if self._inflate.unconsumed_tail or self._inflate.eof or not body.endswith(b"\n"):
-            raise Violation("a batch is too long, or does not end with a whole line")
-        data = body[end + 1 :]
-        return ack, Batch(seq, lines.count(data), data)
 
 
 MAX_FRAME_BYTES = lines.MAX_MESSAGE_BYTES + BatchCodec.FRAME_BYTES + (64 << 10)

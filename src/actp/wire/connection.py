@@ -24,6 +24,7 @@ class Connection:
         self._pinged_at: float | None = None
         self._controls: list[Frame] = []
         channel.rewind(their_ack)
+        channel.ack_after_batches = codec.ack_after_batches
 
     def receive(self, frames: list[Frame]) -> tuple[bytes, list[Json]]:
         """The new lines and the control messages in `frames`.
@@ -51,9 +52,9 @@ class Connection:
     def outgoing(self, now: float) -> list[Frame]:
         channel, codec = self.channel, self.codec
         frames, self._controls = self._controls, []
-        while batch := channel.take(codec.window_lines):
+        while channel.sent < channel.queued and (batch := channel.take(codec.window_lines)):
             frames += codec.encode(batch, channel.ack())
-        if channel.owes_ack(codec.ack_after_lines):
+        if channel.ack_due:
             frames.append(self._ack())
         if frames:
             self._wrote_at = now

@@ -18,7 +18,7 @@ Members = dict[str, Any]  # each value is Raw until someone replaces it
 MAX_DEEP_TOKENS = 500_000
 
 UNREADABLE = (ValueError, RecursionError)
-_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _TEXT = Raw, bytes
 _SPACE = rb"[ \t\r\n]*"
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
@@ -29,7 +29,7 @@ def members(text: bytes | Raw | None) -> Members | None:
     if not text:
         return None
     try:
-        return _decode_members(text)
+        return decode_members(text)
     except msgspec.ValidationError:
         return None
     except UNREADABLE:

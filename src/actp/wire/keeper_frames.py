@@ -17,11 +17,12 @@ LINES = 2  # whole lines numbered from seq; with no lines, just an ack
 STOP = 3  # to the keeper: stop the agent
 EXITED = 4  # to the server, after the last line: the exit code, a newline, the end of stderr
 RELEASE = 5  # to the keeper: the exit is in the journal, so it may go
+PACE = 6  # to the keeper: seq is the milliseconds for which a fast stream gathers between frames
 
 # A keeper with this many frames unacknowledged lets output gather in its pipe. On a busy machine,
 # keepers that woke for every line would take the processor from the server that they wait for.
 WINDOW_FRAMES = 8
-ACK_AFTER_LINES = 6
+ACK_AFTER_FRAMES = 6
 
 _HEADER = struct.Struct("!BQQI")  # kind, seq, ack, payload size
 
@@ -34,14 +35,12 @@ def hello(channel: Channel) -> bytes:
     return frame(HELLO, VERSION, channel.ack())
 
 
-def outgoing(channel: Channel, ack_after_lines: int = ACK_AFTER_LINES) -> bytes:
+def outgoing(channel: Channel) -> bytes:
     """The frames for all that `channel` may send now."""
-    frames = []
-    while batch := channel.take():
-        frames.append(frame(LINES, batch.seq, channel.ack(), batch.data))
-    if channel.owes_ack(ack_after_lines):
-        frames.append(frame(LINES, 0, channel.ack()))
-    return b"".join(frames)
+    parts: list[bytes] = []
+    while channel.sent < channel.queued and (batch := channel.take()):
+        parts += _HEADER.pack(LINES, batch.seq, channel.ack(), len(batch.data)), batch.data
+    return frame(LINES, 0, channel.ack()) if channel.ack_due else b"".join(parts)
 
 
 class Reader:
@@ -49,25 +48,29 @@ class Reader:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._buffer = bytearray()
+        self._partial = lines.PartialFrame()
+        channel.ack_after_batches = ACK_AFTER_FRAMES
 
     def feed(self, data: bytes) -> tuple[bytes, list[tuple[int, int, bytes]]]:
         """The new lines, and each other frame as (kind, seq, payload). Raises Gap."""
-        buffer, batches, others, at = self._buffer, [], [], 0
-        buffer += data
-        while len(buffer) - at >= _HEADER.size:
-            kind, seq, ack, size = _HEADER.unpack_from(buffer, at)
-            start = at + _HEADER.size
-            if len(buffer) < start + size:
+        if self._partial.missing:
+            data = self._partial.complete(data)
+        channel, batches, others, at, end = self._channel, [], [], 0, len(data)
+        while at < end:
+            start, size = at + _HEADER.size, 0
+            if start <= end:
+                kind, seq, ack, size = _HEADER.unpack_from(data, at)
+            if start + size > end:
+                self._partial.keep(data[at:], _HEADER.size + size)
                 break
             at = start + size
-            payload = bytes(memoryview(buffer)[start:at])
+            payload = data[start:at]
             if kind == HELLO:
-                self._channel.rewind(ack)
-            self._channel.acknowledge(ack)
+                channel.rewind(ack)
+            elif ack > channel.acked:
+                channel.acknowledge(ack)
             if kind != LINES:
                 others.append((kind, seq, payload))
             elif payload:
                 batches.append(Batch(seq, lines.count(payload), payload))
-        del buffer[:at]
-        return self._channel.accept(*batches), others
+        return channel.accept(*batches), others

@@ -1,4 +1,6 @@
-"""Whole lines from a byte stream. The keeper imports this, so it imports nothing."""
+"""Whole lines and frames from a byte stream. The keeper imports this, so it stays light."""
+
+import io
 
 MAX_MESSAGE_BYTES = 64 << 20
 # For one read(), which allocates this much first. From 128 KiB, malloc maps and unmaps memory each
@@ -29,6 +31,25 @@ def join(lines: list[bytes]) -> bytes:
     return b"\n".join([*lines, b""])
 
 
+class PartialFrame:
+    """The start of a frame, kept until the reads that follow complete it."""
+
+    def __init__(self) -> None:
+        self.missing = 0  # bytes, at least
+        self._start = io.BytesIO()
+
+    def keep(self, start: bytes, size: int) -> None:
+        self.missing = size - self._start.write(start)
+
+    def complete(self, chunk: bytes) -> bytes:
+        """Nothing, or the frame's start and all that has come since."""
+        self.missing = max(0, self.missing - self._start.write(chunk))
+        if self.missing:
+            return b""
+        whole, self._start = self._start.getvalue(), io.BytesIO()
+        return whole
+
+
 class LineSplitter:
     """Feed it reads that are no longer than `limit`; it returns whole lines."""
 
@@ -38,6 +59,8 @@ class LineSplitter:
         self._size = 0
 
     def feed(self, chunk: bytes) -> bytes:
+        if not self._parts and chunk[-1:] == b"\n":
+            return chunk
         end = chunk.rfind(b"\n") + 1
         whole = chunk[:end]
         if end and self._parts:

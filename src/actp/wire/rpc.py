@@ -1,7 +1,7 @@
 """JSON-RPC lines. A message stays bytes; only its envelope is read."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container
 from itertools import groupby
 from typing import Any
 
@@ -9,7 +9,16 @@ import msgspec
 from msgspec import Raw
 
 from actp.wire import lines
-from actp.wire.jsontext import UNREADABLE, Members, dig, encode, members, text, value
+from actp.wire.jsontext import (
+    UNREADABLE,
+    Members,
+    decode_members,
+    dig,
+    encode,
+    members,
+    text,
+    value,
+)
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -22,6 +31,8 @@ NOT_FOUND = -32002
 OUR_FAULT = "actp failed on this message; the server's log has the cause"
 
 _ENVELOPE = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
+_ANSWERS = frozenset(("result", "error"))
+_decode_text = msgspec.json.Decoder(str).decode
 
 
 class RpcError(Exception):
@@ -38,17 +49,15 @@ class RpcError(Exception):
         )
 
 
-class Message:
+class Message(msgspec.Struct, gc=False, eq=False):
     """A request (id and method), a notification (method) or a response (id)."""
 
-    __slots__ = ("_params", "fields", "id", "line", "method")
-
-    def __init__(self, line: bytes, fields: Members) -> None:
-        self.line = line
-        self.fields = fields
-        self.id: bytes | None = bytes(fields["id"]) if "id" in fields else None  # as JSON text
-        self.method: str = text(fields.get("method"))
-        self._params: Members | None = None
+    line: bytes
+    fields: Members
+    id: bytes | None  # as JSON text
+    method: str
+    ambiguous: bool = False  # a parser that ignores letter case would read another envelope
+    _params: Members | None = None
 
     @property
     def params(self) -> Members:
@@ -61,28 +70,28 @@ class Message:
     def failed(self) -> bool:
         return "error" in self.fields and bytes(self.fields["error"]) != b"null"
 
-    @property
-    def ambiguous(self) -> bool:
-        """Whether a parser that ignores letter case would read another envelope."""
-        if _ENVELOPE.issuperset(self.fields):
-            return False
-        return any(key.casefold() in _ENVELOPE for key in self.fields.keys() - _ENVELOPE)
-
     def changed(self, *, id: int | bytes | None = None, **fields: Any) -> bytes:
         """This message's line with some members replaced."""
         if id is not None:
-            fields["id"] = _id(id)
+            fields["id"] = Raw(id) if isinstance(id, bytes) else id
         return encode(self.fields | fields)
 
 
 def parse(line: bytes) -> Message | None:
     """The message on `line`, or None if that is not JSON-RPC."""
-    fields = members(line)
-    if fields is None:
+    try:
+        fields = decode_members(line)
+        method = _decode_text(fields["method"]) if "method" in fields else ""
+    except UNREADABLE:
+        fields = members(line) or {}
+        method = text(fields.get("method"))
+    id = bytes(fields["id"]) if "id" in fields else None
+    if not method and (id is None or "method" in fields or _ANSWERS.isdisjoint(fields)):
         return None
-    message = Message(line, fields)
-    answers = "method" not in fields and ("result" in fields or "error" in fields)
-    return message if message.method or (answers and message.id is not None) else None
+    ambiguous = not _ENVELOPE.issuperset(fields) and not _ENVELOPE.isdisjoint(
+        map(str.casefold, fields.keys() - _ENVELOPE)
+    )
+    return Message(line, fields, id, method, ambiguous)
 
 
 def id_key(id: bytes) -> bytes:
@@ -95,6 +104,8 @@ def id_key(id: bytes) -> bytes:
 
 def own_id(id: Any) -> int:
     """The number in an id that we chose, or 0 if this cannot be one."""
+    if type(id) is bytes and id.isdigit() and len(id) < 20:
+        return int(id)
     found = value(id)
     return found if type(found) is int else 0
 
@@ -160,24 +171,31 @@ def clean(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\r", b" ") if b"\r" in data else data
 
 
-def scan(data: bytes) -> Iterator[tuple[str, str, list[bytes]]]:
-    """Group lines as (session, kind, lines): consecutive `session/update`s of one session and kind.
+def scan(data: bytes, apart: Container[str] = ()) -> list[tuple[str, str, list[bytes]]]:
+    """Group lines as (session, kind, lines): consecutive `session/update`s of one session.
 
-    Every other line has an empty session, and wants `parse`. A stream costs no Python code a line.
+    Those of a kind in `apart` form their own groups; the others' kind is empty. Every other line
+    has an empty session, and wants `parse`. A stream costs no Python code a line.
     """
     batch = lines.split(clean(data))
+    if b'"update"' not in data:
+        return [("", "", batch)]
     try:
         heads = list(map(_decode_head, batch))
     except UNREADABLE:
         heads = list(map(_head, batch))
-    at = 0
+    groups: list[tuple[str, str, list[bytes]]] = []
+    at, before = 0, None
     for head, alike in groupby(heads):
-        start, at = at, at + len(list(alike))
-        params = head.params
-        if head.method == "session/update" and not head.id and params and params.update:
-            yield params.session, params.update.kind, batch[start:at]
+        start, at, params, key = at, at + len(list(alike)), head.params, ("", "")
+        if params and params.update and head.method == "session/update" and not head.id:
+            key = params.session, params.update.kind if params.update.kind in apart else ""
+        if key == before:
+            groups[-1][2].extend(batch[start:at])
         else:
-            yield "", "", batch[start:at]
+            groups.append((*key, batch[start:at]))
+        before = key
+    return groups
 
 
 # Messages that cannot be carried
@@ -192,7 +210,9 @@ def salvage(line: bytes) -> Message:
     head = re.match(rb"(?:\0\d+ )?\s*\{((?:%b,)*)" % _MEMBER, line[:edge])
     tail = re.search(rb"(?:,%b)+(?=\}\s*$)" % _MEMBER, line[-edge:])
     found = b'{%b"":0%b}' % (head[1] if head else b"", tail[0] if tail else b"")
-    return Message(line, members(found) or {})
+    fields = members(found) or {}
+    id = bytes(fields["id"]) if "id" in fields else None
+    return Message(line, fields, id, text(fields.get("method")))
 
 
 def why_unfit(line: bytes, limit: int) -> RpcError:

@@ -8,11 +8,15 @@ go out in one write.
 import struct
 from functools import cache
 
+from actp.wire.lines import PartialFrame
+
 TEXT, BINARY, CLOSE, PING, PONG = 1, 2, 8, 9, 10
 NORMAL, GOING_AWAY, PROTOCOL_ERROR, TOO_BIG, INTERNAL_ERROR = 1000, 1001, 1002, 1009, 1011
 POLICY_VIOLATION = 1008
 MAX_CONTROL_BYTES = 125
 NO_MASK = bytes(4)
+_WHOLE_MESSAGES = 0x80 | TEXT, 0x80 | BINARY  # their first byte
+_SHORT, _MEDIUM, _LONG = (struct.Struct(head).pack for head in ("BB", "!BBH", "!BBQ"))
 
 Frame = tuple[int, bytes]  # opcode and payload
 
@@ -30,7 +34,8 @@ def _xor_table(key: int) -> bytes:
     return (int.from_bytes(bytes(range(256))) ^ int.from_bytes(bytes([key]) * 256)).to_bytes(256)
 
 
-def _unmask(data: bytearray, key: bytearray) -> bytes:
+def _unmask(payload: bytes, key: bytes) -> bytes:
+    data = bytearray(payload)
     for lane in range(4):
         data[lane::4] = data[lane::4].translate(_xor_table(key[lane]))
     return bytes(data)
@@ -40,18 +45,16 @@ def encode(frames: list[Frame], *, masked: bool = False) -> bytes:
     """Clients must mask what they send. Our key is zero, which costs nothing: masks protect proxies
     from scripts in browsers, which could choose bytes that look like HTTP."""
     parts: list[bytes] = []
-    flag = 0x80 if masked else 0
+    flag, key = (0x80, NO_MASK) if masked else (0, b"")
     for opcode, payload in frames:
         size = len(payload)
         if size < 126:
-            parts.append(struct.pack("BB", 0x80 | opcode, flag | size))
+            head = _SHORT(0x80 | opcode, flag | size)
         elif size < 1 << 16:
-            parts.append(struct.pack("!BBH", 0x80 | opcode, flag | 126, size))
+            head = _MEDIUM(0x80 | opcode, flag | 126, size)
         else:
-            parts.append(struct.pack("!BBQ", 0x80 | opcode, flag | 127, size))
-        if masked:
-            parts.append(NO_MASK)
-        parts.append(payload)
+            head = _LONG(0x80 | opcode, flag | 127, size)
+        parts += head, key, payload
     return b"".join(parts)
 
 
@@ -70,47 +73,48 @@ class Reader:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._buffer = bytearray()
+        self._partial = PartialFrame()
         self._opcode = 0  # of the fragmented message under way
         self._fragments = bytearray()
 
     def feed(self, data: bytes) -> list[Frame]:
         """Raises Violation."""
-        self._buffer += data
-        frames = []
-        while self._buffer and (found := self._next()):
-            first, payload = found
-            final, opcode = first & 0x80, first & 0x7F
-            if opcode in (CLOSE, PING, PONG) and final and len(payload) <= MAX_CONTROL_BYTES:
-                frames.append((opcode, payload))
-            elif opcode not in ((0,) if self._opcode else (TEXT, BINARY)):
-                raise Violation(f"unexpected WebSocket frame {first:#x}")
-            elif final and opcode:
-                frames.append((opcode, payload))
+        if self._partial.missing:
+            data = self._partial.complete(data)
+        frames: list[Frame] = []
+        at, end = 0, len(data)
+        while at < end:
+            second = data[at + 1] if at + 1 < end else 0
+            size, start = second & 0x7F, at + 2
+            if size >= 126:
+                start += 2 if size == 126 else 8
+                size = int.from_bytes(data[at + 2 : start]) if start <= end else 0
+            if size + len(self._fragments) > self._limit:
+                raise Violation(f"a message is over the limit of {self._limit >> 20} MiB", TOO_BIG)
+            key = NO_MASK
+            if second & 0x80:
+                key, start = data[start : start + 4], start + 4
+            if start + size > end:
+                self._partial.keep(data[at:], start + size - at)
+                break
+            first, at = data[at], start + size
+            payload = data[start:at] if key == NO_MASK else _unmask(data[start:at], key)
+            if first in _WHOLE_MESSAGES and not self._opcode:
+                frames.append((first & 0x7F, payload))
             else:
-                self._opcode |= opcode
-                self._fragments += payload
-                if final:
-                    frames.append((self._opcode, bytes(self._fragments)))
-                    self._opcode, self._fragments = 0, bytearray()
+                frames += self._control_or_fragment(first, payload)
         return frames
 
-    def _next(self) -> tuple[int, bytes] | None:
-        buffer = self._buffer
-        if len(buffer) < 2:
-            return None
-        size, start = buffer[1] & 0x7F, 2
-        if size >= 126:
-            start = 4 if size == 126 else 10
-            size = int.from_bytes(buffer[2:start])
-        if size + len(self._fragments) > self._limit:
-            raise Violation(f"a message is over the limit of {self._limit >> 20} MiB", TOO_BIG)
-        key = buffer[start : start + 4 * (buffer[1] >> 7)]
-        start += 4 * (buffer[1] >> 7)
-        if len(buffer) < start + size:
-            return None
-        first, end = buffer[0], start + size
-        plain = not any(key)
-        payload = bytes(memoryview(buffer)[start:end]) if plain else _unmask(buffer[start:end], key)
-        del buffer[:end]
-        return first, payload
+    def _control_or_fragment(self, first: int, payload: bytes) -> list[Frame]:
+        final, opcode = first & 0x80, first & 0x7F
+        if opcode in (CLOSE, PING, PONG) and final and len(payload) <= MAX_CONTROL_BYTES:
+            return [(opcode, payload)]
+        if opcode not in ((0,) if self._opcode else (TEXT, BINARY)):
+            raise Violation(f"unexpected WebSocket frame {first:#x}")
+        self._opcode |= opcode
+        self._fragments += payload
+        if not final:
+            return []
+        message = self._opcode, bytes(self._fragments)
+        self._opcode, self._fragments = 0, bytearray()
+        return [message]
