@@ -32,7 +32,7 @@ CLOSE_GRACE_SECONDS = 3.0  # from closing stdin to TERM
 TERM_GRACE_SECONDS = 2.0  # from TERM to KILL
 KILL_AGAIN_SECONDS = 0.2  # a process may have forked since the last KILL
 KILL_ROUNDS = 25  # then what is left is beyond us, such as a process of another user
-GATHER_SECONDS = 0.001  # between the reads of a fast stream, until the server sets another pace
+GATHER_SECONDS = 0.001  # between the reads of a fast stream
 STDERR_TAIL_BYTES = 8 << 10
 REMAINS_SUFFIX = ".remains"  # a file of the frames that no server came to read
 
@@ -51,7 +51,6 @@ class Keeper:
         self.signals_sent = 0
         self.finished = False  # the processes are gone, and all their output is in the channel
         self.released = False
-        self.gather_seconds = GATHER_SECONDS
         self.gathering = False
         self.next_read_at = 0.0  # output that comes before this is a fast stream
         self.server: _socket.socket | None = None
@@ -118,7 +117,7 @@ class Keeper:
             now = time.monotonic()
             fast = self.gathering or now < self.next_read_at
             self.gathering = fast and len(chunk) < READ_BYTES // 2
-            self.next_read_at = now + self.gather_seconds
+            self.next_read_at = now + GATHER_SECONDS
         return bool(chunk)
 
     def read_stderr(self) -> bool:
@@ -205,13 +204,11 @@ class Keeper:
         if lines:
             self.to_agent += lines
             self.gathering, self.next_read_at = False, 0.0  # an answer must not wait
-        for kind, seq, _ in others:
+        for kind, _, _ in others:
             self.greeted |= kind == frames.HELLO
             self.released |= kind == frames.RELEASE
             if kind == frames.STOP:
                 self.stop()
-            elif kind == frames.PACE:
-                self.gather_seconds = seq / 1000
         return None
 
     def write_server(self) -> None:

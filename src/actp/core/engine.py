@@ -17,7 +17,7 @@ from actp.wire import lines
 from actp.wire.channel import Channel
 
 MAX_OPEN_REQUESTS = 10_000  # on one run
-SMALL_STEP_BYTES = 16 << 10  # more output goes straight to the tables, and is not written twice
+LARGE_BATCH_BYTES = 16 << 10  # such a one goes straight to the tables, and is not written twice
 PRUNE_EVERY_SECONDS = 20.0
 PRUNE_BYTES = 16 << 20  # in one step, and from 20 sessions at most
 
@@ -110,11 +110,12 @@ class Engine:
             step.records[id] = None if record is None else encode_record(record)
             if id in channels or isinstance(record, _ENDS):
                 small = False
-        batches, size = [], 0
+        batches = []
         for item in step.outputs:
             batches.append(data := lines.join(item.lines) if isinstance(item, Output) else b"")
-            size += len(data) or SMALL_STEP_BYTES
-        if small and size < SMALL_STEP_BYTES:
+            if not 0 < len(data) < LARGE_BATCH_BYTES:
+                small = False
+        if small:
             self.journal.append(step)
         else:
             self._fold(step)

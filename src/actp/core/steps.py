@@ -24,7 +24,7 @@ from actp.wire import lines
 from actp.wire.channel import Batch
 
 LOG_SUFFIX = "-steps"
-LOG_BYTES = 512 << 10  # bounds the pause that a fold takes
+LOG_BYTES = 2 << 20  # bounds the pause that a fold takes
 
 _HEADER = struct.Struct("!II")  # size, checksum
 

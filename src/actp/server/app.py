@@ -79,8 +79,8 @@ async def _serve(server: Context) -> str:
         admin_url = await stack.enter_async_context(private)
         stack.callback(keepers.let_go)
         keepers.recover()
-        for work in (hub.keep_time, hub.keep_disk_close, keepers.keep_pace, server.watch_files):
-            stack.callback(_vital(server, work()).cancel)
+        for work in (hub.keep_time(), hub.keep_disk_close(), server.watch_files()):
+            stack.callback(_vital(server, work).cancel)
         for feature in features():
             if hasattr(feature, "running"):
                 await stack.enter_async_context(feature.running(server))

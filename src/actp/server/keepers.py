@@ -22,17 +22,12 @@ from actp.server.hub import Hub
 from actp.system import processes, sockets
 from actp.wire import keeper_frames as frames
 from actp.wire.channel import Gap
-from actp.wire.connection import TICK_SECONDS
 
 log = logging.getLogger(__name__)
 
 CANNOT_RUN = 127  # as a shell reports it
 RETRY_SECONDS = 1.0
 STOP_SECONDS = 8.0  # a keeper needs five at most
-# A frame takes the machine about as long with one line as with a hundred. So the more agents stream
-# at once, the longer each one's output gathers: by this much for each of them, up to a most.
-GATHER_SECONDS_A_STREAM = 0.00015
-MAX_GATHER_SECONDS = 0.03
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from actp.agents.keeper import main; main()"
 
 
@@ -75,8 +70,6 @@ class Keepers:
         self.folder = folder
         self.launch = launch
         self.clear_up = clear_up
-        self.streaming: set[int] = set()  # the runs heard from since the pace was last set
-        self.gather_milliseconds = 1
         self._tasks: set[asyncio.Task[None]] = set()
         hub.start_run = self._start
 
@@ -87,13 +80,6 @@ class Keepers:
             self._background(self.clear(name))
         for run in self.hub.board.runs.values():
             self._start(run)
-
-    async def keep_pace(self) -> None:
-        while True:
-            await asyncio.sleep(TICK_SECONDS)
-            seconds = min(len(self.streaming) * GATHER_SECONDS_A_STREAM, MAX_GATHER_SECONDS)
-            self.gather_milliseconds = max(1, int(seconds * 1000))
-            self.streaming.clear()
 
     def _start(self, run: Run) -> None:
         if run.id not in self.hub.ports and run.id in self.hub.board.runs:
@@ -136,7 +122,6 @@ class KeeperPort(asyncio.Protocol):
         self._lost = asyncio.Event()
         self._exit: tuple[int | None, str] | None = None
         self._greeted = False
-        self._gather_milliseconds = 0  # as the keeper was last told
 
     async def serve(self) -> None:
         """From the run's start, or its adoption, until nothing of it is left."""
@@ -216,10 +201,6 @@ class KeeperPort(asyncio.Protocol):
             return self._give_up(f"its output has a gap ({error})")
         if lines:
             self._hub.receive_soon(self._run, lines)
-            self._keepers.streaming.add(self._run.id)
-            if self._gather_milliseconds != self._keepers.gather_milliseconds:
-                self._gather_milliseconds = self._keepers.gather_milliseconds
-                self._write(frames.frame(frames.PACE, self._gather_milliseconds))
         for kind, seq, payload in others:
             if kind == frames.HELLO and seq != frames.VERSION:
                 return self._give_up(f"it is from a newer actp (version {seq})")
@@ -255,7 +236,6 @@ class KeeperPort(asyncio.Protocol):
 
     def tick(self) -> None:
         if self._exit is None:
-            self._channel.ack_due |= self._channel.owes_ack()
             self.flush()
 
     def pause(self, paused: bool) -> None:

@@ -17,12 +17,10 @@ LINES = 2  # whole lines numbered from seq; with no lines, just an ack
 STOP = 3  # to the keeper: stop the agent
 EXITED = 4  # to the server, after the last line: the exit code, a newline, the end of stderr
 RELEASE = 5  # to the keeper: the exit is in the journal, so it may go
-PACE = 6  # to the keeper: seq is the milliseconds for which a fast stream gathers between frames
 
 # A keeper with this many frames unacknowledged lets output gather in its pipe. On a busy machine,
 # keepers that woke for every line would take the processor from the server that they wait for.
-WINDOW_FRAMES = 8
-ACK_AFTER_FRAMES = 6
+WINDOW_FRAMES = 3
 
 _HEADER = struct.Struct("!BQQI")  # kind, seq, ack, payload size
 
@@ -49,7 +47,7 @@ class Reader:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._partial = lines.PartialFrame()
-        channel.ack_after_batches = ACK_AFTER_FRAMES
+        channel.ack_after_batches = WINDOW_FRAMES
 
     def feed(self, data: bytes) -> tuple[bytes, list[tuple[int, int, bytes]]]:
         """The new lines, and each other frame as (kind, seq, payload). Raises Gap."""
