@@ -6,11 +6,11 @@ asked. A row of `outbox` holds its lines, or names the row of `transcript` that 
 
 import os
 import sqlite3
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
+from zlib_ng.zlib_ng import crc32
 
 from actp.core.records import AnyRecord, Session
 from actp.errors import ActpError
@@ -81,7 +81,7 @@ def _mended(item: object) -> object:
 
 
 def _checked(data: object, crc: int) -> bytes:
-    if not isinstance(data, bytes) or zlib.crc32(data) != crc:
+    if not isinstance(data, bytes) or crc32(data) != crc:
         raise Damaged("stored messages fail their checksum")
     return data
 
@@ -201,7 +201,7 @@ class Journal:
 
     def put_lines(self, channel: int, batch: Batch, entry: int | None) -> None:
         """With `entry`, the lines are that row of a transcript."""
-        stored = (None, None) if entry else (zlib.crc32(batch.data), batch.data)
+        stored = (None, None) if entry else (crc32(batch.data), batch.data)
         self._run(
             "INSERT INTO outbox VALUES (?, ?, ?, ?, ?, ?)",
             (channel << ROW_BITS | batch.last, batch.count, len(batch.data), entry, *stored),
@@ -263,7 +263,7 @@ class Journal:
         self._last_entry[session] = key = self._last_entry[session] + 1
         self._run(
             "INSERT INTO transcript VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (key, int(now), mark, count, len(data), zlib.crc32(data), data),
+            (key, int(now), mark, count, len(data), crc32(data), data),
         )
         return key
 

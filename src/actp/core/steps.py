@@ -11,12 +11,12 @@ tables or valid in the log: never both, and never without those before it.
 import io
 import os
 import struct
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
+from zlib_ng.zlib_ng import crc32
 
 from actp.core.journal import Journal
 from actp.core.records import Erase, Output, Replay
@@ -85,7 +85,7 @@ class StepJournal(Journal):
         if self._log_size >= LOG_BYTES:
             return self.fold(step)
         body = _encode(step)
-        checksum = zlib.crc32(body, self._checksum)
+        checksum = crc32(body, self._checksum)
         entry = _HEADER.pack(len(body), checksum) + body
         try:
             written = self._log.write(entry)
@@ -202,7 +202,7 @@ def _entries(log: bytes, checksum: int) -> Iterator[Step]:
         size, expected = _HEADER.unpack_from(log, at)
         at += _HEADER.size + size
         body = log[at - size : at]
-        checksum = zlib.crc32(body, checksum)
+        checksum = crc32(body, checksum)
         if checksum != expected or not body:
             return
         yield _decode(body)

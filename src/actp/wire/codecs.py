@@ -5,6 +5,7 @@ and carries many lines in one compressed binary frame.
 """
 
 import zlib
+from types import ModuleType
 
 from actp.wire import acp, lines, websocket
 from actp.wire.channel import UNLIMITED, Batch
@@ -30,6 +31,9 @@ class Codec:
     ack_after_batches = 50  # of one line each
     heartbeat_seconds = 10.0
     extra_controls = False  # `status` and `credentials`
+
+    def __init__(self, compressor: ModuleType = zlib) -> None:
+        """A server brings a faster zlib than Python's, which a bridge has no time to import."""
 
     def encode(self, batch: Batch, ack: int) -> list[Frame]:
         middle = b',"ack":%d,"msg":' % ack if ack else b',"msg":'
@@ -75,8 +79,8 @@ class BatchCodec(Codec):
     WINDOW_BITS = 15
     _FLUSH_TAIL = b"\0\0\xff\xff"  # ends every flush, so it need not travel
 
-    def __init__(self) -> None:
-        self._deflate = zlib.compressobj(1, zlib.DEFLATED, -self.WINDOW_BITS, 5)
+    def __init__(self, compressor: ModuleType = zlib) -> None:
+        self._deflate = compressor.compressobj(1, zlib.DEFLATED, -self.WINDOW_BITS, 5)
         self._inflate = zlib.decompressobj(-self.WINDOW_BITS)
 
     def encode(self, batch: Batch, ack: int) -> list[Frame]:

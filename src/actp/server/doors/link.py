@@ -5,6 +5,7 @@ import logging
 import time
 
 from aiohttp import web
+from zlib_ng import zlib_ng
 
 from actp.core.records import Link
 from actp.errors import Refused
@@ -30,7 +31,7 @@ async def link_door(request: web.Request) -> web.StreamResponse:
         raise Refused(400, "bad_request", "Actp-Last-Seq must be a whole number")
     server.require_agent(token, agent)
     offered = offered_protocols(request)
-    codec = next((kind() for name, kind in codecs.CODECS.items() if name in offered), None)
+    codec = next((kind(zlib_ng) for name, kind in codecs.CODECS.items() if name in offered), None)
     if codec is None:
         raise Refused(426, "no_common_version", f"offer one of: {', '.join(codecs.CODECS)}")
     listed = request.headers.get("Actp-Offer-Env", "") if codec.extra_controls else ""
