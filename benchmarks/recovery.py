@@ -28,7 +28,7 @@ def run(quick):
         (f"server started after kill -9 to traffic on {live} links, s", after_kill, live, 2),
         *(
             (f"{count} links at {CHUNKS_A_SECOND} chunks a second, p99 ms", under_load, count, 50)
-            for count in (live, busy)
+            for count in (live, 2 * live, busy)
         ),
     ]
     for label, measure, size, limit in rows:

@@ -17,7 +17,7 @@ from .rig.client import Failed
 from .rig.table import Goal, Table
 
 ROUNDS, SPAWN_ROUNDS = 5, 11
-REQUESTS, CHUNKS, LINKS = 1000, 100_000, 10
+REQUESTS, CHUNKS, UPDATES, LINKS = 1000, 100_000, 30_000, 10
 IMAGE_BYTES = 4 << 20  # as base64
 AGENT_START_SECONDS = 0.2  # a spare's own start cannot be seen from outside
 OTHERS = {"direct": peers.direct, "ssh": peers.ssh, "acpremote": peers.acpremote}
@@ -45,6 +45,7 @@ def run(quick):
         row("an empty turn, median µs", partial(round_trip, empty_turn, REQUESTS // scale), quicker)
         faster = Goal(">=", 15, "acpremote"), Goal(">=", 0.5, "ssh")
         row("chunks a second", partial(throughput, CHUNKS // scale), *faster)
+        row("real agents' updates a second", partial(mixed, UPDATES // scale), *faster)
         row("4 MiB image prompt, ms", image, Goal("<=", 2, "ssh"))
         if os.path.exists("/proc/self/smaps"):
             relays = {name: peer for name, peer in others.items() if name != "direct"}
@@ -108,6 +109,15 @@ def throughput(count, peer):
     numbers = [int(text[:8]) for text in editor.chunks()]
     if numbers != list(range(count)):
         raise Failed(f"{len(numbers)} of {count} chunks came before the reply, or out of order")
+    return count / editor.seconds
+
+
+def mixed(count, peer):
+    with peer.open() as editor:
+        editor.prompt("mixed 0")  # the agent loads its text
+        editor.prompt(f"mixed {count}")
+    if (came := editor.received.count(b'"session/update"')) != count:
+        raise Failed(f"{came} of {count} updates came before the reply")
     return count / editor.seconds
 
 

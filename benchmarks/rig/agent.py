@@ -1,6 +1,7 @@
 """A scripted agent that costs next to nothing. It writes one message a system call.
 
 Prompts: `nothing`; `size` (reports the CRC of its image); `flood N` (N numbered 190-byte lines);
+`mixed N` (N updates as real agents send them);
 `paced HZ` (numbered, time-stamped lines until it is cancelled); `prose N HZ` (N pieces of English).
 """
 
@@ -36,6 +37,43 @@ def flood(session, count):
     template = chunk(session, "%08d" + padding)
     for number in range(count):
         os.write(1, template % number)
+
+
+def mixed(session, count):
+    import random
+
+    words, rng = pieces(100_000), random.Random(1)
+
+    def some(size):
+        return "".join(next(words) for _ in range(size // 14 + 1))
+
+    def commands():
+        listed = [{"name": some(1), "description": some(200), "input": None} for _ in range(30)]
+        return {"availableCommands": listed}
+
+    def said():
+        return {"content": {"type": "text", "text": some(20)}, "messageId": f"msg_{rng.random()}"}
+
+    def tool(size):
+        content = [{"type": "content", "content": {"type": "text", "text": some(size)}}]
+        return {"toolCallId": f"call_{rng.random()}", "status": "pending", "content": content}
+
+    shapes = {  # how often each came in recorded sessions of Claude Code and Codex
+        "agent_message_chunk": (37, said),
+        "usage_update": (28, lambda: {"used": rng.randrange(200_000), "size": 200_000}),
+        "session_info_update": (27, lambda: {"title": some(50)}),
+        "tool_call_update": (17, lambda: tool(100)),
+        "user_message_chunk": (13, said),
+        "tool_call": (12, lambda: tool(130) | {"title": some(30), "rawInput": {"path": some(30)}}),
+        "available_commands_update": (9, commands),
+    }
+    kinds = [kind for kind, (often, _) in shapes.items() for _ in range(often)]
+    updates = [{"sessionUpdate": k, **shapes[k][1]()} for k in rng.sample(kinds, len(kinds))]
+    texts = [
+        line(method="session/update", params={"sessionId": session, "update": u}) for u in updates
+    ]
+    for number in range(count):
+        write(texts[number % len(texts)])
 
 
 def paced(session, hertz):
@@ -75,7 +113,7 @@ def turn(params):
     if command == "size":
         report = zlib.crc32(params["prompt"][1]["data"].encode())
     elif command != "nothing":
-        action = {"flood": flood, "paced": paced, "prose": prose}[command]
+        action = {"flood": flood, "mixed": mixed, "paced": paced, "prose": prose}[command]
         report = action(params["sessionId"], *map(int, numbers))
     return {"stopReason": "end_turn", "_meta": {"report": report}}
 

@@ -85,7 +85,8 @@ class Keeper:
         if self.stop_at is not None and not self.finished:
             due = self.stop_at
         # Not reading is what makes the agent wait for a server that cannot keep up.
-        lagging = self.server and len(channel.flight) >= frames.WINDOW_FRAMES
+        many_frames = self.server and len(channel.flight) >= frames.WINDOW_FRAMES
+        lagging = many_frames and channel.flight_bytes < READ_BYTES  # full ones cannot gather more
         has_room = channel.outbox.size < WINDOW_BYTES and not lagging
         watched = list(readers)
         if self.stdout in readers and (self.gathering or not has_room):

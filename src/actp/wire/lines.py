@@ -15,11 +15,11 @@ def stub(size: int, head: bytes, tail: bytes) -> bytes:
     return b"\0%d %b\0%b" % (size, head[:STUB_EDGE_BYTES], tail[-STUB_EDGE_BYTES:])
 
 
-# On one long line, find() is many times faster than count() and split().
-
-
 def count(data: bytes) -> int:
-    return 1 if 0 <= data.find(b"\n") == len(data) - 1 else data.count(b"\n")
+    """find() and replace() search many bytes at a time, where count() and split() take each."""
+    if 0 <= data.find(b"\n") == len(data) - 1:
+        return 1
+    return len(data) - len(data.replace(b"\n", b""))
 
 
 def split(data: bytes) -> list[bytes]:
