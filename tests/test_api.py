@@ -7,7 +7,7 @@ from support.fleet import Fleet
 from support.web import HttpConnection
 
 from actp.core.records import Happened
-from actp.server import api, audit
+from actp.server import api, audit, logs
 from actp.server.doors import acp_http, acp_websocket, ahp, harness, link
 
 SPEC = YAML(typ="safe").load(ROOT / "api/openapi.yaml")
@@ -81,6 +81,16 @@ def test_a_connection_of_acps_transport_answers_as_described(server):
     for status in (202, 404):
         response = server.http(connection.path, "DELETE", headers=connection.headers)
         assert described_status("delete", path, response) == status
+
+
+def test_the_server_cuts_its_long_log_short_and_keeps_a_copy(make_server):
+    server = make_server(start=False)
+    log = server.home / "logs/service.log"
+    log.parent.mkdir(exist_ok=True)
+    log.write_bytes(b"x" * (logs.ROTATE_BYTES + 1))
+    server.start()
+    wait_until(lambda: log.stat().st_size == 0)
+    assert log.with_suffix(".log.1").stat().st_size == logs.ROTATE_BYTES + 1
 
 
 def test_the_audit_log_is_rotated(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actp.wire import codecs, jsontext, lines, rpc, websocket
+from actp.wire import acp, codecs, jsontext, keeper_frames, lines, rpc, websocket
 from actp.wire.channel import WINDOW_BYTES, Batch, Channel, Gap
 from actp.wire.connection import Connection
 
@@ -157,6 +157,33 @@ def test_websocket_frames_survive_any_cut(shapes, masked, seed):
         found += reader.feed(stream[:size])
         stream = stream[size:]
     assert found == frames
+
+
+@seeded
+@given(st.lists(st.sampled_from([0, 1, 20, 70_000]), max_size=8), st.integers(0, 99))
+def test_keeper_frames_survive_any_cut_and_are_acknowledged_within_the_window(sizes, seed):
+    rng, keeper, server = random.Random(seed), Channel(), Channel()
+    at_keeper, at_server, found = keeper_frames.Reader(keeper), keeper_frames.Reader(server), b""
+    for size in sizes:
+        assert len(keeper.flight) < keeper_frames.WINDOW_FRAMES
+        keeper.queue(b"x" * size + b"\n")
+        stream = keeper_frames.outgoing(keeper)
+        while stream:
+            cut = rng.choice([1, 3, 50_000])
+            found, stream = found + at_server.feed(stream[:cut])[0], stream[cut:]
+        server.settle()
+        at_keeper.feed(keeper_frames.outgoing(server))
+    assert found == b"".join(b"x" * size + b"\n" for size in sizes)
+
+
+def test_updates_are_grouped_by_session_but_for_the_kinds_set_apart():
+    sent = [("a", "x"), ("a", "y"), ("a", "mode"), ("a", "x"), ("b", "x")]
+    batch = [*(acp.update(*each) for each in sent), rpc.result(1, {"update": 1})]
+    groups = rpc.scan(lines.join(batch), {"mode"})
+    assert [(session, kind, len(group)) for session, kind, group in groups] == [
+        ("a", "", 2), ("a", "mode", 1), ("a", "", 1), ("b", "", 1), ("", "", 1)
+    ]  # fmt: skip
+    assert [line for _, _, group in groups for line in group] == batch
 
 
 def test_websocket_fragments_are_joined_and_violations_refused():

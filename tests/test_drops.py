@@ -171,6 +171,19 @@ def test_goodbye_gets_through_a_reconnect(server, client, proxy):
     assert wait_until(lambda: server.audit("link_ended"))[0]["code"] == "bye"
 
 
+def test_a_token_given_as_a_variables_name_is_not_printed(server):
+    refused = server.client_actp(f"test@{server.url}", "--token-env", server.token, input="")
+    assert "a variable's name" in refused.stderr and server.token not in refused.stderr
+
+
+def test_the_bridge_works_where_there_is_no_poll(server):
+    code = "import select, sys; del select.poll; from actp.cli import main; sys.exit(main())"
+    argv = [sys.executable, "-c", code, f"test@{server.url}"]
+    client = server.client(argv, server.client_env | {"ACTP_TOKEN": server.token})
+    client.initialize()
+    assert client.ask_json(client.new_session(), "size" + " " * (8 << 20)) == [4 + (8 << 20)]
+
+
 def test_the_bridge_imports_nothing_heavy(server):
     server.client_actp("remote", "add", "w", server.url, "--token-env", "ACTP_TOKEN")
     env = server.client_env | {"ACTP_TOKEN": server.token}

@@ -42,7 +42,7 @@ class Script:
         return self.board.runs[self.link.home]
 
     def connect(self, user="ann"):
-        link = lifecycle.open_link(self.board, self.tokens[user], "a", "", 1 << 26, True)
+        link = lifecycle.open_link(self.board, lifecycle.Caller(self.tokens[user], "a", ""))
         self.call(link, "initialize", protocolVersion=1)
         self.reply(CAN_LOAD, self.board.runs[link.home])
         self.read(link)
@@ -274,3 +274,15 @@ def test_a_load_that_fails_does_not_leave_its_link_watching(script):
     other = script.join()
     lifecycle.run_exited(script.board, script.board.runs[other.home], 1, "")
     assert script.board.named("a", "s").watchers == [script.link.id]
+
+
+def test_updates_from_before_a_sessions_answer_are_in_its_history(script):
+    script.call(script.link, "session/new", cwd=script.folder)
+    for session in ("new", "someone else's"):
+        script.update("available_commands_update", session, availableCommands=[])
+    script.reply({"sessionId": "new"})
+    assert script.methods(script.link) == ["session/update", "session/update", None]
+    other = script.connect()
+    script.call(other, "session/load", sessionId="new", cwd=script.folder)
+    update, answer = script.read(other)
+    assert update["params"]["sessionId"] == "new" and "result" in answer

@@ -216,6 +216,7 @@ def test_bad_requests_get_the_transports_statuses(server):
         (400, "POST", JSON, listing),
         (404, "POST", JSON | unknown, listing),
         (400, "POST", JSON | known, b"{nope"),
+        (400, "POST", JSON | known | {"Content-Encoding": "gzip"}, listing),
         (501, "POST", JSON | known, b"[%b]" % listing),
         (400, "POST", JSON | known, message("initialize", **INITIALIZE)),
         (400, "POST", JSON | known | {"Acp-Session-Id": "b"}, prompt),

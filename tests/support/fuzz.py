@@ -96,7 +96,7 @@ def switchboard(data):
         StepJournal(":memory:"), Rules(settings, {"t": token}, "", str, bool), 1.0, "boot"
     )
     board, logger = engine.board, logging.getLogger("actp.core")
-    link = lifecycle.open_link(board, token, "a", "", 1 << 20, True)
+    link = lifecycle.open_link(board, lifecycle.Caller(token, "a", "", 1 << 20))
     logger.addHandler(faults := Faults())
     try:
         for line in [*OPENING, *data.split(b"\n")]:

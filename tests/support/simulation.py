@@ -257,9 +257,7 @@ class World:
         return [*self.editors, *self.processes.values()]
 
     def open_editor(self, user):
-        link = lifecycle.open_link(
-            self.board, self.rules.tokens[user], "a", "", 1 << 20, resumable=True
-        )
+        link = lifecycle.open_link(self.board, lifecycle.Caller(self.rules.tokens[user], "a", ""))
         self.commit(safe=True)
         return Editor(self, link.id, user)
 

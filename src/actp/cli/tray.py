@@ -28,14 +28,14 @@ def command(no_open: bool, config: str | None) -> None:
 
 
 def _begin(machine: "Machine") -> "Dashboard":
-    from actp.desktop.jobs import in_background
     from actp.desktop.web import Dashboard
+    from actp.system.threads import in_thread
 
     def share() -> None:
         if machine.settings().server:
             machine.start()
 
-    in_background(share)  # the page shows a failure
+    in_thread(share)  # the page shows a failure
     return Dashboard(machine)
 
 

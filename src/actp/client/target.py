@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from actp.config.remotes import find_remote
-from actp.config.saved_remote import read_token_file
+from actp.config.saved_remote import check_variable_name, read_token_file
 from actp.errors import ActpError
 from actp.wire.addresses import is_loopback
 
@@ -89,9 +89,7 @@ def resolve(
 
 
 def _offered_value(name: str) -> str:
-    # What is not a name may be the secret itself, so it is not repeated.
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", name):
-        raise ActpError("--offer-env takes one variable's name, such as ANTHROPIC_API_KEY")
+    check_variable_name("--offer-env", name)
     if not (value := os.environ.get(name)):
         shown = name if name.isupper() else "that variable"
         raise ActpError(f"--offer-env: {shown} is not set here. Set it, or leave the flag out.")
@@ -106,6 +104,7 @@ def _host(server: str) -> Target:
 
 def _given_token(token_env: str | None, token_file: str | None) -> str:
     if token_env:
+        check_variable_name("--token-env", token_env)
         source, token = f"the variable {token_env}", os.environ.get(token_env, "")
     elif token_file:
         source, token = f"the token file {token_file}", read_token_file(token_file)

@@ -23,3 +23,12 @@ def settings_path(given: str | None = None) -> str:
 
 def absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
+
+
+def stamp(path: str) -> list[int]:
+    """Changes whenever the file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return []
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -4,12 +4,10 @@ Importing a YAML parser would use up the bridge's whole start, so the parsed ent
 JSON, with the state of the files that they came from. The cache holds no token.
 """
 
-import os
-
 import msgspec
 
 from actp import __version__
-from actp.config.home import in_home, settings_path
+from actp.config.home import in_home, settings_path, stamp
 from actp.config.saved_remote import SavedRemote
 from actp.errors import ActpError
 
@@ -31,14 +29,6 @@ def _cache_path() -> str:
     return in_home("cache", "remotes.json")
 
 
-def _stamp(path: str) -> list[int]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return []
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
 def _read_cache(config: str | None) -> _Cache | None:
     try:
         with open(_cache_path(), "rb") as file:
@@ -49,7 +39,7 @@ def _read_cache(config: str | None) -> _Cache | None:
         return None
     if config and not cache.stamps[settings_path(config)]:
         return None  # Only the default file may be missing.
-    return cache if all(_stamp(path) == was for path, was in cache.stamps.items()) else None
+    return cache if all(stamp(path) == was for path, was in cache.stamps.items()) else None
 
 
 def _refresh_cache(config: str | None) -> _Cache:
@@ -58,9 +48,9 @@ def _refresh_cache(config: str | None) -> _Cache:
     from actp.config.writing import write_private
 
     # Each file is stamped before it is read, so a change in between makes the cache stale.
-    stamps = {settings_path(config): _stamp(settings_path(config))}
+    stamps = {settings_path(config): stamp(settings_path(config))}
     settings = load_settings(config)
-    stamps[settings.remotes_file] = _stamp(settings.remotes_file)
+    stamps[settings.remotes_file] = stamp(settings.remotes_file)
     cache = _Cache(__version__, stamps, load_remotes(settings))
     if any(stamps.values()):
         try:  # noqa: SIM105 (contextlib is not on the bridge's start path)

@@ -99,6 +99,9 @@ class Token(msgspec.Struct, kw_only=True):
     def may_use(self, agent_id: str) -> bool:
         return EVERY in self.agents or agent_id in self.agents
 
+    def usable(self, server: "ServerSettings") -> list[Agent]:
+        return [agent for agent in server.agents if self.may_use(agent.id)]
+
     def granted(self, server: "ServerSettings") -> list[Workspace]:
         return [each for each in server.workspaces if {EVERY, each.name} & {*self.workspaces}]
 

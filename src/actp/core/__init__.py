@@ -4,7 +4,8 @@ A *link* is one client's ACP connection, a *run* one agent process, and a *sessi
 run and watched by any number of links.
 
 engine        one step: accept lines, decide, commit, and only then send
-journal       the SQLite file that a step commits to
+steps         the log that a small step commits to, and its folding into the journal
+journal       the SQLite tables
 records       what the switchboard remembers, and the commands that it gives
 board         the records in memory, and what the current step has changed
 from_client   routes a client's messages       from_agent   routes an agent's

@@ -19,6 +19,7 @@ FOLLOWED_UPDATES = frozenset(
     for name in ("current_mode", "config_option", "session_info", "subagent", "state")
 )
 LOGGED_NOISE_LINES = 20  # of each batch
+MAX_EARLY_BYTES = 128 << 10  # of updates before a session's id is known, such as its commands
 
 
 def receive(board: Board, run: Run, data: bytes) -> None:
@@ -45,6 +46,7 @@ def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) 
     if session is None:  # such as one whose `session/new` is about to be answered
         if not any(board.sessions[id].alias.startswith("unnamed-") for id in run.sessions.values()):
             board.send(board.links.get(run.link), *batch)
+        _keep_for_transcript(board, run, batch)
         return
     root = board.root(session)
     if session.alias != session.name:
@@ -55,6 +57,13 @@ def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) 
         board.output([id for id in root.replay_to if id in root.watchers], batch.copy())
     for line in batch if kind else ():
         _follow(board, run, session, kind, dig(line, "params", "update"))
+
+
+def _keep_for_transcript(board: Board, run: Run, batch: list[bytes]) -> None:
+    for request in board.requests.values():
+        makes = request.run == run.id and request.link and request.method == "session/new"
+        if makes and sum(map(len, request.early + batch)) <= MAX_EARLY_BYTES:
+            board.save(request).early += batch
 
 
 def _renamed(message: Message, session: Session) -> Message:

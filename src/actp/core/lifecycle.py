@@ -1,6 +1,7 @@
 """Links coming and going, runs exiting, and all that happens by the clock."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 
 from actp.config.tokens import Token
 from actp.core import questions, replies, runs, sessions
@@ -8,6 +9,7 @@ from actp.core.board import Board
 from actp.core.policy import Rules
 from actp.core.records import CloseLink, Link, Run, Session
 from actp.errors import Refused
+from actp.wire.lines import MAX_MESSAGE_BYTES
 from actp.wire.rpc import INTERNAL_ERROR, RpcError
 
 RESUME_SECONDS = 7 * 24 * 3600.0
@@ -20,21 +22,23 @@ CLIENT_NAME_CHARACTERS = 128
 # Links
 
 
-def open_link(
-    board: Board,
-    token: Token,
-    agent: str,
-    client: str,
-    max_message: int,
-    resumable: bool,
-    private: bool = False,
-    offers: tuple[str, ...] = (),
-    initialize: bytes = b"",
-) -> Link:
-    """Raises Refused past a limit. The agent starts at once, ahead of the client's `initialize`.
+@dataclass(frozen=True)
+class Caller:
+    """Who asks for a link, and of what kind. The fields are those of `Link`."""
 
-    A door that is its own client gives those parameters here, and no agent starts until needed.
-    """
+    token: Token
+    agent: str
+    client: str
+    max_message: int = MAX_MESSAGE_BYTES
+    resumable: bool = True
+    private: bool = False
+    offers: tuple[str, ...] = ()  # with none it may get a spare process, for which nobody is asked
+    initialize: bytes = b""  # from a door that is its own client; no agent then starts until needed
+
+
+def open_link(board: Board, caller: Caller) -> Link:
+    """Raises Refused past a limit. The agent starts at once, ahead of the client's `initialize`."""
+    token, agent = caller.token, caller.agent
     active = [link for link in board.links.values() if _is_active(board, link)]
     for what, count, limit in (
         (
@@ -59,18 +63,18 @@ def open_link(
             token=token.name,
             token_hash=token.hash,
             user=token.user,
-            client=client[:CLIENT_NAME_CHARACTERS].encode(errors="replace").decode(),
-            max_message=max_message,
-            resumable=resumable,
-            private=private,
-            initialize=initialize,
-            offers=offers,
+            client=caller.client[:CLIENT_NAME_CHARACTERS].encode(errors="replace").decode(),
+            max_message=caller.max_message,
+            resumable=caller.resumable,
+            private=caller.private,
+            initialize=caller.initialize,
+            offers=caller.offers,
             since=board.now,
         )
     )
     board.report("link_opened", link, agent=agent, token=token.name, client=link.client)
     with suppress(RpcError):  # `initialize` will try again, and be told why not
-        if not initialize:
+        if not link.initialize:
             runs.for_link(board, link)
     return link
 

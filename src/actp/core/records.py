@@ -118,6 +118,7 @@ class Request(Record, kw_only=True):
     params: bytes = b""  # kept where the answer needs them
     joins: bool = False  # made its link a watcher, which a failure undoes
     notes: list[str] = []  # what policy dropped, to tell the client afterwards
+    early: list[bytes] = []  # updates for the session that it makes, from before its answer
 
 
 class Question(Record, kw_only=True):

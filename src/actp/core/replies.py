@@ -144,6 +144,8 @@ class _Reply:
         session.label = sessions.label(self.request)
         if self.method == "session/fork":
             session.prompted = session.stored = session.truncated = True
+        early = [u for u in self.request.early if text(u, "params", "sessionId") == session.name]
+        self.board.output((), early, session.id)  # its client has had them
         sessions.watch(self.board, session, link)
         self.board.report("agent_ready", agent=session.agent)
         result["sessionId"] = session.name

@@ -8,22 +8,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from actp.errors import ActpError
+from actp.system.threads import in_thread
 
 T = TypeVar("T")
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome
 
 
 class Lookups:
@@ -39,9 +26,9 @@ class Lookups:
                 asked_at, shown, latest = self._known[key]
                 shown = latest if latest.done() else shown
                 if latest.done() and time.monotonic() - asked_at > fresh_seconds:
-                    asked_at, latest = time.monotonic(), in_background(work)
+                    asked_at, latest = time.monotonic(), in_thread(work)
             else:
-                asked_at, shown = time.monotonic(), in_background(work)
+                asked_at, shown = time.monotonic(), in_thread(work)
                 latest = shown
             self._known[key] = asked_at, shown, latest
         return shown
@@ -70,7 +57,7 @@ class Jobs(dict[str, Job]):
         def ended(outcome: Future[object]) -> None:
             job.error, job.running = str(outcome.exception() or ""), False
 
-        in_background(lambda: work(job)).add_done_callback(ended)
+        in_thread(lambda: work(job)).add_done_callback(ended)
 
 
 def outcome(lookup: Future[T], patience_seconds: float) -> tuple[T | None, str]:

@@ -4,7 +4,6 @@ import os
 import subprocess
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -23,7 +22,6 @@ from actp.wire.addresses import is_loopback
 
 START_SECONDS = 30
 POLL_SECONDS = 0.05
-ROTATE_LOG_BYTES = 10 << 20
 SYSTEM_FRESH_SECONDS = 300  # for the login shell's environment
 
 Status = dict[str, Any]
@@ -103,9 +101,6 @@ class Machine:
 
     def _start(self, log: Path) -> None:
         make_private_folder(str(log.parent))
-        with suppress(FileNotFoundError):
-            if log.stat().st_size > ROTATE_LOG_BYTES:
-                log.replace(f"{log}.1")
         self._started = program.start_in_background(["serve", "--config", self.path], str(log))
         deadline = time.monotonic() + START_SECONDS
         while not self.status():

@@ -14,11 +14,11 @@ from PySide6.QtNetwork import QLocalServer, QLocalSocket
 from PySide6.QtWidgets import QApplication, QMenu, QSystemTrayIcon
 
 from actp.client.text import one_line
-from actp.desktop.jobs import in_background
 from actp.desktop.machine import Machine, address
 from actp.desktop.views import count
 from actp.errors import ActpError
 from actp.system import autostart, program
+from actp.system.threads import in_thread
 
 REFRESH_MS = 1000
 KNOCK_MS = 1000  # for a tray that is already running to answer
@@ -58,7 +58,7 @@ class Tray:
         """`open_dashboard` takes the name of a tab, or "" for the usual one."""
         self._machine = machine
         self._summary = Summary("off", "Starting")
-        self._next: Future[Summary] = in_background(partial(summarize, machine))
+        self._next: Future[Summary] = in_thread(partial(summarize, machine))
         self._menu = menu = QMenu()
         self._state = menu.addAction("")
         self._state.setEnabled(False)
@@ -82,7 +82,7 @@ class Tray:
     def _refresh(self) -> None:
         before = self._summary
         if self._next.done():
-            done, self._next = self._next, in_background(partial(summarize, self._machine))
+            done, self._next = self._next, in_thread(partial(summarize, self._machine))
             self._summary = done.result()
         now = self._summary
         if now.look != before.look:

@@ -19,11 +19,11 @@ from multidict import MultiDict
 from actp import pages
 from actp.config.remote_store import load_remotes
 from actp.desktop import actions, views
-from actp.desktop.jobs import in_background
 from actp.desktop.machine import Machine
 from actp.errors import ActpError, Refused
 from actp.server.auth import Handler, bearer, json_response, refusals
 from actp.server.listening import listen
+from actp.system.threads import in_thread
 
 LINK_SECONDS = 900
 LARGEST_BODY_BYTES = 64 << 10
@@ -40,7 +40,7 @@ class Dashboard:
         self._key = secrets.token_hex(32)
         self._links: dict[str, float] = {}  # when each unused code expires
         listening: Future[str] = Future()
-        in_background(lambda: asyncio.run(self._serve(listening)))
+        in_thread(lambda: asyncio.run(self._serve(listening)))
         self.url = listening.result()
 
     def new_link(self, tab: str = "") -> str:
@@ -102,7 +102,7 @@ def _named(table: dict[str, T], request: web.Request) -> T:
 
 async def _answer(work: Callable[[], str | None]) -> web.Response:
     try:
-        html = await asyncio.wrap_future(in_background(work))
+        html = await asyncio.wrap_future(in_thread(work))
     except (ActpError, OSError, ValueError) as error:
         raise Refused(400, "failed", views.capitalized(str(error))) from None
     return pages.html_response(html or "")

@@ -145,7 +145,11 @@ class Directory:
         return kept[agent]
 
     async def offline(self, token: FleetToken, host: str, agent: str) -> Refused:
-        others = [other for other in await self.hosts_of(token) if other != host]
+        hosts = await self.hosts_of(token)
+        if host not in hosts:  # not 404, which would end a link whose host is about to join again
+            known = ", ".join(hosts) or "none"
+            return Refused(503, "host_offline", f"no host {host} has joined (hosts: {known})")
+        others = [other for other in hosts if other != host]
         return _offline(host, agent, await self.reports(others, token))
 
 

@@ -6,10 +6,8 @@ that clears the mark. So it is answered once, and never run twice.
 
 import asyncio
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
 
@@ -19,6 +17,7 @@ from actp.peer import frames, tasks
 from actp.peer.node import Node
 from actp.peer.store import Event, Filters, State
 from actp.peer.talk import Agent, Talk
+from actp.system.threads import in_thread
 from actp.wire.jsontext import Json, encode, text, value
 
 log = logging.getLogger(__name__)
@@ -32,18 +31,7 @@ T = TypeVar("T")
 
 
 def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike asyncio's own threads, this one does not keep the process from ending."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(work())
-            except Exception as error:
-                outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(outcome)
+    return asyncio.wrap_future(in_thread(work))
 
 
 class Responder:

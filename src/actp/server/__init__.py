@@ -10,6 +10,7 @@ context     the server, as routes and doors see it      features   the parts tha
 tunnel/     a Cloudflare tunnel to the server
 notify      tells people that a session needs them
 starting    installs and credentials that a run awaits
+logs        keeps the server's own log files short
 background  a task that lasts as long as a `with`
 doors/      each turns one outside protocol into links
 """

@@ -50,7 +50,7 @@ async def agents(request: web.Request) -> web.Response:
         {"name": space.name} | ({"default": True} if space.name == token.default_workspace else {})
         for space in token.granted(server.settings)
     ]
-    usable = [agent for agent in server.settings.agents if token.may_use(agent.id)]
+    usable = token.usable(server.settings)
     listed = [server.readiness.describe(agent) | {"workspaces": workspaces} for agent in usable]
     return json_response({"agents": listed})
 

@@ -15,8 +15,9 @@ from aiohttp import web
 from actp.config.settings import Settings
 from actp.core import lifecycle
 from actp.core.journal import Damaged, Unwritable
-from actp.server import admin, api, auth, listening, storage
+from actp.server import admin, api, auth, listening, logs, storage
 from actp.server.audit import Audit
+from actp.server.background import in_background
 from actp.server.context import CONTEXT, Context, make_rules
 from actp.server.features import features
 from actp.server.hub import Hub
@@ -81,6 +82,7 @@ async def _serve(server: Context) -> str:
         keepers.recover()
         for work in (hub.keep_time(), hub.keep_disk_close(), server.watch_files()):
             stack.callback(_vital(server, work).cancel)
+        await stack.enter_async_context(in_background(logs.keep_short(settings.log_dir)))
         for feature in features():
             if hasattr(feature, "running"):
                 await stack.enter_async_context(feature.running(server))
@@ -119,7 +121,7 @@ def _announced(server: Context, admin_url: str, secret: str) -> Iterator[None]:
     log.info("listening on %s", server.url)
     if not server.settings.agents:
         log.warning("no agents are set up; add one under server.agents in the settings")
-    if not server.rules.tokens:
+    if not server.rules.tokens and not server.settings.fleet:
         log.warning("there are no tokens yet; make one with `actp token create --name NAME`")
     try:
         yield

@@ -10,7 +10,6 @@ from typing import Self
 
 from actp.core.records import Link
 from actp.server.hub import Hub
-from actp.wire import lines
 from actp.wire.channel import Batch
 
 
@@ -35,6 +34,9 @@ class Attachment:
         return self
 
     async def __aexit__(self, *failure: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._hub.detach(self.link, self)
         self.end("", "")
 
@@ -42,8 +44,7 @@ class Attachment:
         """Whole lines from the client. They are in the journal on return, unless the link ended."""
         await self._hub.writable.wait()
         if self.ended is None:
-            batch = Batch(self._channel.received + 1, lines.count(data), data)
-            self._hub.receive(self.link, self._channel.accept(batch))
+            self._hub.receive(self.link, data)
             await self._hub.writable.wait()
 
     def __aiter__(self) -> Self:

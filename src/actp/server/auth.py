@@ -42,6 +42,7 @@ async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse
     except (ConnectionError, web.RequestPayloadError):
         if not request.content.exception():
             raise
+        request.content.feed_eof()  # or aiohttp would try to read the rest, and log the same error
         message = "the body is cut short, or wrongly encoded"
         return json_response({"error": "bad_request", "message": message}, 400)
 

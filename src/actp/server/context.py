@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-import os
 import socket
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from aiohttp import web
 
@@ -14,6 +14,7 @@ from actp.agents import guarded, sandbox
 from actp.agents.launch import Launch, NotInstalled, base_environment, locate, prepare
 from actp.config.catalog import credential_names
 from actp.config.fleet import fleet_tokens
+from actp.config.home import stamp
 from actp.config.settings import ServerSettings, load_settings
 from actp.config.tokens import Token, load_tokens
 from actp.core import lifecycle, runs
@@ -35,14 +36,6 @@ def make_rules(server: ServerSettings) -> Rules:
     return Rules(server, tokens, server.name or socket.gethostname())
 
 
-def _stamp(path: str) -> tuple[int, ...]:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return ()
-    return found.st_mtime_ns, found.st_size, found.st_ino
-
-
 class Context:
     def __init__(self, hub: Hub, settings_path: str) -> None:
         self.hub = hub
@@ -55,7 +48,7 @@ class Context:
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._installs = Installs(hub)
         self._settings_path = settings_path
-        self._stamps = {settings_path: _stamp(settings_path)}
+        self._stamps = {settings_path: stamp(settings_path)}
         self._read_environment()
         hub.listeners += [self.readiness.observe, self._observe]
 
@@ -105,7 +98,7 @@ class Context:
                 log.error("keeping the tokens in force: %s", error)
 
     def _changed(self, path: str) -> bool:
-        before, self._stamps[path] = self._stamps.get(path), _stamp(path)
+        before, self._stamps[path] = self._stamps.get(path), stamp(path)
         return before != self._stamps[path]
 
     def _apply(self, rules: Rules) -> None:
@@ -167,23 +160,12 @@ class Context:
         except RpcError as error:
             raise ActpError(str(error)) from None
 
-    async def open_link(
-        self,
-        token: Token,
-        agent: str,
-        client: str,
-        max_message: int,
-        *,
-        resumable: bool,
-        private: bool = False,
-        offers: Collection[str] = (),
-        initialize: bytes = b"",
-    ) -> Link:
+    async def open_link(self, caller: lifecycle.Caller) -> Link:
         """A new link, for any door. Give it a port before the next `await`. Raises Refused.
 
-        `offers` names the variables that the port's `credentials` will give (see `starting`).
-        Without it the link may get a spare process, for which nobody is asked.
+        Its `offers` name the variables that the port's `credentials` will give (see `starting`).
         """
+        token, agent = caller.token, caller.agent
         environment = await asyncio.shield(self._environment)
         self.require_agent(token, agent)
         try:
@@ -198,10 +180,8 @@ class Context:
                 locate(self.settings, grant.agent, token, environment)
         except ActpError as error:
             raise Refused(503, "agent_unavailable", str(error)) from None
-        taken = tuple(name for name in credential_names(grant.agent) if name in offers)
-        return self.hub.open_link(
-            token, agent, client, max_message, resumable, private, taken, initialize
-        )
+        taken = tuple(name for name in credential_names(grant.agent) if name in caller.offers)
+        return self.hub.open_link(replace(caller, offers=taken))
 
 
 CONTEXT = web.AppKey("context", Context)

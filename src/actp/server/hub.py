@@ -14,6 +14,8 @@ from actp.core.engine import Engine
 from actp.core.journal import Damaged, Unwritable
 from actp.core.records import CloseLink, Command, Happened, Link, Run, StartRun, StopRun
 from actp.errors import Refused
+from actp.wire import lines
+from actp.wire.channel import Batch
 from actp.wire.connection import TICK_SECONDS
 
 log = logging.getLogger(__name__)
@@ -65,15 +67,17 @@ class Hub:
         finally:
             self._commit()
 
-    def receive(self, source: Link | Run, data: bytes) -> None:
-        """Lines that the channel of `source` has accepted."""
-        self.board.now = time.time()
-        self.engine.receive(source, data)
-        self._sources.add(source.id)
-        self._commit()
+    def receive(self, link: Link, data: bytes) -> None:
+        """Whole lines from a client whose protocol does not number them. Commits at once."""
+        channel = self.engine.channels.get(link.id)
+        if channel is not None:
+            batch = Batch(channel.received + 1, lines.count(data), data)
+            with self.step():
+                self.engine.receive(link, channel.accept(batch))
 
     def receive_soon(self, source: Link | Run, data: bytes) -> None:
-        """The same, but all that is read in one turn of the event loop shares a commit."""
+        """Lines that the channel of `source` has accepted. All that is read in one turn of the
+        event loop shares a commit."""
         self.board.now = time.time()
         self.engine.receive(source, data)
         if not self._sources:
@@ -181,23 +185,11 @@ class Hub:
         if self.engine.stalled:
             raise Refused(503, "disk_full", f"{self.board.rules.host} {self.problem}")
 
-    def open_link(
-        self,
-        token: Token,
-        agent: str,
-        client: str,
-        max_message: int,
-        resumable: bool,
-        private: bool,
-        offers: tuple[str, ...] = (),
-        initialize: bytes = b"",
-    ) -> Link:
+    def open_link(self, caller: lifecycle.Caller) -> Link:
         """A new, attached link. Give it a port before the next `await`. Raises Refused."""
         self._require_writable()
         with self.step() as board:
-            link = lifecycle.open_link(
-                board, token, agent, client, max_message, resumable, private, offers, initialize
-            )
+            link = lifecycle.open_link(board, caller)
         if self.engine.stalled:
             lifecycle.leave(self.board, link)
         self._require_writable()

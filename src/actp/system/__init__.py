@@ -4,6 +4,7 @@ child       a keeper's view of its agent: pipes, exit, descendants; `child_windo
 shell       the login shell's environment, and quoting for it
 keyboard    the terminal that a person types into
 polling     waiting for descriptors
+threads     work that must not keep a process from ending
 sockets     the private socket between the server and a keeper
 bubblewrap  the command for a sandbox; `confine` is the process that it starts with
 links       following, and not following, the links that a sandboxed agent can make

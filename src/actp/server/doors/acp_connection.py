@@ -96,8 +96,7 @@ class Connection:
         await self._hub.writable.wait()
         if self._ended:
             return False
-        batch = Batch(self._channel.received + 1, 1, line + b"\n")
-        self._hub.receive(self.link, self._channel.accept(batch))
+        self._hub.receive(self.link, line + b"\n")
         await self._hub.writable.wait()
         return True
 

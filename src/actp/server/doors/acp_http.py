@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
+from actp.core.lifecycle import Caller
 from actp.errors import Refused
 from actp.server.auth import token_from
 from actp.server.context import Context, context, token_of
@@ -97,9 +98,7 @@ async def _read_message(request: web.Request) -> rpc.Message:
 
 async def _initialize(request: web.Request, message: rpc.Message) -> web.Response:
     server, agent, client = context(request), request.match_info["agent"], client_name(request)
-    link = await server.open_link(
-        token_of(request), agent, client, lines.MAX_MESSAGE_BYTES, resumable=True
-    )
+    link = await server.open_link(Caller(token_of(request), agent, client))
     connection = Connection.open(server.hub, link)
     connection.touch(request)
     answer = await connection.initialize(Stream(request), to_server(message.line, connection.paths))

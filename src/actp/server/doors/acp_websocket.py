@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from actp.core.lifecycle import Caller
 from actp.core.records import Link
 from actp.server.auth import token_from
 from actp.server.context import Context, context, token_of
 from actp.server.doors.acp_messages import NO_BATCHES, client_name, is_batch, to_server, translation
 from actp.server.socket import Socket, offered_protocols
 from actp.wire import acp, lines, rpc, websocket
-from actp.wire.channel import Batch
 from actp.wire.translation import Translation
 from actp.wire.websocket import PING, TEXT, Frame
 
@@ -42,10 +42,8 @@ async def door(request: web.Request, max_message: int) -> web.StreamResponse:
     server, token, agent = context(request), token_of(request), request.match_info["agent"]
     server.require_agent(token, agent)
     offered_protocols(request)
-    client = client_name(request)
-    return await carry(
-        request, await server.open_link(token, agent, client, max_message, resumable=False)
-    )
+    caller = Caller(token, agent, client_name(request), max_message, resumable=False)
+    return await carry(request, await server.open_link(caller))
 
 
 async def carry(request: web.Request, link: Link) -> web.StreamResponse:
@@ -92,8 +90,7 @@ class FramePort:
             elif opcode == TEXT and self._socket.drained.is_set():
                 self._socket.send([(TEXT, rpc.error(b"null", NO_BATCHES))])
         if onward:
-            batch = Batch(self._channel.received + 1, len(onward), lines.join(onward))
-            self._hub.receive(self.link, self._channel.accept(batch))
+            self._hub.receive(self.link, lines.join(onward))
 
     def _drained(self) -> None:
         self._socket.heard_at = time.monotonic()  # it reads, though our ping may still be queued

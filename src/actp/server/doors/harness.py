@@ -5,6 +5,7 @@ import asyncio
 from aiohttp import web
 
 from actp.config.harnesses import Harness
+from actp.core.lifecycle import Caller
 from actp.core.records import Link
 from actp.errors import Refused
 from actp.server.auth import json_response, token_from
@@ -12,7 +13,6 @@ from actp.server.context import Context, context, token_of
 from actp.server.doors.acp_messages import client_name
 from actp.server.doors.acp_websocket import carry, protocol_token
 from actp.server.socket import offered_protocols
-from actp.wire import lines
 
 routes = web.RouteTableDef()
 
@@ -26,7 +26,7 @@ def _harnesses(request: web.Request) -> list[str]:
         raise Refused(404, "not_found", message)
     if request.method != "GET":
         raise Refused(404, "not_found", "the harness route takes only GET")
-    return sorted(agent.id for agent in settings.agents if token.may_use(agent.id))
+    return sorted(agent.id for agent in token.usable(settings))
 
 
 @routes.route("*", "/agent/v1/harnesses")
@@ -58,9 +58,7 @@ async def _admit(request: web.Request) -> Link:
     token, client = token_of(request), client_name(request)
     async with _admitting:
         _check_room(server)
-        return await server.open_link(
-            token, name, client, lines.MAX_MESSAGE_BYTES, resumable=False, private=True
-        )
+        return await server.open_link(Caller(token, name, client, resumable=False, private=True))
 
 
 def _check_room(server: Context) -> None:

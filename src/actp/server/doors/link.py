@@ -7,6 +7,7 @@ import time
 from aiohttp import web
 from zlib_ng import zlib_ng
 
+from actp.core.lifecycle import Caller
 from actp.core.records import Link
 from actp.errors import Refused
 from actp.server.context import context, token_of
@@ -40,9 +41,8 @@ async def link_door(request: web.Request) -> web.StreamResponse:
         link = server.hub.resume_link(token, agent, secret, int(last_seq))
     else:
         client = request.headers.get("Actp-Client-Name", "")
-        link = await server.open_link(
-            token, agent, client, codec.max_message, resumable=True, offers=offers
-        )
+        caller = Caller(token, agent, client, codec.max_message, offers=tuple(offers))
+        link = await server.open_link(caller)
     socket = Socket(codecs.MAX_FRAME_BYTES)
     port = LinkPort(server.hub, link, socket, codec, int(last_seq) if secret else 0)
     if not secret and (unused := offers.difference(link.offers)):

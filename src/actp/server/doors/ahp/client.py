@@ -63,7 +63,7 @@ class Client:
         return self.links.token
 
     def agents(self) -> list[Agent]:
-        return [agent for agent in self.server.settings.agents if self.token.may_use(agent.id)]
+        return self.token.usable(self.server.settings)
 
     # Sessions
 

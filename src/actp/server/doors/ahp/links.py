@@ -14,12 +14,13 @@ from collections.abc import Callable, Collection
 from actp.config.tokens import Token
 from actp.core import questions, sessions
 from actp.core.board import Board
+from actp.core.lifecycle import Caller
 from actp.core.records import Held, Link, Request, Session
 from actp.server.attachment import Attachment
 from actp.server.context import Context
 from actp.server.doors import own_links
 from actp.server.doors.ahp.credentials import Credentials
-from actp.wire import lines, rpc
+from actp.wire import rpc
 from actp.wire.jsontext import Json, dig, text
 from actp.wire.rpc import Message, RpcError
 
@@ -127,15 +128,9 @@ class Links:
             return own_links.take_up(hub, self.token, link)
         self._drop_idle(agent)
         values = self.credentials.given(agent)
-        link = await self.server.open_link(
-            self.token,
-            agent,
-            self._name,
-            lines.MAX_MESSAGE_BYTES,
-            resumable=True,
-            offers=values,
-            initialize=own_links.initialize(DOOR),
-        )
+        initialize = own_links.initialize(DOOR)
+        caller = Caller(self.token, agent, self._name, offers=tuple(values), initialize=initialize)
+        link = await self.server.open_link(caller)
         self._given[agent] = link.id, values
         return own_links.claim(hub, link, DOOR)
 

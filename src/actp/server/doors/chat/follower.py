@@ -76,7 +76,7 @@ class Follower:
 
     async def close(self) -> None:
         self._reading.cancel()
-        await self._attachment.__aexit__()
+        self._attachment.close()
 
     # From the link
 

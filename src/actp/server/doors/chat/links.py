@@ -3,6 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 
 from actp.config.tokens import Token
+from actp.core.lifecycle import Caller
 from actp.core.records import Link, Session
 from actp.errors import Refused
 from actp.server.attachment import Attachment
@@ -21,10 +22,9 @@ def _open(hub: Hub, token: Token, agent: str) -> Link:
     """At `max_links`, the device's idle links make room. Raises Refused."""
     own = [link for link in own_links.detached(hub.board, DOOR) if link.token == token.name]
     idle = own_links.idle(hub.board, own)
-    arguments = token, agent, CLIENT, lines.MAX_MESSAGE_BYTES
     while True:
         try:
-            link = hub.open_link(*arguments, resumable=True, private=False, initialize=_INITIALIZE)
+            link = hub.open_link(Caller(token, agent, CLIENT, initialize=_INITIALIZE))
             return own_links.claim(hub, link, DOOR)
         except Refused as refusal:
             if refusal.code != "too_many_links" or not idle:

@@ -53,7 +53,7 @@ class Overview:
             (str(session.id), show("listed", describe(server, token, session)))
             for session in visible[:LISTED_SESSIONS]
         ]
-        agents = [agent for agent in server.settings.agents if token.may_use(agent.id)]
+        agents = token.usable(server.settings)
         return {
             "sessions": rows,
             "older": max(0, len(visible) - LISTED_SESSIONS),
