@@ -65,6 +65,17 @@ def test_a_kill_between_a_fold_and_the_emptying_of_the_log_repeats_nothing(reope
     assert history(reopen()) == ["a", "b"]
 
 
+def test_a_log_does_not_count_if_a_power_cut_took_the_fold_before_it(reopen, tmp_path):
+    journal = reopen()
+    journal.sync()
+    synced = (tmp_path / "journal.db").read_bytes()
+    journal.fold(said("lost"))
+    journal.append(said("stray"))
+    journal.close()
+    (tmp_path / "journal.db").write_bytes(synced)
+    assert history(reopen()) == []
+
+
 def test_lines_keep_their_numbers_though_they_are_merged_or_never_stored(reopen):
     journal = reopen()
     for step in said("a"), said("b", to=(LINK, OTHER)), said("c", acked=2), said("d", acked=2):

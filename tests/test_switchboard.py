@@ -286,3 +286,27 @@ def test_updates_from_before_a_sessions_answer_are_in_its_history(script):
     script.call(other, "session/load", sessionId="new", cwd=script.folder)
     update, answer = script.read(other)
     assert update["params"]["sessionId"] == "new" and "result" in answer
+
+
+def test_a_client_that_keeps_up_is_never_over_the_spool_limit(script):
+    for _ in range(20):  # the fold makes one batch of them, which is twice the limit
+        script.read(script.link)
+        script.update("agent_message_chunk", content={"text": "x" * 10_000})
+    script.wait()
+    assert script.link.state == "attached" and len(script.read(script.link)) == 1
+
+
+def test_a_backlog_is_read_with_no_write_since_the_disk_may_be_full(script):
+    for size in (20_000, 10):  # to the tables, and to the log
+        script.update("agent_message_chunk", content={"text": "x" * size})
+        script.engine.sent(script.link.id)
+    commits = script.journal.commits
+    assert len(script.read(script.link)) == 2 and script.journal.commits == commits
+
+
+def test_an_update_is_one_however_its_keys_are_escaped(script):
+    update = rb'"\u0075pdate":{"sessionUpdate":"session_info_update","title":"T"}'
+    line = b'{"method":"session/update","params":{"sessionId":"s",%b}}\n' % update
+    script.engine.receive(script.run, line)
+    script.engine.commit()
+    assert list(script.journal.transcript(script.board.named("a", "s").id)) == [line]

@@ -1,4 +1,4 @@
-"""One step of the server: take lines, decide, commit in one transaction, then send and ack.
+"""One step of the server: take lines, decide, commit all at once, then send and ack.
 
 Callers feed the engine or act on its `board`, then call `commit`. Lines reach a channel, and
 commands reach the caller, only once the journal holds them; so a crash at any moment leaves each
@@ -125,14 +125,13 @@ class Engine:
         touched = set()
         for item, data in zip(step.outputs, batches, strict=True):
             for id in item.channels:
-                if id not in channels:
-                    continue
-                touched.add(id)
-                if isinstance(item, Output):
-                    channels[id].queue(data, len(item.lines))
-                elif isinstance(item, Replay):
-                    channels[id].queued += item.count
-                    self._replayed[id] = max(self._replayed.get(id, 0), item.size)
+                if to := channels.get(id):
+                    touched.add(id)
+                    if isinstance(item, Output):
+                        to.queue(data, len(item.lines))
+                    elif isinstance(item, Replay):
+                        to.queued += item.count
+                        self._replayed[id] = max(self._replayed.get(id, 0), item.size)
         return touched
 
     def _fold(self, step: Step) -> None:
@@ -152,9 +151,10 @@ class Engine:
             self._replayed.pop(id, None)
 
     def sent(self, id: int) -> None:
-        """The caller has sent what it could of this step's lines; the rest wait on the disk."""
-        if channel := self.channels.get(id):
-            channel.outbox.clear()
+        """The caller has sent what it could of this step's lines. The rest can wait on the disk,
+        unless they are only in the log."""
+        if not self.journal.unfolded and id in self.channels:
+            self.channels[id].outbox.clear()
 
     # By the clock
 
@@ -177,6 +177,8 @@ class Engine:
         }
         if moved or journal.unfolded:
             journal.fold(Step(board.now, board.last_id, moved, {}, []))
+        for id in self.channels:
+            self.sent(id)
         if board.now >= self._prune_at:
             with journal:
                 self._prune()

@@ -319,7 +319,7 @@ class Journal:
 
 
 class JournalOutbox(Outbox):
-    """The latest step's lines from memory, and any others from the journal."""
+    """The latest lines from memory, and any others from the journal."""
 
     def __init__(self, journal: Journal, channel: int) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ An append costs a twentieth of a transaction, and survives the process just as w
 the fold, most requests have been answered and most lines acknowledged, and those are never stored.
 
 Each entry of the log is a size, a checksum and a Step. The checksums form a chain that starts from
-a key in the tables. A fold changes that key in its own transaction, so a step is either in the
+a key in the tables. Every fold changes that key in its own transaction, so a step is either in the
 tables or valid in the log: never both, and never without those before it.
 """
 
@@ -54,7 +54,7 @@ class Position:
 
 
 class StepJournal(Journal):
-    """Reading sees every committed step, whether it has been folded or not."""
+    """Transcripts are read with their unfolded steps. A channel keeps its own unfolded lines."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -96,16 +96,16 @@ class StepJournal(Journal):
             return self.fold(step)
         self._checksum = checksum
         self._log_size += len(entry)
+        self.commits += 1
         return self.unfolded.append(step)
 
     def fold(self, *last: Step) -> None:
         """Put the log's steps, and then `last`, into the tables in one transaction."""
-        key = int.from_bytes(os.urandom(4)) if self._log_size else self._checksum
+        key = int.from_bytes(os.urandom(4))
         try:
             with self:
                 self._store([*self.unfolded, *last])
-                if self._log_size:
-                    self.put_fact("log_key", key)
+                self.put_fact("log_key", key)
         except BaseException:
             self._positions.clear()
             raise
@@ -158,8 +158,9 @@ class StepJournal(Journal):
             batch = Batch(position.queued + 1, count, data)
             position.queued = batch.last
             if batch.last > position.acked:
-                self.put_lines(channel, batch, entry)
-                position.stored += len(data)
+                owed = batch.cut(max(batch.seq, position.acked + 1))
+                self.put_lines(channel, owed, entry if owed is batch else None)
+                position.stored += len(owed.data)
 
     # Reading
 
@@ -167,11 +168,6 @@ class StepJournal(Journal):
         if channel not in self._positions:
             self._positions[channel] = Position(*self.position(channel))
         return self._positions[channel]
-
-    def read(self, channel: int, seq: int) -> Batch:
-        if self.unfolded and seq > self.stored_position(channel).queued:
-            self.fold()
-        return super().read(channel, seq)
 
     def transcript_after(self, session: int, key: int) -> tuple[int, bytes]:
         found = super().transcript_after(session, key)

@@ -12,7 +12,7 @@ from actp.peer import frames
 from actp.peer.carriers import MAX_FRAME_BYTES
 from actp.peer.identity import Link
 from actp.server.socket import Socket
-from actp.wire import tls, websocket
+from actp.wire import tls
 from actp.wire.jsontext import Json, encode
 from actp.wire.websocket import TEXT, Frame
 
@@ -60,6 +60,8 @@ class PeerSocket(Socket):
 
 
 class _Dialled(PeerSocket):
+    masks = True
+
     def __init__(self, *, secure: bool) -> None:
         super().__init__(secure=secure)
         self._head: bytes | None = b""  # until the answer's headers are whole
@@ -67,10 +69,6 @@ class _Dialled(PeerSocket):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]
-
-    def _write(self, outgoing: list[Frame]) -> None:
-        if outgoing and self._transport and not self._transport.is_closing():
-            self._transport.write(websocket.encode(outgoing, masked=True))
 
     def data_received(self, data: bytes) -> None:
         if self._head is not None:

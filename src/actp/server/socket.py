@@ -32,6 +32,8 @@ def _without_protocols(request: web.Request) -> web.Request:
 class Socket(asyncio.Protocol):
     """Set `on_frames`, then `await serve(...)`. What is sent earlier follows the handshake."""
 
+    masks = False  # the end that dialled must
+
     def __init__(self, limit: int) -> None:
         self.on_frames: Callable[[list[Frame]], None] = lambda frames: None
         self.on_drained: Callable[[], None] = lambda: None
@@ -72,7 +74,7 @@ class Socket(asyncio.Protocol):
         if self._transport is None:
             self._early += frames
         elif not self._transport.is_closing():
-            self._transport.write(websocket.encode(frames))
+            self._transport.write(websocket.encode(frames, masked=self.masks))
 
     def close(self, code: int, reason: str = "") -> None:
         self.send([websocket.close(code, reason)])

@@ -178,7 +178,7 @@ def scan(data: bytes, apart: Container[str] = ()) -> list[tuple[str, str, list[b
     has an empty session, and wants `parse`. A stream costs no Python code a line.
     """
     batch = lines.split(clean(data))
-    if b'"update"' not in data:
+    if b'"update"' not in data and b"\\u00" not in data:
         return [("", "", batch)]
     try:
         heads = list(map(_decode_head, batch))
