@@ -3,6 +3,7 @@
 python tests/support/simulation.py 5000    runs that many seeds
 """
 
+import io
 import json
 import random
 import sys
@@ -12,6 +13,7 @@ from contextlib import suppress
 from actp.config.schema import Agent, ServerSettings, Token, Workspace
 from actp.core import lifecycle
 from actp.core.engine import Engine
+from actp.core.journal import Unwritable
 from actp.core.policy import Rules
 from actp.core.steps import StepJournal
 from actp.wire.channel import Channel, Gap
@@ -21,17 +23,38 @@ FAULTY_STEPS = 600
 SETUP = {"cwd": "/w", "mcpServers": []}
 
 
-class LateJournal(StepJournal):
-    """The mistake that the simulation must catch: the commit comes after the send."""
+class BadLog(io.BytesIO):
+    """Now and then a write is torn, or the file cannot be emptied."""
 
-    def __init__(self):
+    def write(self, data):
+        self.seek(0, io.SEEK_END)
+        return super().write(data[: len(data) // 2] if self.fails("torn", 0.03) else data)
+
+    def truncate(self, size):
+        if self.fails("not emptied", 0.1):
+            raise OSError
+        return super().truncate(size)
+
+
+class BadJournal(StepJournal):
+    """On a disk that fails. With `late`, it makes the mistake that the simulation must catch: the
+    commit comes after the send."""
+
+    def __init__(self, fails):
         super().__init__(":memory:")
+        self._log = BadLog()
+        self._log.fails = self.fails = fails
         self.late = False
         self.committed = 0  # bytes of the log
 
+    def _store(self, steps):
+        super()._store(steps)
+        if self.fails("full", 0.1):
+            raise Unwritable("the disk is full")
+
     def finish(self, how):
         if how == "ROLLBACK" and self.late:
-            self._log.truncate(self.committed)
+            io.BytesIO.truncate(self._log, self.committed)
         self.committed = self._log.tell()
 
 
@@ -201,8 +224,8 @@ class World:
             u: Token(name=u, hash=u, agents=["*"], workspaces=["*"], max_links=99) for u in USERS
         }
         self.rules = Rules(server, tokens, real_path=str, is_folder=bool)
-        self.journal, self.commit_late = LateJournal(), commit_late
-        self.editors, self.processes = [], {}
+        self.journal, self.commit_late = BadJournal(self.disk_fails), commit_late
+        self.editors, self.processes, self.committing = [], {}, False
         self.start_server()
         self.editors = [self.open_editor(user) for user in USERS]
 
@@ -223,9 +246,18 @@ class World:
             self.outcomes["crash", True] += 1
             raise Crash
 
+    def disk_fails(self, how, chance):
+        failed = self.committing and self.faults and self.rng.random() < chance
+        self.outcomes[how, True] += failed
+        return failed
+
     def commit(self, safe=False):
         self.maybe_crash(safe)
+        self.committing = True
         self.engine.commit()
+        while self.engine.stalled:
+            self.engine.commit()
+        self.committing = False
         self.maybe_crash(safe)
         for run in self.board.runs.values():
             if run.id not in self.processes:
