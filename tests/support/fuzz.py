@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["actp"]) if __name__ == "__main__" else
     from actp.core.policy import Rules
     from actp.core.steps import StepJournal
     from actp.errors import ActpError
-    from actp.wire import codecs, jsontext, lines, rpc, websocket
+    from actp.wire import codecs, jsontext, keeper_frames, lines, rpc, websocket
     from actp.wire.channel import Channel, Gap
     from actp.wire.connection import Connection
 
@@ -55,7 +55,10 @@ def members(data):
 
 def frames(data):
     with suppress(websocket.Violation):
-        websocket.Reader(1 << 16).feed(data)
+        whole, reader = websocket.Reader(1 << 16).feed(data), websocket.Reader(1 << 16)
+        assert whole == [frame for byte in data for frame in reader.feed(bytes([byte]))]
+    with suppress(Gap):
+        keeper_frames.Reader(Channel()).feed(data)
     for codec in codecs.CODECS.values():
         parts = [
             (websocket.TEXT if p[:1] == b"{" else websocket.BINARY, p) for p in data.split(b"|")
