@@ -69,4 +69,8 @@ async def _ask_for_session(attachment: Attachment, cwd: str) -> str:
 
 
 def running(server: Context) -> AbstractAsyncContextManager[None]:
+    for link in list(server.hub.board.links.values()):  # in an older journal they name no door
+        said = link.client, text(link.initialize, "clientInfo", "name")
+        if not link.door and said == (CLIENT, f"actp-{DOOR}"):
+            own_links.claim(server.hub, link, DOOR)
     return in_background(own_links.let_go(server.hub, DOOR, keep_agents=True))

@@ -1,0 +1,28 @@
+"""The links that the chat page holds, without a browser."""
+
+import json
+from contextlib import closing
+
+from support import wait_until
+from support.web import open_socket
+
+from actp.core.journal import Journal, encode_record
+
+
+def test_a_link_from_an_older_journal_is_taken_up(server):
+    session = server.connect().new_session()
+
+    def look():
+        path = f"/chat/socket?agent=test&session={session}"
+        with open_socket(server, path, subprotocols=["actp.chat"]) as page:
+            wait_until(lambda: "heading" in json.loads(page.recv()))
+        return [link["id"] for link in server.status()["links"] if link["client"] == "chat page"]
+
+    before = look()
+    server.stop()
+    with closing(Journal(str(server.home / "state/journal.db"))) as journal, journal:
+        [link] = [record for record in journal.records() if getattr(record, "door", "") == "chat"]
+        link.door = ""
+        journal.put_record(link.id, encode_record(link))
+    server.start()
+    assert look() == before
