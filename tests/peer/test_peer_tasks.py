@@ -4,6 +4,7 @@ import json
 import sqlite3
 from contextlib import closing
 
+from support import wait_until
 from support.nodes import OriginalRelay
 
 from actp.peer.tasks import MAX_ARTIFACT_BYTES
@@ -94,3 +95,21 @@ def test_a_task_given_to_a_guest_without_a_key_fails_when_it_leaves(make_node):
         ours = node.client.create_task({"text": "x"}, delegate=True).task_id
     assert node.client.wait_for_task(ours).error == "peer_001 has left"
     assert node.client.get_task("theirs").status == "working"
+
+
+def test_a_stranger_on_a_plaintext_peers_port_fails_no_task(make_node):
+    a = make_node("A", "--plaintext")
+    b = make_node("B", "--plaintext", "--join", a.link)
+    id = shared_task(b, a)
+    a.stop()
+    a.name = "Stranger"
+    a.start()
+    wait_until(lambda: "does not take" in json.dumps(b.client.peers()))
+    a.stop()
+    a.name = "A"
+    a.start().client.update_task(id, "completed")
+    assert b.client.wait_for_task(id).status == "completed"
+    id = shared_task(b, a)
+    a.wait_for(queued=0)
+    a.client.remove_peer("peer_001")
+    assert b.client.wait_for_task(id).error == "peer_001 has removed this node"

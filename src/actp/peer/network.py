@@ -52,7 +52,7 @@ class Hello(msgspec.Struct, tag="actp.hello"):
 
 
 class _TurnedAway(Refused):
-    """By the host itself, unlike a wrong pin, which may be another node that has its port."""
+    """By the node that answers. Unless a pin says which that is, another may have the port."""
 
     def __init__(self, code: str) -> None:
         super().__init__(403, f"ERR_{code.upper()}", _REFUSALS[code])
@@ -225,7 +225,10 @@ class Network:
         peer.problem = str(refusal)
         if refusal.status == 403:
             peer.refusal = peer.problem
-        if isinstance(refusal, _TurnedAway) and not (peer.disowns_us or peer.carrier):
+        if not isinstance(refusal, _TurnedAway) or peer.disowns_us or peer.carrier:
+            return
+        # Only a node that has taken the link's token says "removed".
+        if refusal.code == "ERR_REMOVED" or parse_link(peer.record.link or "").pin:
             peer.disowns_us = True
             with suppress(Refused), self.node.step():
                 tasks.fail_orphans(self.node)
