@@ -5,7 +5,7 @@ import os
 import shlex
 
 import pytest
-from support import need
+from support import need, run_actp
 
 from actp.client.paths import Paths, parse_map
 from actp.wire import rpc
@@ -163,3 +163,9 @@ def test_setup_refuses_what_cannot_work(server):
     done = server.client_actp("setup", "zed", f"test@{server.url}", check=True)
     assert "ACTP_TOKEN" in done.stderr
     assert server.token not in done.stdout
+
+
+@pytest.mark.parametrize("name", ["actp_token", "WORK-TOKEN"])
+def test_a_variable_that_is_set_may_have_any_name(server, name):
+    env = server.client_env | {name: server.token}
+    assert "test" in run_actp("agents", server.url, "--token-env", name, env=env, check=True).stdout
