@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import tarfile
 from pathlib import Path
@@ -13,7 +14,7 @@ from support.cloudflare import Cloudflare
 
 from actp.errors import ActpError
 from actp.server.tunnel import download
-from actp.server.tunnel.cloudflared import ROTATE_BYTES
+from actp.server.tunnel.cloudflared import ROTATE_BYTES, Log
 
 QUICK = {"mode": "quick"}
 NAMED = {"mode": "named", "token_env": "MY_TUNNEL"}
@@ -154,3 +155,13 @@ def test_the_right_checksum_installs_the_program(cloudflare, monkeypatch, build)
     with pytest.raises(ActpError, match="larger than"):
         download.install(lambda *_: None)
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == cloudflare.program
+
+
+def test_no_line_is_lost_if_cloudflared_does_not_append(tmp_path):
+    with open(path := tmp_path / "log", "w", buffering=1) as file:
+        log = Log(path, "http://127.0.0.1:1")
+        for message in ("x" * ROTATE_BYTES, "second", "third"):
+            print(json.dumps({"level": "error", "message": message}), file=file)
+            log.catch_up()
+            assert log.error[:6] == message[:6]
+    assert Path(f"{path}.1").read_text().count("x") == ROTATE_BYTES

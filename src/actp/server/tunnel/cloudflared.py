@@ -91,19 +91,22 @@ class Log:
         self._path = path
         self._port = origin.rpartition(":")[2]
         self._position = 0
+        self._unrotated = 0  # bytes of the lines read since it was last cut short
         self._kept: dict[str, bytes] = {}  # the lines that the next server will need
 
     def catch_up(self) -> None:
         with suppress(OSError), self._path.open("r+b") as file:
             file.seek(self._position)
             self._read(file)
-            if self._position >= ROTATE_BYTES and not file.read(1):
+            if self._unrotated >= ROTATE_BYTES and not file.read(1):
                 self._rotate(file)
 
     def _read(self, file: BinaryIO) -> None:
         for line in file.readlines(READ_BYTES):
             if line.endswith(b"\n"):
                 self._position += len(line)
+                line = line.lstrip(b"\0")  # a writer that does not append leaves a hole
+                self._unrotated += len(line)
                 self._take(line)
 
     def _rotate(self, file: BinaryIO) -> None:
@@ -114,7 +117,7 @@ class Log:
         self._read(file)  # what came during the copy
         file.seek(0)
         file.writelines(self._kept.values())
-        self._position = file.truncate()
+        self._position, self._unrotated = file.truncate(), 0
 
     def _take(self, line: bytes) -> None:
         message, error = text(line, "message"), text(line, "error")
