@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from actp.core.journal import VERSION, Unwritable
-from actp.core.records import Output
+from actp.core.journal import VERSION, Journal, Unwritable, encode_record, salvage_sessions
+from actp.core.records import Output, Session
 from actp.core.steps import LOG_SUFFIX, Step, StepJournal
 
 LINK, OTHER, SESSION = 1, 2, 3
@@ -115,3 +115,15 @@ def test_a_journal_of_format_1_opens_whole(reopen, tmp_path):
     for data in b"".join(journal.transcript(session.id)), journal.read(link.id, at.acked + 1).data:
         assert data.count(b"before") == 1 and data.endswith(b"\nafter\n")
     assert journal._db.execute("PRAGMA user_version").fetchone() == (VERSION,)
+
+
+@pytest.mark.parametrize("folder", ["plain", "C# work", "what?", "50%25"])
+def test_owners_are_salvaged_whatever_the_folder_is_called(tmp_path, folder):
+    """SQLite opens a file read-only by URI, in which these characters have meanings."""
+    (tmp_path / folder).mkdir()
+    path = str(tmp_path / folder / "journal.db")
+    names = dict.fromkeys(("agent", "name", "alias", "token", "cwd"), "x")
+    session = Session(id=SESSION, user="owner", created_at=0, updated_at=0, **names)
+    with closing(Journal(path)) as journal, journal:
+        journal.put_record(SESSION, encode_record(session))
+    assert [found.user for found in salvage_sessions(path)] == ["owner"]

@@ -7,7 +7,8 @@ asked. A row of `outbox` holds its lines, or names the row of `transcript` that 
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import msgspec
 from zlib_ng.zlib_ng import crc32
@@ -96,7 +97,7 @@ class Journal:
         self._db = sqlite3.connect(path, isolation_level=None, timeout=0)
         self._run = self._db.execute
         self._last_entry: dict[int, int] = {}
-        self._log_path = path + "-wal"
+        self._wal_path = path + "-wal"
         self.commits = self._synced = 0
         try:
             with _reading():
@@ -154,9 +155,9 @@ class Journal:
         return self._synced == self.commits
 
     def sync_log(self) -> None:
-        """The slow half of `sync`. It does not use the connection, so any thread may call it."""
-        with suppress(OSError), open(self._log_path, "rb+") as log:
-            os.fsync(log.fileno())
+        """Sync SQLite's own log, which is the slow half of `sync`. Any thread may call this."""
+        with suppress(OSError), open(self._wal_path, "rb+") as wal:
+            os.fsync(wal.fileno())
 
     def check(self) -> None:
         """Read the whole file."""
@@ -336,12 +337,9 @@ class JournalOutbox(Outbox):
 def salvage_sessions(path: str) -> list[Session]:
     """The sessions that a damaged journal still shows, so that they keep their owners."""
     found = []
-    with suppress(sqlite3.Error):
-        damaged = sqlite3.connect(f"file:{path}?mode=ro", uri=True)
-        try:
-            for (body,) in damaged.execute("SELECT body FROM record"):
-                with suppress(msgspec.DecodeError, TypeError):
-                    found.append(_decode(body))
-        finally:
-            damaged.close()
+    read_only = Path(path).absolute().as_uri() + "?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(read_only, uri=True)) as damaged:
+        for (body,) in damaged.execute("SELECT body FROM record"):
+            with suppress(msgspec.DecodeError, TypeError):
+                found.append(_decode(body))
     return [record for record in found if isinstance(record, Session)]
