@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from support.terminal import CTRL_C, CTRL_D, Terminal
 
 
@@ -74,8 +75,9 @@ def test_a_new_session_takes_forms_cancels_and_outlives_its_agent(server):
         terminal.expect("0 1 2")
 
 
-def test_piped_prompts_run_in_order(server):
-    done = server.client_actp("attach", f"test@{server.url}", input="echo a\nrecall\n", check=True)
+@pytest.mark.parametrize("typed", ["echo a\nrecall\n", "\ufeffecho a\r\nrecall"])
+def test_piped_prompts_run_in_order(server, typed):
+    done = server.client_actp("attach", f"test@{server.url}", input=typed, check=True)
     assert 'recall: ["echo a"]' in done.stdout
     wrong = server.client_actp("attach", "test")
     assert wrong.returncode == 1 and "AGENT@SERVER" in wrong.stderr

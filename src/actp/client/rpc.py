@@ -13,6 +13,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ from actp.client.target import Target
 from actp.client.text import plain
 from actp.core.conversation import Json, mapping, string
 from actp.errors import ActpError
+from actp.wire.jsontext import value
+from actp.wire.lines import READ_BYTES, LineSplitter, split
 
 WAKE_SECONDS = 0.5  # Windows runs signal handlers only between waits
 EXIT_INTERRUPTED = 128 + signal.SIGINT
@@ -84,7 +87,7 @@ class RpcClient:
                 return
             event()
         while self._lines:
-            message = decode(line := self._lines.popleft())
+            message = mapping(value(line := self._lines.popleft()))
             self.on_message(message, line)
             request_id = message.get("id")
             is_reply = "method" not in message and isinstance(request_id, int)
@@ -141,22 +144,19 @@ class RpcClient:
 
     def _read(self, descriptor: int) -> None:
         # Not sys.stdin: a thread that is blocked in it holds a lock that Python needs to exit.
-        with open(descriptor, "rb", buffering=0, closefd=False) as source:
-            try:
-                for line in source:
-                    self._post(self.on_line, line.decode(errors="replace").strip())
-            except OSError:
-                pass  # the terminal has gone, which is an end of input too
+        splitter = LineSplitter(
+            sys.maxsize
+        )  # the bridge refuses what is too long, naming the limit
+        with suppress(OSError):  # the terminal has gone, which is an end of input too
+            while chunk := os.read(descriptor, READ_BYTES):
+                self._post_lines(splitter.feed(chunk))
+        self._post_lines(splitter.finish())
         self._reading = False
         self._post(self.on_line, None)
 
-
-def decode(line: bytes) -> Json:
-    """One message, or an empty one. `json` takes the lone surrogates that msgspec refuses."""
-    try:
-        return mapping(json.loads(line.decode(errors="replace")))
-    except (ValueError, RecursionError):
-        return {}
+    def _post_lines(self, data: bytes) -> None:
+        for line in split(data):
+            self._post(self.on_line, line.decode("utf-8-sig", "replace").strip())
 
 
 def result_of(reply: Json) -> Json:
