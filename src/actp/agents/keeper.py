@@ -51,7 +51,7 @@ class Keeper:
         self.signals_sent = 0
         self.finished = False  # the processes are gone, and all their output is in the channel
         self.released = False
-        self.gathering = False
+        self.gathering = False  # a fast stream is read by the clock, so that its lines share frames
         self.next_read_at = 0.0  # output that comes before this is a fast stream
         self.server: _socket.socket | None = None
         self.reader = frames.Reader(self.channel)
@@ -69,6 +69,7 @@ class Keeper:
         """Returns when the server has released us, or the agent is gone and so is the server."""
         while not self.released and not (self.finished and self.abandoned):
             self.wait()
+            # Each condition only spares a message the call that would find nothing to do.
             if self.stop_at is not None or self.child.interrupted or not self.server:
                 self.supervise()
             if self.channel.settled < self.channel.received or self.stop_at is not None:
@@ -80,6 +81,7 @@ class Keeper:
         return not self.server and (self.child.interrupted or time.monotonic() >= self.orphaned_at)
 
     def wait(self) -> None:
+        """Sleep until there is something to read or write, or a deadline; then do the reading."""
         channel, readers = self.channel, self.readers
         due = None if self.server else self.orphaned_at
         if self.stop_at is not None and not self.finished:
@@ -151,6 +153,7 @@ class Keeper:
             self.stop_at = time.monotonic() + CLOSE_GRACE_SECONDS
 
     def supervise(self) -> None:
+        """Send the signal that is due, and once the processes are gone, take their last output."""
         child = self.child
         if child.interrupted or self.abandoned:
             self.stop()
@@ -173,7 +176,7 @@ class Keeper:
 
     def exit_frame(self) -> bytes:
         code = -1 if self.child.exit_code is None else self.child.exit_code
-        return frames.frame(frames.EXITED, payload=b"%d\n%b" % (code, self.stderr_tail))
+        return frames.exited(code, self.stderr_tail)
 
     # The server
 
@@ -251,8 +254,8 @@ def main() -> None:
         try:
             child = Child(argv)
         except OSError as error:
-            reason = f"127\ncannot run {argv[0]}: {error.strerror}".encode(errors="replace")
-            return _leave(path, frames.frame(frames.EXITED, payload=reason))
+            reason = f"cannot run {argv[0]}: {error.strerror}".encode(errors="replace")
+            return _leave(path, frames.exited(frames.CANNOT_RUN, reason))
         quiet = os.open(os.devnull, os.O_WRONLY)
         os.dup2(quiet, 1)
         os.dup2(quiet, 2)

@@ -5,7 +5,7 @@ import socket
 from collections import deque
 
 from actp.client import questions, sessions
-from actp.client.follower import Follower
+from actp.client.follower import WITH_MARKS, Follower
 from actp.client.paths import Paths
 from actp.client.rpc import result_of
 from actp.client.screen import DIM, RED, Screen
@@ -15,7 +15,7 @@ from actp.core.conversation import Change, Json, mapping
 from actp.errors import ActpError
 
 CANCEL = "/cancel"
-_CAPABILITIES: Json = {"_meta": {"actp/turns": True}, "elicitation": {"form": {}, "url": {}}}
+_CAPABILITIES: Json = WITH_MARKS | {"elicitation": {"form": {}, "url": {}}}
 _URGENCY = {"waiting": 0, "running": 1}
 
 

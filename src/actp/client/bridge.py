@@ -22,7 +22,7 @@ from actp.wire import codecs, lines
 from actp.wire.channel import Channel, Gap
 from actp.wire.connection import TICK_SECONDS, Connection
 from actp.wire.jsontext import Json, text
-from actp.wire.websocket import Violation
+from actp.wire.websocket import Frame, Violation
 
 DIAL_SECONDS = 15.0
 FIRST_REDIAL_SECONDS = 4.0  # a dial into a dead network is given up early, and then ever later
@@ -194,20 +194,20 @@ class Bridge:
                 self._socket = None
             current.close()
 
-    def _take(self, frames: list[tuple[int, bytes]]) -> None:
+    def _take(self, frames: list[Frame]) -> None:
         channel = self._channel
         with self._lock:
             data, controls = self._connection.receive(frames)
             onward, back = self._guard.from_server(data)
-        self._delivering = True
+        self._delivering = True  # a client that is slow to read is not a silent server
         self._to_client(onward)
         with self._lock:
             if self._socket:
                 self._socket.heard_at = time.monotonic()
             self._delivering = False
             channel.settle()
-            # Anything but lines may have been a ping.
-            if back or channel.ack_due or channel.sent < channel.queued or len(frames) > bool(data):
+            maybe_pinged = len(frames) > 1 or not data
+            if back or maybe_pinged or channel.ack_due or channel.sent < channel.queued:
                 self._queue(back)
         for control in controls:
             self._obey(control)

@@ -11,9 +11,11 @@ from actp.client.target import Target
 from actp.core.conversation import Change, Conversation, Json, ToolCall, mapping, string
 from actp.errors import ActpError
 from actp.system.keyboard import discard_typed
+from actp.wire.acp import CANCEL_REQUEST, WANTS_MARKS
 from actp.wire.rpc import CANCELLED, METHOD_NOT_FOUND
 
 PROTOCOL_VERSION = 1
+WITH_MARKS: Json = {"_meta": {WANTS_MARKS: True}}  # among a client's capabilities
 
 
 class Follower(RpcClient):
@@ -106,7 +108,7 @@ class Follower(RpcClient):
             return
         if "id" in message:
             self.on_question(message)
-        elif message["method"] == "$/cancel_request":
+        elif message["method"] == CANCEL_REQUEST:
             self._withdraw(mapping(message.get("params")).get("requestId"))
         else:
             for change in self.conversation.feed(message):

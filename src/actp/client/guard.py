@@ -82,9 +82,12 @@ class Guard:
                         back.append(rpc.error(message.id, acp.refuse_on_client(message.method)))
                 elif message.method or (line := self._reply(message)):
                     onward.append(line)
-        return self._paths.to_client(onward) if self._paths.changes_anything else onward, back
+        if self._paths.changes_anything:
+            onward = self._paths.to_client(onward)
+        return onward, back
 
     def _reply(self, message: Message) -> bytes:
+        """The line that the client gets for a response: none, if its request has failed here."""
         key = rpc.id_key(message.id or b"")
         if key in self._abandoned:
             self._abandoned.remove(key)
@@ -93,9 +96,8 @@ class Guard:
         if not _MAY_OFFER_LOGINS(message.line):
             return message.line
         result = members(message.fields.get("result")) or {}
-        return (
-            message.changed(result=result) if acp.remove_terminal_logins(result) else message.line
-        )
+        had_logins = acp.remove_terminal_logins(result)
+        return message.changed(result=result) if had_logins else message.line
 
     def give_up(self, unsent: bytes, reason: str) -> tuple[Lines, Lines]:
         """Fail every open request. Of the lines never sent, gives those still worth sending; and

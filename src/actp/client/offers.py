@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from actp.client import api, sessions, target
 from actp.errors import ActpError
 
 
@@ -26,8 +27,6 @@ class _Answer(msgspec.Struct):
 
 
 def fetch_offers(server: str, **how: Any) -> list[Offer]:
-    from actp.client import api, sessions, target
-
     resolved = target.resolve(server, **how)
     answer = api.get_json(resolved, "/api/v1/agents")
     sessions.name_offline_hosts(answer)

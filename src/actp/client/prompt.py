@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from actp.client import questions, sessions
-from actp.client.follower import Follower
+from actp.client.follower import WITH_MARKS, Follower
 from actp.client.paths import Paths
 from actp.client.rpc import EXIT_INTERRUPTED, result_of
 from actp.client.screen import DIM, YELLOW, Screen
@@ -17,6 +17,7 @@ from actp.client.text import one_line
 from actp.core.conversation import Change, Json, mapping, string
 from actp.errors import ActpError, Refused
 from actp.system.keyboard import open_keyboard
+from actp.wire import acp
 
 Answer = Literal["yes", "no"] | None
 
@@ -97,7 +98,7 @@ class _Prompt(Follower):
 
     def main(self, session_id: str | None, cwd: str, *, shared: bool) -> int:
         self._ours = session_id is None
-        self.open("actp-prompt", session_id, cwd, {"_meta": {"actp/turns": True}} if shared else {})
+        self.open("actp-prompt", session_id, cwd, WITH_MARKS if shared else {})
         self._ours = not shared
         self._note(f"session {self.session_id}")
         if self.conversation.running:
@@ -119,7 +120,7 @@ class _Prompt(Follower):
 
     def on_message(self, message: Json, line: bytes) -> None:
         wanted = self._ours or "method" not in message
-        if self._json and wanted and message.get("method") != "_actp/turn":
+        if self._json and wanted and message.get("method") != acp.TURN_MARK:
             self.screen.raw(line.decode(errors="replace").rstrip("\r") + "\n")
         super().on_message(message, line)
 
@@ -153,7 +154,7 @@ class _Prompt(Follower):
         if self._request_id is None or self._interrupted:
             self.leave(EXIT_INTERRUPTED)
         if not self._ours:
-            self.send(method="$/cancel_request", params={"requestId": self._request_id})
+            self.send(method=acp.CANCEL_REQUEST, params={"requestId": self._request_id})
             self.leave(EXIT_INTERRUPTED)
         self._interrupted = True
         self.screen.line("cancelling; press Ctrl-C again to leave at once", DIM)

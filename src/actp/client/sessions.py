@@ -8,6 +8,7 @@ from actp.client import api
 from actp.client.target import Target
 from actp.client.text import one_line
 from actp.errors import ActpError
+from actp.wire.folders import WORKSPACE_SCHEME
 
 Session = dict[str, Any]
 
@@ -65,4 +66,5 @@ def default_folder(target: Target, agent: str) -> str:
             f"this token may not use any folder on {target.name}. "
             "Make one there that may, with `actp token create --workspaces NAME`."
         )
-    return "actp://" + str(next((w for w in workspaces if w.get("default")), workspaces[0])["name"])
+    chosen = next((space for space in workspaces if space.get("default")), workspaces[0])
+    return f"{WORKSPACE_SCHEME}{chosen['name']}"

@@ -38,8 +38,9 @@ class Socket:
         for end in (connection, self._woken):
             self._poll.register(end.fileno(), polling.READ)
         self._woken_descriptor = self._woken.fileno()
-        self._writing = False
+        self._writing = False  # whether poll also waits for room to write
         self._end = ""
+        # The bytes that TLS has decrypted already, which poll cannot see. Without TLS, int() is 0.
         self._buffered = getattr(connection, "pending", int)
 
     def send(self, frames: list[Frame]) -> None:
@@ -96,9 +97,8 @@ class Socket:
         if not self._buffered():
             if self._writing != bool(self._unsent):
                 self._writing = not self._writing
-                self._poll.register(
-                    connection.fileno(), polling.READ | polling.WRITE * self._writing
-                )
+                wanted = polling.READ | (polling.WRITE if self._writing else 0)
+                self._poll.register(connection.fileno(), wanted)
             for descriptor, _ in self._poll.poll():
                 if descriptor == self._woken_descriptor:
                     self._woken.recv(READ_BYTES)

@@ -62,11 +62,8 @@ def resolve(
 ) -> Target:
     """`server` is a URL, a saved remote's name, or a host. Raises ActpError."""
     remote = None if "://" in server else find_remote(server, config)
-    target = (
-        Target(server, remote.url if remote else server, "")
-        if remote or "://" in server
-        else _host(server)
-    )
+    bare_host = not remote and "://" not in server
+    target = _host(server) if bare_host else Target(server, remote.url if remote else server, "")
     if not (target.tls or is_loopback(target.host) or insecure or (remote and remote.insecure)):
         raise ActpError(
             f"{target.shown} would carry your token in clear text. Use https://, or pass "
@@ -76,10 +73,10 @@ def resolve(
     token = (given or (remote and remote.token()) or os.environ.get("ACTP_TOKEN", "")).strip()
     if not token:
         unknown = f"no remote is saved as {server} (see `actp remote list`), and "
-        unknown = "" if remote or "://" in server else unknown
         raise ActpError(
-            f"{unknown}there is no token for {target.shown}. Save one with `actp remote add NAME "
-            "URL --token-stdin`, or pass --token-env NAME or --token-file PATH."
+            f"{unknown if bare_host else ''}there is no token for {target.shown}. Save one with "
+            "`actp remote add NAME URL --token-stdin`, or pass --token-env NAME or "
+            "--token-file PATH."
         )
     if not re.fullmatch(r"[!-~]+", token):
         raise ActpError("the token has spaces or stray characters in it; copy it again")

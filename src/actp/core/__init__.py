@@ -8,9 +8,14 @@ steps         the log that a small step commits to, and its folding into the jou
 journal       the SQLite tables
 records       what the switchboard remembers, and the commands that it gives
 board         the records in memory, and what the current step has changed
-from_client   routes a client's messages       from_agent   routes an agent's
-sessions      opening, joining and reviving    questions    the agent's requests to people
-runs          starting and stopping agents     lifecycle    links coming and going; timers
-policy        what a token may do              choices      a session's mode, model and options
-replies       what an agent's answer changes    conversation folds a transcript into turns
+from_client   routes a client's messages
+from_agent    routes an agent's
+replies       what an agent's answer changes
+questions     the agent's requests to people
+sessions      opening, joining and reviving
+choices       a session's mode, model and options
+runs          starting and stopping agents
+lifecycle     links coming and going; timers
+policy        what a token may do
+conversation  folds a transcript into turns
 """

@@ -53,12 +53,13 @@ class Board:
         self.changed: dict[int, AnyRecord | None] = {}
         self.outputs: list[Output | Replay | Erase] = []
         self.commands: list[Command] = []
-        self.woken: list[int] = []
+        self.woken: list[int] = []  # runs and sessions whose held messages can go on
         # Forgotten at a restart
         self.closing = False
         self.clogged: set[int] = set()  # runs that have stopped reading or answering
+        # For each agent and user: the exits in a row, when it may start again, and the last error.
         self.crashes: dict[tuple[str, str], tuple[int, float, RpcError]] = {}
-        self.spares_wanted: set[int] = set()
+        self.spares_wanted: set[int] = set()  # links that the next tick starts a spare for
         for record in records:
             self.save(record)
         self.changed.clear()
@@ -161,6 +162,10 @@ class Board:
 
     def held_for(self, id: int) -> list[Held]:
         return [held for held in self.held.values() if held.waits_for == id]
+
+    def drop_held(self, link: Link) -> None:
+        for held in self.held_by(link):
+            self.delete(held)
 
     def wake(self, record: Run | Session) -> None:
         self.woken.append(record.id)

@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from actp.wire.acp import TURN_MARK
+
 Json = dict[str, Any]
 Role = Literal["agent", "thought", "user"]
 
@@ -213,14 +215,14 @@ class Conversation:
             return []
         method, params = message.get("method"), mapping(message.get("params"))
         session_id = params.get("sessionId")
-        if method not in ("session/update", "_actp/turn") or not isinstance(session_id, str):
+        if method not in ("session/update", TURN_MARK) or not isinstance(session_id, str):
             return []
         if self.session_id is None:
             self.session_id = session_id
         if session_id != self.session_id:
             return self._feed_subagent(session_id, message)
         self._changes = []
-        if method == "_actp/turn":
+        if method == TURN_MARK:
             self._mark(params)
         else:
             update = mapping(params.get("update"))

@@ -19,7 +19,8 @@ from actp.wire.channel import Channel
 MAX_OPEN_REQUESTS = 10_000  # on one run
 LARGE_BATCH_BYTES = 16 << 10  # such a one goes straight to the tables, and is not written twice
 PRUNE_EVERY_SECONDS = 20.0
-PRUNE_BYTES = 16 << 20  # in one step, and from 20 sessions at most
+PRUNE_BYTES = 16 << 20  # in one step
+PRUNE_SESSIONS = 20  # likewise
 
 _ENDS = Link, Run  # the records that have a channel
 
@@ -103,7 +104,8 @@ class Engine:
     def _write(self) -> set[int]:
         # Nothing in memory changes before the commit, so that a failed one can be tried again.
         board, channels = self.board, self.channels
-        step, small = Step(board.now, board.last_id, {}, {}, board.outputs), not self.stalled
+        step = Step(board.now, board.last_id, {}, {}, board.outputs)
+        small = not self.stalled  # it may go to the log: short Outputs, and no link or run changed
         for id, channel in self._sources.items():
             step.positions[id] = channel.received, channel.acked
         for id, record in board.changed.items():
@@ -112,7 +114,8 @@ class Engine:
                 small = False
         batches = []
         for item in step.outputs:
-            batches.append(data := lines.join(item.lines) if isinstance(item, Output) else b"")
+            data = lines.join(item.lines) if isinstance(item, Output) else b""
+            batches.append(data)
             if not 0 < len(data) < LARGE_BATCH_BYTES:
                 small = False
         if small:
@@ -208,9 +211,8 @@ class Engine:
         """Keep transcripts within their age and size, oldest first, a little in each step."""
         board, settings = self.board, self.board.rules.server
         before = board.now - settings.transcript_age
-        excess = (
-            self.journal.transcript_bytes(settings.transcript_limit) - settings.transcript_limit
-        )
+        limit = settings.transcript_limit
+        excess = self.journal.transcript_bytes(limit) - limit
         kept = (s for s in board.sessions.values() if not s.parent and not s.removed)
         due: list[Session] = [s for s in kept if excess > 0 or s.created_at < before]
         self._prune_at = board.now + PRUNE_EVERY_SECONDS
@@ -222,6 +224,6 @@ class Engine:
                     session.choices.offered = b"{}"  # most of the record, and only joining needs it
                 self.journal.put_record(session.id, encode_record(session))
                 self._prune_at = board.now
-                excess, budget = excess - freed, budget - max(freed, PRUNE_BYTES // 20)
+                excess, budget = excess - freed, budget - max(freed, PRUNE_BYTES // PRUNE_SESSIONS)
                 if budget <= 0:
                     break

@@ -8,6 +8,7 @@ from msgspec import Raw
 from actp.core import choices, questions, replies, runs, sessions
 from actp.core.board import Board
 from actp.core.records import Run, Session
+from actp.core.sessions import UNNAMED
 from actp.wire import acp, lines, rpc
 from actp.wire.jsontext import dig, encode, text
 from actp.wire.rpc import Message, RpcError
@@ -18,6 +19,7 @@ FOLLOWED_UPDATES = frozenset(
     f"{name}_update"
     for name in ("current_mode", "config_option", "session_info", "subagent", "state")
 )
+AGENT_TITLE_CHARACTERS = 200
 LOGGED_NOISE_LINES = 20  # of each batch
 MAX_EARLY_BYTES = 128 << 10  # of updates before a session's id is known, such as its commands
 
@@ -26,7 +28,7 @@ def receive(board: Board, run: Run, data: bytes) -> None:
     noise: list[bytes] = []
     for alias, kind, batch in rpc.scan(data, FOLLOWED_UPDATES):
         updates = bool(alias and run.link)
-        for line in batch[:1] if updates else batch:
+        for line in batch[:1] if updates else batch:  # a group of updates is routed in one go
             try:
                 if updates:
                     _updates(board, run, alias, kind, batch)
@@ -44,7 +46,7 @@ def receive(board: Board, run: Run, data: bytes) -> None:
 def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) -> None:
     session = board.sessions.get(run.sessions.get(alias, 0))
     if session is None:  # such as one whose `session/new` is about to be answered
-        if not any(board.sessions[id].alias.startswith("unnamed-") for id in run.sessions.values()):
+        if not any(board.sessions[id].alias.startswith(UNNAMED) for id in run.sessions.values()):
             board.send(board.links.get(run.link), *batch)
         _keep_for_transcript(board, run, batch)
         return
@@ -67,18 +69,14 @@ def _keep_for_transcript(board: Board, run: Run, batch: list[bytes]) -> None:
 
 
 def _renamed(message: Message, session: Session) -> Message:
-    if session.alias == session.name:
-        return message
-    return (
-        rpc.parse(message.changed(params=message.params | {"sessionId": session.name})) or message
-    )
+    return message if session.alias == session.name else message.with_params(sessionId=session.name)
 
 
 def _follow(board: Board, run: Run, session: Session, kind: str, update: Any) -> None:
     if kind == "subagent_update":
         sessions.add_subagent(board, run, session, text(update, "sessionId"))
     elif kind == "session_info_update":
-        board.save(session).title = text(update, "title")[:200] or session.title
+        board.save(session).title = text(update, "title")[:AGENT_TITLE_CHARACTERS] or session.title
     elif session.parent or session.replay_to is not None:
         return
     elif kind == "state_update" and session.version != 1:
@@ -102,7 +100,7 @@ def _keep_mode_allowed(board: Board, run: Run, session: Session) -> None:
         return
     if mode and not allows(mode):
         session.steps = [choices.retreat(session.choices, allows)]
-        board.report("mode_reset", session=session.name, to=session.choices.mode, **{"from": mode})
+        sessions.report_mode_reset(board, session, mode)
         sessions.next_step(board, session)
 
 
@@ -120,15 +118,11 @@ def _message(board: Board, run: Run, message: Message) -> None:
     root = board.root(session) if session else None
     if session:
         message = _renamed(message, session)
-    if method == "elicitation/create" and "requestId" in message.params:
+    if method == acp.ELICITATION and "requestId" in message.params:
         cause = board.requests.get(rpc.own_id(message.params["requestId"]))
         if cause and cause.run == run.id and cause.link:
-            params = message.params | {"requestId": Raw(cause.client_id)}
-            message, root, link = (
-                rpc.parse(message.changed(params=params)) or message,
-                None,
-                cause.link,
-            )
+            message = message.with_params(requestId=Raw(cause.client_id))
+            root, link = None, cause.link  # only the client that made the request is asked
     if id is not None:
         return questions.ask(board, run, message, root, link)
     if root:

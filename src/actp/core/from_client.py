@@ -19,6 +19,8 @@ OPENERS = ("session/load", "session/resume")
 WHILE_STOPPED = frozenset(
     f"session/{name}" for name in ("fork", "delete", "archive", "unarchive", "status", "options")
 )
+# Their answers are read together with their parameters.
+_KEEP_PARAMS = frozenset(("initialize", "session/new", "session/fork", *OPENERS, *choices.SETTERS))
 
 
 def receive(board: Board, link: Link, data: bytes) -> None:
@@ -121,6 +123,7 @@ class _Call:
                 self._forward(run)
 
     def _check_owner(self) -> None:
+        """Another user's session is answered like an unknown one, wherever a message names it."""
         board, grant = self.board, self.grant
         standard = self.method.startswith("session/")
         if self.name and not self.session and standard and grant.token.sandboxed:
@@ -303,9 +306,7 @@ class _Call:
             request.params = encode(params)
         elif self.name and not session:
             request.params = encode({"sessionId": self.name})
+        # A session's id is written again too, so that the agent reads the one that was checked.
         checked = {"params": params} if self.changed or self.name else {}
         board.send(run, message.changed(id=request.id, **checked))
         return board.save(request)
-
-
-_KEEP_PARAMS = frozenset(("initialize", "session/new", "session/fork", *OPENERS, *choices.SETTERS))

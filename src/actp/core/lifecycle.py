@@ -39,22 +39,7 @@ class Caller:
 def open_link(board: Board, caller: Caller) -> Link:
     """Raises Refused past a limit. The agent starts at once, ahead of the client's `initialize`."""
     token, agent = caller.token, caller.agent
-    active = [link for link in board.links.values() if _is_active(board, link)]
-    for what, count, limit in (
-        (
-            f"agent {agent}",
-            sum(k.agent == agent for k in active),
-            board.rules.grant(token.name, agent).agent.max_links,
-        ),
-        (f"token {token.name}", sum(k.token == token.name for k in active), token.max_links),
-    ):
-        if count >= limit:
-            raise Refused(
-                429,
-                "too_many_links",
-                f"{what} is at its limit of {limit} links. Close a client, end a link with "
-                f"`actp links end` on {board.rules.host}, or raise `max_links` there.",
-            )
+    _check_room(board, token, agent)
     link = board.save(
         Link(
             id=board.new_id(),
@@ -77,6 +62,22 @@ def open_link(board: Board, caller: Caller) -> Link:
         if not link.initialize:
             runs.for_link(board, link)
     return link
+
+
+def _check_room(board: Board, token: Token, agent: str) -> None:
+    active = [link for link in board.links.values() if _is_active(board, link)]
+    settings = board.rules.grant(token.name, agent).agent
+    for what, count, limit in (
+        (f"agent {agent}", sum(k.agent == agent for k in active), settings.max_links),
+        (f"token {token.name}", sum(k.token == token.name for k in active), token.max_links),
+    ):
+        if count >= limit:
+            raise Refused(
+                429,
+                "too_many_links",
+                f"{what} is at its limit of {limit} links. Close a client, end a link with "
+                f"`actp links end` on {board.rules.host}, or raise `max_links` there.",
+            )
 
 
 def _is_active(board: Board, link: Link) -> bool:
@@ -118,8 +119,7 @@ def leave(board: Board, link: Link, code: str = "", reason: str = "") -> None:
         sessions.unwatch(board, board.sessions[id], link)
     agent = board.rules.server.agent(link.agent)
     if code or link.private or agent is None or agent.on_client_exit == "cancel":
-        for held in board.held_by(link):
-            board.delete(held)
+        board.drop_held(link)
     board.commands.append(CloseLink(link, code, reason))
     board.report("link_ended", link, code=code or "bye", reason=reason or "the client quit")
     _review_questions(board)
@@ -135,8 +135,7 @@ def end(board: Board, link: Link, code: str, reason: str) -> None:
         session = board.sessions.get(request.session)
         if session and request.link == link.id and request.id in session.turns:
             sessions.cancel(board, session)
-    for held in board.held_by(link):
-        board.delete(held)
+    board.drop_held(link)
     used = _runs_of(board, link) + [run for run in board.runs.values() if run.link == link.id]
     leave(board, link, code, reason)
     for run in used:
@@ -193,8 +192,7 @@ def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
         if session.adopting:
             sessions.failed_to_open(board, session, problem)
         else:
-            error = {"code": problem.code, "message": str(problem)}
-            sessions.take_off(board, session, {"error": error})
+            sessions.take_off(board, session, sessions.failure(problem))
     for request in [r for r in board.requests.values() if r.run == run.id]:
         replies.fail(board, run, request, problem)
     board.fail_held(run, problem)

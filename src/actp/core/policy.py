@@ -29,6 +29,7 @@ ACCOUNT_METHODS = frozenset(
     ("authenticate", "logout", "auth/login", "auth/logout", "providers/set", "providers/disable")
 )
 MODES_THAT_DO_NOT_ASK = frozenset(("acceptEdits", "auto", "autoEdit"))  # auto_deny refuses them
+_PERMISSIVE_MODES = catalog.UNSAFE_MODES | MODES_THAT_DO_NOT_ASK
 
 
 class Denied(RpcError):
@@ -82,6 +83,9 @@ def _spelling(key: str) -> str:
     return key.casefold().replace("_", "").replace("-", "").removeprefix("field")
 
 
+_FOLDER_SPELLINGS = frozenset(map(_spelling, FOLDER_FIELDS))
+
+
 def _drop_spellings(params: Members, *names: str, exact_too: bool = False) -> bool:
     """Some agents read `session_id` or `CWD` as the field that we checked."""
     spellings = set(map(_spelling, names))
@@ -89,6 +93,17 @@ def _drop_spellings(params: Members, *names: str, exact_too: bool = False) -> bo
     for key in others:
         del params[key]
     return bool(others)
+
+
+def _drop_overrides(params: Members, checked: tuple[str, ...]) -> bool:
+    """Remove all that an agent might read in place of a checked field. True if there was any."""
+    changed = _drop_spellings(params, "_meta", *checked)
+    # Agents on older Python SDKs let `_meta` overwrite the arguments of their handlers.
+    if meta := members(params.get("_meta")):
+        kept = meta.pop("sessionId", None)
+        if _drop_spellings(meta, *checked, exact_too=True):
+            params["_meta"], changed = meta | ({"sessionId": kept} if kept else {}), True
+    return changed
 
 
 def _is_local(url: str) -> bool:
@@ -218,7 +233,7 @@ class Grant:
     # Modes
 
     def allows_mode(self, mode: str) -> bool:
-        if self.permissions == "auto_deny" and mode in catalog.UNSAFE_MODES | MODES_THAT_DO_NOT_ASK:
+        if self.permissions == "auto_deny" and mode in _PERMISSIVE_MODES:
             return False
         if self.agent.allowed_modes:
             return mode in self.agent.allowed_modes
@@ -283,13 +298,7 @@ class Grant:
             return False, []
         if method in acp.SETUP_METHODS or any(_spelling(k) in _FOLDER_SPELLINGS for k in params):
             return True, self.check_setup(method, params)
-        changed = _drop_spellings(params, "_meta", *checked)
-        # Agents on older Python SDKs let `_meta` overwrite the arguments of their handlers.
-        if meta := members(params.get("_meta")):
-            kept = meta.pop("sessionId", None)
-            if _drop_spellings(meta, *checked, exact_too=True):
-                params["_meta"], changed = meta | ({"sessionId": kept} if kept else {}), True
-        return changed, []
+        return _drop_overrides(params, checked), []
 
     def check_setup(self, method: str, params: Members) -> list[str]:
         _drop_spellings(params, "sessionId", "_meta", *FOLDER_FIELDS, *CHOICE_FIELDS)
@@ -347,12 +356,7 @@ class Grant:
 
     def allows_answer(self, option: str) -> bool:
         """Some permission options are named for the mode that they switch to."""
-        return option not in catalog.UNSAFE_MODES | MODES_THAT_DO_NOT_ASK or self.allows_mode(
-            option
-        )
-
-
-_FOLDER_SPELLINGS = frozenset(map(_spelling, FOLDER_FIELDS))
+        return option not in _PERMISSIVE_MODES or self.allows_mode(option)
 
 
 def _list(params: Members, key: str, of: type = object) -> list[Any]:
@@ -360,8 +364,7 @@ def _list(params: Members, key: str, of: type = object) -> list[Any]:
     if key not in params:
         return []
     params[key] = found = value(params[key])
-    if found is not None and not (
-        isinstance(found, list) and all(isinstance(x, of) for x in found)
-    ):
+    readable = isinstance(found, list) and all(isinstance(entry, of) for entry in found)
+    if found is not None and not readable:
         raise Denied("message_refused", f"cannot read {key}: it must be a list, as ACP defines it")
     return found or []

@@ -9,7 +9,7 @@ from actp.wire import acp, rpc
 from actp.wire.jsontext import members, text
 from actp.wire.rpc import Message, RpcError
 
-PERMISSION = "session/request_permission"
+PERMISSION = acp.PERMISSION
 PERMISSION_MARK = "_actp/permission"
 
 
@@ -18,9 +18,8 @@ def of(board: Board, session: Session) -> list[Question]:
 
 
 def title(question: Question) -> str:
-    found = (
-        text(question.line, "params", *p) for p in (("toolCall", "title"), ("title",), ("message",))
-    )
+    places = ("toolCall", "title"), ("title",), ("message",)
+    found = (text(question.line, "params", *place) for place in places)
     return next(filter(None, found), question.method)
 
 

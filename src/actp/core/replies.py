@@ -61,9 +61,8 @@ class _Reply:
         self.session = board.sessions.get(request.session)
         self.opened: Session | None = None
         self.live = bool(self.session and self.session.run == run.id)
-        self.opens = bool(self.live and self.session and self.session.opening) and (
-            self.method in ("session/new", "session/load", "session/resume")
-        )
+        opening = bool(self.live and self.session and self.session.opening)
+        self.opens = opening and self.method in ("session/new", "session/load", "session/resume")
 
     def deliver(self, line: bytes) -> None:
         self.board.send(self.link, line)
@@ -116,7 +115,7 @@ class _Reply:
         version = value(result.get("protocolVersion"))
         link.version = version if type(version) is int and 0 < version < 1 << 16 else 1
         offered = dig(request.params, "clientCapabilities")
-        link.marks = dig(offered, "_meta", "actp/turns") is True
+        link.marks = dig(offered, "_meta", acp.WANTS_MARKS) is True
         link.notices = link.version > 1 or dig(offered, "session", "notices") is not None
         board.spares_wanted.add(link.id)
         ours = {"actp/droppedCapabilities": request.notes, FOLDERS_KEY: self._folders(link)}
@@ -250,8 +249,7 @@ class _Reply:
                 session.turns.remove(self.request.id)
             elif session.activity == "prompted":
                 session.activity = "idle"
-            error = {"code": problem.code, "message": str(problem)}
-            sessions.end_turn(board, session, {"error": error})
+            sessions.end_turn(board, session, sessions.failure(problem))
         elif method in choices.SETTERS and not self.link:
             sessions.step_failed(board, session, self.request, str(problem))
         elif method == "session/close" and self.link:

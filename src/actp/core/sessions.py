@@ -13,7 +13,8 @@ from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, Members, dig, elements, encode, members, text, value
 from actp.wire.rpc import RpcError
 
-TURN_MARK = "_actp/turn"
+TURN_MARK = acp.TURN_MARK
+UNNAMED = "unnamed-"  # starts the alias of a session that is being made anew
 LABEL_SIGN = "#actp:"
 TITLE_CHARACTERS = 80
 MISSING_BEGINNING = (
@@ -156,7 +157,7 @@ def revive(board: Board, session: Session, link: Link, run: Run) -> None:
 
 def make_anew(board: Board, session: Session, run: Run, setup: Members) -> None:
     """Agents do not store a session that was never prompted, so a new one takes its name."""
-    rename(board, session, run, f"unnamed-{session.id}")
+    rename(board, session, run, f"{UNNAMED}{session.id}")
     session.opening, session.replay_to = True, None
     session.prompted = False
     runs.ask(board, run, "session/new", {"mcpServers": []} | setup, session.id)
@@ -190,15 +191,18 @@ def opened(board: Board, session: Session, result: Members) -> bool:
     before = text(result.get("modes"), "currentModeId")
     session.steps = choices.opened(session.choices, result, board.grant(session).allows_mode)
     if before and not board.grant(session).allows_mode(before):
-        board.report(
-            "mode_reset", session=session.name, to=session.choices.mode, **{"from": before}
-        )
+        report_mode_reset(board, session, before)
     changed = bool(session.steps)
     next_step(board, session)
     return changed
 
 
+def report_mode_reset(board: Board, session: Session, refused: str) -> None:
+    board.report("mode_reset", session=session.name, to=session.choices.mode, **{"from": refused})
+
+
 def next_step(board: Board, session: Session) -> None:
+    """Make the next of the requests that set a session up. After the last, it is open."""
     board.save(session).opening = bool(session.steps)
     if not session.steps:
         return board.wake(session)
@@ -288,6 +292,11 @@ def begin_turn(board: Board, session: Session, link: Link, request: Request, pro
         board.output(others, chunks, session.id)
     elif session.activity == "idle":
         session.activity = "prompted"
+
+
+def failure(problem: RpcError) -> Json:
+    """The outcome of a turn that failed."""
+    return {"error": {"code": problem.code, "message": str(problem)}}
 
 
 def end_turn(board: Board, session: Session, outcome: Json) -> None:

@@ -83,7 +83,8 @@ class StepJournal(Journal):
     def append(self, step: Step) -> None:
         """Commit a step that only changes records and has Outputs."""
         if self._log_size >= LOG_BYTES:
-            return self.fold(step)
+            self.fold(step)
+            return
         body = _encode(step)
         checksum = crc32(body, self._checksum)
         entry = _HEADER.pack(len(body), checksum) + body
@@ -93,11 +94,12 @@ class StepJournal(Journal):
             written = 0
         if written != len(entry):
             self._log_size = LOG_BYTES  # nothing may follow a torn entry
-            return self.fold(step)
+            self.fold(step)
+            return
         self._checksum = checksum
         self._log_size += len(entry)
         self.commits += 1
-        return self.unfolded.append(step)
+        self.unfolded.append(step)
 
     def fold(self, *last: Step) -> None:
         """Put the log's steps, and then `last`, into the tables in one transaction."""

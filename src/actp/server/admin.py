@@ -11,11 +11,13 @@ from aiohttp import web
 
 from actp import __version__
 from actp.core import lifecycle, questions
+from actp.core.board import Board
 from actp.errors import Refused
 from actp.server import api, storage
 from actp.server.auth import Handler, bearer, json_response, refusals
 from actp.server.context import CONTEXT, Context, context
 from actp.server.features import features
+from actp.server.hub import Hub
 from actp.wire.jsontext import Json
 
 routes = web.RouteTableDef()
@@ -38,7 +40,6 @@ def make_app(server: Context, secret: str) -> web.Application:
 
 def describe(server: Context) -> Json:
     hub, board = server.hub, server.hub.board
-    working = {r.link for r in board.requests.values() if r.method == "session/prompt"}
     return {
         "version": __version__,
         "pid": os.getpid(),
@@ -51,45 +52,59 @@ def describe(server: Context) -> Json:
             {"error": "", "authHint": ""} | server.readiness.describe(agent)
             for agent in server.settings.agents
         ],
-        "links": [
-            {
-                "id": link.label,
-                "agent": link.agent,
-                "token": link.token,
-                "user": link.user,
-                "client": link.client,
-                "state": link.state,
-                "since": link.since,
-                "running": link.id in working,
-                "backlogBytes": hub.engine.backlog_bytes(link.id),
-            }
-            for link in board.links.values()
-            if link.state != "left" or link.id in working
-        ],
-        "runs": [
-            {
-                "id": run.name,
-                "agent": run.agent,
-                "token": run.token,
-                "state": run.state,
-                "spare": not run.link,
-                "keeperPid": run.keeper_pid,
-                "since": run.since,
-            }
-            for run in board.runs.values()
-        ],
+        "links": _links(hub),
+        "runs": _runs(board),
         "sessions": api.list_sessions(board, None),
-        "questions": [
-            {
-                "agent": board.runs[question.run].agent,
-                "session": board.sessions[question.session].name if question.session else "",
-                "method": question.method,
-                "title": questions.title(question),
-                "since": question.since,
-            }
-            for question in board.questions.values()
-        ],
+        "questions": _questions(board),
     }
+
+
+def _links(hub: Hub) -> list[Json]:
+    board = hub.board
+    working = {r.link for r in board.requests.values() if r.method == "session/prompt"}
+    return [
+        {
+            "id": link.label,
+            "agent": link.agent,
+            "token": link.token,
+            "user": link.user,
+            "client": link.client,
+            "state": link.state,
+            "since": link.since,
+            "running": link.id in working,
+            "backlogBytes": hub.engine.backlog_bytes(link.id),
+        }
+        for link in board.links.values()
+        if link.state != "left" or link.id in working
+    ]
+
+
+def _runs(board: Board) -> list[Json]:
+    return [
+        {
+            "id": run.name,
+            "agent": run.agent,
+            "token": run.token,
+            "state": run.state,
+            "spare": not run.link,
+            "keeperPid": run.keeper_pid,
+            "since": run.since,
+        }
+        for run in board.runs.values()
+    ]
+
+
+def _questions(board: Board) -> list[Json]:
+    return [
+        {
+            "agent": board.runs[question.run].agent,
+            "session": board.sessions[question.session].name if question.session else "",
+            "method": question.method,
+            "title": questions.title(question),
+            "since": question.since,
+        }
+        for question in board.questions.values()
+    ]
 
 
 @routes.get("/status")

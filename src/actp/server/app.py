@@ -69,7 +69,7 @@ async def _serve(server: Context) -> str:
             "SIGHUP": server.reload,
         }
     )
-    folder = os.path.join(settings.state_dir, "keepers")
+    folder = os.path.join(settings.state_dir, storage.KEEPERS)
     keepers = Keepers(hub, folder, server.launch, server.clear_up)
     secret = secrets.token_hex(32)
     async with AsyncExitStack() as stack:

@@ -15,6 +15,7 @@ from actp.wire.jsontext import encode
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 FREE_FAILURES = 5
+DELAY_STEP_SECONDS = 0.25  # for each failure after those
 MAX_DELAY_SECONDS = 4.0
 FORGIVE_SECONDS = 60.0
 MAX_ADDRESSES = 10_000
@@ -102,4 +103,4 @@ class Gate:
         self._failures[address] = count, now
         if len(self._failures) > MAX_ADDRESSES:
             del self._failures[next(iter(self._failures))]
-        return min(max(0, count - FREE_FAILURES) * 0.25, MAX_DELAY_SECONDS)
+        return min(max(0, count - FREE_FAILURES) * DELAY_STEP_SECONDS, MAX_DELAY_SECONDS)

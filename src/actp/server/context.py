@@ -120,7 +120,7 @@ class Context:
 
     async def launch(self, run: Run) -> Launch:
         """How to start a run, in the run's own sandbox whatever its token's. Raises ActpError."""
-        environment = await asyncio.shield(self._environment)
+        environment = await self.environment()
         settings, grant = self.settings, self._grant(run.token, run.agent)
         agent, find = grant.agent, prepare if run.sandbox is None else locate
         try:
@@ -166,7 +166,7 @@ class Context:
         Its `offers` name the variables that the port's `credentials` will give (see `starting`).
         """
         token, agent = caller.token, caller.agent
-        environment = await asyncio.shield(self._environment)
+        environment = await self.environment()
         self.require_agent(token, agent)
         try:
             grant = self._grant(token.name, agent)

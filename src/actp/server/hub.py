@@ -20,7 +20,7 @@ from actp.wire.connection import TICK_SECONDS
 
 log = logging.getLogger(__name__)
 
-SYNC_SECONDS = 0.5
+SYNC_SECONDS = 0.5  # between syncs of a journal that is being written
 
 
 class Port(Protocol):
@@ -45,7 +45,7 @@ class Hub:
         self.ports: dict[int, Port] = {}
         self.listeners: list[Callable[[Happened], None]] = []
         self.start_run: Callable[[Run], None] = lambda run: None
-        self.writable = asyncio.Event()
+        self.writable = asyncio.Event()  # clear while the engine is stalled
         self.writable.set()
         self._closed = False
         self._loop = asyncio.get_running_loop()
@@ -86,13 +86,14 @@ class Hub:
 
     def _commit(self) -> None:
         if self._closed or self.damage.done():
-            return None
+            return
         sources, self._sources = self._sources, set()
         try:
             touched, commands = self.engine.commit()
         except Damaged as error:
-            return self.damage.set_result(error)
-        if bool(self.engine.stalled) == self.writable.is_set():
+            self.damage.set_result(error)
+            return
+        if bool(self.engine.stalled) == self.writable.is_set():  # the two disagree
             self._stall_changed()
         channels = self.engine.channels
         for id in touched:
@@ -103,11 +104,10 @@ class Hub:
         for id in sources:  # last: an ack can wait for the messages
             if (channel := channels.get(id)) and (channel.ack_due or channel.sent < channel.queued):
                 self.flush(id)
-        return None
 
     def flush(self, id: int) -> None:
         if (port := self.ports.get(id)) and id in self.engine.channels:
-            try:
+            try:  # as `reading` does, without the cost of a context manager on every message
                 port.flush()
             except (Damaged, Unwritable) as error:
                 self._cannot_read(error)

@@ -25,7 +25,6 @@ from actp.wire.channel import Gap
 
 log = logging.getLogger(__name__)
 
-CANNOT_RUN = 127  # as a shell reports it
 RETRY_SECONDS = 1.0
 STOP_SECONDS = 8.0  # a keeper needs five at most
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from actp.agents.keeper import main; main()"
@@ -129,10 +128,10 @@ class KeeperPort(asyncio.Protocol):
         try:
             await self._start_if_new()
         except ActpError as error:
-            self._exit = CANNOT_RUN, str(error)
+            self._exit = frames.CANNOT_RUN, str(error)
         except Exception as error:  # otherwise its requests would wait for ever
             log.exception("could not start agent %s", run.agent)
-            self._exit = CANNOT_RUN, repr(error)
+            self._exit = frames.CANNOT_RUN, repr(error)
         while self._exit is None and await self._talk():
             pass
         if self._exit is None:
@@ -142,10 +141,8 @@ class KeeperPort(asyncio.Protocol):
         if self._exit is None:
             log.warning("the keeper of agent %s is gone; ending what it left", run.agent)
             await self._keepers.clear(run.name)
-            self._exit = (
-                None,
-                "its keeper was killed, or the machine restarted; last output may be missing",
-            )
+            why = "its keeper was killed, or the machine restarted; last output may be missing"
+            self._exit = None, why
         with hub.step() as board:
             lifecycle.run_exited(board, run, *self._exit)
         await hub.writable.wait()  # the keeper may go only once its exit is in the journal
@@ -209,7 +206,7 @@ class KeeperPort(asyncio.Protocol):
                 code, _, stderr = payload.partition(b"\n")
                 self._exit = int(code), stderr.decode(errors="replace")
                 self._lost.set()
-        if others or not lines:
+        if others or not lines:  # the window may have opened; after lines, their commit flushes
             self._hub.flush(self._run.id)
         if self._hub.engine.stalled:
             self.pause(True)
@@ -243,6 +240,7 @@ class KeeperPort(asyncio.Protocol):
             (self._transport.pause_reading if paused else self._transport.resume_reading)()
 
     def end(self, code: str, message: str) -> None:
+        # The lines before the stop still count, and `flush` holds them until the keeper's hello.
         if self._transport and self._hub.writable.is_set() and not self._greeted:
-            self._write(frames.outgoing(self._channel))  # the lines before the stop still count
+            self._write(frames.outgoing(self._channel))
         self._write(frames.frame(frames.STOP))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -15,6 +15,8 @@ from actp.wire import tls
 from actp.wire.addresses import is_loopback, join_host, own_address
 
 HEADER_SECONDS = 10.0  # a connection that has not sent a whole request by then is closed
+KEEPALIVE_SECONDS = 75.0  # between the requests of one connection
+SHUTDOWN_SECONDS = 0.1  # for handlers to end; most hold a socket that would never close by itself
 BACKLOG = 1024  # after a restart, every link dials at once
 
 
@@ -38,6 +40,25 @@ async def listen(
     chosen_with: str = "`listen` in the settings",
 ) -> AsyncIterator[str]:
     """Serve `app`, and give its URL. Raises ActpError."""
+    runner, accept = await _set_up(app)
+    loop = asyncio.get_running_loop()
+    try:
+        server = await loop.create_server(accept, host or None, port, ssl=context, backlog=BACKLOG)
+    except OSError as error:
+        raise ActpError(
+            f"cannot listen on {join_host(host, port)}: {error.strerror or error}. "
+            f"Stop what uses that address, or choose another with {chosen_with}."
+        ) from None
+    try:
+        port = server.sockets[0].getsockname()[1]
+        yield f"{'https' if context else 'http'}://{join_host(own_address(host), port)}"
+    finally:
+        server.close()
+        await runner.cleanup()
+
+
+async def _set_up(app: web.Application) -> tuple[web.AppRunner, Callable[[], web.RequestHandler]]:
+    """The app's runner, and what accepts a connection, giving it HEADER_SECONDS to ask."""
     waiting: set[web.RequestHandler] = set()
 
     @web.middleware
@@ -58,18 +79,8 @@ async def listen(
 
     app.middlewares.insert(0, arrived)
     loop = asyncio.get_running_loop()
-    runner = web.AppRunner(app, access_log=None, keepalive_timeout=75, shutdown_timeout=0.1)
+    runner = web.AppRunner(
+        app, access_log=None, keepalive_timeout=KEEPALIVE_SECONDS, shutdown_timeout=SHUTDOWN_SECONDS
+    )
     await runner.setup()
-    try:
-        server = await loop.create_server(accept, host or None, port, ssl=context, backlog=BACKLOG)
-    except OSError as error:
-        raise ActpError(
-            f"cannot listen on {join_host(host, port)}: {error.strerror or error}. "
-            f"Stop what uses that address, or choose another with {chosen_with}."
-        ) from None
-    try:
-        port = server.sockets[0].getsockname()[1]
-        yield f"{'https' if context else 'http'}://{join_host(own_address(host), port)}"
-    finally:
-        server.close()
-        await runner.cleanup()
+    return runner, accept

@@ -101,7 +101,12 @@ class Socket(asyncio.Protocol):
         messages = [frame for frame in frames if frame[0] < CLOSE]
         if messages and not self._closing:
             self.on_frames(messages)
-        for opcode, payload in frames if len(frames) > len(messages) else ():
+        if len(messages) < len(frames):
+            self._obey_controls(frames)
+        return None
+
+    def _obey_controls(self, frames: list[Frame]) -> None:
+        for opcode, payload in frames:
             if opcode == PING and self.drained.is_set():
                 self.send([(PONG, payload)])
             elif opcode == PONG:
@@ -110,7 +115,6 @@ class Socket(asyncio.Protocol):
                 self.send([(CLOSE, payload[:2])])
                 self._closing = True
                 cast(asyncio.Transport, self._transport).close()
-        return None
 
     def pause_writing(self) -> None:
         self.drained.clear()

@@ -20,6 +20,7 @@ from actp.system.processes import boot_id
 log = logging.getLogger(__name__)
 
 JOURNAL = "journal.db"
+KEEPERS = "keepers"  # the folder of their sockets
 DAMAGED = "journal.damaged-"
 
 
@@ -28,7 +29,7 @@ def claim(state_dir: str) -> Iterator[None]:
     """Be the only server of this folder. Raises ActpError."""
     lock = filelock.FileLock(Path(state_dir, "server.lock"), timeout=0, mode=0o600)
     try:
-        for folder in (state_dir, os.path.join(state_dir, "keepers")):
+        for folder in (state_dir, os.path.join(state_dir, KEEPERS)):
             os.makedirs(folder, 0o700, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
@@ -91,7 +92,9 @@ def set_aside(state_dir: str, damage: Damaged) -> None:
     log.error(
         "the journal is damaged (%s), and is kept as %s. Its links have ended. The owners of %d "
         "sessions were saved; load a session to get its history from the agent.",
-        *(damage, aside, len(kept)),
+        damage,
+        aside,
+        len(kept),
     )
 
 

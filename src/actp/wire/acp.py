@@ -1,4 +1,5 @@
-"""What the bridge and the server both enforce, each without trusting the other to."""
+"""The names of ACP that both the bridge and the server know, and what each enforces without
+trusting the other to."""
 
 from actp.wire import rpc
 from actp.wire.jsontext import Members, dig, members, objects, value
@@ -8,6 +9,15 @@ SETUP_METHODS = frozenset(
     f"session/{name}" for name in ("new", "load", "resume", "fork", "list", "options")
 )
 CANCEL_REQUEST = "$/cancel_request"
+PERMISSION = "session/request_permission"
+ELICITATION = "elicitation/create"
+
+# Ours: the notification that a turn began or ended, and the key in `_meta` that asks for those.
+TURN_MARK = "_actp/turn"
+WANTS_MARKS = "actp/turns"
+
+# Where a client's capabilities offer its machine: the parent member, if any, and the name.
+_POWERS = ("", "fs"), ("", "terminal"), ("auth", "terminal"), ("_meta", "terminal-auth")
 
 
 def acts_on_client(method: str) -> bool:
@@ -28,7 +38,7 @@ def remove_client_powers(params: Members) -> list[str]:
         if (found := members(params.get(key))) is None:
             continue
         params[key] = found
-        for parent, name in (("", "fs"), ("", "terminal"), ("auth", "terminal"), _OLD_LOGIN):
+        for parent, name in _POWERS:
             holder = members(found.get(parent)) if parent else found
             if holder is None or name not in holder:
                 continue
@@ -38,9 +48,6 @@ def remove_client_powers(params: Members) -> list[str]:
             if parent:
                 found[parent] = holder
     return offered
-
-
-_OLD_LOGIN = ("_meta", "terminal-auth")
 
 
 def remove_terminal_logins(result: Members) -> bool:
@@ -69,9 +76,9 @@ def remove_terminal_logins(result: Members) -> bool:
 
 def unanswered(id: bytes, method: str) -> bytes:
     """The reply to an agent's request that no person will answer."""
-    if method == "session/request_permission":
+    if method == PERMISSION:
         return rpc.result(id, {"outcome": {"outcome": "cancelled"}})
-    if method in ("elicitation/create", "session/elicitation"):
+    if method in (ELICITATION, "session/elicitation"):
         return rpc.result(id, {"action": "cancel"})
     return rpc.error(id, rpc.RpcError(rpc.METHOD_NOT_FOUND, f"no client can answer {method}"))
 

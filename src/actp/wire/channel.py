@@ -93,6 +93,8 @@ class Channel:
         self, outbox: Outbox | None = None, *, received: int = 0, queued: int = 0, acked: int = 0
     ) -> None:
         self.outbox = outbox or Outbox()
+        # Each is the number of a last line. Inwards, _told <= settled <= received; outwards,
+        # acked <= sent <= _ever_sent <= queued, and only `sent` goes back, on a new socket.
         self.received = self.settled = self._told = received
         self.queued = self._ever_sent = queued
         self.acked = self.sent = acked
@@ -137,6 +139,7 @@ class Channel:
         return batch
 
     def acknowledge(self, ack: int) -> None:
+        """The other end has every line up to `ack`. It cannot have one that was never sent."""
         if ack > self._ever_sent:
             ack = self._ever_sent
         if ack > self.acked:

@@ -12,6 +12,7 @@ TICK_SECONDS = 0.5  # how often the owner calls `tick`; acks are due within a se
 SILENCE_SECONDS = 25.0
 PING_AFTER_SECONDS = 3.5  # while an answer is awaited, silence is questioned early
 IMPATIENT_SILENCE_SECONDS = 8.0
+LONG_UPLOAD_BYTES = 64 << 10
 MAX_UNSENT_CONTROLS = 1000  # for an end that pings and never reads
 
 
@@ -71,7 +72,9 @@ class Connection:
             self._pinged_at = now
             self.tell("ping")
         # On actp.v1 a pong can wait behind our own long upload, with 10 s between heartbeats.
-        uploading = self.channel.flight_bytes > 64 << 10 and type(self.codec) is codecs.Codec
+        uploading = (
+            type(self.codec) is codecs.Codec and self.channel.flight_bytes > LONG_UPLOAD_BYTES
+        )
         if self._pinged_at is not None and not uploading:
             return now - self._pinged_at < IMPATIENT_SILENCE_SECONDS - PING_AFTER_SECONDS
         return now - self.heard_at < SILENCE_SECONDS

@@ -22,6 +22,7 @@ decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _TEXT = Raw, bytes
 _SPACE = rb"[ \t\r\n]*"
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_KEY = b"%b(%b)%b:%b" % (_SPACE, _STRING, _SPACE, _SPACE)
 
 
 def members(text: bytes | Raw | None) -> Members | None:
@@ -108,17 +109,15 @@ def _members_slowly(data: bytes) -> Members:
     scan = json.JSONDecoder(parse_int=len, parse_constant=_refuse).raw_decode
     found: Members = {}
     budget = iter(range(MAX_DEEP_TOKENS))
-    at, before = 0, rb"\{"
-    while key := re.compile(_SPACE.join([b"", before, b"(%b)" % _STRING, b":", b""])).match(
-        data, at
-    ):
+    at, next_key = 0, re.compile(_SPACE + rb"\{" + _KEY)
+    while key := next_key.match(data, at):
         next(budget)
         try:
             at = scan(source, key.end())[1]
         except RecursionError:
             at = _skip_deep(data, key.end(), scan, budget)
         found[json.loads(key[1].decode(errors="replace"))] = Raw(data[key.end() : at])
-        before = b","
+        next_key = re.compile(_SPACE + b"," + _KEY)
     if not found or data[at:].strip(b" \t\r\n") != b"}":
         raise ValueError("not a JSON object")
     return found

@@ -18,6 +18,8 @@ STOP = 3  # to the keeper: stop the agent
 EXITED = 4  # to the server, after the last line: the exit code, a newline, the end of stderr
 RELEASE = 5  # to the keeper: the exit is in the journal, so it may go
 
+CANNOT_RUN = 127  # the exit code of an agent that did not start, as a shell reports it
+
 # A keeper with this many frames unacknowledged lets output gather in its pipe. On a busy machine,
 # keepers that woke for every line would take the processor from the server that they wait for.
 WINDOW_FRAMES = 3
@@ -33,11 +35,16 @@ def hello(channel: Channel) -> bytes:
     return frame(HELLO, VERSION, channel.ack())
 
 
+def exited(code: int, stderr: bytes) -> bytes:
+    return frame(EXITED, payload=b"%d\n%b" % (code, stderr))
+
+
 def outgoing(channel: Channel) -> bytes:
     """The frames for all that `channel` may send now."""
     parts: list[bytes] = []
     while channel.sent < channel.queued and (batch := channel.take()):
         parts += _HEADER.pack(LINES, batch.seq, channel.ack(), len(batch.data)), batch.data
+    # An ack is still due only if there were no lines to carry it.
     return frame(LINES, 0, channel.ack()) if channel.ack_due else b"".join(parts)
 
 

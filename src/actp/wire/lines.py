@@ -16,15 +16,18 @@ def stub(size: int, head: bytes, tail: bytes) -> bytes:
 
 
 def count(data: bytes) -> int:
-    """find() and replace() search many bytes at a time, where count() and split() take each."""
-    if 0 <= data.find(b"\n") == len(data) - 1:
+    """The number of whole lines in `data`."""
+    # Faster than data.count(), which takes a byte at a time where find() and replace() take many.
+    if 0 <= data.find(b"\n") == len(data) - 1:  # its first newline is its last byte
         return 1
     return len(data) - len(data.replace(b"\n", b""))
 
 
 def split(data: bytes) -> list[bytes]:
     """The lines of newline-terminated `data`, without their newlines."""
-    return [data[:-1]] if 0 <= data.find(b"\n") == len(data) - 1 else data.split(b"\n")[:-1]
+    if 0 <= data.find(b"\n") == len(data) - 1:  # as in `count`
+        return [data[:-1]]
+    return data.split(b"\n")[:-1]
 
 
 def join(lines: list[bytes]) -> bytes:
@@ -81,6 +84,6 @@ class LineSplitter:
     def _keep(self, part: bytes) -> None:
         self._parts.append(part)
         self._size += len(part)
-        if self._size > self._limit:
+        if self._size > self._limit:  # only its two ends are kept, for the stub
             kept = b"".join(self._parts)
             self._parts = [kept[:STUB_EDGE_BYTES], kept[-STUB_EDGE_BYTES:]]

@@ -76,6 +76,10 @@ class Message(msgspec.Struct, gc=False, eq=False):
             fields["id"] = Raw(id) if isinstance(id, bytes) else id
         return encode(self.fields | fields)
 
+    def with_params(self, **changes: Any) -> "Message":
+        """This message with some parameters replaced."""
+        return parse(self.changed(params=self.params | changes)) or self
+
 
 def parse(line: bytes) -> Message | None:
     """The message on `line`, or None if that is not JSON-RPC."""
@@ -155,6 +159,7 @@ _decode_head = msgspec.json.Decoder(_Head).decode
 
 
 def _head(line: bytes) -> _Head:
+    """The slow way, for a batch with some line that `_decode_head` refuses."""
     try:
         return _decode_head(line)
     except UNREADABLE:
@@ -178,7 +183,7 @@ def scan(data: bytes, apart: Container[str] = ()) -> list[tuple[str, str, list[b
     has an empty session, and wants `parse`. A stream costs no Python code a line.
     """
     batch = lines.split(clean(data))
-    if b'"update"' not in data and b"\\u00" not in data:
+    if b'"update"' not in data and b"\\u00" not in data:  # an escape could spell that key
         return [("", "", batch)]
     try:
         heads = list(map(_decode_head, batch))
@@ -187,7 +192,8 @@ def scan(data: bytes, apart: Container[str] = ()) -> list[tuple[str, str, list[b
     groups: list[tuple[str, str, list[bytes]]] = []
     at, before = 0, None
     for head, alike in groupby(heads):
-        start, at, params, key = at, at + len(list(alike)), head.params, ("", "")
+        start, at = at, at + len(list(alike))
+        params, key = head.params, ("", "")
         if params and params.update and head.method == "session/update" and not head.id:
             key = params.session, params.update.kind if params.update.kind in apart else ""
         if key == before:

@@ -24,7 +24,7 @@ _PATHS = frozenset(("path", "oldPath", "cwd", "additionalDirectories", "uri"))
 _PARENTS = {"update", "toolCall", "subject", "plan", "locations", "changes"}
 _PARENTS |= {"prompt", "content", "resource", "sessions"}
 _SIGNS = (b'"path"', b'"uri"', b'"cwd"', b'"additionalDirectories"')  # no text chunk has one
-_SHOWN_METHODS = ("session/update", "session/request_permission")
+_SHOWN_METHODS = ("session/update", acp.PERMISSION)
 
 
 class Translation:
@@ -80,7 +80,9 @@ class Translation:
 
     def to_client(self, batch: list[bytes]) -> list[bytes]:
         """A stream of text is searched as a whole, and never parsed."""
-        signs = _SIGNS * bool(self._back) + (b'"id"',) * bool(self._initializing or self._listing)
+        signs: tuple[bytes, ...] = _SIGNS if self._back else ()
+        if self._initializing or self._listing:  # an answer is awaited
+            signs += (b'"id"',)
         if not signs or not _has_any(b"".join(batch), signs):
             return batch
         return [self._for_client(line) if _has_any(line, signs) else line for line in batch]

@@ -35,6 +35,7 @@ def _xor_table(key: int) -> bytes:
 
 
 def _unmask(payload: bytes, key: bytes) -> bytes:
+    """Every fourth byte shares one of the key's, so four table look-ups do it all in C."""
     data = bytearray(payload)
     for lane in range(4):
         data[lane::4] = data[lane::4].translate(_xor_table(key[lane]))
@@ -84,6 +85,7 @@ class Reader:
         frames: list[Frame] = []
         at, end = 0, len(data)
         while at < end:
+            # In a header that is cut short, what is missing reads as 0 and `start` passes `end`.
             second = data[at + 1] if at + 1 < end else 0
             size, start = second & 0x7F, at + 2
             if size >= 126:

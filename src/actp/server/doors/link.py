@@ -81,7 +81,8 @@ class LinkPort:
             return self._drop("protocol_error", str(violation), codecs.CLOSE_PROTOCOL)
         if data:
             self._hub.receive_soon(self._link, data)
-        if controls or len(frames) > 1 or not data:  # a pong may be due
+        # After lines alone, their commit flushes. Any other frame may have been a ping or an ack.
+        if controls or len(frames) > 1 or not data:
             self._hub.flush(self._link.id)
         for control in controls:
             if control.get("t") == "bye":
@@ -120,6 +121,7 @@ class LinkPort:
 
     def tick(self) -> None:
         now = time.monotonic()
+        # While the disk is full we do not read, so the silence is ours.
         self._connection.heard_at = self._socket.heard_at if self._hub.writable.is_set() else now
         if self._connection.tick(now):
             self.flush()
