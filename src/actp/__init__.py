@@ -16,7 +16,7 @@ pages    what the two web pages share         system   what differs by operating
 wire     how messages travel                  config   settings, tokens and remotes
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ActpError", "AsyncRelayClient", "RelayClient", "__version__", "connect"]
 
 TYPE_CHECKING = False  # spares importing `typing`
