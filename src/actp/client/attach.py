@@ -13,6 +13,7 @@ from actp.client.target import Target
 from actp.client.text import one_line
 from actp.core.conversation import Change, Json, mapping
 from actp.errors import ActpError
+from actp.wire import acp
 
 CANCEL = "/cancel"
 _CAPABILITIES: Json = WITH_MARKS | {"elicitation": {"form": {}, "url": {}}}
@@ -73,10 +74,10 @@ class _Attach(Follower):
     def on_question(self, request: Json) -> None:
         params = mapping(request.get("params"))
         self._at_prompt = False
-        if request["method"] == questions.PERMISSION:
+        if request["method"] == acp.PERMISSION:
             tool = self.tool_of(request)
             self.ask(request, questions.permission(self.screen, params, tool, enter_cancels=False))
-        elif request["method"] == questions.ELICITATION:
+        elif request["method"] == acp.ELICITATION:
             self.ask(request, questions.elicitation(self.screen, params))
         elif self._prompts:  # in another client's turn, our refusal would beat its answer
             self.refuse(request)

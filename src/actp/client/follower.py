@@ -11,6 +11,7 @@ from actp.client.target import Target
 from actp.core.conversation import Change, Conversation, Json, ToolCall, mapping, string
 from actp.errors import ActpError
 from actp.system.keyboard import discard_typed
+from actp.wire import acp
 from actp.wire.acp import CANCEL_REQUEST, WANTS_MARKS
 from actp.wire.rpc import CANCELLED, METHOD_NOT_FOUND
 
@@ -66,7 +67,7 @@ class Follower(RpcClient):
     def cancel_turn(self) -> None:
         self.send(method="session/cancel", params={"sessionId": self.session_id})
         for request, _ in self.asking:
-            is_permission = request["method"] == questions.PERMISSION
+            is_permission = request["method"] == acp.PERMISSION
             self.reply(request, questions.CANCELLED if is_permission else {"action": "cancel"})
         self.asking.clear()
 

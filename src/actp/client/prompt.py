@@ -134,9 +134,9 @@ class _Prompt(Follower):
     def on_question(self, request: Json) -> None:
         if not self._ours and self.conversation.running:
             return
-        if request["method"] == questions.PERMISSION:
+        if request["method"] == acp.PERMISSION:
             self._permission(request)
-        elif request["method"] == questions.ELICITATION:
+        elif request["method"] == acp.ELICITATION:
             self.reply(request, {"action": "decline"})
         else:
             self.refuse(request)

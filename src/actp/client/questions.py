@@ -11,12 +11,9 @@ from typing import Any
 from actp.client.screen import BOLD, YELLOW, Screen
 from actp.client.text import one_line
 from actp.core.conversation import Json, ToolCall, field_choices, mapping, objects, string
-from actp.wire import acp
 
 Dialogue = Generator[str, str, Json]
 
-PERMISSION = acp.PERMISSION
-ELICITATION = acp.ELICITATION
 CANCELLED: Json = {"outcome": {"outcome": "cancelled"}}
 
 

@@ -9,7 +9,6 @@ from actp.wire import acp, rpc
 from actp.wire.jsontext import members, text
 from actp.wire.rpc import Message, RpcError
 
-PERMISSION = acp.PERMISSION
 PERMISSION_MARK = "_actp/permission"
 
 
@@ -58,7 +57,7 @@ def ask(board: Board, run: Run, message: Message, session: Session | None, link:
         )
     )
     audience = _audience(board, question)
-    if message.method == PERMISSION and audience:
+    if message.method == acp.PERMISSION and audience:
         asker = _askers(board, question)[0]
         grant = _grant(board, asker)
         if grant and (outcome := grant.automatic_answer(message.params)):
@@ -75,7 +74,7 @@ def ask(board: Board, run: Run, message: Message, session: Session | None, link:
 
 def _offer(board: Board, question: Question, link: Link) -> None:
     grant = _grant(board, link)
-    barred = question.method == PERMISSION and (not grant or grant.permissions == "auto_deny")
+    barred = question.method == acp.PERMISSION and (not grant or grant.permissions == "auto_deny")
     message = rpc.parse(question.line)
     if message and not barred and len(question.line) <= link.max_message:
         id = board.new_id()
@@ -111,14 +110,17 @@ def answer(board: Board, link: Link, message: Message) -> None:
         return  # this client cannot answer, and another still may
     message.fields.pop("result" if message.failed else "error", None)  # an agent might read either
     line = message.changed(id=question.agent_id)
-    if question.method == PERMISSION and not message.failed:
+    if question.method == acp.PERMISSION and not message.failed:
         result = members(message.fields.get("result")) or {}
         choice = {key: text(result, "outcome", key) for key in ("outcome", "optionId")}
         if board.grant(link).check_answer(result):
             line = message.changed(id=question.agent_id, result=result)
         else:
             board.report("mode_refused", link, mode=choice["optionId"])
-            choice, line = {"outcome": "cancelled"}, acp.unanswered(question.agent_id, PERMISSION)
+            choice, line = (
+                {"outcome": "cancelled"},
+                acp.unanswered(question.agent_id, acp.PERMISSION),
+            )
         _report(board, question, link, choice, by="client", token=link.token, client=link.client)
     _settle(board, question, line)
 
@@ -131,7 +133,7 @@ def cancelled_by_agent(board: Board, run: Run, agent_id: bytes) -> None:
 
 
 def cancel(board: Board, question: Question) -> None:
-    if question.method == PERMISSION:
+    if question.method == acp.PERMISSION:
         _report(board, question, None, {"outcome": "cancelled"}, by="server")
     _settle(board, question, acp.unanswered(question.agent_id, question.method))
 
@@ -164,7 +166,7 @@ def _patience(board: Board, question: Question) -> float:
 
 def _mark(board: Board, question: Question, **fields: object) -> None:
     """Keep in the transcript what a person was asked to permit, and the answer."""
-    if question.method == PERMISSION and (session := board.sessions.get(question.session)):
+    if question.method == acp.PERMISSION and (session := board.sessions.get(question.session)):
         params = {"sessionId": session.name, "question": question.id, **fields}
         board.output((), [rpc.notification(PERMISSION_MARK, params)], session.id, mark=True)
 

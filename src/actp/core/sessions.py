@@ -13,7 +13,6 @@ from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, Members, dig, elements, encode, members, text, value
 from actp.wire.rpc import RpcError
 
-TURN_MARK = acp.TURN_MARK
 UNNAMED = "unnamed-"  # starts the alias of a session that is being made anew
 LABEL_SIGN = "#actp:"
 TITLE_CHARACTERS = 80
@@ -321,6 +320,6 @@ def cancel(board: Board, session: Session) -> bool:
 
 def _mark(board: Board, session: Session, fields: Json) -> None:
     session.updated_at = board.now
-    line = rpc.notification(TURN_MARK, {"sessionId": session.name, "time": board.now, **fields})
+    line = rpc.notification(acp.TURN_MARK, {"sessionId": session.name, "time": board.now, **fields})
     wanting = [link.id for link in board.watchers(session) if link.marks]
     board.output(wanting, [line], session.id, mark=True)

@@ -13,6 +13,7 @@ from actp.client.target import Target
 from actp.client.text import one_line
 from actp.core.conversation import Change, Conversation, Json, Turn, mapping, string
 from actp.errors import ActpError
+from actp.wire import acp
 from actp.wire.jsontext import dig, objects
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class Talk(Follower):
         """Open the session. If it has been removed, start a new one. Raises ActpError."""
         known = sessions.list_sessions(self._agent.target, self._agent.name) if session_id else []
         session_id = session_id if any(s["id"] == session_id for s in known) else None
-        self.open("actp-peer", session_id, self._cwd, {"_meta": {"actp/turns": True}})
+        self.open("actp-peer", session_id, self._cwd, {"_meta": {acp.WANTS_MARKS: True}})
         # Some agents start in a mode that edits without asking, which leaves nothing to refuse.
         offered = [mode.get("id") for mode in objects(self._modes, "availableModes")]
         asking = next((mode for mode in ASKING_MODES if mode in offered), None)
@@ -119,12 +120,12 @@ class Talk(Follower):
     def on_question(self, request: Json) -> None:
         if self._asking is None or self._turn is None:
             return
-        if request["method"] == questions.PERMISSION:
+        if request["method"] == acp.PERMISSION:
             verdict = "allowed" if self._agent.allow else "refused (--yes would allow it)"
             log.info("%s: %s", verdict, one_line(self.tool_of(request).title))
             kind = "allow_once" if self._agent.allow else "reject_once"
             self.reply(request, questions.pick(mapping(request.get("params")), kind))
-        elif request["method"] == questions.ELICITATION:
+        elif request["method"] == acp.ELICITATION:
             self.reply(request, {"action": "decline"})
         else:
             self.refuse(request)

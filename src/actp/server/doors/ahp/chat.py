@@ -12,6 +12,7 @@ from actp.core import questions, sessions
 from actp.core.conversation import Change, Conversation, Text, ToolCall, Turn, mapping, string
 from actp.server.doors.ahp import content, protocol
 from actp.server.doors.ahp.reducer import OVER, PENDING, ChatState
+from actp.wire import acp
 from actp.wire.jsontext import Json, text
 
 OWN_PREFIX = "actp-"  # of the ids of turns and sessions that no AHP client named
@@ -62,7 +63,7 @@ class Chat:
                 self._unsent.append(change.text)
             else:
                 self._follow(change)
-        if method == sessions.TURN_MARK:
+        if method == acp.TURN_MARK:
             self._label = text(message, "params", "label")
 
     def flush(self, *, at_end: bool) -> None:

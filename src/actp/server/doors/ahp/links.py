@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 
 from actp.config.tokens import Token
-from actp.core import questions, sessions
+from actp.core import sessions
 from actp.core.board import Board
 from actp.core.lifecycle import Caller
 from actp.core.records import Held, Link, Request, Session
@@ -20,7 +20,7 @@ from actp.server.attachment import Attachment
 from actp.server.context import Context
 from actp.server.doors import own_links
 from actp.server.doors.ahp.credentials import Credentials
-from actp.wire import rpc
+from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, dig, text
 from actp.wire.rpc import Message, RpcError
 
@@ -68,7 +68,7 @@ class AgentLink(Attachment):
     async def _take(self, message: Message) -> None:
         if not message.method:
             self._settle(text(message.id), _problem(message) if message.failed else None)
-        elif message.id is not None and message.method != questions.PERMISSION:
+        elif message.id is not None and message.method != acp.PERMISSION:
             problem = RpcError(
                 rpc.METHOD_NOT_FOUND, f"an AHP client cannot answer {message.method}"
             )

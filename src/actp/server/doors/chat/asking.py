@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from actp.core.conversation import Conversation, ToolCall, field_choices, mapping, objects, string
-from actp.core.questions import PERMISSION
 from actp.errors import ActpError
 from actp.server.doors.chat.markup import show
+from actp.wire import acp
 from actp.wire.jsontext import Json
 
-METHODS = (PERMISSION, "elicitation/create")
+METHODS = (acp.PERMISSION, acp.ELICITATION)
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Asked:
         return objects(self.params.get("options"))
 
     def html(self, conversation: Conversation) -> str:
-        if not self._html and self.method == PERMISSION:
+        if not self._html and self.method == acp.PERMISSION:
             call = mapping(self.params.get("toolCall"))
             owner = conversation.subagents.get(string(self.params.get("sessionId")), conversation)
             tool = copy.copy(owner.tool_call(string(call.get("toolCallId")))) or ToolCall("")
@@ -80,7 +80,7 @@ class Asked:
 
     def result(self, choice: str, values: Json) -> Json:
         """`choice` is the button; `values` has a list for each field's number. Raises ActpError."""
-        if self.method == PERMISSION:
+        if self.method == acp.PERMISSION:
             for number, option in enumerate(self.options):
                 if choice == str(number):
                     return {"outcome": {"outcome": "selected", "optionId": option.get("optionId")}}

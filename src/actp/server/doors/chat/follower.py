@@ -104,7 +104,7 @@ class Follower:
         elif method == acp.CANCEL_REQUEST:
             self._asked.pop(dig(params, "requestId"), None)
         elif not isinstance(id, int):
-            if method == sessions.TURN_MARK:
+            if method == acp.TURN_MARK:
                 self._arrived |= dig(params, "label") == self._sending
             self._log.feed(message)
         elif method in asking.METHODS:
