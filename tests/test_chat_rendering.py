@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from actp.core.conversation import Conversation, Diff
 from actp.server.doors.chat import asking, markup
 from actp.server.doors.chat.log import Log
+from actp.wire import acp
 
 TRAP = '"><script onload=1>[a](javascript:1) [b](http://\ud83d/\ud83d) ![c](https://a.example)'
 KINDS = ["agent_message_chunk", "user_message_chunk", "tool_call", "plan", "notice"]
@@ -56,7 +57,7 @@ def test_input_nested_too_deeply_offers_nothing_to_approve():
     for _ in range(100):
         deep = [deep]
     params = {"toolCall": {"rawInput": deep}, "options": [{"name": "Allow"}]}
-    html = asking.Asked(1, "1", asking.PERMISSION, params).html(Conversation())
+    html = asking.Asked(1, "1", acp.PERMISSION, params).html(Conversation())
     assert "too deeply" in html and "Allow" not in html
 
 
