@@ -170,9 +170,14 @@ def test_local_listeners_are_out_of_reach_unless_the_network_is_the_hosts(make_s
 
 # Runs in a network of its own, in which 192.0.2.1 stands for the internet and is ours.
 WORLD = """
-import socket, subprocess, sys, threading
-ip, resolver, user, *sandbox = sys.argv[1:]
+import os, socket, stat, subprocess, sys, threading
+ip, resolver, user, tun_mode, *sandbox = sys.argv[1:]
 subprocess.run(["/bin/mount", "--bind", resolver, "/etc/resolv.conf"], check=True)
+if user:  # a tun device of this world's own, since machines differ in its mode
+    device = os.stat("/dev/net/tun").st_rdev
+    subprocess.run(["/bin/mount", "-t", "tmpfs", "tmpfs", "/dev/net"], check=True)
+    os.mknod("/dev/net/tun", stat.S_IFCHR, device)
+    os.chmod("/dev/net/tun", int(tun_mode))
 for words in ("link set lo up", "address add 192.0.2.1/32 dev lo"):
     subprocess.run([ip, *words.split()], check=True)
 listeners = [socket.create_server(("127.0.0.1", 81)), socket.create_server(("192.0.2.1", 82))]
@@ -208,8 +213,8 @@ print(*filter(found.get, found))
 """
 
 
-@pytest.mark.parametrize("user", ["", str(NOBODY)], ids=["root", "ordinary"])
-def test_the_network_leads_only_out(user):
+def run_in_a_world(user, tun_mode=0o666):
+    """How the sandbox ended, and the owners of the files that it made."""
     if user and os.geteuid() != 0:
         pytest.skip("changing user needs root; the other tests run as an ordinary one")
     python = "/usr/bin/python3"  # which any user can run
@@ -230,11 +235,24 @@ def test_the_network_leads_only_out(user):
             *(["--map-root-user"] if os.geteuid() else []),
         ]
         resolver = write(Path(root, "resolv.conf"), "nameserver 127.0.0.53\n")
-        world = [*apart, sys.executable, "-c", WORLD, need("ip"), resolver, user, *argv]
+        world = [*apart, sys.executable, "-c", WORLD, need("ip"), resolver, user, str(tun_mode)]
+        world += argv
         done = subprocess.run(world, env={}, cwd="/", capture_output=True, text=True, timeout=60)
-        assert done.returncode == 0, done.stderr
-        assert done.stdout.split() == ["outside"]
-        assert (work / "made").stat().st_uid == int(user or os.geteuid())
+        return done, [made.stat().st_uid for made in work.iterdir()]
+
+
+@pytest.mark.parametrize("user", ["", str(NOBODY)], ids=["root", "ordinary"])
+def test_the_network_leads_only_out(user):
+    done, owners = run_in_a_world(user)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == ["outside"]
+    assert owners == [int(user or os.geteuid())]
+
+
+def test_a_user_who_cannot_open_the_tun_device_is_told_what_to_do():
+    done, owners = run_in_a_world(str(NOBODY), tun_mode=0o600)
+    assert done.returncode and not owners
+    assert "needs /dev/net/tun" in done.stderr and "mode 0666" in done.stderr
 
 
 def test_the_home_lasts_is_the_users_own_and_gets_the_login(make_server):

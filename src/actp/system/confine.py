@@ -14,6 +14,7 @@ CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 MTU_BYTES = 65520
 FAILED_EXIT_CODE = 126
 SAID_BYTES = 1000
+TUN_DEVICE = "/dev/net/tun"
 
 
 def main() -> None:
@@ -72,6 +73,11 @@ def _own_network(slirp: str) -> int:
     enter bubblewrap's. So it is made here, and bubblewrap nests its own inside, from which the
     agent has no say over the network.
     """
+    if not os.access(TUN_DEVICE, os.R_OK | os.W_OK):  # as in containers, and where no udev runs
+        raise OSError(
+            f"its network needs {TUN_DEVICE}, which is missing or closed to this user. "
+            "Give it mode 0666, as most systems do, or pass the device to the container"
+        )
     (moved, tell_moved), (ready, tell_ready), (ended, alive) = os.pipe(), os.pipe(), os.pipe()
     os.set_inheritable(said := _memory_file(), False)
     pid, uid, gid = os.getpid(), os.geteuid(), os.getegid()
