@@ -156,7 +156,7 @@ class Engine:
     def sent(self, id: int) -> None:
         """The caller has sent what it could of this step's lines. The rest can wait on the disk,
         unless they are only in the log."""
-        if not self.journal.unfolded and id in self.channels:
+        if not self.journal.unfolded.count and id in self.channels:
             self.channels[id].outbox.clear()
 
     # By the clock
@@ -178,7 +178,7 @@ class Engine:
             for id, channel in self.channels.items()
             if channel.acked > journal.stored_position(id).acked
         }
-        if moved or journal.unfolded:
+        if moved or journal.unfolded.count:
             journal.fold(Step(board.now, board.last_id, moved, {}, []))
         for id in self.channels:
             self.sent(id)

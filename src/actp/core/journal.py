@@ -1,7 +1,7 @@
 """The journal: records, channel positions, unacknowledged lines and transcripts, in SQLite.
 
 One connection, in WAL mode. A commit survives the process, and is not synced to the disk unless
-asked. A row of `outbox` holds its lines, or names the row of `transcript` that does.
+asked. A row of `outbox` holds its lines, or names the row of `transcript` that ends with them.
 """
 
 import os
@@ -201,7 +201,7 @@ class Journal:
         self._run("INSERT OR REPLACE INTO position VALUES (?, ?, ?)", (channel, received, acked))
 
     def put_lines(self, channel: int, batch: Batch, entry: int | None) -> None:
-        """With `entry`, the lines are that row of a transcript."""
+        """With `entry`, the lines are the end of that row of a transcript."""
         stored = (None, None) if entry else (crc32(batch.data), batch.data)
         self._run(
             "INSERT INTO outbox VALUES (?, ?, ?, ?, ?, ?)",
@@ -224,8 +224,8 @@ class Journal:
         parts: list[bytes] = []
         first = after = size = 0
         with _reading():
-            for key, count, crc, data in self._run(
-                "SELECT o.key, o.count, coalesce(o.crc, t.crc), coalesce(o.data, t.data) "
+            for key, count, own, crc, data in self._run(
+                "SELECT o.key, o.count, o.size, coalesce(o.crc, t.crc), coalesce(o.data, t.data) "
                 "FROM outbox o LEFT JOIN transcript t ON t.key = o.entry "
                 "WHERE o.key BETWEEN ? AND ? ORDER BY o.key",
                 _span(channel, seq),
@@ -234,8 +234,8 @@ class Journal:
                 if parts and start != after:
                     break
                 first, after = first or start, start + count
-                parts.append(_checked(data, crc))
-                if (size := size + len(data)) >= READ_BYTES:
+                parts.append(_checked(data, crc)[-own:])
+                if (size := size + own) >= READ_BYTES:
                     break
         if not parts or first > seq:
             raise Damaged(f"message {seq} of a link or run is missing")

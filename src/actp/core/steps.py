@@ -11,7 +11,7 @@ tables or valid in the log: never both, and never without those before it.
 import io
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -53,6 +53,43 @@ class Position:
     stored: int  # bytes
 
 
+_Stream = tuple[tuple[int, ...], int, bool]  # an Output's channels, transcript and mark
+
+
+class Merged:
+    """Steps as one, the outputs of a stream joined where nothing of it came between them."""
+
+    def __init__(self, *steps: Step) -> None:
+        self.count = 0
+        self.step = Step(0.0, 0, {}, {}, [])
+        self._open: dict[_Stream, Output] = {}  # those that can still grow
+        self._latest: dict[int, _Stream] = {}  # for each channel and transcript
+        for step in steps:
+            self.add(step)
+
+    def add(self, step: Step) -> None:
+        self.count += 1
+        whole = self.step
+        whole.now, whole.last_id, whole.closed = step.now, step.last_id, step.closed
+        whole.positions |= step.positions
+        whole.records |= step.records
+        for item in step.outputs:
+            if not isinstance(item, Output):
+                self._open.clear()
+                whole.outputs.append(item)
+            elif last := self._open.get(stream := (item.channels, item.transcript, item.mark)):
+                last.lines += item.lines
+            else:
+                self._begin(stream, item)
+
+    def _begin(self, stream: _Stream, item: Output) -> None:
+        for owner in filter(None, (*item.channels, item.transcript)):
+            self._open.pop(self._latest.get(owner, stream), None)
+            self._latest[owner] = stream
+        self._open[stream] = Output(item.channels, item.lines.copy(), item.transcript, item.mark)
+        self.step.outputs.append(self._open[stream])
+
+
 class StepJournal(Journal):
     """Transcripts are read with their unfolded steps. A channel keeps its own unfolded lines."""
 
@@ -60,7 +97,7 @@ class StepJournal(Journal):
         super().__init__(path)
         self._positions: dict[int, Position] = {}
         self._checksum = self._log_size = 0
-        self.unfolded: list[Step] = []
+        self.unfolded = Merged()  # as they come, since all traffic waits for a fold
         self._log: io.RawIOBase | io.BytesIO = io.BytesIO()
         if path != ":memory:":
             self._log = io.FileIO(
@@ -76,7 +113,7 @@ class StepJournal(Journal):
         self._positions.clear()
         self._log.seek(0)
         key = self.facts().get("log_key")
-        self.unfolded = list(_entries(self._log.read() or b"", key)) if type(key) is int else []
+        self.unfolded = Merged(*_entries(self._log.read() or b"", key) if type(key) is int else ())
         self._log_size = LOG_BYTES  # whatever it holds is spent
         self.fold()
 
@@ -99,19 +136,19 @@ class StepJournal(Journal):
         self._checksum = checksum
         self._log_size += len(entry)
         self.commits += 1
-        self.unfolded.append(step)
+        self.unfolded.add(step)
 
     def fold(self, *last: Step) -> None:
         """Put the log's steps, and then `last`, into the tables in one transaction."""
         key = int.from_bytes(os.urandom(4))
         try:
             with self:
-                self._store([*self.unfolded, *last])
+                self._store([part.step for part in (self.unfolded, Merged(*last)) if part.count])
                 self.put_fact("log_key", key)
         except BaseException:
             self._positions.clear()
             raise
-        self.unfolded, self._checksum = [], key
+        self.unfolded, self._checksum = Merged(), key
         if self._log_size:
             self._log_size = LOG_BYTES  # every step is folded, for as long as this fails
             with suppress(OSError):
@@ -131,13 +168,14 @@ class StepJournal(Journal):
             self.put_position(channel, received, acked)
         for id, body in records.items():
             self.put_record(id, body)
-        for now, item in _merged(steps):
-            if isinstance(item, Output):
-                self._store_output(item, now)
-            elif isinstance(item, Replay):
-                self._store_replay(item)
-            else:
-                self.erase(item.session)
+        for step in steps:
+            for item in step.outputs:
+                if isinstance(item, Output):
+                    self._store_output(item, step.now)
+                elif isinstance(item, Replay):
+                    self._store_replay(item)
+                else:
+                    self.erase(item.session)
         if steps:
             for channel in steps[-1].closed:
                 self.drop_channel(channel)
@@ -161,7 +199,7 @@ class StepJournal(Journal):
             position.queued = batch.last
             if batch.last > position.acked:
                 owed = batch.cut(max(batch.seq, position.acked + 1))
-                self.put_lines(channel, owed, entry if owed is batch else None)
+                self.put_lines(channel, owed, entry)
                 position.stored += len(owed.data)
 
     # Reading
@@ -188,7 +226,7 @@ class StepJournal(Journal):
             yield lines.join(latest)
 
     def _unfolded_lines(self, session: int) -> list[bytes]:
-        outputs = (item for step in self.unfolded for item in step.outputs)
+        outputs = self.unfolded.step.outputs
         ours = (o for o in outputs if isinstance(o, Output) and o.transcript == session)
         return [line for output in ours for line in output.lines]
 
@@ -204,24 +242,3 @@ def _entries(log: bytes, checksum: int) -> Iterator[Step]:
         if checksum != expected or not body:
             return
         yield _decode(body)
-
-
-def _merged(steps: list[Step]) -> Iterable[tuple[float, Output | Replay | Erase]]:
-    """The steps' outputs, those of one stream joined where nothing of it came between them."""
-    merged: list[tuple[float, Output | Replay | Erase]] = []
-    latest: dict[int, Output] = {}  # for each channel and transcript
-    for step in steps:
-        for item in step.outputs:
-            if not isinstance(item, Output):
-                latest.clear()
-                merged.append((step.now, item))
-                continue
-            owners = (*item.channels, item.transcript) if item.transcript else item.channels
-            last = latest.get(owners[0])
-            if last and last.goes_with(item) and all(latest[id] is last for id in owners):
-                last.lines += item.lines
-            else:
-                last = Output(item.channels, item.lines.copy(), item.transcript, item.mark)
-                latest |= dict.fromkeys(owners, last)
-                merged.append((step.now, last))
-    return merged
