@@ -20,7 +20,7 @@ from actp.wire.channel import Batch, Outbox
 VERSION = 2  # 1 had the same tables, and no log of steps beside them
 READ_BYTES = 256 << 10  # a backlog is read in batches of about this size
 PRUNE_ROWS = 2000  # deleted in one step, so that pruning never holds traffic up
-WAL_PAGES = 8000  # between checkpoints, each of which syncs
+WAL_PAGES = 2000  # between checkpoints, each of which syncs
 ROW_BITS = 32  # a key is its owner's id, then a number: one index serves for both
 LAST_ROW = (1 << ROW_BITS) - 1
 
