@@ -8,6 +8,7 @@ import psutil
 
 from .rig import agent, peers
 from .rig.client import Failed, Streams
+from .rig.native import NativeEditor
 from .rig.table import Goal, Table
 
 CUTS, PIECES, LIVE_LINKS, BUSY_LINKS, BUSY_SECONDS = 20, 2000, 50, 200, 10
@@ -30,6 +31,7 @@ def run(quick):
             (f"{count} links at {CHUNKS_A_SECOND} chunks a second, p99 ms", under_load, count, 50)
             for count in (live, 2 * live, busy)
         ),
+        (f"the same {busy} with their clients in one process, p99 ms", without_bridges, busy, 50),
     ]
     for label, measure, size, limit in rows:
         with ExitStack() as stack:
@@ -44,9 +46,13 @@ def run(quick):
     return table
 
 
+def need_memory(links):
+    if psutil.virtual_memory().available < links * LINK_BYTES:
+        raise peers.Missing(f"it needs {links * LINK_BYTES / 1e9:.1f} GB of free memory")
+
+
 def open_links(stack, server, count, url=None):
-    if psutil.virtual_memory().available < count * LINK_BYTES:
-        raise peers.Missing(f"it needs {count * LINK_BYTES / 1e9:.1f} GB of free memory")
+    need_memory(count)
     return [stack.enter_context(peers.actp(server, url).open()) for _ in range(count)]
 
 
@@ -93,7 +99,17 @@ def after_kill(stack, server, links):
 
 
 def under_load(stack, server, links):
-    streams = Streams(open_links(stack, server, links), CHUNKS_A_SECOND)
+    return worst_delay(open_links(stack, server, links))
+
+
+def without_bridges(stack, server, links):
+    """A server's load in use, where its bridges run on other machines."""
+    need_memory(links)
+    return worst_delay([stack.enter_context(NativeEditor(server)) for _ in range(links)])
+
+
+def worst_delay(editors):
+    streams, links = Streams(editors, CHUNKS_A_SECOND), len(editors)
     all_streaming = time.monotonic()
     time.sleep(BUSY_SECONDS * min(1, links / LIVE_LINKS))
     delays = streams.finish(all_streaming)

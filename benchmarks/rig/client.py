@@ -31,6 +31,10 @@ class Editor:
         # Linux shares the CPU out by session. In ours, 200 bridges would get one keeper's share.
         self.process = subprocess.Popen(argv, env=env, cwd=cwd, start_new_session=True, **pipes)
         self.output = self.process.stdout.fileno()
+        self.open_session(cwd)
+        self.spawn_seconds = time.perf_counter() - started
+
+    def open_session(self, cwd):
         self._last_id = 0
         try:
             self.call("initialize", {"protocolVersion": 1, "clientCapabilities": {}})
@@ -40,7 +44,14 @@ class Editor:
         except Failed:
             self.close()
             raise
-        self.spawn_seconds = time.perf_counter() - started
+
+    def write(self, data):
+        self.process.stdin.write(data)
+        self.process.stdin.flush()
+
+    def read(self, size):
+        """Once `output` is readable: what has come, or None at the end."""
+        return os.read(self.output, size) or None
 
     def send(self, method, params, *, request=True):
         self._last_id += request
@@ -48,8 +59,7 @@ class Editor:
         data = msgspec.json.encode(message | {"method": method, "params": params}) + b"\n"
         self._sent_at = time.perf_counter()
         try:
-            self.process.stdin.write(data)
-            self.process.stdin.flush()
+            self.write(data)
         except BrokenPipeError:
             raise Failed("it stopped reading") from None
 
@@ -60,9 +70,9 @@ class Editor:
         while True:
             if not select.select([self.output], [], [], PATIENCE_SECONDS)[0]:
                 raise Failed(f"no reply to {method}")
-            blocks.append(os.read(self.output, READ_BYTES))
+            blocks.append(self.read(READ_BYTES))
             now = time.perf_counter()
-            if not blocks[-1]:
+            if blocks[-1] is None:
                 raise Failed(f"it ended during {method}")
             if reply := last_reply(b"".join(block[-4096:] for block in blocks[-2:])):
                 break
@@ -150,10 +160,10 @@ class Streams:
                 selector.register(editor.output, selectors.EVENT_READ, editor)
             while selector.get_map():
                 for key, _ in selector.select():
-                    editor, data, now = key.data, os.read(key.fd, 1 << 16), time.monotonic()
-                    whole, _, partial[editor] = (partial[editor] + data).rpartition(b"\n")
+                    editor, data, now = key.data, key.data.read(1 << 16), time.monotonic()
+                    whole, _, partial[editor] = (partial[editor] + (data or b"")).rpartition(b"\n")
                     stamps = _STAMP.findall(whole)
                     self._chunks[editor] += [(int(n), float(at), now) for n, at in stamps]
-                    if (reply := last_reply(whole + b"\n")) or not data:
+                    if (reply := last_reply(whole + b"\n")) or data is None:
                         self._replies[editor] = reply
                         selector.unregister(key.fd)

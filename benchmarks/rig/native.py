@@ -1,0 +1,53 @@
+"""An editor that holds its own link, with the bridge's wire and no process of its own.
+
+Many of these load the server as bridges on other machines would, and leave it the processors.
+"""
+
+import threading
+import time
+
+from actp.client import net
+from actp.client.target import Target
+from actp.wire import codecs, websocket
+from actp.wire.channel import Channel
+from actp.wire.connection import TICK_SECONDS, Connection
+
+from .client import Editor
+
+
+class NativeEditor(Editor):
+    def __init__(self, server):
+        codec, target = codecs.BatchCodec(), Target("bench", server.url, server.token)
+        headers = {"Sec-WebSocket-Protocol": codec.name}
+        self._socket, _, early = net.upgrade(target, "/actp/v1/agents/bench/link", headers, 60)
+        self._socket.setblocking(True)
+        self._reader = websocket.Reader(codecs.MAX_FRAME_BYTES)
+        self._connection = Connection(Channel(), codec, 0, time.monotonic())
+        self._connection.receive(self._reader.feed(early))
+        self._lock, self._ticked_at = threading.Lock(), 0.0
+        self.output = self._socket.fileno()
+        self.open_session(server.workspace)
+
+    def write(self, data):
+        with self._lock:
+            self._connection.channel.queue(data)
+            self._flush()
+
+    def read(self, size):
+        if not (data := self._socket.recv(size)):
+            return None
+        with self._lock:
+            lines, _ = self._connection.receive(self._reader.feed(data))
+            self._connection.channel.settle()
+            if (now := time.monotonic()) >= self._ticked_at + TICK_SECONDS:
+                self._ticked_at = now
+                self._connection.tick(now)
+                self._flush()
+        return lines
+
+    def _flush(self):
+        frames = self._connection.outgoing(time.monotonic())
+        self._socket.sendall(websocket.encode(frames, masked=True))
+
+    def close(self):
+        self._socket.close()
