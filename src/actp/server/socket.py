@@ -35,9 +35,7 @@ class Socket(asyncio.Protocol):
     masks = False  # the end that dialled must
 
     def __init__(self, limit: int) -> None:
-        self.on_frames: Callable[[list[Frame]], None] = lambda frames: None
-        self.on_drained: Callable[[], None] = lambda: None
-        self.on_pong: Callable[[bytes], None] = lambda payload: None
+        self._clear_callbacks()
         self.heard_at = time.monotonic()
         self.drained = asyncio.Event()  # clear while the other end is behind
         self.drained.set()
@@ -47,6 +45,11 @@ class Socket(asyncio.Protocol):
         self._early: list[Frame] = []
         self._closing = False
         self._lost = asyncio.Event()
+
+    def _clear_callbacks(self) -> None:
+        self.on_frames: Callable[[list[Frame]], None] = lambda frames: None
+        self.on_drained: Callable[[], None] = lambda: None
+        self.on_pong: Callable[[bytes], None] = lambda payload: None
 
     async def serve(
         self, request: web.Request, protocol: str = "", headers: Mapping[str, str] = {}
@@ -124,6 +127,8 @@ class Socket(asyncio.Protocol):
         asyncio.get_running_loop().call_soon(self.on_drained)
 
     def connection_lost(self, error: Exception | None) -> None:
+        # In a cycle with its owner, a compressor's memory would wait for a rare full collection.
+        self._clear_callbacks()
         self._closing = True
         self._lost.set()
         self.drained.set()

@@ -117,6 +117,10 @@ class Client:
             view.users -= 1
             self.wake()
 
+    def drop_views(self) -> None:
+        """They hold whole sessions, which in a cycle would wait for a rare full collection."""
+        self._views.clear()
+
     # Channels
 
     def subscribe(self, channel: str, view: View | None) -> Json:

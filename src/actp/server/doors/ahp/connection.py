@@ -53,9 +53,9 @@ class Host:
 
     def remember(self, connection: "Connection") -> None:
         loop = asyncio.get_running_loop()
-        self._lost[connection] = loop.call_later(RECONNECT_SECONDS, self.take, connection.key)
+        self._lost[connection] = loop.call_later(RECONNECT_SECONDS, self.forget, connection.key)
         if len(self._lost) > MAX_REMEMBERED:
-            self.take(next(iter(self._lost)).key)
+            self.forget(next(iter(self._lost)).key)
 
     def take(self, key: tuple[str, str]) -> Client | None:
         """The client of that key, taken from the socket that had it."""
@@ -63,6 +63,10 @@ class Host:
             older.close(websocket.NORMAL, "a newer socket took this client")
             self._lost.pop(self.connections.pop(key)).cancel()
         return older.client if older else None
+
+    def forget(self, key: tuple[str, str]) -> None:
+        if client := self.take(key):
+            client.drop_views()
 
 
 class Connection:
@@ -108,7 +112,7 @@ class Connection:
         if not task.cancelled() and (error := task.exception()):
             log.error("the AHP door failed, and drops its client's socket", exc_info=error)
             self.close(websocket.INTERNAL_ERROR, "actp failed; its log has the cause")
-            self._host.take(self.key)  # its state may be half changed
+            self._host.forget(self.key)  # its state may be half changed
 
     def _check_token(self) -> bool:
         in_force = self._server.rules.tokens
@@ -186,7 +190,7 @@ class Connection:
         id = protocol.chosen_id("clientId", field(params, "clientId", str))
         name = field(field(params, "clientInfo", dict, {}), "name", str, "client")
         wanted = _channels(params, "initialSubscriptions")
-        self._host.take((self._token.hash, id))
+        self._host.forget((self._token.hash, id))
         client = self._begin(Client(self._server, self._token, id, name, self._socket))
         result = {
             "protocolVersion": version,

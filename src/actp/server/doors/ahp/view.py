@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 
 from actp.core.conversation import mapping
 from actp.core.records import Session
@@ -46,7 +47,7 @@ class View:
         self.sent: set[str] = set()  # this client's turns, until they show
         self.cancelled: set[str] = set()  # and those that it cancelled, until they end
         state = ChatState(self.chat_uri, protocol.timestamp(session.created_at))
-        self.chat = Chat(state, session.name, session.truncated, self._chat_acted)
+        self.chat = Chat(state, session.name, session.truncated, partial(emit, self.chat_uri))
         self.state: Json = describe(session) | {
             "status": protocol.IDLE,  # no action changes it; the chat's summary has the status
             "lifecycle": "ready",
@@ -66,9 +67,6 @@ class View:
 
     def snapshot(self, channel: str) -> Json:
         return self.state if channel == self.uri else self.chat.state.snapshot()
-
-    def _chat_acted(self, action: Json) -> None:
-        self._emit(self.chat_uri, action)
 
     async def catch_up(self, drained: asyncio.Event) -> None:
         async with self._in_order:  # or a new turn could overtake the cancel before it

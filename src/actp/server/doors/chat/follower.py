@@ -77,6 +77,8 @@ class Follower:
     async def close(self) -> None:
         self._reading.cancel()
         self._attachment.close()
+        # A cancelled task keeps us in a cycle, which waits for a rare full collection.
+        self._log = Log(self._session.name)
 
     # From the link
 
@@ -128,7 +130,7 @@ class Follower:
             return {}
         async with self._in_log:
             asked = list(self._asked.values())
-            log, forms = await asyncio.to_thread(self._render, asked)
+            log, forms = await asyncio.to_thread(self._render, self._log, asked)
         session = _require(self._server, self._token, self._session)
         if self._sending:
             self._once |= {"sent": True} if self._arrived else {"refused": NOT_ARRIVED}
@@ -155,12 +157,12 @@ class Follower:
         if reason and not any(turn.error == reason for turn in self._log.conversation.turns[-2:]):
             self._once |= {"error": reason, "unsent": True}
 
-    def _render(self, asked: list[asking.Asked]) -> tuple[Json, list[tuple[str, str]]]:
-        log = self._log.news()
+    def _render(self, log: Log, asked: list[asking.Asked]) -> tuple[Json, list[tuple[str, str]]]:
+        news = log.news()
         if self._wants_earlier:
-            self._wants_earlier, earlier = False, self._log.earlier()
-            log |= earlier | {"rows": earlier["rows"] + log.get("rows", [])}
-        return log, [(each.key, each.html(self._log.conversation)) for each in asked]
+            self._wants_earlier, earlier = False, log.earlier()
+            news |= earlier | {"rows": earlier["rows"] + news.get("rows", [])}
+        return news, [(each.key, each.html(log.conversation)) for each in asked]
 
     def _held(self) -> list[Held]:
         mine = self._link.id, PROMPT
