@@ -16,7 +16,7 @@ from .rig import peers
 from .rig.table import Goal, Table
 from .stdio import compare
 
-ROUNDS = 5
+ROUNDS = 11
 SPARE_START_SECONDS = 1.5  # a spare's own start cannot be seen from outside
 
 
