@@ -31,6 +31,7 @@ class Editor:
     async def heard(self, call):
         self.said = ""
         await call
+        await asyncio.sleep(0)  # the SDK handles updates in tasks, which a reply can overtake
         return self.said
 
 
