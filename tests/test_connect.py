@@ -105,3 +105,22 @@ def test_failures_say_why(server):
         await transport.close()
 
     asyncio.run(program())
+
+
+def test_tasks_that_handle_updates_start_before_the_reply_is_given(server):
+    async def program():
+        options = {"token": server.token, "maps": {"/w/app": "actp://project"}}
+        async with actp.connect(f"test@{server.url}", **options) as transport:
+            await start_turn(transport, "echo hi")
+            session = (await until_reply(transport))[0]["params"]["sessionId"]
+            await start(transport, "session/load", sessionId=session, cwd="/w/app", mcpServers=[])
+            handlers = []
+            while "method" in (message := await transport.receive()):  # as the SDK does
+                handlers.append(asyncio.create_task(note(message)))
+            assert handlers
+            assert all(handler.done() for handler in handlers)
+
+    async def note(message):
+        return message
+
+    asyncio.run(program())

@@ -99,7 +99,9 @@ class Transport:
         await self._start()
         while not self._closed:
             if self._lines:
-                if isinstance(message := value(self._lines.popleft()), dict):
+                if isinstance(message := value(line := self._lines.popleft()), dict):
+                    if "method" not in message:
+                        await self._let_handlers_start(line)
                     return message
                 log.warning("dropped a message that is nested too deeply for Python")
             elif data := await self._batches.get():
@@ -109,6 +111,14 @@ class Transport:
                 self._batches.put_nowait(b"")  # for the next call too
                 break
         return None
+
+    async def _let_handlers_start(self, reply: bytes) -> None:
+        """The SDK handles updates in tasks, which their reply could otherwise overtake."""
+        try:
+            await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            self._lines.appendleft(reply)
+            raise
 
     async def close(self) -> None:
         """Quit, as an editor does: a running turn goes on, and the session can be loaded later."""
