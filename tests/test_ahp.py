@@ -7,6 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 from support import agent_entry, wait_until
 from support.ahp import ROOT, Bare, chat_of, said, tool_calls, turn_started
+from support.chat_socket import visit_chat
 from support.server import write_yaml
 from support.web import open_socket
 from websockets.exceptions import InvalidStatus
@@ -374,8 +375,7 @@ def test_another_door_s_link_is_not_taken_for_its_name(server, connect, name):
     proxy.refuse()
     wait_until(lambda: server.status()["links"][0]["state"] == "detached")
     connect(server).create()
-    with open_socket(server, f"/chat/socket?agent=test&session={session}", **CHAT) as page:
-        wait_until(lambda: "heading" in json.loads(page.recv()))
+    visit_chat(server, session)
     assert server.audit("link_resumed") == []
     server.open_gate("go")
     proxy.restore()

@@ -1,10 +1,8 @@
 """The links that the chat page holds, without a browser."""
 
-import json
 from contextlib import closing
 
-from support import wait_until
-from support.web import open_socket
+from support.chat_socket import visit_chat
 
 from actp.core.journal import Journal, encode_record
 
@@ -13,9 +11,7 @@ def test_a_link_from_an_older_journal_is_taken_up(server):
     session = server.connect().new_session()
 
     def look():
-        path = f"/chat/socket?agent=test&session={session}"
-        with open_socket(server, path, subprotocols=["actp.chat"]) as page:
-            wait_until(lambda: "heading" in json.loads(page.recv()))
+        visit_chat(server, session)
         return [link["id"] for link in server.status()["links"] if link["client"] == "chat page"]
 
     before = look()

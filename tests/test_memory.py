@@ -1,12 +1,10 @@
 """What a client made the server hold is freed when it goes, and does not wait for the collector."""
 
-import json
-
 import psutil
 import pytest
-from support import wait_until
 from support.ahp import Bare, chat_of
-from support.web import open_socket, socket_client
+from support.chat_socket import visit_chat
+from support.web import socket_client
 
 HISTORY_BYTES = 8 << 20
 COMPRESSOR_BYTES = 200_000
@@ -35,12 +33,6 @@ def test_a_lost_socket_frees_its_compressor(server):
     assert growth(server, cut) < len(clients) * VISITS * COMPRESSOR_BYTES / 4
 
 
-def chat_page(server, session):
-    path = f"/chat/socket?agent=test&session={session}"
-    with open_socket(server, path, subprotocols=["actp.chat"], max_size=None) as page:
-        wait_until(lambda: "heading" in json.loads(page.recv()))
-
-
 def ahp_client(server, session):
     with Bare(server) as client:
         client.initialize(clientId="one, since a lost client is kept for its return")
@@ -50,12 +42,11 @@ def ahp_client(server, session):
 
 def web_client(server, session):
     client = socket_client(server)
-    client.initialize()
     client.load(session)
     client.close()
 
 
-@pytest.mark.parametrize("view", [chat_page, ahp_client, web_client])
+@pytest.mark.parametrize("view", [visit_chat, ahp_client, web_client])
 def test_a_viewer_that_leaves_frees_its_copy_of_the_session(server, view):
     client = server.connect()
     session = client.new_session()
