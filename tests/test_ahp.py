@@ -12,9 +12,9 @@ from support.server import write_yaml
 from support.web import open_socket
 from websockets.exceptions import InvalidStatus
 
-from actp.server.doors.ahp.client import MAX_VIEWS
-from actp.server.doors.ahp.connection import MAX_REMEMBERED
-from actp.server.doors.viewers import SPARE_SOCKETS
+from actp.doors.ahp.client import MAX_VIEWS
+from actp.doors.ahp.connection import MAX_REMEMBERED
+from actp.doors.viewers import SPARE_SOCKETS
 
 ALWAYS = {"optionId": "always", "name": "Always", "kind": "allow_always"}
 CHAT = {"subprotocols": ["actp.chat"]}

@@ -6,9 +6,10 @@ from support import ROOT, counted, wait_until
 from support.fleet import Fleet
 from support.web import HttpConnection
 
-from actp.core.records import Happened
-from actp.server import api, audit, logs
-from actp.server.doors import acp_http, acp_websocket, ahp, harness, link
+from actp.addons import audit
+from actp.core import events
+from actp.doors import acp_http, acp_websocket, ahp, harness, link
+from actp.server import api, logs
 
 SPEC = YAML(typ="safe").load(ROOT / "api/openapi.yaml")
 OPERATIONS = [(m, path) for path, item in SPEC["paths"].items() for m in item if m != "parameters"]
@@ -97,7 +98,7 @@ def test_the_audit_log_is_rotated(tmp_path, monkeypatch):
     monkeypatch.setattr(audit, "ROTATE_BYTES", 1)
     write = audit.Audit(str(tmp_path / "logs"))
     for number in range(audit.KEPT_FILES + 2):
-        write(Happened("cwd_rejected", None, {"cwd": f"/{number}\n"}))
+        write(events.RequestRefused(None, "cwd_rejected", {"cwd": f"/{number}\n"}))
     files = sorted((tmp_path / "logs").iterdir())
     assert [path.name for path in files] == [
         f"audit.jsonl.{n + 1}" for n in range(audit.KEPT_FILES)

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from support.chat_socket import visit_chat
 
-from actp.core.journal import Journal, encode_record
+from actp.store.journal import Journal, encode_record
 
 
 def test_a_link_from_an_older_journal_is_taken_up(server):

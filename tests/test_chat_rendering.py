@@ -5,9 +5,9 @@ from html.parser import HTMLParser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actp.core.conversation import Conversation, Diff
-from actp.server.doors.chat import asking, markup
-from actp.server.doors.chat.log import Log
+from actp.acp.conversation import Conversation, Diff
+from actp.doors.chat import asking, markup
+from actp.doors.chat.log import Log
 from actp.wire import acp
 
 TRAP = '"><script onload=1>[a](javascript:1) [b](http://\ud83d/\ud83d) ![c](https://a.example)'

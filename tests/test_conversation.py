@@ -4,9 +4,9 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from actp.acp.conversation import _HANDLERS, Conversation, Diff, Notice, Plan, PlanEntry
 from actp.client.screen import Screen
 from actp.client.text import one_line, plain
-from actp.core.conversation import _HANDLERS, Conversation, Diff, Notice, Plan, PlanEntry
 
 
 def update(kind, /, session="s", **fields):

@@ -14,9 +14,9 @@ from websockets.sync.client import connect
 
 from actp.config import tokens
 from actp.config.schema import ServerSettings, Token
+from actp.doors.chat.address import obstacle
+from actp.doors.chat.pairing import CODE_SECONDS, Codes
 from actp.errors import ActpError, Refused
-from actp.server.doors.chat.address import obstacle
-from actp.server.doors.chat.pairing import CODE_SECONDS, Codes
 
 
 def redeem(server, url, device="phone"):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from actp.core.journal import VERSION, Journal, Unwritable, encode_record, salvage_sessions
 from actp.core.records import Output, Session
-from actp.core.steps import LOG_SUFFIX, Step, StepJournal
+from actp.store.journal import VERSION, Journal, Unwritable, encode_record, salvage_sessions
+from actp.store.steps import LOG_SUFFIX, Step, StepJournal
 
 LINK, OTHER, SESSION = 1, 2, 3
 

@@ -7,9 +7,9 @@ import pytest
 
 from actp.config.schema import Agent, ServerSettings, Token, Workspace
 from actp.core import lifecycle
-from actp.core.engine import MAX_OPEN_REQUESTS, Engine
 from actp.core.policy import Rules
-from actp.core.steps import StepJournal
+from actp.server.engine import MAX_OPEN_REQUESTS, Engine
+from actp.store.steps import StepJournal
 
 DAY = 86400
 CAN_LOAD = {"protocolVersion": 1, "agentCapabilities": {"loadSession": True}}

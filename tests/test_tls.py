@@ -11,8 +11,7 @@ from support import counted, need
 from support.nginx import nginx
 
 from actp.config.schema import ServerSettings
-from actp.server import listening
-from actp.wire import tls
+from actp.net import listening, tls
 
 NAME = "workstation.test"  # only the stand-in proxy knows it
 

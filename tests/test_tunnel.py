@@ -12,9 +12,9 @@ import pytest
 from support import clean_environment, counted, gone, run_actp, wait_until
 from support.cloudflare import Cloudflare
 
+from actp.addons.tunnel import download
+from actp.addons.tunnel.cloudflared import ROTATE_BYTES, Log
 from actp.errors import ActpError
-from actp.server.tunnel import download
-from actp.server.tunnel.cloudflared import ROTATE_BYTES, Log
 
 QUICK = {"mode": "quick"}
 NAMED = {"mode": "named", "token_env": "MY_TUNNEL"}

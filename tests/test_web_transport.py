@@ -11,7 +11,7 @@ from support.client import text_in
 from support.web import INITIALIZE, HttpConnection, open_socket, socket_client
 from websockets.exceptions import InvalidStatus
 
-from actp.server.doors.acp_connection import OPENING_SECONDS
+from actp.doors.acp_connection import OPENING_SECONDS
 
 JSON = {"Content-Type": "application/json"}
 EVENTS = {"Accept": "text/event-stream"}

@@ -19,10 +19,10 @@ with atheris.instrument_imports(include=["actp"]) if __name__ == "__main__" else
     from actp.client.target import Target
     from actp.config.schema import Agent, ServerSettings, Token, Workspace
     from actp.core import lifecycle
-    from actp.core.engine import Engine
     from actp.core.policy import Rules
-    from actp.core.steps import StepJournal
     from actp.errors import ActpError
+    from actp.server.engine import Engine
+    from actp.store.steps import StepJournal
     from actp.wire import codecs, jsontext, keeper_frames, lines, rpc, websocket
     from actp.wire.channel import Channel, Gap
     from actp.wire.connection import Connection

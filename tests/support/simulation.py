@@ -12,10 +12,10 @@ from contextlib import suppress
 
 from actp.config.schema import Agent, ServerSettings, Token, Workspace
 from actp.core import lifecycle
-from actp.core.engine import Engine
-from actp.core.journal import Unwritable
 from actp.core.policy import Rules
-from actp.core.steps import StepJournal
+from actp.server.engine import Engine
+from actp.store.journal import Unwritable
+from actp.store.steps import StepJournal
 from actp.wire.channel import Channel, Gap
 
 USERS = ("ann", "ann", "ann", "bob", "bob")

@@ -4,10 +4,10 @@ import io
 import itertools
 from collections.abc import Iterator
 
+from actp.acp.conversation import Change, Conversation, Text
 from actp.client.screen import BOLD, DIM, Screen
 from actp.client.sessions import Session
 from actp.client.text import one_line
-from actp.core.conversation import Change, Conversation, Text
 from actp.wire.jsontext import value
 
 

@@ -101,7 +101,7 @@ def _warnings(server: ServerSettings, token: Token) -> Iterator[str]:
 
 
 def _check_certificate(server: ServerSettings) -> str:
-    from actp.wire.tls import server_context
+    from actp.net.tls import server_context
 
     server_context(server.tls_cert, server.tls_key)
     return f"ok {server.tls_cert}"

@@ -20,7 +20,7 @@ def command(listen: str, tls_cert: str, tls_key: str, insecure_listen: bool, fle
     from actp.cli.serve import log_to_stderr
     from actp.config.writing import make_private_folder
     from actp.fleet.gateway import serve
-    from actp.server.listening import tls_for
+    from actp.net.listening import tls_for
     from actp.system import processes
 
     try:

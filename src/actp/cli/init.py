@@ -106,7 +106,7 @@ def _url(server: ServerSettings) -> str:
     host, port = server.address
     if is_loopback(host):
         return f"http://{join_host(host, port)}"
-    from actp.wire.tls import own_certificate
+    from actp.net.tls import own_certificate
 
     # The server would make this certificate at its first start. Made now, its pin can be shown.
     make_private_folder(server.state_dir)

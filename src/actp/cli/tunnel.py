@@ -14,7 +14,7 @@ def install() -> None:
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress
 
-    from actp.server.tunnel import download
+    from actp.addons.tunnel import download
 
     columns = (f"cloudflared {download.VERSION}", BarColumn(), DownloadColumn())
     with Progress(*columns, console=Console(stderr=True)) as bar:

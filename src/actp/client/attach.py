@@ -4,6 +4,7 @@ import os
 import socket
 from collections import deque
 
+from actp.acp.conversation import Change, Json, mapping
 from actp.client import questions, sessions
 from actp.client.follower import WITH_MARKS, Follower
 from actp.client.paths import Paths
@@ -11,7 +12,6 @@ from actp.client.rpc import result_of
 from actp.client.screen import DIM, RED, Screen
 from actp.client.target import Target
 from actp.client.text import one_line
-from actp.core.conversation import Change, Json, mapping
 from actp.errors import ActpError
 from actp.wire import acp
 

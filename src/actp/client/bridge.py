@@ -15,9 +15,9 @@ from urllib.parse import quote
 from actp.client import net
 from actp.client.guard import Guard, Lines
 from actp.client.paths import Paths
-from actp.client.socket import Closed, Socket
 from actp.client.target import Target
 from actp.errors import ActpError, Refused
+from actp.net.blocking_socket import Closed, Socket
 from actp.wire import codecs, lines
 from actp.wire.channel import Channel, Gap
 from actp.wire.connection import TICK_SECONDS, Connection

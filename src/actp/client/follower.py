@@ -3,12 +3,12 @@
 import copy
 
 from actp import __version__
+from actp.acp.conversation import Change, Conversation, Json, ToolCall, mapping, string
 from actp.client import questions
 from actp.client.paths import Paths
 from actp.client.rpc import RpcClient
 from actp.client.screen import DIM, Screen
 from actp.client.target import Target
-from actp.core.conversation import Change, Conversation, Json, ToolCall, mapping, string
 from actp.errors import ActpError
 from actp.system.keyboard import discard_typed
 from actp.wire import acp

@@ -34,7 +34,7 @@ def connected(target: Target, timeout: float) -> Iterator[socket.socket]:
     try:
         connection = _through_proxy(target, timeout) or _dial(target.host, target.port, timeout)
         if target.tls:
-            from actp.wire import tls
+            from actp.net import tls
 
             context = tls.client_context(pinned=bool(target.pin))
             connection = context.wrap_socket(connection, server_hostname=target.host)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Literal
 
+from actp.acp.conversation import Change, Json, mapping, string
 from actp.client import questions, sessions
 from actp.client.follower import WITH_MARKS, Follower
 from actp.client.paths import Paths
@@ -14,7 +15,6 @@ from actp.client.rpc import EXIT_INTERRUPTED, result_of
 from actp.client.screen import DIM, YELLOW, Screen
 from actp.client.target import Target
 from actp.client.text import one_line
-from actp.core.conversation import Change, Json, mapping, string
 from actp.errors import ActpError, Refused
 from actp.system.keyboard import open_keyboard
 from actp.wire import acp

@@ -8,9 +8,9 @@ import math
 from collections.abc import Generator
 from typing import Any
 
+from actp.acp.conversation import Json, ToolCall, field_choices, mapping, objects, string
 from actp.client.screen import BOLD, YELLOW, Screen
 from actp.client.text import one_line
-from actp.core.conversation import Json, ToolCall, field_choices, mapping, objects, string
 
 Dialogue = Generator[str, str, Json]
 

@@ -17,12 +17,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from actp.acp.conversation import Json, mapping, string
 from actp.client.bridge import Bridge
 from actp.client.paths import Paths
 from actp.client.screen import YELLOW, Screen
 from actp.client.target import Target
 from actp.client.text import plain
-from actp.core.conversation import Json, mapping, string
 from actp.errors import ActpError
 from actp.wire.jsontext import value
 from actp.wire.lines import READ_BYTES, LineSplitter, split

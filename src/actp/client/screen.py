@@ -7,8 +7,7 @@ import sys
 import time
 from typing import TextIO
 
-from actp.client.text import one_line, plain
-from actp.core.conversation import (
+from actp.acp.conversation import (
     Attachment,
     Change,
     Diff,
@@ -21,6 +20,7 @@ from actp.core.conversation import (
     Turn,
     label,
 )
+from actp.client.text import one_line, plain
 
 DETAIL_LINES = 40  # of a diff or of a tool's output; a command to approve is always shown whole
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"

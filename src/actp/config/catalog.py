@@ -24,6 +24,11 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True):
     login_variable: str = ""  # Keeps the login in place while `config_variable` moves the rest.
     isolate_config: bool = False
     project_settings: tuple[str, ...] = ()  # Names in a project that can make the agent run code.
+    # Modes in which the agent changes nothing unasked. `--no` and `auto_deny` allow only these,
+    # and switch to the first. With none, and without `always_asks`, they refuse to start.
+    asking_modes: tuple[str, ...] = ()
+    always_asks: bool = False  # It has no modes, and asks before it changes anything.
+    mode_answers: tuple[tuple[str, str], ...] = ()  # Permission options, and the modes they enter.
     unsafe_modes: tuple[str, ...] = ()  # Modes in which the agent stops asking for permission.
     unsafe_options: tuple[tuple[str, str], ...] = ()  # Option ids and values that do the same.
 
@@ -44,6 +49,12 @@ _CLAUDE = Preset(
     config_variable="CLAUDE_CONFIG_DIR",
     login_variable="CLAUDE_SECURESTORAGE_CONFIG_DIR",
     project_settings=(".claude", ".mcp.json"),
+    asking_modes=("default", "plan", "dontAsk"),
+    mode_answers=(
+        ("exit-plan-bypass", "bypassPermissions"),
+        ("exit-plan-auto", "auto"),
+        ("exit-plan-accept-edits", "acceptEdits"),
+    ),
     unsafe_modes=("bypassPermissions",),
 )
 _CODEX = Preset(
@@ -58,6 +69,7 @@ _CODEX = Preset(
     config_folder=".codex",
     config_variable="CODEX_HOME",
     project_settings=(".codex",),
+    asking_modes=("read-only",),
     unsafe_modes=("agent-full-access", "full-access"),
 )
 _COPILOT = Preset(
@@ -169,7 +181,10 @@ PRESETS = {
     ),
     # With -P, Python files in a workspace cannot stand in for the modules that the agent imports.
     "demo": Preset(
-        name="Demonstration agent", command=sys.executable, args=("-P", "-m", "actp.agents.demo")
+        name="Demonstration agent",
+        command=sys.executable,
+        args=("-P", "-m", "actp.agents.demo"),
+        asking_modes=("default", "plan"),,
     ),
 }
 

@@ -4,12 +4,12 @@ import secrets
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from actp.core import events
 from actp.core.policy import Grant, Rules
 from actp.core.records import (
     AnyRecord,
     Command,
     Erase,
-    Happened,
     Held,
     Link,
     Output,
@@ -52,7 +52,7 @@ class Board:
         # The step
         self.changed: dict[int, AnyRecord | None] = {}
         self.outputs: list[Output | Replay | Erase] = []
-        self.commands: list[Command] = []
+        self.commands: list[Command | events.Event] = []
         self.woken: list[int] = []  # runs and sessions whose held messages can go on
         # Forgotten at a restart
         self.closing = False
@@ -126,8 +126,8 @@ class Board:
     def notify(self, link: Link, session: Session, title: str) -> None:
         self.send(link, acp.notice(session.name, title, understood=link.notices))
 
-    def report(self, event: str, link: Link | None = None, /, **details: object) -> None:
-        self.commands.append(Happened(event, link, details))
+    def report(self, event: events.Event) -> None:
+        self.commands.append(event)
 
     def refuse(self, link: Link | None, client_id: bytes | None, problem: RpcError) -> None:
         if client_id:
@@ -139,7 +139,7 @@ class Board:
         """Keep `message` until `on` is woken, then route it afresh."""
         sizes = [len(held.line) for held in self.held_by(link)]
         if len(sizes) >= MAX_HELD_MESSAGES or sum(sizes) + len(message.line) > MAX_HELD_BYTES:
-            self.report("held_overflow", link)
+            self.report(events.RequestRefused(link, "held_overflow", {}))
             raise RpcError(
                 rpc.INTERNAL_ERROR,
                 f"session busy: {len(sizes)} messages already wait for it; "

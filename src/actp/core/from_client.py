@@ -3,7 +3,7 @@
 import logging
 import re
 
-from actp.core import choices, policy, questions, runs, sessions
+from actp.core import choices, events, policy, questions, runs, sessions
 from actp.core.board import Board
 from actp.core.policy import Denied, Grant
 from actp.core.records import Erase, Link, Request, Run, Session
@@ -55,7 +55,7 @@ def _handle(board: Board, link: Link, line: bytes) -> None:
             _Call(board, link, message).route()
     except RpcError as problem:
         if isinstance(problem, Denied):
-            board.report(problem.event, link, **problem.details)
+            board.report(events.RequestRefused(link, problem.event, problem.details))
         board.refuse(link, message.id if message.method else None, problem)
     except Exception:  # a fault of ours must cost this message only, not the step
         log.exception("link %s: could not route %s", link.label, message.method or "a response")
@@ -179,7 +179,7 @@ class _Call:
             )
         elif method in OPENERS and id is not None and session is root and root.version == 1:
             sessions.join(board, root, link, id, replay=method == "session/load")
-            board.report("session_opened", link, session=root.name, method=method)
+            board.report(events.SessionOpened(link, root, method))
         elif method == "session/close" and session is root and set(root.watchers) - {link.id}:
             self._leave(root)
         elif method == "session/prompt" and id is not None and session is root:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from actp.config.tokens import Token
-from actp.core import questions, replies, runs, sessions
+from actp.core import events, questions, replies, runs, sessions
 from actp.core.board import Board
 from actp.core.policy import Rules
 from actp.core.records import CloseLink, Link, Run, Session
@@ -57,7 +57,7 @@ def open_link(board: Board, caller: Caller) -> Link:
             since=board.now,
         )
     )
-    board.report("link_opened", link, agent=agent, token=token.name, client=link.client)
+    board.report(events.LinkOpened(link))
     with suppress(RpcError):  # `initialize` will try again, and be told why not
         if not link.initialize:
             runs.for_link(board, link)
@@ -87,7 +87,7 @@ def _is_active(board: Board, link: Link) -> bool:
 
 def attach(board: Board, link: Link) -> None:
     board.save(link).state, link.since, link.exposed = "attached", board.now, True
-    board.report("link_resumed", link)
+    board.report(events.LinkResumed(link))
 
 
 def detach(board: Board, link: Link) -> None:
@@ -121,7 +121,7 @@ def leave(board: Board, link: Link, code: str = "", reason: str = "") -> None:
     if code or link.private or agent is None or agent.on_client_exit == "cancel":
         board.drop_held(link)
     board.commands.append(CloseLink(link, code, reason))
-    board.report("link_ended", link, code=code or "bye", reason=reason or "the client quit")
+    board.report(events.LinkEnded(link, code or "bye", reason or "the client quit"))
     _review_questions(board)
     for run in affected:
         if link.private:
@@ -181,7 +181,7 @@ def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
     """Fail what was open on it. Its links live on, and its sessions come back on their next use."""
     problem = runs.exit_error(board, run, code, stderr)
     if run.link:
-        board.report("agent_exited", board.links.get(run.link), agent=run.agent, reason=problem)
+        board.report(events.AgentExited(board.links.get(run.link), run.agent, str(problem)))
     stopped, run.state = run.state == "stopping", "stopping"
     for question in [q for q in board.questions.values() if q.run == run.id]:
         questions.withdraw(board, question)
@@ -235,7 +235,7 @@ def _review_session(board: Board, session: Session) -> bool:
         session.unattended_at += board.now - board.ticked_at  # waiting for a person is not work
     if not session.unattended_at:
         board.save(session).unattended_at = board.now
-        board.report("link_unattended", session=session.name, reason="no client watches its turn")
+        board.report(events.TurnUnattended(session))
     agent = board.rules.server.agent(session.agent)
     allowed = agent.max_unattended if agent and agent.on_client_exit == "finish" else 0.0
     overdue = board.now - session.unattended_at - allowed

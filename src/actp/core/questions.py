@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from actp.core import events
 from actp.core.board import Board
 from actp.core.policy import Grant
 from actp.core.records import Link, Question, Run, Session
@@ -116,7 +117,7 @@ def answer(board: Board, link: Link, message: Message) -> None:
         if board.grant(link).check_answer(result):
             line = message.changed(id=question.agent_id, result=result)
         else:
-            board.report("mode_refused", link, mode=choice["optionId"])
+            board.report(events.RequestRefused(link, "mode_refused", {"mode": choice["optionId"]}))
             choice, line = (
                 {"outcome": "cancelled"},
                 acp.unanswered(question.agent_id, acp.PERMISSION),
@@ -182,11 +183,12 @@ def _report(
     board: Board, question: Question, link: Link | None, outcome: object, **who: str
 ) -> None:
     board.report(
-        "permission_answered",
-        link,
-        **who,
-        session=text(question.line, "params", "sessionId"),
-        tool=title(question),
-        outcome=text(outcome, "outcome"),
-        option=text(outcome, "optionId"),
+        events.PermissionAnswered(
+            link=link,
+            who=who,
+            session_id=text(question.line, "params", "sessionId"),
+            tool=title(question),
+            outcome=text(outcome, "outcome"),
+            option=text(outcome, "optionId"),
+        )
     )

@@ -201,13 +201,4 @@ class CloseLink:
     message: str
 
 
-@dataclass(slots=True)
-class Happened:
-    """For the audit log and other listeners."""
-
-    event: str
-    link: Link | None
-    details: dict[str, object]
-
-
-Command = StartRun | StopRun | CloseLink | Happened
+Command = StartRun | StopRun | CloseLink

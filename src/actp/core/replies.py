@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from actp.config import catalog
-from actp.core import choices, policy, runs, sessions
+from actp.core import choices, events, policy, runs, sessions
 from actp.core.board import Board
 from actp.core.records import Link, Request, Run, Session
 from actp.wire import acp, rpc
@@ -67,9 +67,7 @@ class _Reply:
     def deliver(self, line: bytes) -> None:
         self.board.send(self.link, line)
         if self.link and self.opened:
-            self.board.report(
-                "session_opened", self.link, session=self.opened.name, method=self.method
-            )
+            self.board.report(events.SessionOpened(self.link, self.opened, self.method))
             for note in self.request.notes:
                 self.board.notify(self.link, self.opened, note)
 
@@ -146,7 +144,7 @@ class _Reply:
         early = [u for u in self.request.early if text(u, "params", "sessionId") == session.name]
         self.board.output((), early, session.id)  # its client has had them
         sessions.watch(self.board, session, link)
-        self.board.report("agent_ready", agent=session.agent)
+        self.board.report(events.AgentReady(session.agent))
         result["sessionId"] = session.name
         changed = sessions.opened(self.board, session, result)
         return result if changed or alias != session.name else None
@@ -157,7 +155,7 @@ class _Reply:
         elif self.link:
             sessions.keep_setup(session, members(self.request.params) or {})
         self.opened = session
-        self.board.report("agent_ready", agent=session.agent)
+        self.board.report(events.AgentReady(session.agent))
         return result if sessions.opened(self.board, session, result) else None
 
     def _tell_others(self, session: Session, result: Any) -> None:
@@ -229,7 +227,7 @@ class _Reply:
         body = members(error) or {}
         if agent is None or not _NEEDS_LOGIN.search(encode(error)):
             return body
-        self.board.report("agent_needs_login", agent=agent.id)
+        self.board.report(events.AgentNeedsLogin(agent.id))
         hint = f"Agent {agent.id} must be logged in on {rules.host}: {catalog.login_hint(agent)}."
         return body | {"message": f"{words.rstrip('.')}. {hint}"}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from actp.core import choices, questions, runs
+from actp.core import choices, events, questions, runs
 from actp.core.board import Board
 from actp.core.policy import Denied
 from actp.core.records import Choices, Erase, Link, Replay, Request, Run, Session
@@ -197,7 +197,7 @@ def opened(board: Board, session: Session, result: Members) -> bool:
 
 
 def report_mode_reset(board: Board, session: Session, refused: str) -> None:
-    board.report("mode_reset", session=session.name, to=session.choices.mode, **{"from": refused})
+    board.report(events.ModeReset(session, refused, session.choices.mode))
 
 
 def next_step(board: Board, session: Session) -> None:
@@ -219,7 +219,7 @@ def step_failed(board: Board, session: Session, request: Request, reason: str) -
         for link in board.watchers(session):
             board.notify(link, session, f"Could not set {what} again: {reason}")
         return next_step(board, session)
-    board.report("mode_reset_failed", session=session.name, to=mode)
+    board.report(events.ModeResetFailed(session, mode))
     session.choices.mode = ""
     message = f"session refused: agent {session.agent} did not accept mode {mode}: {reason}"
     board.fail_held(session, RpcError(rpc.INTERNAL_ERROR, message))
@@ -280,7 +280,7 @@ def begin_turn(board: Board, session: Session, link: Link, request: Request, pro
     blocks = elements(prompt)
     if board.rules.server.audit.log_prompts:
         words = "\n".join(filter(None, (text(block, "text") for block in blocks)))
-        board.report("prompt", link, session=session.name, token=link.token, text=words)
+        board.report(events.PromptSent(link, session, words))
     if not session.title:
         words = next(filter(None, (text(block, "text") for block in blocks)), "")
         session.title = " ".join(words[: TITLE_CHARACTERS * 4].split())[:TITLE_CHARACTERS]
@@ -302,7 +302,7 @@ def end_turn(board: Board, session: Session, outcome: Json) -> None:
     """`outcome` has a `stopReason` or an `error`."""
     _mark(board, board.save(session), {"state": "ended", **outcome})
     session.unattended_at = 0.0
-    board.report("turn_ended", session=session.name, agent=session.agent, user=session.user)
+    board.report(events.TurnEnded(session))
     board.wake(session)
 
 

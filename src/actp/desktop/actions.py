@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 from multidict import MultiDict
 
 from actp import pages
+from actp.addons.tunnel import download
 from actp.agents import install, sandbox
 from actp.client import api, sessions
 from actp.config import changes, remote_store, setup, tokens, values
@@ -18,7 +19,6 @@ from actp.desktop.jobs import Job
 from actp.desktop.machine import Machine, address
 from actp.desktop.views import render
 from actp.errors import ActpError
-from actp.server.tunnel import download
 from actp.system import autostart, program
 from actp.wire.addresses import is_loopback, join_host
 from actp.wire.jsontext import value

@@ -21,8 +21,8 @@ from actp.config.remote_store import load_remotes
 from actp.desktop import actions, views
 from actp.desktop.machine import Machine
 from actp.errors import ActpError, Refused
-from actp.server.auth import Handler, bearer, json_response, refusals
-from actp.server.listening import listen
+from actp.net.http import Handler, bearer, json_response, refusals
+from actp.net.listening import listen
 from actp.system.threads import in_thread
 
 LINK_SECONDS = 900

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from actp.config.saved_remote import LONGEST_TOKEN_CHARS
 from actp.config.schema import Nats
 from actp.errors import ActpError, Refused, install_extra
-from actp.server.background import in_background
+from actp.system.background import in_background
 from actp.wire.addresses import is_loopback
 
 try:

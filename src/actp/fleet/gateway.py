@@ -20,15 +20,16 @@ from actp import __version__
 from actp.config.fleet import FleetToken
 from actp.config.schema import Nats
 from actp.config.tokens import hash_token
+from actp.doors.acp_http import CONNECTION_HEADER
+from actp.doors.acp_websocket import TOKEN_PROTOCOL, protocol_token
 from actp.errors import Refused
 from actp.fleet.directory import ANY_AGENT, Directory
-from actp.server import api, auth, listening
-from actp.server.auth import Handler, json_response
-from actp.server.background import in_background
-from actp.server.doors.acp_http import CONNECTION_HEADER
-from actp.server.doors.acp_websocket import TOKEN_PROTOCOL, protocol_token
-from actp.server.socket import offered_protocols
+from actp.net import listening
+from actp.net.http import Handler, bearer, json_response, refusals
+from actp.net.socket import offered_protocols
+from actp.server import api, auth
 from actp.system import processes
+from actp.system.background import in_background
 from actp.wire import codecs
 from actp.wire.jsontext import Json, value
 
@@ -53,7 +54,7 @@ async def serve(
     """Run until a signal. Raises ActpError if the gateway cannot start."""
     directory, stop = Directory(settings), asyncio.Event()
     processes.on_signals({"SIGINT": stop.set, "SIGTERM": stop.set})
-    middlewares = [auth.refusals, Gate().check]
+    middlewares = [refusals, Gate().check]
     app = web.Application(middlewares=middlewares, client_max_size=codecs.MAX_FRAME_BYTES)
     app[DIRECTORY] = directory
     app.add_routes([web.get("/health", api.health), *routes])
@@ -71,7 +72,7 @@ class Gate(auth.Gate):
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path != "/health":
-            text = auth.bearer(request) or protocol_token(request)
+            text = bearer(request) or protocol_token(request)
             text = text or (request.query.get("tkn", "") if request.path == "/ahp" else "")
             tokens = await request.app[DIRECTORY].store.tokens.refresh() if text else {}
             digest = hash_token(text).encode()

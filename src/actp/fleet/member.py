@@ -23,10 +23,10 @@ from actp.errors import ActpError, Refused
 from actp.fleet.bus import DATA, OPEN, REPORT, Bus, Msg, address
 from actp.fleet.store import Store
 from actp.fleet.stream import GONE_MESSAGE, Stream, Streams
+from actp.net.http import Handler
 from actp.server.app import make_app
-from actp.server.auth import Handler
-from actp.server.background import in_background
 from actp.server.context import TOKEN, Context
+from actp.system.background import in_background
 from actp.wire.jsontext import Json, encode
 
 log = logging.getLogger(__name__)

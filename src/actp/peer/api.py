@@ -5,13 +5,13 @@ from aiohttp import web
 
 from actp import __version__
 from actp.errors import Refused
+from actp.net.http import json_response
 from actp.peer import frames, message_api, requests, stream, task_api, tasks
 from actp.peer.card import ACP_VERSION
 from actp.peer.identity import parse_link
 from actp.peer.network import Network
 from actp.peer.node import Node, Peer
 from actp.peer.requests import NETWORK, Id, node_of, whole
-from actp.server.auth import json_response
 from actp.wire.jsontext import Json, value
 
 MAX_SKILLS_PAGE = 200

@@ -13,8 +13,9 @@ from urllib.parse import urlsplit
 import filelock
 from aiohttp import web
 
-from actp.core.journal import Damaged, Unwritable
 from actp.errors import ActpError, Refused
+from actp.net.http import refusals
+from actp.net.listening import listen
 from actp.peer import api
 from actp.peer.card import make_card, parse_skills
 from actp.peer.folder import URL_FILE, folder_of
@@ -24,8 +25,7 @@ from actp.peer.node import Node
 from actp.peer.responder import Responder
 from actp.peer.store import Store
 from actp.peer.talk import Agent
-from actp.server.auth import refusals
-from actp.server.listening import listen
+from actp.store.journal import Damaged, Unwritable
 from actp.system import processes
 from actp.wire.addresses import is_loopback, join_host
 

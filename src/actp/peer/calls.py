@@ -10,8 +10,8 @@ from urllib.parse import urlencode
 
 from actp.client.target import Target
 from actp.errors import ActpError
+from actp.net import tls
 from actp.peer.models import Json, RelayError
-from actp.wire import tls
 from actp.wire.addresses import is_loopback
 
 

@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 
 from actp.errors import Refused
+from actp.net.socket import Socket
 from actp.peer import frames, tasks
 from actp.peer.node import JOURNAL_ERRORS, Node, Peer
-from actp.server.socket import Socket
 from actp.wire import codecs, lines, websocket
 from actp.wire.channel import Batch, Gap
 from actp.wire.connection import SILENCE_SECONDS, Connection

@@ -16,8 +16,8 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from actp.net import tls
 from actp.peer.frames import invalid
-from actp.wire import tls
 from actp.wire.addresses import join_host
 
 DEFAULT_PORT = 7801

@@ -7,12 +7,12 @@ from typing import Any
 from aiohttp import web
 
 from actp.errors import Refused
+from actp.net.http import json_response
 from actp.peer import frames, requests, tasks
 from actp.peer.node import Node, Peer
 from actp.peer.requests import Content, Id, Seconds, node_of, whole
 from actp.peer.store import Event, Filters, State
 from actp.peer.stream import entry
-from actp.server.auth import json_response
 from actp.wire.jsontext import Json, value
 
 MAX_PAGE = 1000  # messages in one answer

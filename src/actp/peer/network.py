@@ -20,12 +20,12 @@ from aiohttp import web
 
 from actp.client.text import one_line
 from actp.errors import Refused
+from actp.net.socket import offered_protocols
 from actp.peer import frames, sockets, tasks
 from actp.peer.carriers import Acked, Plain
 from actp.peer.identity import Identity, Link, key_of, make_token, parse_link
 from actp.peer.node import Node, Peer
 from actp.peer.sockets import PeerSocket, unreachable
-from actp.server.socket import offered_protocols
 from actp.wire import websocket
 from actp.wire.connection import TICK_SECONDS
 from actp.wire.jsontext import Json, dig, encode, text

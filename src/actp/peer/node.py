@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
-from actp.core.journal import Damaged, JournalOutbox, Unwritable
 from actp.errors import Refused
 from actp.peer import frames
 from actp.peer.identity import SECRET_BYTES
 from actp.peer.store import Event, PeerRecord, State, Store
+from actp.store.journal import Damaged, JournalOutbox, Unwritable
 from actp.wire import lines
 from actp.wire.channel import Batch, Channel
 from actp.wire.jsontext import Json, encode, value

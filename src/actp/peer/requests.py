@@ -14,11 +14,11 @@ from aiohttp import web
 from aiohttp.typedefs import Middleware
 
 from actp.errors import Refused
+from actp.net.http import Handler, bearer, json_response
 from actp.peer import frames
 from actp.peer.frames import invalid
 from actp.peer.network import Network
 from actp.peer.node import JOURNAL_ERRORS, Node
-from actp.server.auth import Handler, bearer, json_response
 from actp.wire.addresses import is_loopback
 from actp.wire.jsontext import UNREADABLE, Json
 

@@ -8,11 +8,11 @@ from collections import deque
 
 from actp import __version__
 from actp.errors import Refused
+from actp.net import tls
+from actp.net.socket import Socket
 from actp.peer import frames
 from actp.peer.carriers import MAX_FRAME_BYTES
 from actp.peer.identity import Link
-from actp.server.socket import Socket
-from actp.wire import tls
 from actp.wire.jsontext import Json, encode
 from actp.wire.websocket import TEXT, Frame
 

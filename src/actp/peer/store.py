@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from actp.core.journal import PRUNE_ROWS, Journal
+from actp.store.journal import PRUNE_ROWS, Journal
 from actp.wire.jsontext import Json, encode, value
 
 HISTORY_SECONDS = 30 * 86400  # for what was sent or read, and for tasks that are over

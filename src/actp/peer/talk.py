@@ -4,6 +4,7 @@ import logging
 import threading
 from dataclasses import dataclass
 
+from actp.acp.conversation import Change, Conversation, Json, Turn, mapping, string
 from actp.client import api, questions, sessions
 from actp.client.follower import Follower
 from actp.client.paths import Paths
@@ -11,7 +12,6 @@ from actp.client.rpc import result_of
 from actp.client.screen import Screen
 from actp.client.target import Target
 from actp.client.text import one_line
-from actp.core.conversation import Change, Conversation, Json, Turn, mapping, string
 from actp.errors import ActpError
 from actp.wire import acp
 from actp.wire.jsontext import dig, objects

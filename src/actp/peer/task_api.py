@@ -8,12 +8,12 @@ import msgspec
 from aiohttp import web
 
 from actp.errors import Refused
+from actp.net.http import json_response
 from actp.peer import frames, requests, tasks
 from actp.peer.message_api import send_message
 from actp.peer.node import Node
 from actp.peer.requests import Content, Id, node_of, whole
 from actp.peer.store import Filters
-from actp.server.auth import json_response
 from actp.wire.jsontext import Json, dig, text, value
 
 MAX_PAGE = 200

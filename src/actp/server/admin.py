@@ -13,8 +13,8 @@ from actp import __version__
 from actp.core import lifecycle, questions
 from actp.core.board import Board
 from actp.errors import Refused
+from actp.net.http import Handler, bearer, json_response, refusals
 from actp.server import api, storage
-from actp.server.auth import Handler, bearer, json_response, refusals
 from actp.server.context import CONTEXT, Context, context
 from actp.server.features import features
 from actp.server.hub import Hub

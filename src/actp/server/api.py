@@ -11,7 +11,8 @@ from actp.core.board import Board
 from actp.core.policy import unknown_session
 from actp.core.records import Session
 from actp.errors import Refused
-from actp.server.auth import json_response, token_from
+from actp.net.http import json_response
+from actp.server.auth import token_from
 from actp.server.context import TOKEN, context, token_of
 from actp.wire import acp, codecs
 from actp.wire.jsontext import Json

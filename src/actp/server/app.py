@@ -14,22 +14,24 @@ from aiohttp import web
 
 from actp.config.settings import Settings
 from actp.core import lifecycle
-from actp.core.journal import Damaged, Unwritable
-from actp.server import admin, api, auth, listening, logs, storage
-from actp.server.audit import Audit
-from actp.server.background import in_background
-from actp.server.context import CONTEXT, Context, make_rules
+from actp.net import listening
+from actp.net.http import refusals
+from actp.server import admin, api, auth, logs, storage
+from actp.server.context import CONTEXT, Context
 from actp.server.features import features
 from actp.server.hub import Hub
 from actp.server.keepers import Keepers
+from actp.server.reloading import make_rules
+from actp.store.journal import Damaged, Unwritable
 from actp.system import processes
+from actp.system.background import in_background
 from actp.wire.jsontext import encode
 
 log = logging.getLogger(__name__)
 
 
 def make_app(server: Context) -> web.Application:
-    app = web.Application(middlewares=[auth.refusals, auth.Gate().check])
+    app = web.Application(middlewares=[refusals, auth.Gate().check])
     app[CONTEXT] = server
     app.add_routes([*api.routes, *api.session_routes])
     for feature in features():
@@ -60,17 +62,16 @@ async def _run(settings: Settings) -> str:
 
 async def _serve(server: Context) -> str:
     hub, settings = server.hub, server.settings
-    hub.listeners.append(Audit(settings.log_dir))
     hub.damage.add_done_callback(lambda _: server.end("restart"))
     processes.on_signals(
         {
             "SIGINT": lambda: server.end("stop"),
             "SIGTERM": lambda: server.end("leave"),
-            "SIGHUP": server.reload,
+            "SIGHUP": server.reloader.reload,
         }
     )
     folder = os.path.join(settings.state_dir, storage.KEEPERS)
-    keepers = Keepers(hub, folder, server.launch, server.clear_up)
+    keepers = Keepers(hub, folder, server.launcher.launch, server.launcher.clear_up)
     secret = secrets.token_hex(32)
     async with AsyncExitStack() as stack:
         context, pin = listening.tls_for(settings)
@@ -80,7 +81,7 @@ async def _serve(server: Context) -> str:
         admin_url = await stack.enter_async_context(private)
         stack.callback(keepers.let_go)
         keepers.recover()
-        for work in (hub.keep_time(), hub.keep_disk_close(), server.watch_files()):
+        for work in (hub.keep_time(), hub.fsync_periodically(), server.reloader.watch_files()):
             stack.callback(_vital(server, work).cancel)
         await stack.enter_async_context(in_background(logs.keep_short(settings.log_dir)))
         for feature in features():

@@ -1,57 +1,22 @@
-"""Who is asking, and how refusals look."""
+"""Checks the token of each HTTP request."""
 
 import asyncio
 import hmac
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from aiohttp import web
 
 from actp.config.tokens import Token, hash_token
 from actp.errors import Refused
+from actp.net.http import Handler, bearer
 from actp.server.context import TOKEN, Context, context
-from actp.wire.jsontext import encode
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 FREE_FAILURES = 5
 DELAY_STEP_SECONDS = 0.25  # for each failure after those
 MAX_DELAY_SECONDS = 4.0
 FORGIVE_SECONDS = 60.0
 MAX_ADDRESSES = 10_000
-_HEADERS = {401: {"WWW-Authenticate": 'Bearer realm="actp"'}, 429: {"Retry-After": "30"}}
-
-
-def json_response(body: object, status: int = 200) -> web.Response:
-    headers = _HEADERS.get(status)
-    return web.Response(
-        body=encode(body), status=status, content_type="application/json", headers=headers
-    )
-
-
-@web.middleware
-async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Refused as refusal:
-        return json_response({"error": refusal.code, "message": str(refusal)}, refusal.status)
-    except web.HTTPClientError as error:
-        code = error.reason.lower().replace(" ", "_")
-        response = json_response({"error": code, "message": error.reason.lower()}, error.status)
-        response.headers.update({k: v for k, v in error.headers.items() if k == "Allow"})
-        return response
-    except (ConnectionError, web.RequestPayloadError):
-        if not request.content.exception():
-            raise
-        request.content.feed_eof()  # or aiohttp would try to read the rest, and log the same error
-        message = "the body is cut short, or wrongly encoded"
-        return json_response({"error": "bad_request", "message": message}, 400)
-
-
-def bearer(request: web.Request) -> str:
-    scheme, _, text = request.headers.get("Authorization", "").partition(" ")
-    return text.strip() if scheme.lower() == "bearer" else ""
-
 
 _token_sources: dict[object, Callable[[web.Request], str] | None] = {}
 
@@ -67,7 +32,8 @@ def token_from(source: Callable[[web.Request], str] | None) -> Callable[[Handler
 
 
 def find_token(server: Context, text: str) -> Token | None:
-    server.refresh()  # so that a token works, or stops working, the moment that its command ends
+    # So that a token works, or stops working, the moment that its command ends.
+    server.reloader.refresh()
     digest = hash_token(text).encode()
     matches = [
         t for t in server.rules.tokens.values() if hmac.compare_digest(t.hash.encode(), digest)

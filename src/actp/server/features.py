@@ -10,14 +10,15 @@ from importlib import import_module
 from types import ModuleType
 
 MODULES = (
-    "actp.server.doors.link",
-    "actp.server.doors.acp_websocket",
-    "actp.server.doors.acp_http",
-    "actp.server.doors.harness",
-    "actp.server.doors.ahp",
-    "actp.server.doors.chat",
-    "actp.server.notify",
-    "actp.server.tunnel",
+    "actp.addons.audit",
+    "actp.doors.link",
+    "actp.doors.acp_websocket",
+    "actp.doors.acp_http",
+    "actp.doors.harness",
+    "actp.doors.ahp",
+    "actp.doors.chat",
+    "actp.addons.notify",
+    "actp.addons.tunnel",
     "actp.fleet.host",
 )
 

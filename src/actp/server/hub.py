@@ -8,14 +8,15 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from actp.config.tokens import Token
-from actp.core import lifecycle
+from actp.core import events, lifecycle
 from actp.core.board import Board
-from actp.core.engine import Engine
-from actp.core.journal import Damaged, Unwritable
-from actp.core.records import CloseLink, Command, Happened, Link, Run, StartRun, StopRun
+from actp.core.policy import Rules
+from actp.core.records import CloseLink, Command, Link, Run, StartRun, StopRun
 from actp.errors import Refused
+from actp.server.engine import Engine
+from actp.store.journal import Damaged, Unwritable
 from actp.wire import lines
-from actp.wire.channel import Batch
+from actp.wire.channel import Batch, Channel
 from actp.wire.connection import TICK_SECONDS
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Hub:
         self.engine = engine
         self.board = engine.board
         self.ports: dict[int, Port] = {}
-        self.listeners: list[Callable[[Happened], None]] = []
+        self.listeners: list[Callable[[events.Event], None]] = []
         self.start_run: Callable[[Run], None] = lambda run: None
         self.writable = asyncio.Event()  # clear while the engine is stalled
         self.writable.set()
@@ -51,6 +52,13 @@ class Hub:
         self._loop = asyncio.get_running_loop()
         self._sources: set[int] = set()  # of the lines in the open step
         self.damage: asyncio.Future[Damaged] = self._loop.create_future()
+
+    @property
+    def rules(self) -> Rules:
+        return self.board.rules
+
+    def channel(self, end: Link | Run) -> Channel:
+        return self.engine.channels[end.id]
 
     def close(self) -> None:
         """Whatever happens from here on is neither committed nor acknowledged."""
@@ -143,7 +151,7 @@ class Hub:
             f"({self.engine.stalled}). Agents wait, and nothing is lost: free some space."
         )
 
-    def _carry_out(self, command: Command) -> None:
+    def _carry_out(self, command: Command | events.Event) -> None:
         match command:
             case StartRun(run):
                 self.start_run(run)
@@ -151,12 +159,12 @@ class Hub:
                 self.ports[run.id].end("", run.stop_reason)
             case CloseLink(link, code, message) if link.id in self.ports:
                 self.ports.pop(link.id).end(code, message)
-            case Happened():
+            case events.Event():
                 for listener in self.listeners:
                     try:
                         listener(command)
                     except Exception:
-                        log.exception("a listener failed on %s", command.event)
+                        log.exception("a listener failed on %s", type(command).__name__)
 
     async def keep_time(self) -> None:
         while True:
@@ -167,7 +175,7 @@ class Hub:
                     port.tick()
             await asyncio.sleep(TICK_SECONDS)
 
-    async def keep_disk_close(self) -> None:
+    async def fsync_periodically(self) -> None:
         """Sync from another thread, so that a checkpoint finds little to wait for."""
         journal, commits = self.engine.journal, 0
         while True:

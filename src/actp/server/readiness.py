@@ -7,7 +7,7 @@ from actp.agents.launch import NotInstalled, prepare
 from actp.agents.probe import Probe, probe
 from actp.config import catalog
 from actp.config.settings import Agent, ServerSettings
-from actp.core.records import Happened
+from actp.core import events
 from actp.errors import ActpError
 from actp.wire.jsontext import Json
 
@@ -41,13 +41,12 @@ class Readiness:
             self._task.cancel()
         self._task = asyncio.create_task(each())
 
-    def observe(self, happened: Happened) -> None:
-        agent = str(happened.details.get("agent"))
-        if happened.event == "agent_needs_login":
-            self._logged_out.add(agent)
-        elif happened.event == "agent_ready":
-            self._logged_out.discard(agent)
-            if found := self._probes.get(agent):
+    def observe(self, event: events.Event) -> None:
+        if isinstance(event, events.AgentNeedsLogin):
+            self._logged_out.add(event.agent)
+        elif isinstance(event, events.AgentReady):
+            self._logged_out.discard(event.agent)
+            if found := self._probes.get(event.agent):
                 found.status, found.error = "ready", ""
 
     def describe(self, agent: Agent) -> Json:

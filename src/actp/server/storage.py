@@ -10,11 +10,11 @@ from pathlib import Path
 import filelock
 from msgspec.structs import replace
 
-from actp.core.engine import Engine
-from actp.core.journal import Damaged, Journal, Unwritable, encode_record, salvage_sessions
 from actp.core.policy import Rules
-from actp.core.steps import LOG_SUFFIX, StepJournal
 from actp.errors import ActpError
+from actp.server.engine import Engine
+from actp.store.journal import Damaged, Journal, Unwritable, encode_record, salvage_sessions
+from actp.store.steps import LOG_SUFFIX, StepJournal
 from actp.system.processes import boot_id
 
 log = logging.getLogger(__name__)

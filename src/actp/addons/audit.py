@@ -1,0 +1,91 @@
+"""The audit log: one JSON object a line, for who did what."""
+
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+
+from actp.core import events
+from actp.core.records import Link
+from actp.server.context import Context
+from actp.wire.jsontext import encode
+
+log = logging.getLogger(__name__)
+
+ROTATE_BYTES = 10 << 20
+KEPT_FILES = 5
+LONGEST_VALUE = 2000  # characters; a client chooses some of them
+LOGGED = frozenset(("link_opened", "link_resumed", "link_ended", "agent_exited"))
+
+Entry = tuple[str, Link | None, Mapping[str, object]]  # the event's name in the log, and its fields
+
+
+def _entry(event: events.Event) -> Entry | None:
+    """docs/security.md lists these names and fields, so they are stable."""
+    match event:
+        case events.LinkOpened(link):
+            fields = {"agent": link.agent, "token": link.token, "client": link.client}
+            return "link_opened", link, fields
+        case events.LinkResumed(link):
+            return "link_resumed", link, {}
+        case events.LinkEnded(link, code, reason):
+            return "link_ended", link, {"code": code, "reason": reason}
+        case events.RequestRefused(link, kind, details):
+            return kind, link, details
+        case events.SessionOpened(link, session, method):
+            return "session_opened", link, {"session": session.name, "method": method}
+        case events.PromptSent(link, session, text):
+            return "prompt", link, {"session": session.name, "token": link.token, "text": text}
+        case events.TurnUnattended(session):
+            fields = {"session": session.name, "reason": "no client watches its turn"}
+            return "link_unattended", None, fields
+        case events.PermissionAnswered(link, who, session_id, tool, outcome, option):
+            fields = {"session": session_id, "tool": tool, "outcome": outcome, "option": option}
+            return "permission_answered", link, who | fields
+        case events.ModeReset(session, refused, mode):
+            return "mode_reset", None, {"session": session.name, "to": mode, "from": refused}
+        case events.ModeResetFailed(session, mode):
+            return "mode_reset_failed", None, {"session": session.name, "to": mode}
+        case events.AgentExited(owner, agent, reason):
+            return "agent_exited", owner, {"agent": agent, "reason": reason}
+        case events.AgentNeedsLogin(agent):
+            return "agent_needs_login", None, {"agent": agent}
+        case events.DevicePaired(token, parent):
+            return "device_paired", None, {"token": token, "parent": parent}
+    return None
+
+
+class Audit:
+    def __init__(self, log_dir: str) -> None:
+        self._folder = log_dir
+        self._path = os.path.join(log_dir, "audit.jsonl")
+
+    def __call__(self, event: events.Event) -> None:
+        if (entry := _entry(event)) is None:
+            return
+        name, link, details = entry
+        fields = {"link": link.label} if link else {}
+        fields |= {key: str(item)[:LONGEST_VALUE] for key, item in details.items()}
+        if name in LOGGED:
+            log.info("%s %s", name, " ".join(f"{k}={v!r}" for k, v in fields.items()))
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        try:
+            self._append(encode({"time": now, "event": name} | fields) + b"\n")
+        except OSError as error:
+            log.error("cannot write %s to %s: %s", name, self._path, error.strerror)
+
+    def _append(self, line: bytes) -> None:
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(line)
+            full = file.tell() >= ROTATE_BYTES
+        for age in range(KEPT_FILES, 0, -1) if full else ():
+            with suppress(FileNotFoundError):
+                os.replace(self._path + (f".{age - 1}" if age > 1 else ""), f"{self._path}.{age}")
+
+
+@asynccontextmanager
+async def running(server: Context) -> AsyncIterator[None]:
+    server.hub.listeners.append(Audit(server.settings.log_dir))
+    yield

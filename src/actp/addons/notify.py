@@ -1,0 +1,106 @@
+"""Notifications, through Apprise: a question has waited, or a turn ended with nobody attached.
+
+They name the agent and the host, and link to the chat page. They leave this machine, so they hold
+nothing that was said in the session, not even its title.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+
+from actp.core import events
+from actp.core.records import Session
+from actp.doors.chat.address import chat_url
+from actp.errors import install_extra
+from actp.server.context import Context
+from actp.system.background import in_background
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.5
+THREAD_NAME = "actp-notify"
+MAX_DELIVERIES = 16  # under way at once for each URL; past that, a service that hangs loses some
+NOT_INSTALLED = f"a token has `notify`, but nothing is sent until you {install_extra('notify')}"
+
+
+class Notifier:
+    def __init__(self, server: Context) -> None:
+        self._server, self._board = server, server.hub.board
+        self._announced: set[int] = set()  # open questions
+        self._room: dict[str, threading.Semaphore] = {}
+
+    def observe(self, event: events.Event) -> None:
+        if isinstance(event, events.TurnEnded):
+            session = event.session
+            if all(k.state != "attached" for k in self._board.watchers(session)):
+                self._announce(session, "has ended its turn")
+
+    async def watch_questions(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            asked_by = time.time() - self._server.settings.notify_after
+            due = {id: q for id, q in self._board.questions.items() if q.since <= asked_by}
+            new = {question.session for id, question in due.items() if id not in self._announced}
+            self._announced = set(due)
+            for id in new - {0}:
+                self._announce(self._board.sessions[id], "is waiting for your answer")
+
+    def _announce(self, session: Session, news: str) -> None:
+        rules = self._server.rules
+        for url in rules.notify_urls(session, time.time()):
+            agent = rules.server.agent(session.agent)
+            title = f"{agent.name if agent else session.agent} on {rules.host} {news}"
+            link = chat_url(self._server, agent=session.agent, session=session.name)
+            room = self._room.setdefault(url, threading.Semaphore(MAX_DELIVERIES))
+            if room.acquire(blocking=False):
+                # A daemon, so that a service which hangs cannot hold up a restart either.
+                arguments = url, title, link, room
+                threading.Thread(None, _deliver, THREAD_NAME, arguments, daemon=True).start()
+            else:
+                log.warning("dropped a notification: %s is not answering", _service(url))
+
+
+def _service(url: str) -> str:
+    """All of a URL that may be logged: the rest is a secret."""
+    scheme, found, _ = url.partition("://")
+    return f"the {scheme}:// URL under `notify`" if found else "a URL under `notify`"
+
+
+def _keeps_secrets(record: logging.LogRecord) -> bool:
+    """Apprise, and the libraries under it, quote the URL in their lines."""
+    return record.name == log.name or record.threadName != THREAD_NAME
+
+
+def _deliver(url: str, title: str, link: str, room: threading.Semaphore) -> None:
+    try:
+        import apprise
+
+        # Not Apprise.notify: the interpreter would wait for that one's threads at exit.
+        sender = apprise.Apprise.instantiate(url)
+        if sender is None:
+            log.warning("Apprise cannot read %s; check it against Apprise's manual", _service(url))
+        elif not sender.notify(title=title, body=link, body_format=apprise.NotifyFormat.TEXT):
+            log.warning("a notification to %s failed; try it with `apprise -vv`", _service(url))
+    except ImportError:
+        log.warning(NOT_INSTALLED)
+    except Exception as error:  # its message may hold the URL
+        log.warning("a notification to %s failed: %s", _service(url), type(error).__name__)
+    finally:
+        room.release()
+
+
+@asynccontextmanager
+async def running(server: Context) -> AsyncIterator[None]:
+    logging.getLogger("apprise").propagate = False  # also from threads of its own
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_keeps_secrets)
+    if any(token.notify for token in server.rules.tokens.values()) and not find_spec("apprise"):
+        log.warning(NOT_INSTALLED)
+    notifier = Notifier(server)
+    server.hub.listeners.append(notifier.observe)
+    async with in_background(notifier.watch_questions()):
+        yield

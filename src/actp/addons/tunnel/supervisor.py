@@ -1,0 +1,189 @@
+"""Keeps one cloudflared running for the settings in force.
+
+It runs under a keeper whose name is a digest of how it was started. So the next server adopts it,
+URL and all, exactly if it would have started the same tunnel.
+"""
+
+import asyncio
+import hashlib
+import logging
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from actp.addons.tunnel import cloudflared, reach
+from actp.agents import keeper
+from actp.agents.launch import Launch, base_environment
+from actp.config.schema import ServerSettings
+from actp.config.writing import make_private_folder, write_private
+from actp.errors import ActpError
+from actp.server import keepers
+from actp.server.context import Context
+from actp.system import processes, sockets
+from actp.wire import keeper_frames as frames
+from actp.wire.channel import Channel
+from actp.wire.jsontext import Json, encode
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.25  # between looks at the settings, at the log, and for the program
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 1.0, 60.0
+STEADY_SECONDS = 300.0  # after a run this long, retries start from the shortest wait
+NEW_NAME_SECONDS = 20.0  # an earlier look-up of a new name gets "not found", which resolvers keep
+RECHECK_BAD_SECONDS, RECHECK_GOOD_SECONDS = 5.0, 30.0
+READ_BYTES = 64 << 10
+
+
+class Supervisor:
+    """`state` is missing (the program), starting, failed, unrouted, unreachable or reachable."""
+
+    def __init__(self, server: Context) -> None:
+        self._server = server
+        self._folder = Path(server.settings.state_dir, "tunnel")
+        self._origin = cloudflared.origin(server.settings, server.url)
+        self._state, self._error = "starting", ""
+        self._spawning: asyncio.Future[int] | None = None
+
+    def describe(self) -> Json | None:
+        mode, url = self._server.settings.tunnel.mode, self._server.public_url
+        shown = {"mode": mode, "state": self._state, "url": url, "error": self._error}
+        return None if mode == "off" else shown
+
+    async def follow_settings(self) -> None:
+        while True:
+            settings = self._server.settings
+            self._report("starting", url="")
+            task = asyncio.create_task(self._provide(settings))
+            try:
+                while self._server.settings.tunnel == settings.tunnel:
+                    await asyncio.sleep(LOOK_SECONDS)
+            finally:
+                task.cancel()
+
+    async def end_keepers(self, but: str = "") -> None:
+        if self._spawning:  # its thread goes on when the task that waited for it is cancelled
+            await asyncio.wait([self._spawning])
+        for name in {path.stem for path in self._folder.glob("*")} - {but}:
+            await asyncio.to_thread(processes.end_tagged, name)
+            for path in self._folder.glob(f"{name}*"):
+                path.unlink(missing_ok=True)
+
+    def _report(self, state: str, error: str = "", *, url: str) -> None:
+        if url and url != self._server.public_url:
+            log.info("the tunnel's URL is %s", url)
+        if state == "reachable" != self._state:
+            log.info("the tunnel is reachable at %s", url)
+        if error and (state, error) != (self._state, self._error):
+            log.warning("tunnel: %s", error)
+        self._state, self._error, self._server.public_url = state, error, url
+
+    async def _provide(self, settings: ServerSettings) -> None:
+        if settings.tunnel.mode == "off":
+            return await self.end_keepers()
+        pause = FIRST_RETRY_SECONDS
+        while True:
+            began = time.monotonic()
+            try:
+                await self._run(settings)
+            except (ActpError, OSError) as error:
+                self._report("failed", str(error), url="")
+            await self.end_keepers()
+            if time.monotonic() - began > STEADY_SECONDS:
+                pause = FIRST_RETRY_SECONDS
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, LAST_RETRY_SECONDS)
+
+    async def _run(self, settings: ServerSettings) -> None:
+        """One cloudflared, from its start or adoption. Raises ActpError with why it ended."""
+        arguments = cloudflared.arguments(settings, self._origin)
+        secrets = await asyncio.to_thread(cloudflared.secrets, settings)
+        name = hashlib.sha256(encode([arguments, secrets])).hexdigest()[:16]
+        path = str(self._folder / name)
+        await self.end_keepers(but=name)
+        try:
+            descriptor, pid = sockets.connect(path), 0
+        except OSError:
+            await self.end_keepers()
+            pid = await self._start(settings, path, arguments, secrets)
+            descriptor = sockets.connect(path)
+        said = cloudflared.Log(cloudflared.log_path(settings), self._origin)
+        ended = asyncio.create_task(_hold(descriptor))
+        checks = asyncio.create_task(self._check(said))
+        try:
+            while not ended.done() and not said.expired:
+                said.catch_up()
+                await asyncio.wait([ended], timeout=LOOK_SECONDS)
+        finally:
+            checks.cancel()
+            ended.cancel()
+        if said.expired:
+            raise ActpError("Cloudflare has ended this quick tunnel; the next has a new URL")
+        await asyncio.to_thread(processes.tidy_after, name, pid)
+        advice = f"Its log is {cloudflared.log_path(settings)}."
+        raise ActpError(f"cloudflared stopped: {ended.result()}. {advice}")
+
+    async def _start(
+        self, settings: ServerSettings, path: str, arguments: list[str], secrets: dict[str, str]
+    ) -> int:
+        env = await asyncio.to_thread(base_environment, settings)
+        while not (program := cloudflared.find(env["PATH"])):
+            self._report("missing", "cloudflared is missing; run `actp tunnel install`", url="")
+            await asyncio.sleep(LOOK_SECONDS)
+        self._report("starting", url="")
+        for folder in (self._folder, settings.log_dir):
+            make_private_folder(str(folder))
+        write_private(str(cloudflared.config_path(settings)), "{}\n")
+        cloudflared.begin_log(settings)
+        launch = Launch([program, *arguments], env | secrets, settings.state_dir)
+        self._spawning = asyncio.ensure_future(asyncio.to_thread(keepers.spawn, path, launch))
+        pid = await asyncio.shield(self._spawning)
+        if os.path.exists(path + keeper.REMAINS_SUFFIX):
+            await asyncio.to_thread(processes.tidy_after, os.path.basename(path), pid)
+            raise ActpError(f"cannot run {program}. Remove it, and run `actp tunnel install`.")
+        return pid
+
+    async def _check(self, said: cloudflared.Log) -> None:
+        checked, due, seen = "", 0.0, False
+        while True:
+            if not said.url and said.connected:
+                advice = f"give the tunnel a public hostname for {self._origin} at Cloudflare"
+                self._report("unrouted", advice, url="")
+            elif not said.connected or 0 <= time.time() - said.created_at < NEW_NAME_SECONDS:
+                self._report("starting", said.error, url=said.url)
+            elif said.url != checked or time.monotonic() >= due:
+                if said.url != checked:
+                    self._report("starting", url=said.url)
+                checked = said.url
+                problem = await reach.problem(checked, new_name=bool(said.created_at) and not seen)
+                seen |= not problem
+                error = problem and f"the URL does not answer yet: {problem}"
+                self._report("unreachable" if problem else "reachable", error, url=checked)
+                due = time.monotonic() + (RECHECK_BAD_SECONDS if problem else RECHECK_GOOD_SECONDS)
+            await asyncio.sleep(LOOK_SECONDS)
+
+
+async def _hold(descriptor: int) -> str:
+    """Be the keeper's server until cloudflared exits. Gives its last words."""
+    reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=descriptor))
+    channel = Channel()  # its lines are stdout's, which nobody needs: none is acknowledged
+    parser = frames.Reader(channel)
+    try:
+        writer.write(frames.hello(channel))
+        with suppress(OSError):
+            while data := await reader.read(READ_BYTES):
+                for kind, _, payload in parser.feed(data)[1]:
+                    if kind == frames.EXITED:
+                        writer.write(frames.frame(frames.RELEASE))
+                        return _last_words(payload)
+        return "its keeper was ended"
+    finally:
+        writer.close()
+
+
+def _last_words(exited: bytes) -> str:
+    code, *stderr = exited.decode(errors="replace").strip().splitlines()
+    # Two lines, since a pointer to --help may follow a refusal.
+    said = [line for line in stderr[-2:] if " INF " not in line]
+    return " ".join([*said, f"(exit code {code})"])

@@ -1,0 +1,108 @@
+"""What has happened, for add-ons and doors. Listeners get each event after its commit.
+
+An event names records as they are when it is delivered. Listeners read them and never change them.
+"""
+
+from dataclasses import dataclass
+
+from actp.core.records import Link, Session
+
+
+class Event:
+    pass
+
+
+@dataclass
+class LinkOpened(Event):
+    link: Link
+
+
+@dataclass
+class LinkResumed(Event):
+    link: Link
+
+
+@dataclass
+class LinkEnded(Event):
+    link: Link
+    code: str
+    reason: str
+
+
+@dataclass
+class RequestRefused(Event):
+    link: Link
+    kind: str  # such as `cwd_rejected`
+    details: dict[str, object]
+
+
+@dataclass
+class SessionOpened(Event):
+    link: Link
+    session: Session
+    method: str
+
+
+@dataclass
+class PromptSent(Event):
+    """Reported only if the settings ask for prompts in the audit log."""
+
+    link: Link
+    session: Session
+    text: str
+
+
+@dataclass
+class TurnUnattended(Event):
+    session: Session
+
+
+@dataclass
+class TurnEnded(Event):
+    session: Session
+
+
+@dataclass
+class PermissionAnswered(Event):
+    link: Link | None
+    who: dict[str, str]  # `by`, with the token and client, or with the policy
+    session_id: str
+    tool: str
+    outcome: str
+    option: str
+
+
+@dataclass
+class ModeReset(Event):
+    session: Session
+    refused: str
+    mode: str
+
+
+@dataclass
+class ModeResetFailed(Event):
+    session: Session
+    mode: str
+
+
+@dataclass
+class AgentReady(Event):
+    agent: str
+
+
+@dataclass
+class AgentNeedsLogin(Event):
+    agent: str
+
+
+@dataclass
+class AgentExited(Event):
+    link: Link | None
+    agent: str
+    reason: str
+
+
+@dataclass
+class DevicePaired(Event):
+    token: str
+    parent: str

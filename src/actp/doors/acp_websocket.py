@@ -1,0 +1,131 @@
+"""ACP's own WebSocket transport: one message a frame. A closed socket is a client that quit."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from actp.core.lifecycle import Caller
+from actp.core.records import Link
+from actp.doors.acp_messages import NO_BATCHES, client_name, is_batch, to_server, translation
+from actp.net.socket import Socket, offered_protocols
+from actp.server.auth import token_from
+from actp.server.context import Context, context, token_of
+from actp.wire import acp, lines, rpc, websocket
+from actp.wire.translation import Translation
+from actp.wire.websocket import PING, TEXT, Frame
+
+routes = web.RouteTableDef()
+
+PROTOCOL = "acp.v1"
+TOKEN_PROTOCOL = "bearer."
+PING_SECONDS = 20.0  # of silence before a ping; after as long again, the socket is dropped
+ACPREMOTE_MESSAGE_BYTES = 1 << 20  # a longer message ends `acpremote mirror`'s connection
+
+
+def protocol_token(request: web.Request) -> str:
+    """A browser cannot set headers on a WebSocket, so it offers its token as a subprotocol."""
+    names = ",".join(request.headers.getall("Sec-WebSocket-Protocol", [])).split(",")
+    tokens = [name.strip() for name in names if name.strip().startswith(TOKEN_PROTOCOL)]
+    return tokens[0].removeprefix(TOKEN_PROTOCOL) if tokens else ""
+
+
+@routes.get("/acp/{agent}/ws", allow_head=False)
+@token_from(protocol_token)
+async def acpremote_door(request: web.Request) -> web.StreamResponse:
+    return await door(request, ACPREMOTE_MESSAGE_BYTES)
+
+
+async def door(request: web.Request, max_message: int) -> web.StreamResponse:
+    server, token, agent = context(request), token_of(request), request.match_info["agent"]
+    server.require_agent(token, agent)
+    offered_protocols(request)
+    caller = Caller(token, agent, client_name(request), max_message, resumable=False)
+    return await carry(request, await server.open_link(caller))
+
+
+async def carry(request: web.Request, link: Link) -> web.StreamResponse:
+    """Serve a link that was opened just now, until its socket is gone."""
+    server, socket = context(request), Socket(lines.MAX_MESSAGE_BYTES)
+    port = FramePort(server, link, socket, translation(request))
+    try:
+        offered = offered_protocols(request)
+        # A browser fails the handshake unless one of its subprotocols is chosen.
+        known = PROTOCOL, TOKEN_PROTOCOL + protocol_token(request)
+        protocol = next((name for name in known if name in offered), "")
+        return await socket.serve(request, protocol, {"Acp-Connection-Id": link.secret})
+    finally:
+        server.hub.detach(link, port)
+
+
+@asynccontextmanager
+async def running(server: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    finally:
+        for port in list(server.hub.ports.values()):
+            if isinstance(port, FramePort):
+                server.hub.leave(port.link)
+
+
+class FramePort:
+    """Nothing can be resent, so a line counts as acknowledged once the socket has it."""
+
+    def __init__(self, server: Context, link: Link, socket: Socket, paths: Translation) -> None:
+        self.link = link
+        self._server, self._hub, self._socket, self._paths = server, server.hub, socket, paths
+        self._channel = self._hub.engine.channels[link.id]
+        self._pinged_at = 0.0
+        socket.on_frames = self._receive
+        socket.on_drained = self._drained
+        self._hub.ports[link.id] = self
+
+    def _receive(self, frames: list[Frame]) -> None:
+        onward = []
+        for opcode, payload in frames:
+            if opcode == TEXT and not is_batch(payload):
+                onward.append(to_server(payload, self._paths))
+            elif opcode == TEXT and self._socket.drained.is_set():
+                self._socket.send([(TEXT, rpc.error(b"null", NO_BATCHES))])
+        if onward:
+            self._hub.receive(self.link, lines.join(onward))
+
+    def _drained(self) -> None:
+        self._socket.heard_at = time.monotonic()  # it reads, though our ping may still be queued
+        self._hub.flush(self.link.id)
+
+    def flush(self) -> None:
+        channel, limit = self._channel, self.link.max_message
+        while self._socket.drained.is_set() and (batch := channel.take()):
+            texts = self._paths.to_client(lines.split(websocket.as_text(batch.data)))
+            if len(batch.data) > limit:
+                texts = [
+                    line if len(line) <= limit else acp.stand_in(line, limit) for line in texts
+                ]
+            self._socket.send([(TEXT, line) for line in texts])
+        channel.acknowledge(channel.sent)
+        if channel.sent < channel.queued and self._socket.drained.is_set():
+            # A window at a time, so that a long backlog does not keep the loop to itself.
+            asyncio.get_running_loop().call_soon(self._hub.flush, self.link.id)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        silence = now - self._socket.heard_at if self._hub.writable.is_set() else 0.0
+        if silence >= 2 * PING_SECONDS:
+            self._socket.abort()
+        elif silence >= PING_SECONDS and self._pinged_at < self._socket.heard_at:
+            self._pinged_at = now
+            self._socket.send([(PING, b"")])
+
+    def pause(self, paused: bool) -> None:
+        self._socket.pause(paused)
+
+    def end(self, code: str, message: str) -> None:
+        if self._server.ending.done():
+            self._socket.close(websocket.GOING_AWAY, "the server is stopping")
+        elif code == "agent_exited":
+            self._socket.close(websocket.INTERNAL_ERROR, message)
+        else:
+            self._socket.close(websocket.POLICY_VIOLATION if code else websocket.NORMAL, message)

@@ -1,0 +1,239 @@
+"""One AHP client: its subscriptions, and the loop that keeps them level with the core.
+
+It outlives its socket for a while, so that `reconnect` can go on from where it was.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from actp.config.catalog import credential_names
+from actp.config.schema import Agent
+from actp.config.tokens import Token
+from actp.core import sessions
+from actp.core.records import Session
+from actp.doors import viewers
+from actp.doors.ahp import credentials, protocol
+from actp.doors.ahp.links import Links, is_live
+from actp.doors.ahp.outbox import Outbox
+from actp.doors.ahp.protocol import ROOT
+from actp.doors.ahp.view import View, describe, public_id
+from actp.errors import Refused
+from actp.net.socket import Socket
+from actp.server.api import is_visible
+from actp.server.context import Context
+from actp.wire.jsontext import Json
+from actp.wire.rpc import RpcError
+
+MAX_VIEWS = 256  # for each client, since each holds a session's whole history
+_STATUSES = {"waiting": protocol.NEEDS_INPUT, "running": protocol.WORKING}
+
+
+def echo_key(channel: str, action: Json) -> tuple[object, ...]:
+    """Equal for a client's action and for the same one when the transcript shows it."""
+    answers = action.get("type") == "chat/toolCallConfirmed"
+    named = ("type", "turnId", *(("toolCallId", "approved") if answers else ()))
+    return channel, *(str(action.get(name)) for name in named)
+
+
+class Client:
+    def __init__(self, server: Context, token: Token, id: str, name: str, socket: Socket) -> None:
+        self.server = server
+        self.board = server.hub.board
+        self.id = id
+        self.out = Outbox(socket)
+        self.links = Links(server, token, name, self.wake)
+        self.channels: set[str] = set()
+        self.expected: dict[tuple[object, ...], Json] = {}  # the origins of actions under way
+        self.creating: dict[str, asyncio.Event] = {}
+        self.schemes: dict[str, str] = {}  # as this client spelled the sessions that it made
+        self.read: set[int] = set()  # sessions that it has marked so
+        self._is_vscode = name.startswith("vscode")
+        self._views: dict[str, View] = {}
+        self._agents: list[Json] = []
+        self._listed: dict[str, Json] = {}
+        self._listed_at: object = None  # the revision of the whole list
+        self._stale: set[Session | None] = set()  # entries of the list; None stands for all
+        self._woken = asyncio.Event()
+        self._level = asyncio.Event()
+
+    @property
+    def token(self) -> Token:
+        return self.links.token
+
+    def agents(self) -> list[Agent]:
+        return self.token.usable(self.server.settings)
+
+    # Sessions
+
+    def sessions(self) -> list[Session]:
+        found = (s for s in self.board.sessions.values() if is_visible(self.board, self.token, s))
+        return sorted(found, key=lambda session: -session.updated_at)
+
+    def find(self, channel: str) -> Session | None:
+        id = protocol.session_id(protocol.session_uri(channel))
+        named = (s for s in self.board.sessions.values() if public_id(s) == id)
+        return next((s for s in named if is_visible(self.board, self.token, s)), None)
+
+    def require(self, uri: str) -> Session:
+        if session := self.find(uri):
+            return session
+        raise RpcError(protocol.NO_SESSION, f"no session {uri}; listSessions gives yours")
+
+    def summary(self, session: Session) -> Json:
+        id = public_id(session)
+        # VS Code takes a session's scheme for its provider; other clients expect AHP's own.
+        usual = session.agent if self._is_vscode else protocol.SESSION_SCHEME
+        status = _STATUSES.get(sessions.state(self.board, session), protocol.IDLE)
+        return describe(session) | {
+            "resource": f"{self.schemes.get(id, usual)}:/{id}",
+            "status": status | protocol.READ * (session.id in self.read),
+            "createdAt": protocol.timestamp(session.created_at),
+            "modifiedAt": protocol.timestamp(session.updated_at),
+        }
+
+    @asynccontextmanager
+    async def using(self, channel: str) -> AsyncIterator[View]:
+        """The view that a session's or a chat's channel belongs to, level with the transcript."""
+        uri = protocol.session_uri(channel)
+        if creating := self.creating.get(protocol.session_id(uri)):
+            await creating.wait()
+        session = self.require(uri)
+        is_new = uri not in self._views or self._views[uri].session is not session
+        if uri not in self._views and len(self._views) >= MAX_VIEWS:
+            message = f"a client may follow {MAX_VIEWS} sessions at once; unsubscribe from some"
+            raise RpcError(protocol.DENIED, message)
+        if is_new:
+            self._views[uri] = View(self.server.hub, session, uri, self.emit)
+        view = self._views[uri]
+        view.users += 1
+        try:
+            await view.catch_up(self.out.socket.drained)
+            if is_new:
+                view.come_to_rest()
+            yield view
+        finally:
+            view.users -= 1
+            self.wake()
+
+    def drop_views(self) -> None:
+        """They hold whole sessions, which in a cycle would wait for a rare full collection."""
+        self._views.clear()
+
+    # Channels
+
+    def subscribe(self, channel: str, view: View | None) -> Json:
+        """Send the snapshot before the next `await`. Only the root has no view."""
+        if view is None:
+            self._follow_root()
+        state = view.snapshot(channel) if view else {"agents": self._agents}
+        self.channels.add(channel)
+        return {"resource": channel, "state": state, "fromSeq": self.out.seq}
+
+    def emit(self, channel: str, action: Json) -> None:
+        origin = self.expected.pop(echo_key(channel, action), None) if self.expected else None
+        if origin or channel in self.channels:
+            self.out.act(channel, action, origin)
+        if channel in self._views:
+            self.relist(self._views[channel].session)
+
+    def notify_root(self, method: str, **params: object) -> None:
+        if ROOT in self.channels:
+            self.out.notify(method, {"channel": ROOT, **params})
+
+    # Keeping level
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def relist(self, session: Session | None = None) -> None:
+        """Bring one session's entry in the list up to date, or the whole root."""
+        if ROOT in self.channels:
+            self._stale.add(session)
+        self.wake()
+
+    def look(self) -> None:
+        """For what no event announces."""
+        self.links.unwatch_all_but({view.session.id for view in self._views.values()})
+        if self._listed_at != viewers.revision(self.server):
+            self.relist()
+        self.wake()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._level.wait()
+
+    async def follow(self, spawn: Callable[[Coroutine[Any, Any, None]], None]) -> None:
+        """Runs while there is a socket. A slow client only falls behind in the transcript."""
+        self.relist()
+        while await self._woken.wait():
+            self._woken.clear()
+            await self.out.socket.drained.wait()
+            for view in list(self._views.values()):
+                if self._keep(view):
+                    if view.read():
+                        self.wake()
+                    if self._should_watch(view):
+                        spawn(self._watch(view))
+            if None in self._stale:
+                self._follow_root()
+            stale, self._stale = self._stale, set()
+            for session in filter(None, stale):
+                if is_visible(self.board, self.token, session):
+                    self._follow_entry(self.summary(session))
+            self._level.set()
+            self._level = asyncio.Event()
+            await asyncio.sleep(0)
+
+    def _keep(self, view: View) -> bool:
+        channels = {view.uri, view.chat_uri}
+        if not is_visible(self.board, self.token, view.session):
+            view.gone = True
+            self.emit(view.uri, {"type": "session/chatRemoved", "chat": view.chat_uri})
+            self.channels -= channels
+        elif view.users or channels & self.channels:
+            return True
+        del self._views[view.uri]
+        return False
+
+    def _should_watch(self, view: View) -> bool:
+        before, view.watched = view.watched, (view.session.run, self.links.losses)
+        return view.watched != before and is_live(self.board, view.session)
+
+    async def _watch(self, view: View) -> None:
+        # Without a link the view still follows the transcript, and an answer will say what failed.
+        with suppress(Refused, RpcError):
+            await self.links.watch(view.session)
+
+    def _follow_root(self) -> None:
+        self._listed_at, self._stale = viewers.revision(self.server), set()
+        agents = [
+            {
+                "provider": agent.id,
+                "displayName": agent.name,
+                "description": agent.description,
+                "models": [],
+                "protectedResources": credentials.resources(credential_names(agent)),
+            }
+            for agent in self.agents()
+        ]
+        if agents != self._agents:
+            self._agents = agents
+            self.emit(ROOT, {"type": "root/agentsChanged", "agents": agents})
+        entries = {entry["resource"]: entry for entry in map(self.summary, self.sessions())}
+        for uri in self._listed.keys() - entries.keys():
+            del self._listed[uri]
+            self.notify_root("root/sessionRemoved", session=uri)
+        for uri, entry in entries.items():
+            if uri not in self._listed:
+                self._listed[uri] = entry
+                self.notify_root("root/sessionAdded", summary=entry)
+            self._follow_entry(entry)
+
+    def _follow_entry(self, entry: Json) -> None:
+        uri = entry["resource"]
+        if (before := self._listed.get(uri, entry)) != entry:
+            self._listed[uri] = entry
+            changes = {key: item for key, item in entry.items() if before[key] != item}
+            self.notify_root("root/sessionSummaryChanged", session=uri, changes=changes)

@@ -1,0 +1,122 @@
+"""Single things in both protocols' words: messages, notes, tool results and permission options."""
+
+from actp.acp.conversation import (
+    Attachment,
+    Notice,
+    Plan,
+    Subagent,
+    ToolCall,
+    mapping,
+    objects,
+    string,
+)
+from actp.doors.ahp.protocol import field, invalid
+from actp.wire.jsontext import Json, encode
+
+_ATTACHED = "attachment:"  # ACP wants a URI for each resource; this one carries the label
+_PLAN_SIGNS = {"completed": "[x]", "in_progress": "[>]"}
+
+
+def prompt(message: Json) -> list[Json]:
+    """A client's message as ACP content blocks. Raises RpcError."""
+    text = field(message, "text", str)
+    attached = [_block(each) for each in field(message, "attachments", list[Json], [])]
+    if not text and not attached:
+        raise invalid("the message is empty")
+    return [{"type": "text", "text": text}] * bool(text) + attached
+
+
+def _block(attachment: Json) -> Json:
+    kind, label = attachment.get("type"), field(attachment, "label", str, "")
+    if kind == "resource":
+        return {"type": "resource_link", "uri": field(attachment, "uri", str), "name": label}
+    if kind == "simple":
+        text = field(attachment, "modelRepresentation", str, label)
+        return {"type": "resource", "resource": {"uri": _ATTACHED + label, "text": text}}
+    if kind != "embeddedResource":
+        raise invalid(f"an ACP agent cannot take an attachment of type {kind}; remove it")
+    data, mime = field(attachment, "data", str), field(attachment, "contentType", str)
+    if (medium := mime.partition("/")[0]) in ("image", "audio"):
+        return {"type": medium, "data": data, "mimeType": mime}
+    resource = {"uri": _ATTACHED + label, "blob": data, "mimeType": mime}
+    return {"type": "resource", "resource": resource}
+
+
+def message(blocks: list[Json]) -> Json:
+    text = "".join(string(block.get("text")) for block in blocks)
+    attached = [_attachment(block) for block in blocks if block.get("type") != "text"]
+    attachments = {"attachments": attached} if attached else {}
+    return {"text": text, "origin": {"kind": "user"}, **attachments}
+
+
+def _attachment(block: Json) -> Json:
+    body = mapping(block.get("resource")) or block
+    uri = string(body.get("uri"))
+    label = string(body.get("name")) or uri.removeprefix(_ATTACHED) or string(block.get("type"))
+    if data := string(body.get("data") or body.get("blob")):
+        mime = string(body.get("mimeType")) or "application/octet-stream"
+        return {"type": "embeddedResource", "label": label, "data": data, "contentType": mime}
+    if block.get("type") == "resource_link":
+        return {"type": "resource", "label": label, "uri": uri}
+    return {"type": "simple", "label": label, "modelRepresentation": string(body.get("text"))}
+
+
+def note(part: Attachment | Notice | Plan | Subagent) -> str:
+    """Plain words for a part that AHP has no shape for."""
+    match part:
+        case Notice():
+            return f"{part.title}\n{part.description}".strip()
+        case Subagent():
+            return f"Subagent: {part.title or part.session_id}"
+        case Plan():
+            steps = (f"{_PLAN_SIGNS.get(e.status, '[ ]')} {e.content}" for e in part.entries)
+            return "\n".join(steps) or part.markdown
+    return f"Attachment: {_attachment(part.block)['label']}"
+
+
+def tool_title(tool: ToolCall) -> str:
+    return tool.title or tool.name or tool.kind
+
+
+def tool_input(tool: ToolCall) -> Json:
+    """Some agents describe a call only in its content, and a person must see what they approve."""
+    if tool.raw_input:
+        return {"toolInput": encode(tool.raw_input).decode()}
+    words = "\n".join(block["text"] for block in tool_content(tool))
+    return {"toolInput": words} if words else {}
+
+
+def tool_content(tool: ToolCall) -> list[Json]:
+    texts = [*("\n".join([diff.path, *diff.lines]) for diff in tool.diffs), tool.text]
+    return [{"type": "text", "text": text} for text in texts if text]
+
+
+def tool_result(tool: ToolCall) -> Json:
+    success, content = tool.status == "completed", tool_content(tool)
+    return (
+        {"success": success, "pastTenseMessage": tool_title(tool)}
+        | ({"content": content} if content else {})
+        | ({} if success else {"error": {"message": tool.text or f"the call {tool.status}"}})
+    )
+
+
+def options(request: Json) -> list[Json]:
+    """A permission request's options. Clients offer the first of each kind as the default, so
+    those that hold for this call alone come first."""
+    offered = sorted(objects(request.get("options")), key=lambda option: not holds_once(option))
+    return [
+        {
+            "id": string(option.get("optionId")),
+            "label": string(option.get("name")),
+            "kind": "approve" if approves(option) else "deny",
+        }
+        for option in offered
+    ]
+
+
+def approves(option: Json) -> bool:
+    return not string(option.get("kind")).startswith("reject")
+
+
+def holds_once(option: Json) -> bool:
+    return option.get("kind") in ("allow_once", "reject_once")

@@ -1,0 +1,196 @@
+"""A client's ACP links to the switchboard, one for each agent that it uses.
+
+They carry its requests and make it a watcher. What a session says is read from the transcript, so
+their output only wakes the client, and any detached one of the token's will do for any client:
+after a restart or a reloaded window, turns and questions carry over and `max_links` is not spent.
+Only credentials do not carry over: a process that has one client's takes no other's new sessions.
+"""
+
+import asyncio
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+from actp.config.tokens import Token
+from actp.core import sessions
+from actp.core.board import Board
+from actp.core.lifecycle import Caller
+from actp.core.records import Held, Link, Request, Session
+from actp.doors import own_links
+from actp.doors.ahp.credentials import Credentials
+from actp.server.attachment import Attachment
+from actp.server.context import Context
+from actp.wire import acp, rpc
+from actp.wire.jsontext import Json, dig, text
+from actp.wire.rpc import Message, RpcError
+
+DOOR = "ahp"
+
+Reply = asyncio.Future[RpcError | None]
+
+
+class AgentLink(Attachment):
+    def __init__(self, links: "Links", link: Link) -> None:
+        super().__init__(links.server.hub, link)
+        self._links = links
+        self._replies: dict[str, Reply] = {}
+        self._reader = asyncio.create_task(self._read())
+
+    async def credentials(self, names: list[str]) -> dict[str, str]:
+        return self._links.credentials.supplied(names)
+
+    def say(self, words: str) -> None:
+        for tell in self._links.waiting:
+            tell(words)
+
+    async def start(self, method: str, params: Json, label: str = "") -> Reply:
+        """Send a request. The future gets its error, or None."""
+        id = secrets.token_hex(8) + (label and sessions.LABEL_SIGN + label)
+        self._replies[id] = reply = asyncio.get_running_loop().create_future()
+        await self.send(rpc.request(id, method, params) + b"\n")
+        if self.ended:
+            self._fail_replies()
+        return reply
+
+    async def call(self, method: str, params: Json, label: str = "") -> None:
+        """Raises RpcError."""
+        if problem := await (await self.start(method, params, label)):
+            raise problem
+
+    async def _read(self) -> None:
+        async for data in self:
+            for session, _, batch in rpc.scan(data):
+                for message in filter(None, map(rpc.parse, () if session else batch)):
+                    await self._take(message)
+            self._links.wake()
+        self._fail_replies()
+
+    async def _take(self, message: Message) -> None:
+        if not message.method:
+            self._settle(text(message.id), _problem(message) if message.failed else None)
+        elif message.id is not None and message.method != acp.PERMISSION:
+            problem = RpcError(
+                rpc.METHOD_NOT_FOUND, f"an AHP client cannot answer {message.method}"
+            )
+            await self.send(rpc.error(message.id, problem) + b"\n")
+
+    def _settle(self, id: str, problem: RpcError | None) -> None:
+        if (reply := self._replies.pop(id, None)) and not reply.done():
+            reply.set_result(problem)
+
+    def _fail_replies(self) -> None:
+        reason = (self.ended and self.ended[1]) or "the link to the agent has ended; try again"
+        for id in list(self._replies):
+            self._settle(id, RpcError(rpc.INTERNAL_ERROR, reason))
+        self._links.wake()
+
+
+def _problem(message: Message) -> RpcError:
+    error = message.fields["error"]
+    code = dig(error, "code")
+    return RpcError(code if type(code) is int else rpc.INTERNAL_ERROR, text(error, "message"))
+
+
+class Links:
+    def __init__(self, server: Context, token: Token, name: str, wake: Callable[[], None]) -> None:
+        self.server = server
+        self.credentials = Credentials(server)
+        self.wake = wake
+        self.waiting: list[Callable[[str], None]] = []  # told what a slow start is waiting for
+        self.losses = 0  # counts links given up, after which sessions must be watched anew
+        self.token = token
+        self._name = f"AHP: {name}"
+        self._board = server.hub.board
+        self._open: dict[str, AgentLink] = {}
+        self._given: dict[str, tuple[int, dict[str, str]]] = {}  # the last link opened, with what
+        self._opening: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def get(self, agent: str, session: Session | None = None) -> AgentLink:
+        """The agent's link. It starts no process until a request needs one. Raises Refused."""
+        async with self._opening[agent]:
+            found = self._open.get(agent)
+            if found is None or found.ended or not self._fits(found.link, session):
+                self._detach(agent)
+                found = self._open[agent] = AgentLink(self, await self._link(agent, session))
+            return found
+
+    def _fits(self, link: Link, session: Session | None) -> bool:
+        """A link that may start a process must offer just what the client has supplied."""
+        if session and is_live(self._board, session):
+            return True
+        values = self.credentials.given(link.agent)
+        return self._given.get(link.agent) == (link.id, values) if values else not link.offers
+
+    async def _link(self, agent: str, session: Session | None) -> Link:
+        hub, watchers = self.server.hub, session.watchers if session else []
+        usable = [link for link in self._detached(agent) if self._fits(link, session)]
+        if link := max(usable, key=lambda link: link.id in watchers, default=None):
+            return own_links.take_up(hub, self.token, link)
+        self._drop_idle(agent)
+        values = self.credentials.given(agent)
+        initialize = own_links.initialize(DOOR)
+        caller = Caller(self.token, agent, self._name, offers=tuple(values), initialize=initialize)
+        link = await self.server.open_link(caller)
+        self._given[agent] = link.id, values
+        return own_links.claim(hub, link, DOOR)
+
+    def _detached(self, agent: str) -> list[Link]:
+        links = own_links.detached(self._board, DOOR)
+        return [link for link in links if (link.token, link.agent) == (self.token.name, agent)]
+
+    def _drop_idle(self, agent: str) -> None:
+        for link in own_links.idle(self._board, self._detached(agent)):
+            self.server.hub.leave(link)
+
+    def is_creating(self, label: str) -> bool:
+        """Whether any link of this user, a lost one too, waits for a new session of that name."""
+        board = self._board
+        unanswered: list[Held | Request] = [*board.held.values(), *board.requests.values()]
+        return any(
+            is_labelled(each.client_id, label) and board.links[each.link].user == self.token.user
+            for each in unanswered
+            if each.method == "session/new"
+        )
+
+    async def watch(self, session: Session) -> AgentLink:
+        """Be asked the questions of a live session. A stopped one stays stopped."""
+        found = await self.get(session.agent, session)
+        if is_live(self._board, session) and found.link.id not in session.watchers:
+            await found.call("session/resume", {"sessionId": session.name, "cwd": session.cwd})
+        return found
+
+    def unwatch_all_but(self, wanted: Collection[int]) -> None:
+        """A glance at another client's session must not keep that client's process running."""
+        board = self._board
+        for link in (found.link for found in self._open.values() if not found.ended):
+            for session in [board.sessions[id] for id in link.sessions if id not in wanted]:
+                run = board.runs.get(session.run)
+                if run and run.link != link.id and sessions.state(board, session) == "idle":
+                    with self.server.hub.step():
+                        sessions.unwatch(board, session, link)
+
+    def _detach(self, agent: str) -> None:
+        if (found := self._open.get(agent)) and not found.ended:
+            self.server.hub.detach(found.link, found)
+            found.end("", "")
+            self.losses += 1
+
+    def detach(self) -> None:
+        """The socket is lost. Turns go on, and their questions wait."""
+        self.losses += 1
+        for agent in self._open:
+            self._detach(agent)
+
+    def renew(self, agent: str) -> None:
+        """A process takes its credentials as it starts, so let the agent's idle ones go."""
+        if (found := self._open.get(agent)) and own_links.idle(self._board, [found.link]):
+            self._detach(agent)
+        self._drop_idle(agent)
+
+
+def is_labelled(request_id: bytes | None, label: str) -> bool:
+    return text(request_id).endswith(sessions.LABEL_SIGN + label)
+
+
+def is_live(board: Board, session: Session) -> bool:
+    return session.run in board.runs and board.runs[session.run].state != "stopping"

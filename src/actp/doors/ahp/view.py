@@ -1,0 +1,110 @@
+"""One session as one client sees it: its two channels, kept level with the core's transcript."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+
+from actp.acp.conversation import mapping
+from actp.core.records import Session
+from actp.doors.ahp import folders, protocol
+from actp.doors.ahp.chat import OWN_PREFIX, Chat
+from actp.doors.ahp.reducer import ChatState
+from actp.server.hub import Hub
+from actp.wire import lines
+from actp.wire.jsontext import Json, value
+
+QUIET_SECONDS = 1.0  # after which an agent's words between turns count as a finished turn
+
+
+def public_id(session: Session) -> str:
+    """What follows the scheme in a session's URI."""
+    return session.label or f"{OWN_PREFIX}{session.id}"
+
+
+def describe(session: Session) -> Json:
+    """What a session's state and its entry in the list have in common."""
+    return {
+        "provider": session.agent,
+        "title": session.title,
+        "workingDirectories": [folders.uri_of(path) for path in (session.cwd, *session.folders)],
+        "_meta": {"actp/sessionId": session.name},
+    }
+
+
+class View:
+    """`emit(channel, action)` gets each change to either channel."""
+
+    def __init__(
+        self, hub: Hub, session: Session, uri: str, emit: Callable[[str, Json], None]
+    ) -> None:
+        self.session = session
+        self.uri = uri
+        self.chat_uri = protocol.chat_uri(uri)
+        self.users = 0  # requests and actions that are working with it
+        self.gone = False  # removed, or no longer this token's
+        self.watched = 0, 0  # the run, and the client's lost links, when it last asked to watch
+        self.sent: set[str] = set()  # this client's turns, until they show
+        self.cancelled: set[str] = set()  # and those that it cancelled, until they end
+        state = ChatState(self.chat_uri, protocol.timestamp(session.created_at))
+        self.chat = Chat(state, session.name, session.truncated, partial(emit, self.chat_uri))
+        self.state: Json = describe(session) | {
+            "status": protocol.IDLE,  # no action changes it; the chat's summary has the status
+            "lifecycle": "ready",
+            "activeClients": [],
+            "chats": [dict(state.summary)],
+            "defaultChat": self.chat_uri,
+        }
+        self._hub = hub
+        self._emit = emit
+        self._in_order = asyncio.Lock()
+        self._key = 0
+        self._grew_at = 0.0
+
+    @property
+    def active_turn(self) -> str:
+        return str(mapping(self.chat.state.active).get("id", ""))
+
+    def snapshot(self, channel: str) -> Json:
+        return self.state if channel == self.uri else self.chat.state.snapshot()
+
+    async def catch_up(self, drained: asyncio.Event) -> None:
+        async with self._in_order:  # or a new turn could overtake the cancel before it
+            while self.read():
+                await asyncio.sleep(0)  # a long history must not keep the loop to itself
+                await drained.wait()
+
+    def read(self) -> bool:
+        """Take the next batch of the transcript. False if there was none."""
+        data = b""
+        with self._hub.reading():
+            self._key, data = self._hub.engine.journal.transcript_after(self.session.id, self._key)
+        for line in lines.split(data) if data else ():
+            self.chat.feed(mapping(value(line)))
+        self.chat.flush(at_end=not data)
+        if data:
+            self._grew_at = time.monotonic()
+        elif time.monotonic() - self._grew_at >= QUIET_SECONDS:
+            self.come_to_rest()
+        self._follow_record()
+        return bool(data)
+
+    def come_to_rest(self) -> None:
+        """What happens between turns has no marks, and AHP has no place for it but a turn."""
+        chat, still_open = self.chat, self._hub.board.questions.keys()
+        if chat.unmarked and still_open.isdisjoint(chat.asked) and not self.session.working:
+            chat.end()
+        for number in sorted(chat.outlived.keys() & still_open):
+            chat.ask(number, chat.outlived[number])
+        chat.outlived.clear()
+        self._follow_record()
+
+    def _follow_record(self) -> None:
+        if self.state["title"] != self.session.title:
+            self.state["title"] = self.session.title
+            self._emit(self.uri, {"type": "session/titleChanged", "title": self.session.title})
+        shown = self.state["chats"][0]
+        if changes := {k: v for k, v in self.chat.state.summary.items() if shown[k] != v}:
+            shown |= changes
+            action = {"type": "session/chatUpdated", "chat": self.chat_uri, "changes": changes}
+            self._emit(self.uri, action)

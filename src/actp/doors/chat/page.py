@@ -1,0 +1,142 @@
+"""The page, and the WebSocket on which it follows the list or one session.
+
+The page itself holds no data. Its token stays in the browser's storage for this origin and is sent
+by its script alone, so no other site can make the browser act with it.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from aiohttp import WSMsgType, web
+
+from actp import pages
+from actp.acp.conversation import mapping
+from actp.config.tokens import Token
+from actp.doors import viewers
+from actp.doors.acp_websocket import protocol_token
+from actp.doors.chat import links
+from actp.doors.chat.follower import Follower
+from actp.doors.chat.overview import Overview
+from actp.errors import Refused
+from actp.net.http import json_response
+from actp.net.socket import offered_protocols
+from actp.server.auth import token_from
+from actp.server.context import Context, context, token_of
+from actp.wire.folders import WORKSPACE_SCHEME
+from actp.wire.jsontext import Json, encode, text, value
+
+routes = web.RouteTableDef()
+
+PROTOCOL = "actp.chat"
+LOOK_SECONDS = 0.5  # between looks at what no line announces
+FRAME_SECONDS = 0.06  # the least time between two frames
+REST_FACTOR = 4  # rendering takes at most one part in this many of the server's time
+SIGN_OF_LIFE_SECONDS = 4.0  # the script redials after three of these in silence
+HEARTBEAT_SECONDS = 10.0
+MAX_ACTION_BYTES = 4 << 20  # the script refuses a prompt that could pass it
+
+
+@routes.get("/chat")
+@token_from(None)
+async def page(request: web.Request) -> web.Response:
+    return pages.html_response(pages.render(__package__, "chat.html", static="chat/static/"))
+
+
+@routes.get("/chat/")
+@token_from(None)
+async def page_with_slash(request: web.Request) -> web.Response:
+    return web.Response(status=308, headers={"Location": "../chat"})
+
+
+@routes.get("/chat/static/{name}")
+@token_from(None)
+async def asset(request: web.Request) -> web.Response:
+    return pages.asset_response(__package__, request.match_info["name"])
+
+
+@routes.post("/chat/sessions")
+async def new_session(request: web.Request) -> web.Response:
+    body = await request.read()
+    cwd = f"{WORKSPACE_SCHEME}{text(body, 'workspace')}/{text(body, 'folder')}".rstrip("/")
+    starting = asyncio.create_task(
+        links.start_session(context(request), token_of(request), text(body, "agent"), cwd)
+    )
+    try:
+        while request.transport:  # an agent that hangs must not hold a link for nobody
+            if (await asyncio.wait([starting], timeout=LOOK_SECONDS))[0]:
+                return json_response({"session": starting.result()})
+    finally:
+        starting.cancel()
+    raise Refused(409, "not_started", "the page did not wait for the agent")
+
+
+@routes.get("/chat/socket", allow_head=False)
+@token_from(protocol_token)
+async def follow(request: web.Request) -> web.StreamResponse:
+    if PROTOCOL not in offered_protocols(request):
+        raise Refused(426, "no_common_version", f"offer the subprotocol {PROTOCOL}")
+    socket = web.WebSocketResponse(
+        protocols=[PROTOCOL],
+        heartbeat=HEARTBEAT_SECONDS,
+        max_msg_size=MAX_ACTION_BYTES,
+        compress=False,
+    )
+    with suppress(ConnectionError):
+        await socket.prepare(request)
+        try:
+            with viewers.counted(context(request), token_of(request)):
+                await _serve(socket, request)
+        except Refused as refusal:
+            ended = {"code": refusal.code, "message": str(refusal)}
+            await _send(socket, {"ended": ended})
+    return socket
+
+
+async def _serve(socket: web.WebSocketResponse, request: web.Request) -> None:
+    server, token, query = context(request), token_of(request), request.query
+    view = (
+        Follower(server, token, query.get("agent", ""), query["session"], query.get("sending", ""))
+        if "session" in query
+        else Overview(server, token)
+    )
+    work = _listen(socket, view), _paint(socket, view, server, token)
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*done)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await view.close()
+
+
+async def _listen(socket: web.WebSocketResponse, view: Follower | Overview) -> None:
+    async for frame in socket:
+        if frame.type == WSMsgType.TEXT:
+            await view.act(mapping(value(frame.data.encode())))
+
+
+async def _paint(
+    socket: web.WebSocketResponse, view: Follower | Overview, server: Context, token: Token
+) -> None:
+    """Send the keys of the view's picture that have changed, and whatever is under `once`."""
+    shown: Json = {}
+    sent_at = time.monotonic()
+    while viewers.is_in_force(token, server.rules.tokens, time.time()):
+        view.stirred.clear()
+        began = time.monotonic()
+        picture = await view.picture()
+        spent = time.monotonic() - began
+        news = picture.pop("once", {}) | {k: v for k, v in picture.items() if shown.get(k) != v}
+        if news or began - sent_at >= SIGN_OF_LIFE_SECONDS:
+            await _send(socket, news)
+            shown, sent_at = picture, began
+            await asyncio.sleep(min(max(FRAME_SECONDS, spent * REST_FACTOR), LOOK_SECONDS))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(view.stirred.wait(), LOOK_SECONDS)
+    raise Refused(401, "unauthorized", "the token was revoked or has expired")
+
+
+async def _send(socket: web.WebSocketResponse, news: Json) -> None:
+    await socket.send_frame(encode(news), WSMsgType.TEXT)

@@ -1,0 +1,1 @@
+"""Sockets: dialling, listening, TLS and WebSockets. Nothing here knows of sessions."""

@@ -1,0 +1,43 @@
+"""What every HTTP API of actp shares: JSON responses, refusals and bearer tokens."""
+
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from actp.errors import Refused
+from actp.wire.jsontext import encode
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_HEADERS = {401: {"WWW-Authenticate": 'Bearer realm="actp"'}, 429: {"Retry-After": "30"}}
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    headers = _HEADERS.get(status)
+    return web.Response(
+        body=encode(body), status=status, content_type="application/json", headers=headers
+    )
+
+
+@web.middleware
+async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refused as refusal:
+        return json_response({"error": refusal.code, "message": str(refusal)}, refusal.status)
+    except web.HTTPClientError as error:
+        code = error.reason.lower().replace(" ", "_")
+        response = json_response({"error": code, "message": error.reason.lower()}, error.status)
+        response.headers.update({k: v for k, v in error.headers.items() if k == "Allow"})
+        return response
+    except (ConnectionError, web.RequestPayloadError):
+        if not request.content.exception():
+            raise
+        request.content.feed_eof()  # or aiohttp would try to read the rest, and log the same error
+        message = "the body is cut short, or wrongly encoded"
+        return json_response({"error": "bad_request", "message": message}, 400)
+
+
+def bearer(request: web.Request) -> str:
+    scheme, _, text = request.headers.get("Authorization", "").partition(" ")
+    return text.strip() if scheme.lower() == "bearer" else ""
