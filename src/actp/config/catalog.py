@@ -184,7 +184,7 @@ PRESETS = {
         name="Demonstration agent",
         command=sys.executable,
         args=("-P", "-m", "actp.agents.demo"),
-        asking_modes=("default", "plan"),,
+        asking_modes=("default", "plan"),
     ),
 }
 
