@@ -8,10 +8,11 @@ from actp.config.catalog import PRESETS
 from actp.config.home import absolute
 from actp.config.names import short_name, unused_name
 from actp.config.reading import Document, read_text
+from actp.config.saving import write_edited
 from actp.config.schema import ServerSettings, SettingsFile, Tunnel
 from actp.config.settings import parse_settings
 from actp.config.tokens import load_tokens
-from actp.config.writing import locked, write_edited
+from actp.config.writing import locked
 from actp.errors import ActpError
 
 _AGENTS, _WORKSPACES = ("server", "agents"), ("server", "workspaces")

@@ -11,9 +11,10 @@ from actp.config import editing
 from actp.config.home import absolute, in_home
 from actp.config.reading import Document, read_text
 from actp.config.saved_remote import LONGEST_TOKEN_CHARS, SavedRemote, check_variable_name
+from actp.config.saving import append_entry, remove_entries, write_edited
 from actp.config.schema import RemotesFile, Settings
 from actp.config.settings import check_remotes, parse_url
-from actp.config.writing import append_entry, locked, remove_entries, write_edited, write_private
+from actp.config.writing import locked, write_private
 from actp.errors import ActpError
 from actp.wire.addresses import is_loopback
 

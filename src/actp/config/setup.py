@@ -11,10 +11,11 @@ from actp.config.catalog import PRESETS
 from actp.config.home import absolute
 from actp.config.names import short_name, unused_name
 from actp.config.reading import Document, read_text
+from actp.config.saving import write_edited
 from actp.config.schema import Settings
 from actp.config.settings import parse_settings
 from actp.config.tokens import load_tokens
-from actp.config.writing import locked, write_edited
+from actp.config.writing import locked
 from actp.errors import ActpError
 
 _SERVER_SECTION = """\

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from actp.config import values
 from actp.config.names import unused_name
 from actp.config.reading import Document
+from actp.config.saving import append_entry, remove_entries
 from actp.config.schema import EVERY, ServerSettings, Token, TokensFile
 from actp.config.settings import unknown_references
-from actp.config.writing import append_entry, locked, remove_entries
+from actp.config.writing import locked
 from actp.errors import ActpError
 
 __all__ = [

@@ -4,11 +4,8 @@ import contextlib
 import errno
 import os
 import tempfile
-from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 
-from actp.config import editing
-from actp.config.reading import read_text
 from actp.errors import ActpError
 
 LOCK_TIMEOUT_SECONDS = 20
@@ -22,34 +19,68 @@ def make_private_folder(path: str) -> None:
         os.makedirs(path, 0o700, exist_ok=True)
 
 
-def write_private(path: str, text: str) -> None:
-    """Replace a file, with mode 0600. On ActpError the old one is as it was."""
-    target, aside = os.path.realpath(path), ""  # A link into someone's dotfiles stays a link.
+def write_private(
+    path: str, content: str | bytes, *, mode: int = 0o600, modified_at: float | None = None
+) -> None:
+    """Replace a file atomically, with synced content. On ActpError the old one is as it was."""
+    data = content.encode() if isinstance(content, str) else content
+    target = os.path.realpath(path)  # A link into someone's dotfiles stays a link.
     try:
-        make_private_folder(os.path.dirname(target))
-        descriptor, aside = tempfile.mkstemp(".tmp", dir=os.path.dirname(target))
-        with open(descriptor, "w", encoding="utf-8", newline="") as file:
-            file.write(text)
+        _replace(target, data, mode, modified_at)
+    except OSError as error:
+        disk_is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if not (disk_is_full and _overwrite(target, data, modified_at)):
+            raise ActpError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(path: str, data: bytes, mode: int, modified_at: float | None) -> None:
+    folder = os.path.dirname(path)
+    make_private_folder(folder)
+    descriptor, temporary = tempfile.mkstemp(".tmp", dir=folder)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
             file.flush()
             os.fsync(descriptor)
-        os.replace(aside, target)
-    except OSError as error:
+        os.chmod(temporary, mode)
+        _set_time(temporary, modified_at)
+        os.replace(temporary, path)
+    except BaseException:
         with contextlib.suppress(OSError):
-            os.unlink(aside)
-        if error.errno in (errno.ENOSPC, errno.EDQUOT) and _overwrite(target, text.encode()):
-            return
-        raise ActpError(f"cannot write {path}: {error.strerror}") from None
+            os.unlink(temporary)
+        raise
+    _sync_folder(folder)
 
 
-def _overwrite(path: str, data: bytes) -> bool:
+def _sync_folder(folder: str) -> None:
+    """Without this, a power cut could undo a rename. Windows cannot open a folder."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _set_time(path: str, modified_at: float | None) -> None:
+    if modified_at is not None:
+        with contextlib.suppress(OSError):  # some network file systems refuse
+            os.utime(path, (modified_at, modified_at))
+
+
+def _overwrite(path: str, data: bytes, modified_at: float | None) -> bool:
     """A token must be revocable on a full disk, and a file that shrinks needs no new space."""
-    with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        if len(data) <= size:
+    try:
+        with open(path, "r+b", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            if len(data) > size:
+                return False
             file.write(data.ljust(size, b"\n"))  # so that it is valid before it is cut, too
             file.truncate(len(data))
-            return True
-    return False
+    except OSError:
+        return False
+    _set_time(path, modified_at)
+    return True
 
 
 @contextlib.contextmanager
@@ -69,20 +100,3 @@ def locked(path: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def write_edited(path: str, text: str) -> None:
-    """Replace a person's file, and keep its BOM: without it, some Windows tools misread UTF-8."""
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        if file.read(len(BOM_UTF8)) == BOM_UTF8:
-            text = "\ufeff" + text
-    write_private(path, text)
-
-
-def append_entry(path: str, entry: Mapping[str, object], key: str) -> None:
-    """Add to the list `key` in a valid file. The caller has the lock."""
-    write_edited(path, editing.appended(read_text(path), [key], dict(entry)))
-
-
-def remove_entries(path: str, indexes: Iterable[int], key: str) -> None:
-    write_edited(path, editing.removed(read_text(path), [key], *sorted(indexes)))
