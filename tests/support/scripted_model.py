@@ -1,14 +1,16 @@
 """A scripted model API on 127.0.0.1, for testing with real coding agents.
 
-Serves the Anthropic Messages, OpenAI Responses and Gemini APIs; any key is
-accepted. The reply is picked by a command in the user's latest prompt, which
-runs from its keyword to the end of that line:
+Serves the Anthropic Messages, OpenAI Responses, OpenAI Chat and Gemini APIs.
+Any key is accepted, and noted in `keys`. The reply is picked by a command in
+the user's latest prompt, which runs from its keyword to the end of that line:
 
     do:echo TEXT          reply TEXT
     do:stream N [MS]      reply "0 1 2 ... " as N chunks, MS milliseconds apart
     do:big N              reply N bytes in one chunk
     do:write PATH TEXT    call the agent's file-writing tool, then reply its result
     do:shell COMMAND      call the agent's shell tool, then reply its result
+    do:run COMMAND        the same, but without asking Codex for more rights
+    do:tool NAME JSON     call that tool with those arguments, then reply its result
     do:recall             reply the earlier commands (shows that history survived)
     do:images             reply the decoded size of each image in the conversation
     do:fail STATUS        answer with that HTTP error
@@ -36,7 +38,8 @@ from urllib.parse import urlsplit
 
 Json = dict[str, Any]
 
-COMMAND = re.compile(r"\bdo:(echo|stream|big|write|shell|recall|images|fail)\b[ \t]*(.*)")
+COMMAND = re.compile(r"\bdo:(echo|stream|big|write|shell|run|tool|recall|images|fail)\b[ \t]*(.*)")
+KEY_HEADERS = ("Authorization", "x-api-key", "x-goog-api-key")
 
 
 @dataclass
@@ -104,6 +107,11 @@ def decide(conversation: Conversation) -> Text | ToolCall | Failure:
             return write_call(conversation.tools, path, content + "\n")
         case "shell":
             return shell_call(conversation.tools, argument)
+        case "run":
+            return shell_call(conversation.tools, argument, escalate=False)
+        case "tool":
+            name, _, arguments = argument.partition(" ")
+            return ToolCall(name, json.loads(arguments))
         case "recall":
             return Text(["recall: " + json.dumps([" ".join(c).strip() for c in earlier])])
         case "images":
@@ -114,12 +122,14 @@ def decide(conversation: Conversation) -> Text | ToolCall | Failure:
             return Text([argument])
 
 
-def shell_call(tools: dict[str, Json], command: str) -> ToolCall:
+def shell_call(tools: dict[str, Json], command: str, escalate: bool = True) -> ToolCall:
     for name in ("Bash", "bash", "exec_command", "shell_command", "run_shell_command", "shell"):
         if name in tools:
             offered: Json = dict.fromkeys(("command", "cmd"), command)
-            offered |= dict.fromkeys(("description", "justification"), "Scripted command")
-            offered["sandbox_permissions"] = "require_escalated"  # makes Codex ask the user
+            offered["description"] = "Scripted command"
+            if escalate:  # makes Codex ask the user
+                offered["sandbox_permissions"] = "require_escalated"
+                offered["justification"] = "Scripted command"
             offered["yield_time_ms"] = 30_000  # or Codex stops waiting for the command after 10 s
             return ToolCall(name, {k: v for k, v in offered.items() if k in tools[name]})
     raise ValueError(f"no shell tool among {sorted(tools)}")
@@ -267,6 +277,47 @@ def stream_responses(body: Json, reply: Text | ToolCall) -> Iterator[Json]:
     }
 
 
+# OpenAI Chat Completions
+
+
+def read_chat(body: Json) -> Conversation:
+    tools = [tool["function"] for tool in body.get("tools") or []]
+    result = Conversation(
+        {t["name"]: (t.get("parameters") or {}).get("properties", {}) for t in tools}
+    )
+    for message in body["messages"]:
+        if message["role"] == "tool":
+            result.add_tool_result(message["content"])
+        elif message["role"] == "user":
+            for block in blocks(message["content"]):
+                result.add_text(block.get("text", ""))
+    return result
+
+
+def chat_choice(body: Json, **choice: object) -> Json:
+    return {"id": "chat_scripted", "model": body["model"], "choices": [{"index": 0, **choice}]}
+
+
+def whole_chat(body: Json, reply: Text | ToolCall) -> Json:
+    if isinstance(reply, Text):
+        message: Json = {"role": "assistant", "content": "".join(reply.chunks)}
+        return chat_choice(body, message=message, finish_reason="stop")
+    function = {"name": reply.name, "arguments": json.dumps(reply.arguments)}
+    call = {"index": 0, "id": new_id("call"), "type": "function", "function": function}
+    message = {"role": "assistant", "tool_calls": [call]}
+    return chat_choice(body, message=message, finish_reason="tool_calls")
+
+
+def stream_chat(body: Json, reply: Text | ToolCall) -> Iterator[Json]:
+    [whole] = whole_chat(body, reply)["choices"]
+    if isinstance(reply, Text):
+        for chunk in reply.paced():
+            yield chat_choice(body, delta={"role": "assistant", "content": chunk})
+    else:
+        yield chat_choice(body, delta=whole["message"])
+    yield chat_choice(body, delta={}, finish_reason=whole["finish_reason"])
+
+
 # Gemini
 
 
@@ -321,12 +372,15 @@ class Handler(BaseHTTPRequestHandler):
         try:
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.server.record("POST", self.path, body)
+            self.note_keys()
             if path.endswith("/messages"):
                 self.answer(
                     body, read_messages, stream_messages if body.get("stream") else whole_message
                 )
             elif path.endswith("/responses"):
                 self.answer(body, read_responses, stream_responses)
+            elif path.endswith("/chat/completions"):
+                self.answer(body, read_chat, stream_chat if body.get("stream") else whole_chat)
             elif path.endswith(":streamGenerateContent"):
                 self.answer(body, read_gemini, stream_gemini)
             elif path.endswith(":generateContent"):
@@ -342,9 +396,16 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         self.server.record(self.command, self.path, None)
-        self.send_failure(404, "not scripted")
+        self.note_keys()
+        # Codex tries a WebSocket first, and only this status makes it give up at once.
+        self.send_failure(426 if "Upgrade" in self.headers else 404, "not scripted")
 
     do_HEAD = do_GET
+
+    def note_keys(self) -> None:
+        for header in KEY_HEADERS:
+            if key := self.headers.get(header):
+                self.server.keys.add(key.removeprefix("Bearer "))
 
     def answer(
         self,
@@ -391,6 +452,7 @@ class ScriptedModel(ThreadingHTTPServer):
     def __init__(self, port: int = 0, log: Path | None = None) -> None:
         super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.keys: set[str] = set()  # every key that a request has carried
         self._log = log
         self._log_lock = threading.Lock()
 

@@ -1,6 +1,8 @@
 """The agents that actp knows how to start, as data. Settings name one with `preset`."""
 
+import re
 import sys
+from collections.abc import Sequence
 from typing import Protocol
 
 import msgspec
@@ -34,6 +36,7 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True):
 
 
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
+_COPILOT_MODE = "https://agentclientprotocol.com/protocol/session-modes#"
 
 _CLAUDE = Preset(
     name="Claude Code",
@@ -49,8 +52,11 @@ _CLAUDE = Preset(
     config_variable="CLAUDE_CONFIG_DIR",
     login_variable="CLAUDE_SECURESTORAGE_CONFIG_DIR",
     project_settings=(".claude", ".mcp.json"),
-    asking_modes=("default", "plan", "dontAsk"),
+    # Not `plan`, in which a classifier may approve a command in the user's place.
+    asking_modes=("default", "dontAsk"),
     mode_answers=(
+        ("allow-with-updates", "acceptEdits"),  # when it answers for an edit
+        ("exit-plan-default", "default"),
         ("exit-plan-bypass", "bypassPermissions"),
         ("exit-plan-auto", "auto"),
         ("exit-plan-accept-edits", "acceptEdits"),
@@ -82,7 +88,8 @@ _COPILOT = Preset(
     login_files=(".copilot/config.json",),
     credentials=("COPILOT_GITHUB_TOKEN",),
     project_settings=(".copilot", ".mcp.json", ".github/hooks", ".github/copilot"),
-    unsafe_modes=("https://agentclientprotocol.com/protocol/session-modes#autopilot",),
+    asking_modes=(f"{_COPILOT_MODE}agent", f"{_COPILOT_MODE}plan"),
+    unsafe_modes=(f"{_COPILOT_MODE}autopilot",),
     unsafe_options=(("allow_all", "on"),),
 )
 
@@ -102,6 +109,7 @@ PRESETS = {
         login="run `cursor-agent login`",
         credentials=("CURSOR_API_KEY",),
         project_settings=(".cursor",),
+        asking_modes=("ask", "plan"),  # Its `agent` mode asks for commands, but not for edits.
     ),
     "droid": Preset(
         name="Droid",
@@ -111,6 +119,16 @@ PRESETS = {
         login="run `droid` and type /login",
         credentials=("FACTORY_API_KEY",),
         project_settings=(".factory",),
+        asking_modes=("normal", "spec"),
+        mode_answers=(
+            ("proceed_auto_run", "auto-high"),  # It names no level, so assume the highest.
+            ("proceed_auto_run_low", "auto-low"),
+            ("proceed_auto_run_medium", "auto-medium"),
+            ("proceed_auto_run_high", "auto-high"),
+            ("proceed_new_session_low", "auto-low"),
+            ("proceed_new_session_medium", "auto-medium"),
+            ("proceed_new_session_high", "auto-high"),
+        ),
         unsafe_modes=("auto-high",),
     ),
     "gemini": Preset(
@@ -122,6 +140,8 @@ PRESETS = {
         login_files=(".gemini/oauth_creds.json", ".gemini/google_accounts.json"),
         credentials=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
         project_settings=(".gemini",),
+        asking_modes=("default", "plan"),
+        mode_answers=(("proceed_always", "autoEdit"),),  # when it answers for an edit
         unsafe_modes=("yolo",),
     ),
     "goose": Preset(
@@ -133,9 +153,17 @@ PRESETS = {
         login_files=(".config/goose/config.yaml", ".config/goose/secrets.yaml"),
         credentials=(*_MODEL_KEYS, "GOOGLE_API_KEY", "GOOSE_PROVIDER", "GOOSE_MODEL"),
         project_settings=(".goose",),
+        # Its `auto` never asks. It is also its default, so it cannot be among `unsafe_modes`.
+        asking_modes=("approve", "chat"),
     ),
     "grok": Preset(
-        name="Grok", command="grok", args=("agent", "stdio"), project_settings=(".grok",)
+        name="Grok",
+        command="grok",
+        args=("agent", "stdio"),
+        project_settings=(".grok",),
+        always_asks=True,
+        mode_answers=(("enable-always-approve", "always-approve"),),
+        unsafe_modes=("always-approve",),
     ),
     "kimi": Preset(
         name="Kimi",
@@ -144,7 +172,10 @@ PRESETS = {
         source="https://github.com/MoonshotAI/kimi-cli",
         login="run `kimi` and type /login",
         project_settings=(".kimi",),
+        asking_modes=("default", "plan"),
+        unsafe_modes=("auto", "yolo"),
     ),
+    # No mode of OpenCode asks as it comes: even `plan` runs commands. Pi and Prime never ask.
     "opencode": Preset(
         name="OpenCode",
         command="opencode",
@@ -177,6 +208,12 @@ PRESETS = {
         login_files=(".qwen/oauth_creds.json",),
         credentials=("OPENAI_API_KEY",),
         project_settings=(".qwen",),
+        asking_modes=("default", "plan"),
+        mode_answers=(
+            ("proceed_always", "auto-edit"),  # when it answers for an edit or a plan
+            ("proceed_once_and_switch_to_default", "default"),
+            ("restore_previous", "auto"),  # the mode before `plan`, which is `auto` as it comes
+        ),
         unsafe_modes=("yolo",),
     ),
     # With -P, Python files in a workspace cannot stand in for the modules that the agent imports.
@@ -188,21 +225,62 @@ PRESETS = {
     ),
 }
 
-UNSAFE_MODES = frozenset(mode for preset in PRESETS.values() for mode in preset.unsafe_modes)
+_AMBIGUOUS_MODES = frozenset(("auto",))  # Kimi's never asks, while Claude's still does at times.
+# The names that are unsafe in any agent. `unsafe_modes(agent)` adds an agent's own.
+UNSAFE_MODES = (
+    frozenset(mode for preset in PRESETS.values() for mode in preset.unsafe_modes)
+    - _AMBIGUOUS_MODES
+)
 UNSAFE_OPTIONS = frozenset(pair for preset in PRESETS.values() for pair in preset.unsafe_options)
 PROJECT_SETTINGS = frozenset(name for p in PRESETS.values() for name in p.project_settings)
 
 _CUSTOM = Preset(name="", command="")
+_PACKAGE_RUNNERS = frozenset(("npx", "bunx", "pnpx"))
 
 
 class _Configured(Protocol):
     preset: str
+    command: str
+    args: list[str]
     credentials: list[str]
 
 
 def preset_of(agent: _Configured) -> Preset:
     """An empty one for an agent that has only a `command`."""
     return PRESETS.get(agent.preset, _CUSTOM)
+
+
+def known_preset(agent: _Configured) -> Preset | None:
+    """The agent's preset, or else the one whose program its `command` runs.
+
+    Use it for how the agent behaves. Installs and logins follow only an explicit `preset`.
+    """
+    if agent.preset in PRESETS:
+        return PRESETS[agent.preset]
+    program = _program_name(agent.command)
+    package = _package_name(agent.args) if program in _PACKAGE_RUNNERS else ""
+    for preset in PRESETS.values():
+        if program == preset.command:  # never the demo's, which is a full path
+            return preset
+        if preset.packages and package == _package_name(preset.packages):
+            return preset
+    return None
+
+
+def _program_name(command: str) -> str:
+    name = re.split(r"[/\\]", command)[-1]
+    return re.sub(r"\.(exe|cmd|bat)$", "", name, flags=re.IGNORECASE)
+
+
+def _package_name(words: Sequence[str]) -> str:
+    """The first word that is not a flag, without its `@VERSION`."""
+    package = next((word for word in words if not word.startswith("-")), "")
+    return re.sub(r"(?<=.)@.*", "", package)
+
+
+def unsafe_modes(agent: _Configured) -> frozenset[str]:
+    """The modes that switch this agent's permission questions off."""
+    return UNSAFE_MODES.union((known_preset(agent) or _CUSTOM).unsafe_modes)
 
 
 def credential_names(agent: _Configured) -> tuple[str, ...]:
