@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from actp.net.liveness import LinkLiveness
 from actp.wire import acp, codecs, jsontext, keeper_frames, lines, rpc, websocket
 from actp.wire.channel import WINDOW_BYTES, Batch, Channel, Gap
-from actp.wire.connection import Connection
+from actp.wire.connection import LinkProtocol
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
@@ -28,7 +29,7 @@ def reconnect(ends, codec):
     acks = [end.channel.ack() for end in ends]
     for end, ack in zip(ends, reversed(acks), strict=True):
         assert end.channel.can_resume_from(ack)
-        end.connection, end.wire = Connection(end.channel, codec(), ack, 0), []
+        end.connection, end.wire = LinkProtocol(end.channel, codec(), ack, 0), []
 
 
 def deliver(ends, side, codec, frames):
@@ -76,7 +77,7 @@ def test_lines_arrive_once_and_in_order_through_loss_duplication_and_reconnects(
         elif action == "send":
             end.wire += end.connection.outgoing(0)
         elif action == "tick":
-            end.connection.tick(0)
+            end.connection.queue_heartbeat(0)
         elif action == "deliver":
             frames, end.wire = end.wire[:size], end.wire[size:]
             deliver(ends, side, codec, frames)
@@ -90,7 +91,7 @@ def test_lines_arrive_once_and_in_order_through_loss_duplication_and_reconnects(
     reconnect(ends, codec)
     while any(end.channel.acked < end.channel.queued for end in ends):
         for side, end in enumerate(ends):
-            end.connection.tick(0)
+            end.connection.queue_heartbeat(0)
             deliver(ends, side, codec, end.connection.outgoing(0))
     assert [end.read for end in ends] == [end.wrote for end in reversed(ends)]
     assert [end.channel.outbox.size for end in ends] == [0, 0]
@@ -125,12 +126,14 @@ def test_only_lines_that_were_never_sent_can_be_withdrawn():
 
 
 def test_silence_is_questioned_early_only_while_an_answer_is_awaited():
-    patient, waiting = (Connection(Channel(), codecs.Codec(), 0, 0) for _ in range(2))
-    assert [patient.tick(now) for now in (4, 24.5, 25)] == [True, True, False]
+    patient, waiting = (LinkProtocol(Channel(), codecs.Codec(), 0, 0) for _ in range(2))
+    liveness = LinkLiveness(patient, 0)
+    assert [liveness.tick(now) for now in (4, 24.5, 25)] == [True, True, False]
     assert (websocket.TEXT, b'{"t":"ack"}') in patient.outgoing(25)
-    assert waiting.tick(3.5, impatient=True)
+    liveness = LinkLiveness(waiting, 0)
+    assert liveness.tick(3.5, awaiting_reply=True)
     assert waiting.outgoing(3.5) == [(websocket.TEXT, b'{"t":"ping"}')]
-    assert [waiting.tick(now, impatient=True) for now in (7.5, 8)] == [True, False]
+    assert [liveness.tick(now, awaiting_reply=True) for now in (7.5, 8)] == [True, False]
 
 
 @seeded

@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import counted, wait_until
 
-from actp.client import bridge
+from actp.client import bridge, bridge_state
 from actp.client.target import Target
 from actp.wire import connection
 
@@ -124,7 +124,7 @@ def test_a_backlog_past_the_spool_limit_ends_only_its_link(make_server):
 
 
 def test_a_long_time_offline_fails_requests_and_the_bridge_goes_on(server, proxy, monkeypatch):
-    monkeypatch.setattr(bridge, "OFFLINE_SECONDS", connection.TICK_SECONDS * 2)
+    monkeypatch.setattr(bridge_state, "OFFLINE_SECONDS", connection.TICK_SECONDS * 2)
     arrived = queue.Queue()
     link = bridge.Bridge(
         Target("w", proxy.url, server.token),

@@ -10,7 +10,7 @@ from actp.client import net
 from actp.client.target import Target
 from actp.wire import codecs, websocket
 from actp.wire.channel import Channel
-from actp.wire.connection import TICK_SECONDS, Connection
+from actp.wire.connection import TICK_SECONDS, LinkProtocol
 
 from .client import Editor
 
@@ -22,31 +22,31 @@ class NativeEditor(Editor):
         self._socket, _, early = net.upgrade(target, "/actp/v1/agents/bench/link", headers, 60)
         self._socket.setblocking(True)
         self._reader = websocket.Reader(codecs.MAX_FRAME_BYTES)
-        self._connection = Connection(Channel(), codec, 0, time.monotonic())
-        self._connection.receive(self._reader.feed(early))
+        self._protocol = LinkProtocol(Channel(), codec, 0, time.monotonic())
+        self._protocol.receive(self._reader.feed(early))
         self._lock, self._ticked_at = threading.Lock(), 0.0
         self.output = self._socket.fileno()
         self.open_session(server.workspace)
 
     def write(self, data):
         with self._lock:
-            self._connection.channel.queue(data)
+            self._protocol.channel.queue(data)
             self._flush()
 
     def read(self, size):
         if not (data := self._socket.recv(size)):
             return None
         with self._lock:
-            lines, _ = self._connection.receive(self._reader.feed(data))
-            self._connection.channel.settle()
+            lines, _ = self._protocol.receive(self._reader.feed(data))
+            self._protocol.channel.settle()
             if (now := time.monotonic()) >= self._ticked_at + TICK_SECONDS:
                 self._ticked_at = now
-                self._connection.tick(now)
+                self._protocol.queue_heartbeat(now)
                 self._flush()
         return lines
 
     def _flush(self):
-        frames = self._connection.outgoing(time.monotonic())
+        frames = self._protocol.outgoing(time.monotonic())
         self._socket.sendall(websocket.encode(frames, masked=True))
 
     def close(self):

@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["actp"]) if __name__ == "__main__" else
     from actp.store.steps import StepJournal
     from actp.wire import codecs, jsontext, keeper_frames, lines, rpc, websocket
     from actp.wire.channel import Channel, Gap
-    from actp.wire.connection import Connection
+    from actp.wire.connection import LinkProtocol
 
 
 def refuse(name):
@@ -63,7 +63,7 @@ def frames(data):
         parts = [
             (websocket.TEXT if p[:1] == b"{" else websocket.BINARY, p) for p in data.split(b"|")
         ]
-        connection = Connection(Channel(), codec(), 0, 0)
+        connection = LinkProtocol(Channel(), codec(), 0, 0)
         with suppress(websocket.Violation, Gap):
             received, _ = connection.receive(parts)
             assert received.count(b"\n") == connection.channel.received

@@ -20,10 +20,14 @@ Lines = list[bytes]
 
 class Guard:
     def __init__(self, paths: Paths, say: Callable[[str], None]) -> None:
-        self.open: dict[bytes, bytes] = {}  # the client's requests: each id's key, and its text
+        self._open: dict[bytes, bytes] = {}  # the client's requests: each id's key, and its text
         self._abandoned: list[bytes] = []  # failed here already, so their replies are swallowed
         self._paths = paths
         self._say = say
+
+    @property
+    def has_open_requests(self) -> bool:
+        return bool(self._open)
 
     def from_client(self, data: bytes, limit: int, waiting: int) -> tuple[Lines, Lines]:
         """Lines for the server, and lines back to the client. Sizes are checked here, before a
@@ -46,7 +50,7 @@ class Guard:
             else:
                 onward.append(line)
                 if message.method and message.id is not None:
-                    self.open[rpc.id_key(message.id)] = message.id
+                    self._open[rpc.id_key(message.id)] = message.id
         return onward, back
 
     def _rewritten(self, message: Message) -> bytes:
@@ -92,14 +96,14 @@ class Guard:
         if key in self._abandoned:
             self._abandoned.remove(key)
             return b""
-        self.open.pop(key, None)
+        self._open.pop(key, None)
         if not _MAY_OFFER_LOGINS(message.line):
             return message.line
         result = members(message.fields.get("result")) or {}
         had_logins = acp.remove_terminal_logins(result)
         return message.changed(result=result) if had_logins else message.line
 
-    def give_up(self, unsent: bytes, reason: str) -> tuple[Lines, Lines]:
+    def fail_open_requests(self, unsent: bytes, reason: str) -> tuple[Lines, Lines]:
         """Fail every open request. Of the lines never sent, gives those still worth sending; and
         then the errors for the client."""
         kept: Lines = []
@@ -107,13 +111,13 @@ class Guard:
         for message in filter(None, map(rpc.parse, lines.split(unsent))):
             if not message.method or message.id is None:
                 kept.append(message.line)
-            elif self.open.pop(rpc.id_key(message.id), None):
+            elif self._open.pop(rpc.id_key(message.id), None):
                 problem = RpcError(rpc.INTERNAL_ERROR, f"{reason}. This request was never sent.")
                 errors.append(rpc.error(message.id, problem))
         problem = RpcError(
             rpc.INTERNAL_ERROR, f"{reason}. This request may still be running there."
         )
-        errors += [rpc.error(id, problem) for id in self.open.values()]
-        self._abandoned += self.open
-        self.open.clear()
+        errors += [rpc.error(id, problem) for id in self._open.values()]
+        self._abandoned += self._open
+        self._open.clear()
         return kept, errors

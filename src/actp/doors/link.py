@@ -3,67 +3,98 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable, Container, Mapping
 
 from aiohttp import web
 from zlib_ng import zlib_ng
 
+from actp.config.tokens import Token
 from actp.core.lifecycle import Caller
 from actp.core.records import Link
 from actp.errors import Refused
-from actp.net.socket import Socket, offered_protocols
+from actp.net.liveness import LinkLiveness
+from actp.net.socket import FrameSocket, Socket, offered_protocols
 from actp.server.context import context, token_of
 from actp.server.hub import Hub
 from actp.wire import codecs, websocket
 from actp.wire.channel import Gap
-from actp.wire.connection import Connection
+from actp.wire.connection import LinkProtocol
 from actp.wire.jsontext import Json
 from actp.wire.websocket import Frame, Violation
 
 log = logging.getLogger(__name__)
 routes = web.RouteTableDef()
 
+MAX_SEQ_DIGITS = 19
+
 
 @routes.get("/actp/v1/agents/{agent}/link")
 async def link_door(request: web.Request) -> web.StreamResponse:
-    server, token, agent = context(request), token_of(request), request.match_info["agent"]
-    secret = request.headers.get("Actp-Link-Id", "")
-    last_seq = request.headers.get("Actp-Last-Seq") or "0"
-    if not (last_seq.isascii() and last_seq.isdigit() and len(last_seq) < 20):
-        raise Refused(400, "bad_request", "Actp-Last-Seq must be a whole number")
+    server = context(request)
+    token = token_of(request)
+    agent = request.match_info["agent"]
+    handshake = Handshake(request.headers)
     server.require_agent(token, agent)
-    offered = offered_protocols(request)
-    codec = next((kind(zlib_ng) for name, kind in codecs.CODECS.items() if name in offered), None)
-    if codec is None:
-        raise Refused(426, "no_common_version", f"offer one of: {', '.join(codecs.CODECS)}")
-    listed = request.headers.get("Actp-Offer-Env", "") if codec.extra_controls else ""
-    offers = set(listed.replace(",", " ").split())
-    if secret:
-        link = server.hub.resume_link(token, agent, secret, int(last_seq))
+    codec = choose_codec(offered_protocols(request))
+    if handshake.link_id:
+        link = server.hub.resume_link(token, agent, handshake.link_id, handshake.their_ack)
     else:
-        client = request.headers.get("Actp-Client-Name", "")
-        caller = Caller(token, agent, client, codec.max_message, offers=tuple(offers))
-        link = await server.open_link(caller)
+        link = await server.open_link(handshake.caller(token, agent, codec))
     socket = Socket(codecs.MAX_FRAME_BYTES)
-    port = LinkPort(server.hub, link, socket, codec, int(last_seq) if secret else 0)
-    if not secret and (unused := offers.difference(link.offers)):
-        port.say(
-            f"agent {agent} does not take {', '.join(sorted(unused))}, so that is not sent. "
-            "Add it to the agent's `credentials` in the server's settings."
-        )
+    port = LinkPort(server.hub, link, socket, codec, handshake)
     try:
-        return await socket.serve(request, codec.name, port.greeting)
+        return await socket.serve(request, codec.name, port.response_headers)
     finally:
-        port.answer({})
-        server.hub.detach(link, port)
+        port.socket_lost()
+
+
+class Handshake:
+    """What the headers of a link's request ask for. Raises Refused."""
+
+    def __init__(self, headers: Mapping[str, str]) -> None:
+        last_seq = headers.get("Actp-Last-Seq") or "0"
+        if not (last_seq.isascii() and last_seq.isdigit() and len(last_seq) <= MAX_SEQ_DIGITS):
+            raise Refused(400, "bad_request", "Actp-Last-Seq must be a whole number")
+        self.link_id = headers.get("Actp-Link-Id", "")  # empty for a new link
+        self.their_ack = int(last_seq) if self.link_id else 0
+        self.client_name = headers.get("Actp-Client-Name", "")
+        self.offers = set(headers.get("Actp-Offer-Env", "").replace(",", " ").split())
+
+    def caller(self, token: Token, agent: str, codec: codecs.Codec) -> Caller:
+        offers = tuple(self.offers) if codec.extra_controls else ()
+        return Caller(token, agent, self.client_name, codec.max_message, offers=offers)
+
+
+def choose_codec(offered: Container[str]) -> codecs.Codec:
+    """The best of the subprotocols that a client offers. Raises Refused."""
+    for name, codec in codecs.CODECS.items():
+        if name in offered:
+            return codec(zlib_ng)
+    raise Refused(426, "no_common_version", f"offer one of: {', '.join(codecs.CODECS)}")
 
 
 class LinkPort:
-    def __init__(self, hub: Hub, link: Link, socket: Socket, codec: codecs.Codec, ack: int) -> None:
-        self._hub, self._link, self._socket = hub, link, socket
+    """The server's end of a link, for one socket's life. It does its I/O through `socket` and
+    reads the time from `clock`, so it runs in memory too."""
+
+    def __init__(
+        self,
+        hub: Hub,
+        link: Link,
+        socket: FrameSocket,
+        codec: codecs.Codec,
+        handshake: Handshake,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._hub = hub
+        self._link = link
+        self._socket = socket
+        self._clock = clock
         channel = hub.channel(link)
-        self._connection = Connection(channel, codec, ack, time.monotonic())
-        self._asked: set[asyncio.Future[Json]] = set()
-        self.greeting = {
+        self._protocol = LinkProtocol(channel, codec, handshake.their_ack, clock())
+        self._liveness = LinkLiveness(self._protocol, clock())
+        self._credential_requests: set[asyncio.Future[Json]] = set()
+        self.response_headers = {
             "Actp-Link-Id": link.secret,
             "Actp-Last-Seq": str(channel.ack()),
             "Actp-Prompt-Timeout": str(int(hub.rules.server.prompt_timeout)),
@@ -71,14 +102,25 @@ class LinkPort:
         socket.on_frames = self._receive
         hub.ports[link.id] = self
         hub.flush(link.id)
+        if not handshake.link_id and (unused := handshake.offers.difference(link.offers)):
+            self.say(
+                f"agent {link.agent} does not take {', '.join(sorted(unused))}, so that is not "
+                "sent. Add it to the agent's `credentials` in the server's settings."
+            )
+
+    def socket_lost(self) -> None:
+        self._answer_credential_requests({})
+        self._hub.detach(self._link, self)
 
     def _receive(self, frames: list[Frame]) -> None:
         try:
-            data, controls = self._connection.receive(frames)
+            data, controls = self._protocol.receive(frames)
         except Gap as gap:
-            return self._drop("sequence_gap", str(gap), codecs.CLOSE_PROTOCOL)
+            self._drop("sequence_gap", str(gap), codecs.CLOSE_PROTOCOL)
+            return
         except Violation as violation:
-            return self._drop("protocol_error", str(violation), codecs.CLOSE_PROTOCOL)
+            self._drop("protocol_error", str(violation), codecs.CLOSE_PROTOCOL)
+            return
         if data:
             self._hub.receive_soon(self._link, data)
         # After lines alone, their commit flushes. Any other frame may have been a ping or an ack.
@@ -88,42 +130,42 @@ class LinkPort:
             if control.get("t") == "bye":
                 self._hub.leave(self._link)
             elif control.get("t") == "credentials" and isinstance(control.get("values"), dict):
-                self.answer(control["values"])
-        return None
+                self._answer_credential_requests(control["values"])
 
     def say(self, words: str) -> None:
-        if self._connection.codec.extra_controls:
+        if self._protocol.codec.extra_controls:
             self._socket.send([codecs.control("status", message=words)])
 
     async def credentials(self, names: list[str]) -> dict[str, str]:
-        """Nothing, and at once, from a client that offered none or whose socket is lost."""
+        """Asks the client for these variables. The answer is empty if it offered none, or if its
+        socket is lost."""
         if not self._link.offers:
             return {}
         answer: asyncio.Future[Json] = asyncio.Future()
-        self._asked.add(answer)
+        self._credential_requests.add(answer)
         self._socket.send([codecs.control("credentials", names=names)])
         try:
             return await answer
         finally:
-            self._asked.discard(answer)
+            self._credential_requests.discard(answer)
 
-    def answer(self, values: Json) -> None:
-        for asked in self._asked:
-            if not asked.done():
-                asked.set_result(values)
+    def _answer_credential_requests(self, values: Json) -> None:
+        for request in self._credential_requests:
+            if not request.done():
+                request.set_result(values)
 
     def flush(self) -> None:
         # A client that acks without reading must not fill our memory.
         if self._socket.drained.is_set():
-            self._socket.send(self._connection.outgoing(time.monotonic()))
+            self._socket.send(self._protocol.outgoing(self._clock()))
         else:
             self._socket.on_drained = lambda: self._hub.flush(self._link.id)
 
     def tick(self) -> None:
-        now = time.monotonic()
+        now = self._clock()
         # While the disk is full we do not read, so the silence is ours.
-        self._connection.heard_at = self._socket.heard_at if self._hub.writable.is_set() else now
-        if self._connection.tick(now):
+        self._liveness.heard(self._socket.heard_at if self._hub.writable.is_set() else now)
+        if self._liveness.tick(now):
             self.flush()
         else:
             self._drop("", "nothing was heard for too long", codecs.CLOSE_SILENT)

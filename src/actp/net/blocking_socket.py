@@ -25,7 +25,7 @@ def _would_block(error: OSError) -> bool:
 class Socket:
     def __init__(self, connection: socket.socket, early: bytes) -> None:
         self.heard_at = time.monotonic()
-        self.closed_by_server = False  # normally, as after `bye`
+        self.closed_normally = False  # by the server, as after `bye`
         self._connection = connection
         self._early = early
         self._reader = websocket.Reader(codecs.MAX_FRAME_BYTES)
@@ -53,9 +53,9 @@ class Socket:
             if self._unsent:
                 self._wake()
 
-    def abort(self, reason: str) -> None:
+    def abort(self) -> None:
         """Make `receive` raise Closed."""
-        self._end = self._end or reason
+        self._end = self._end or "it was given up"
         self._wake()
 
     def _wake(self) -> None:
@@ -84,7 +84,7 @@ class Socket:
                     self.send([(PONG, payload)])
                 elif opcode == CLOSE:
                     self.send([(CLOSE, payload[:2])])
-                    self.closed_by_server = int.from_bytes(payload[:2]) == websocket.NORMAL
+                    self.closed_normally = int.from_bytes(payload[:2]) == websocket.NORMAL
                     self._end = payload[2:].decode(errors="replace") or "the server closed it"
                 elif opcode != PONG:
                     messages.append((opcode, payload))

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from typing import cast
+from typing import Protocol, cast
 
 from aiohttp import web
 
@@ -27,6 +27,21 @@ def _without_protocols(request: web.Request) -> web.Request:
     headers = request.headers.copy()
     headers.popall("Sec-WebSocket-Protocol", None)
     return request.clone(headers=headers)
+
+
+class FrameSocket(Protocol):
+    """What the owner of a WebSocket uses of it. A simulation supplies one of its own."""
+
+    heard_at: float  # when the last byte arrived
+    drained: asyncio.Event  # clear while the other end is behind in reading
+    on_frames: Callable[[list[Frame]], None]
+    on_drained: Callable[[], None]
+
+    def send(self, frames: list[Frame]) -> None: ...
+
+    def close(self, code: int, reason: str = "") -> None: ...
+
+    def pause(self, paused: bool) -> None: ...
 
 
 class Socket(asyncio.Protocol):
