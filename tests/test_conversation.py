@@ -51,6 +51,7 @@ def test_a_marked_turn_reports_each_change():
         ("updated", 1, "b"),
         ("title", -1, "Greeting"),
         ("mode", -1, "plan"),
+        ("usage", -1, ""),
         ("ended", -1, ""),
     ]
     [turn] = conversation.turns

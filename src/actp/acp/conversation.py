@@ -1,180 +1,73 @@
-"""Folds a session's notifications into turns. Every view of a session reads this.
+"""Builds turns from a session's notifications. Every view of a session reads this.
 
 Feed a `Conversation` decoded JSON-RPC notifications, from a transcript or live. Each one returns
 the `Change`s that it made, so a view can stream; `turns` is the whole state at any moment.
 Agents are not trusted to follow the schema: what cannot be understood changes nothing.
 """
 
-import difflib
 from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from actp.acp.fields import Field
+from actp.acp.parts import (
+    Attachment,
+    Diff,
+    Notice,
+    Part,
+    Plan,
+    PlanEntry,
+    Role,
+    Subagent,
+    Terminal,
+    Text,
+    ToolCall,
+    Turn,
+    label,
+    text_block,
+)
+from actp.acp.settings import Settings
+from actp.acp.shapes import Json, mapping, number, objects, string
 from actp.wire.acp import TURN_MARK
 
-Json = dict[str, Any]
-Role = Literal["agent", "thought", "user"]
+__all__ = [
+    "Attachment",
+    "Change",
+    "Conversation",
+    "Diff",
+    "Json",
+    "Notice",
+    "Part",
+    "Plan",
+    "PlanEntry",
+    "Subagent",
+    "Text",
+    "ToolCall",
+    "Turn",
+    "label",
+    "mapping",
+    "objects",
+    "string",
+]
 
-MAX_COMPARED_LINE_PAIRS = 25_000_000
-
-
-class Text(Struct, tag="text"):
-    """One message. The role is "user" for words that were put into a turn while it ran."""
-
-    role: Role
-    message_id: str = ""
-    chunks: list[str] = []
-
-    @property
-    def text(self) -> str:
-        # JavaScript agents can cut a chunk between the two halves of a character.
-        return "".join(self.chunks).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-class Attachment(Struct, tag="attachment"):
-    """A content block that is not text: an image, a sound, a resource or a link to one."""
-
-    role: Role
-    block: Json
-
-
-class Diff(Struct):
-    """A change to a file: both versions (`old` is None for a new file), or a ready `patch`."""
-
-    path: str = ""
-    old: str | None = None
-    new: str = ""
-    patch: str = ""
-
-    @property
-    def lines(self) -> list[str]:
-        """As in a unified diff. In files too long to compare, all between the ends is replaced."""
-        if self.patch:
-            return self.patch.splitlines()
-        old, new = (self.old or "").splitlines(), self.new.splitlines()
-        if len(old) * len(new) <= MAX_COMPARED_LINE_PAIRS:
-            return list(difflib.unified_diff(old, new, lineterm=""))[2:]
-        head = _shared_start(old, new)
-        tail = _shared_start(old[head:][::-1], new[head:][::-1])
-        old, new = old[head : len(old) - tail], new[head : len(new) - tail]
-        place = f"@@ -{head + 1},{len(old)} +{head + 1},{len(new)} @@"
-        return [place, *(f"-{line}" for line in old), *(f"+{line}" for line in new)]
-
-
-def _shared_start(first: list[str], second: list[str]) -> int:
-    different = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(different, min(len(first), len(second)))
-
-
-class ToolCall(Struct, tag="tool"):
-    id: str
-    title: str = ""
-    name: str = ""
-    kind: str = "other"
-    status: str = "pending"
-    content: list[Json] = []
-    locations: list[Json] = []
-    raw_input: Any = None
-    raw_output: Any = None
-
-    def patch(self, update: Json) -> None:
-        """Take the fields that an update, or a permission request's `toolCall`, sets."""
-        for name in ("title", "name", "kind", "status"):
-            if isinstance(update.get(name), str):
-                setattr(self, name, update[name])
-        for name in ("content", "locations"):
-            if isinstance(update.get(name), list):
-                setattr(self, name, objects(update[name]))
-        self.raw_input = update.get("rawInput", self.raw_input)
-        self.raw_output = update.get("rawOutput", self.raw_output)
-
-    @property
-    def diffs(self) -> list[Diff]:
-        return [
-            Diff(
-                path=string(item.get("path")),
-                old=item["oldText"] if isinstance(item.get("oldText"), str) else None,
-                new=string(item.get("newText")),
-                patch=string(mapping(item.get("patch")).get("text")),
-            )
-            for item in self.content
-            if item.get("type") == "diff"
-        ]
-
-    @property
-    def text(self) -> str:
-        """What the call has to say in words: its text content, else its raw output."""
-        texts = (string(mapping(item.get("content")).get("text")) for item in self.content)
-        return "\n".join(filter(None, texts)) or string(self.raw_output)
-
-
-class PlanEntry(Struct):
-    content: str
-    status: str
-
-
-class Plan(Struct, tag="plan"):
-    """A list of steps, or a document. A plan that the agent removed is empty."""
-
-    id: str
-    entries: list[PlanEntry] = []
-    markdown: str = ""
-
-
-class Notice(Struct, tag="notice"):
-    severity: str
-    title: str
-    description: str = ""
-
-
-class Subagent(Struct, tag="subagent"):
-    """Where a subagent started. Its own turns are in `Conversation.subagents[session_id]`."""
-
-    session_id: str
-    title: str = ""
-
-
-Part = Text | Attachment | ToolCall | Plan | Notice | Subagent
-
-
-class Turn(Struct):
-    """A prompt and what came of it. What arrives between turns gets a turn with no prompt.
-
-    `state` is "unknown" in a history without marks, which does not say when a turn is over.
-    """
-
-    index: int
-    state: Literal["running", "ended", "unknown"] = "unknown"
-    prompt: list[Json] = []
-    parts: list[Part] = []
-    client: str = ""
-    started_at: float | None = None
-    ended_at: float | None = None
-    stop_reason: str = ""
-    error: str = ""
-    error_code: int | None = None
-
-    @property
-    def prompt_text(self) -> str:
-        return "".join(string(block.get("text")) for block in self.prompt)
-
-    @property
-    def answer(self) -> str:
-        return "".join(p.text for p in self.parts if isinstance(p, Text) and p.role == "agent")
+TurnChange = Literal["started", "ended", "prompt", "added", "updated", "replaced"]
+SessionChange = Literal["title", "mode", "model", "commands", "usage"]
 
 
 class Change(Struct):
     """What one notification did. `turn` and `part` are the live objects, not copies.
 
-    started, ended    `turn` began or finished
-    prompt            a block was added to `turn.prompt`
-    added, updated    `part`, which is `turn.parts[index]`, is new or has changed;
-                      for a `Text`, `text` is what was appended
-    title, mode       the conversation's field of that name is now `text`
+    started, ended      `turn` began or finished
+    prompt              a block was added to `turn.prompt`
+    added, updated      `part`, which is `turn.parts[index]`, is new or has changed;
+                        for a `Text`, `text` is what was appended
+    replaced            the agent rewrote the `Text` in `part`, which now holds `text`
+    title, mode, model  that value is now `text`
+    commands, usage     that field of `Conversation.settings` has changed
     """
 
-    kind: Literal["started", "ended", "prompt", "added", "updated", "title", "mode"]
+    kind: TurnChange | SessionChange
     turn: Turn | None = None
     part: Part | None = None
     index: int = -1
@@ -182,7 +75,7 @@ class Change(Struct):
     subagent: str | None = None  # the session id, when the change is in a subagent's turns
 
 
-class _Place(Struct):
+class _Location(Struct):
     turn: Turn
     index: int
     part: Any
@@ -195,9 +88,15 @@ class Conversation:
         self.session_id = session_id
         self.turns: list[Turn] = []
         self.title = ""
-        self.mode = ""
+        self.settings = Settings()
         self.subagents: dict[str, Conversation] = {}
-        self._places: dict[tuple[object, str], _Place] = {}
+        self._subagent_turns: dict[str, Turn] = {}  # the turn that last reported on each
+        self._parts: dict[tuple[object, str], _Location] = {}
+        self._messages: dict[tuple[Role, str], list[_Location]] = {}
+        self._prompts: dict[str, Turn] = {}  # by message id
+        self._terminals: dict[str, Terminal] = {}
+        self._terminal_calls: dict[str, _Location] = {}  # the tool call that shows each
+        self._unshown_terminals: dict[str, Terminal] = {}
         self._prompt_id = ""
         self._changes: list[Change] = []
 
@@ -205,15 +104,41 @@ class Conversation:
     def running(self) -> bool:
         return bool(self.turns) and self.turns[-1].state == "running"
 
-    def tool_call(self, tool_call_id: str) -> ToolCall | None:
-        place = self._places.get((ToolCall, tool_call_id))
-        return place.part if place else None
+    @property
+    def mode(self) -> str:
+        return self.settings.mode.current
+
+    def turn_of(self, session_id: str | None = None) -> Turn | None:
+        """The turn that a subagent works for. For any other session id, the running turn."""
+        if session_id in self._subagent_turns:
+            return self._subagent_turns[session_id]
+        return self.turns[-1] if self.running else None
+
+    def tool_call(self, tool_call_id: str, session_id: str = "") -> ToolCall | None:
+        """The call of that session or subagent. If it has none, the only one with this id."""
+        key = (ToolCall, tool_call_id)
+        owner = self.subagents.get(session_id, self)
+        candidates = [owner] if key in owner._parts else [self, *self.subagents.values()]
+        found = [each._parts[key].part for each in candidates if key in each._parts]
+        return found[0] if len(found) == 1 else None
+
+    def forget_turns(self) -> None:
+        """Drop all turns, and keep the title and the settings."""
+        self.turns = []
+        self.subagents.clear()
+        self._parts.clear()
+        self._messages.clear()
+        self._prompts.clear()
+        self._terminals.clear()
+        self._terminal_calls.clear()
+        self._subagent_turns.clear()
 
     def feed(self, message: object) -> list[Change]:
         """Apply one decoded notification. Never raises, whatever it holds."""
         if not isinstance(message, dict):
             return []
-        method, params = message.get("method"), mapping(message.get("params"))
+        method = message.get("method")
+        params = mapping(message.get("params"))
         session_id = params.get("sessionId")
         if method not in ("session/update", TURN_MARK) or not isinstance(session_id, str):
             return []
@@ -234,106 +159,234 @@ class Conversation:
         if session_id not in self.subagents:
             self.subagents[session_id] = Conversation(session_id)
         changes = self.subagents[session_id].feed(message)
+        turn = self.turn_of(session_id)
         for change in changes:
             change.subagent = session_id
+            if turn and isinstance(change.part, Subagent):
+                self._subagent_turns[change.part.session_id] = turn
         return changes
 
+    # Turns
+
     def _mark(self, mark: Json) -> None:
-        time = mark["time"] if isinstance(mark.get("time"), int | float) else None
+        time = number(mark.get("time"))
         if mark.get("state") == "started":
-            turn = self._start()
-            turn.state, turn.started_at, turn.client = "running", time, string(mark.get("client"))
+            turn = self._start_turn()
+            turn.state = "running"
+            turn.started_at = time
+            turn.client = string(mark.get("client"))
+            turn.label = string(mark.get("label"))
         elif mark.get("state") == "ended":
-            self._end(self._current(), mark).ended_at = time
+            if not self._awaits_end_mark():
+                self._end_turn(self._current_turn(), mark)
+            self.turns[-1].ended_at = time
 
-    def _state(self, update: Json) -> None:
-        """ACP v2 tells the same story as marks do."""
-        if not self.turns or self.turns[-1].state == "ended":
-            if update.get("state") == "running":
-                self._start().state = "running"
-        elif update.get("state") == "running":
-            self.turns[-1].state = "running"
-        elif update.get("state") == "idle":
-            self._end(self.turns[-1], update)
+    def _awaits_end_mark(self) -> bool:
+        """Whether the last turn was ended by ACP v2's `idle`, which its mark then repeats."""
+        if not self.turns:
+            return False
+        turn = self.turns[-1]
+        return turn.state == "ended" and turn.started_at is not None and turn.ended_at is None
 
-    def _start(self) -> Turn:
+    def _state_update(self, update: Json) -> None:
+        if update.get("state") == "running":
+            self._current_turn().state = "running"
+        elif update.get("state") == "idle" and self.turns and self.turns[-1].state != "ended":
+            self._end_turn(self.turns[-1], update)
+
+    def _start_turn(self) -> Turn:
         if self.turns and self.turns[-1].state != "ended":
-            self._end(self.turns[-1], {})
+            self._end_turn(self.turns[-1], {})
         turn = Turn(len(self.turns))
         self.turns.append(turn)
         self._changes.append(Change("started", turn))
         return turn
 
-    def _end(self, turn: Turn, outcome: Json) -> Turn:
+    def _end_turn(self, turn: Turn, outcome: Json) -> None:
+        self._show_remaining_terminals()
         error = mapping(outcome.get("error"))
-        turn.state, turn.stop_reason = "ended", string(outcome.get("stopReason"))
+        turn.state = "ended"
+        turn.stop_reason = string(outcome.get("stopReason"))
         turn.error = string(error.get("message"))
         turn.error_code = error["code"] if isinstance(error.get("code"), int) else None
         self._changes.append(Change("ended", turn))
-        return turn
 
-    def _current(self) -> Turn:
-        return self.turns[-1] if self.turns and self.turns[-1].state != "ended" else self._start()
+    def _current_turn(self) -> Turn:
+        if self.turns and self.turns[-1].state != "ended":
+            return self.turns[-1]
+        return self._start_turn()
 
-    def _add(self, part: Part, text: str = "") -> _Place:
-        turn = self._current()
+    # Parts
+
+    def _add(self, part: Part, text: str = "") -> _Location:
+        turn = self._current_turn()
         turn.parts.append(part)
-        self._changes.append(Change("added", turn, part, len(turn.parts) - 1, text))
-        return _Place(turn, len(turn.parts) - 1, part)
+        location = _Location(turn, len(turn.parts) - 1, part)
+        self._report("added", location, text)
+        return location
 
-    def _touch(self, kind: Callable[[str], Any], key: str, *, this_turn: bool = False) -> Any:
-        """The part with this id, added if need be, and reported as changed."""
-        place = self._places.get((kind, key))
-        if place is None or (this_turn and place.turn is not self._current()):
-            place = self._places[kind, key] = self._add(kind(key))
+    def _report(self, kind: TurnChange, location: _Location, text: str = "") -> None:
+        self._changes.append(Change(kind, location.turn, location.part, location.index, text))
+
+    def _upsert(self, kind: Callable[[str], Any], id: str, *, this_turn: bool = False) -> _Location:
+        """Find or add the part with this id, and report it as changed."""
+        location = self._parts.get((kind, id))
+        if location is None or (this_turn and location.turn is not self._current_turn()):
+            location = self._add(kind(id))
+            self._parts[kind, id] = location
         else:
-            self._changes.append(Change("updated", place.turn, place.part, place.index))
-        return place.part
+            self._report("updated", location)
+        return location
+
+    # Messages
 
     def _chunk(self, role: Role, update: Json) -> None:
-        block = mapping(update.get("content"))
-        text = block.get("text")
+        self._append(role, string(update.get("messageId")), mapping(update.get("content")))
+
+    def _append(self, role: Role, message_id: str, block: Json) -> None:
+        text = string(block.get("text"))
         if block.get("type") != "text":
             if isinstance(block.get("type"), str):
-                self._add(Attachment(role, block))
-        elif text and isinstance(text, str):
-            turn, message_id = self._current(), string(update.get("messageId"))
+                self._add_to_message(Attachment(role, block), message_id)
+        elif text:
+            turn = self._current_turn()
             last = turn.parts[-1] if turn.parts else None
             if isinstance(last, Text) and last.role == role and last.message_id == message_id:
                 last.chunks.append(text)
                 self._changes.append(Change("updated", turn, last, len(turn.parts) - 1, text))
             else:
-                self._add(Text(role, message_id, [text]), text)
+                self._add_to_message(Text(role, message_id, [text]), message_id, text)
+
+    def _add_to_message(self, part: Text | Attachment, message_id: str, text: str = "") -> None:
+        location = self._add(part, text)
+        if message_id:
+            self._messages.setdefault((part.role, message_id), []).append(location)
+
+    def _whole_message(self, role: Role, update: Json) -> None:
+        """ACP v2: the content replaces all that the message held, which it often only repeats."""
+        if "content" not in update:
+            return
+        message_id = string(update.get("messageId"))
+        blocks = objects(update["content"])
+        known = self._messages.get((role, message_id), [])
+        texts = [location for location in known if isinstance(location.part, Text)]
+        attached = [each.part.block for each in known if isinstance(each.part, Attachment)]
+        if texts:
+            self._replace_text(texts, "".join(string(block.get("text")) for block in blocks))
+            blocks = [block for block in blocks if block.get("type") != "text"]
+        for block in blocks:
+            if block not in attached:
+                self._append(role, message_id, block)
+
+    def _replace_text(self, locations: list[_Location], text: str) -> None:
+        before = "".join(location.part.text for location in locations)
+        *earlier, last = locations
+        if text.startswith(before):
+            if added := text[len(before) :]:
+                last.part.chunks.append(added)
+                self._report("updated", last, added)
+            return
+        for location in earlier:
+            location.part.chunks = []
+            self._report("replaced", location)
+        last.part.chunks = [text]
+        self._report("replaced", last, text)
 
     def _user_chunk(self, update: Json) -> None:
-        block, message_id = mapping(update.get("content")), string(update.get("messageId"))
+        self._user_block(string(update.get("messageId")), mapping(update.get("content")))
+
+    def _user_block(self, message_id: str, block: Json) -> None:
         if not isinstance(block.get("type"), str):
             return
-        turn = self._current()
+        turn = self._current_turn()
         if turn.state == "running":
-            if turn.prompt and any(not isinstance(part, Notice) for part in turn.parts[-1:]):
-                self._chunk("user", update)
+            agent_has_begun = bool(turn.parts) and not isinstance(turn.parts[-1], Notice)
+            if turn.prompt and agent_has_begun:
+                self._append("user", message_id, block)
                 return
         elif turn.parts or (turn.prompt and message_id != self._prompt_id):
-            turn = self._start()
+            turn = self._start_turn()
         self._prompt_id = message_id
+        if message_id:
+            self._prompts[message_id] = turn
         turn.prompt.append(block)
         self._changes.append(Change("prompt", turn, text=string(block.get("text"))))
 
-    def _tool(self, update: Json) -> None:
-        if tool_call_id := string(update.get("toolCallId")):
-            # Some agents count their calls from zero again in every turn.
-            is_new = update["sessionUpdate"] == "tool_call"
-            tool = self._touch(ToolCall, tool_call_id, this_turn=is_new)
-            if update["sessionUpdate"] == "tool_call_content_chunk":
-                tool.content.extend(objects([update.get("content")]))
-            else:
-                tool.patch(update)
+    def _user_message(self, update: Json) -> None:
+        message_id = string(update.get("messageId"))
+        blocks = [block for block in objects(update.get("content")) if string(block.get("type"))]
+        if ("user", message_id) in self._messages:
+            self._whole_message("user", update)
+        elif message_id not in self._prompts:
+            for block in blocks:
+                self._user_block(message_id, block)
+        elif "content" in update:
+            self._replace_prompt(self._prompts[message_id], blocks)
+
+    def _replace_prompt(self, turn: Turn, blocks: list[Json]) -> None:
+        text = "".join(string(block.get("text")) for block in blocks)
+        changed = text != turn.prompt_text
+        turn.prompt = blocks or [text_block("")]
+        if changed:
+            self._changes.append(Change("prompt", turn, text=text))
+
+    # Tool calls and their terminals
+
+    def _tool_call(self, update: Json) -> None:
+        tool_call_id = string(update.get("toolCallId"))
+        if not tool_call_id:
+            return
+        # Some agents count their calls from zero again in every turn.
+        is_new = update["sessionUpdate"] == "tool_call"
+        location = self._upsert(ToolCall, tool_call_id, this_turn=is_new)
+        if update["sessionUpdate"] == "tool_call_content_chunk":
+            content = objects([update.get("content")])
+            location.part.content.extend(content)
+        else:
+            content = objects(update.get("content"))
+            location.part.patch(update)
+        for item in content:
+            if item.get("type") == "terminal":
+                self._show_terminal(self._terminal(string(item.get("terminalId"))), location)
+
+    def _terminal(self, terminal_id: str) -> Terminal:
+        return self._terminals.setdefault(terminal_id, Terminal(terminal_id))
+
+    def _show_terminal(self, terminal: Terminal, location: _Location) -> None:
+        if terminal not in location.part.terminals:
+            location.part.terminals.append(terminal)
+        self._terminal_calls[terminal.id] = location
+        self._unshown_terminals.pop(terminal.id, None)
+
+    def _terminal_update(self, update: Json) -> None:
+        terminal_id = string(update.get("terminalId"))
+        if not terminal_id:
+            return
+        terminal = self._terminal(terminal_id)
+        if update["sessionUpdate"] == "terminal_output_chunk":
+            terminal.append(update.get("data"))
+        else:
+            terminal.patch(update)
+        if terminal_id in self._terminal_calls:
+            self._report("updated", self._terminal_calls[terminal_id])
+        else:
+            self._unshown_terminals[terminal_id] = terminal
+
+    def _show_remaining_terminals(self) -> None:
+        """Give a tool call to each terminal that none has named by the end of its turn."""
+        for terminal in list(self._unshown_terminals.values()):
+            tool = ToolCall(terminal.id, terminal.command, kind="execute", status="in_progress")
+            if terminal.exited:
+                tool.status = "failed" if terminal.exit_code else "completed"
+            self._show_terminal(terminal, self._add(tool))
+
+    # The rest
 
     def _plan(self, source: Json) -> None:
-        if not isinstance(source.get("entries"), list) and not string(source.get("planId")):
+        plan_id = string(source.get("planId"))
+        if not plan_id and not isinstance(source.get("entries"), list):
             return
-        plan = self._touch(Plan, string(source.get("planId")), this_turn=True)
+        plan = self._upsert(Plan, plan_id, this_turn=True).part
         plan.markdown = string(source.get("content"))
         plan.entries = [
             PlanEntry(string(entry.get("content")), string(entry.get("status")))
@@ -341,9 +394,11 @@ class Conversation:
         ]
 
     def _plan_removed(self, update: Json) -> None:
-        if (Plan, string(update.get("planId"))) in self._places:
-            plan = self._touch(Plan, string(update.get("planId")))
-            plan.entries, plan.markdown = [], ""
+        plan_id = string(update.get("planId"))
+        if (Plan, plan_id) in self._parts:
+            plan = self._upsert(Plan, plan_id).part
+            plan.entries = []
+            plan.markdown = ""
 
     def _notice(self, update: Json) -> None:
         if title := string(update.get("title")):
@@ -352,66 +407,61 @@ class Conversation:
 
     def _subagent(self, update: Json) -> None:
         if session_id := string(update.get("sessionId")):
-            subagent = self._touch(Subagent, session_id)
+            subagent = self._upsert(Subagent, session_id).part
             subagent.title = string(update.get("title")) or subagent.title
+            if self.running:
+                self._subagent_turns[session_id] = self.turns[-1]
 
-    def _set(self, name: Literal["title", "mode"], value: object) -> None:
-        if isinstance(value, str) and value != getattr(self, name):
-            setattr(self, name, value)
-            self._changes.append(Change(name, text=value))
+    def _title(self, update: Json) -> None:
+        title = update.get("title")
+        if isinstance(title, str) and title != self.title:
+            self.title = title
+            self._changes.append(Change("title", text=title))
 
-    def _options(self, update: Json) -> None:
-        for option in objects(update.get("configOptions")):
-            if option.get("category") == "mode":
-                self._set("mode", option.get("currentValue"))
+    def _settings(self, update: Json) -> None:
+        settings = self.settings
+        mode = settings.mode.current
+        model = settings.model.current
+        commands = settings.commands
+        settings.read(update)
+        if settings.mode.current != mode:
+            self._changes.append(Change("mode", text=settings.mode.current))
+        if settings.model.current != model:
+            self._changes.append(Change("model", text=settings.model.current))
+        if settings.commands != commands:
+            self._changes.append(Change("commands"))
+
+    def _usage(self, update: Json) -> None:
+        self.settings.usage.patch(update)
+        self._changes.append(Change("usage"))
 
 
 _HANDLERS: dict[str, Callable[[Conversation, Json], None]] = {
     "agent_message_chunk": lambda self, update: self._chunk("agent", update),
     "agent_thought_chunk": lambda self, update: self._chunk("thought", update),
     "user_message_chunk": Conversation._user_chunk,
-    "tool_call": Conversation._tool,
-    "tool_call_update": Conversation._tool,
-    "tool_call_content_chunk": Conversation._tool,
+    "agent_message": lambda self, update: self._whole_message("agent", update),
+    "agent_thought": lambda self, update: self._whole_message("thought", update),
+    "user_message": Conversation._user_message,
+    "tool_call": Conversation._tool_call,
+    "tool_call_update": Conversation._tool_call,
+    "tool_call_content_chunk": Conversation._tool_call,
+    "terminal_update": Conversation._terminal_update,
+    "terminal_output_chunk": Conversation._terminal_update,
     "plan": Conversation._plan,
     "plan_update": lambda self, update: self._plan(mapping(update.get("plan"))),
     "plan_removed": Conversation._plan_removed,
     "notice": Conversation._notice,
     "subagent_update": Conversation._subagent,
-    "state_update": Conversation._state,
-    "session_info_update": lambda self, update: self._set("title", update.get("title")),
-    "current_mode_update": lambda self, update: self._set("mode", update.get("currentModeId")),
-    "config_option_update": Conversation._options,
+    "state_update": Conversation._state_update,
+    "session_info_update": Conversation._title,
+    "current_mode_update": Conversation._settings,
+    "config_option_update": Conversation._settings,
+    "available_commands_update": Conversation._settings,
+    "usage_update": Conversation._usage,
 }
-
-
-def label(block: Json) -> str:
-    """A few words for a content block that cannot be shown."""
-    name = block.get("uri") or mapping(block.get("resource")).get("uri") or block.get("mimeType")
-    return f"{block['type']} {string(name)}"
 
 
 def field_choices(spec: Json) -> list[tuple[str, Any]]:
     """The titles and values that a field of an agent's form offers; none if it is typed in."""
-    if spec.get("type") == "boolean":
-        return [("Yes", True), ("No", False)]
-    spec = mapping(spec.get("items")) or spec
-    if isinstance(spec.get("enum"), list):
-        return [(str(value), value) for value in spec["enum"]]
-    titled = objects(spec.get("oneOf") or spec.get("anyOf"))
-    return [
-        (str(option.get("title", option.get("const"))), option.get("const")) for option in titled
-    ]
-
-
-def string(value: object) -> str:
-    """`value` if it is a string, else an empty one. `mapping` and `objects` do likewise."""
-    return value if isinstance(value, str) else ""
-
-
-def mapping(value: object) -> Json:
-    return value if isinstance(value, dict) else {}
-
-
-def objects(value: object) -> list[Json]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    return [(choice.title, choice.value) for choice in Field("", spec).choices]

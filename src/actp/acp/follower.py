@@ -1,0 +1,173 @@
+"""Follows one session: its conversation, its open questions, and which turns are ours.
+
+Like its `Client`, it does no I/O. Give `receive` each line, act on the events that it returns, and
+send `client.take_output()`.
+"""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from actp.acp.client import Call, Client, Notification, Request
+from actp.acp.conversation import Change, Conversation
+from actp.acp.parts import Turn
+from actp.acp.questions import Question, read_question
+from actp.acp.shapes import Json, string
+from actp.errors import ActpError
+from actp.wire import acp, rpc
+
+_OPENING_METHODS = ("session/new", "session/load", "session/resume")
+
+
+@dataclass
+class Asked:
+    question: Question
+
+
+@dataclass
+class Withdrawn:
+    """Another client answered the question, or the agent took it back."""
+
+    question: Question
+
+
+# A `Call` has had its reply. A `Request` is one that no person can answer, for the caller to
+# refuse or to leave to another client.
+Event = Change | Asked | Withdrawn | Call | Request
+
+
+class Follower:
+    """Pass a `session_id` if the link watches that session already. Otherwise call `open`."""
+
+    def __init__(self, session_id: str = "", client: Client | None = None) -> None:
+        self.client = client or Client()
+        self.session_id = session_id
+        self.conversation = Conversation(session_id or None)
+        self.questions: list[Question] = []  # the open ones, oldest first
+        self._labels: set[str] = set()  # of our prompts
+        self._opening: Call | None = None
+        self._shared = bool(session_id)  # whether other clients may have turns in it
+
+    def open(self, session_id: str | None, cwd: str, *, shared: bool = True) -> Call:
+        """Start a session, or join one. A joined session's history comes before the reply.
+
+        `shared` is False for a server that neither shares sessions nor marks turns.
+        """
+        setup = {"cwd": cwd, "mcpServers": []}
+        if session_id is None:
+            self._opening = self.client.request("session/new", setup)
+            return self._opening
+        self.session_id = session_id
+        self.conversation = Conversation(session_id)
+        self._shared = shared
+        method = self.client.agent.join_method
+        self._opening = self.client.request(method, {"sessionId": session_id, **setup})
+        return self._opening
+
+    def prompt(self, blocks: list[Json], label: str = "") -> Call:
+        """The turn gets the call's `label`, which is random unless one is given."""
+        label = label or os.urandom(12).hex()
+        self._labels.add(label)
+        params = {"sessionId": self.session_id, "prompt": blocks}
+        return self.client.request("session/prompt", params, label)
+
+    def turn_for(self, label: str) -> Turn | None:
+        """The turn of the prompt with this label, once it has begun."""
+        turns = reversed(self.conversation.turns)
+        return next((turn for turn in turns if turn.label == label), None)
+
+    def owns(self, subject: Change | Question | None = None) -> bool:
+        """Whether a change or a question belongs to a turn of ours. By default, the running turn.
+
+        Until another client has had a turn in a session that we started, all of it is ours.
+        """
+        if isinstance(subject, Change):
+            if self._opening and self.session_id:
+                return False  # history
+            turn = subject.turn
+            if subject.subagent or turn is None:
+                turn = self.conversation.turn_of(subject.subagent)
+        elif subject is None:
+            turn = self.conversation.turn_of()
+        else:
+            turn = subject.turn
+            if self._opening and turn is None:
+                return True  # the session cannot open without the answer
+        return not self._shared or (turn is not None and turn.label in self._labels)
+
+    def answer(self, question: Question, result: Json) -> None:
+        """Does nothing if the question is no longer open."""
+        if question in self.questions:
+            self.questions.remove(question)
+            self.client.respond(question.id, result)
+
+    def cancel(self) -> None:
+        """Stop the running turn, and cancel its questions.
+
+        If a prompt of ours waits behind another client's turn, the server withdraws only that
+        prompt. Call `client.withdraw` for that, which leaves the other turn's questions open.
+        """
+        self.client.notify("session/cancel", {"sessionId": self.session_id})
+        for question in list(self.questions):
+            self.answer(question, question.cancel())
+
+    def forget_history(self) -> None:
+        """Free the turns that have ended. Does nothing while one runs."""
+        if not self.conversation.running:
+            self.conversation.forget_turns()
+
+    def receive(self, line: bytes) -> list[Event]:
+        return self.handle(self.client.receive(line))
+
+    def handle(self, message: Call | Request | Notification | None) -> list[Event]:
+        """Like `receive`, for a caller that has given the line to the client itself."""
+        if isinstance(message, Notification):
+            if message.method == acp.CANCEL_REQUEST:
+                return self._withdraw(message.params.get("requestId"))
+            return self._notification(message)
+        if isinstance(message, Request):
+            return [self._request(message)]
+        if message is None:
+            return []
+        self._reply(message)
+        return [message]
+
+    def _notification(self, notification: Notification) -> list[Event]:
+        changes = self.conversation.feed(notification.message)
+        if notification.method == acp.TURN_MARK and self.conversation.running:
+            self._shared |= self.conversation.turns[-1].label not in self._labels
+        return [*changes]
+
+    def _request(self, request: Request) -> Event:
+        question = read_question(request.id, request.method, request.params, self.conversation)
+        if question is None:
+            return request
+        self.questions.append(question)
+        return Asked(question)
+
+    def _withdraw(self, request_id: Any) -> list[Event]:
+        for question in self.questions:
+            if question.id == request_id:
+                self.questions.remove(question)
+                # It is still owed one response: the agent itself may have withdrawn it.
+                self.client.respond_with_error(request_id, rpc.CANCELLED, "Request cancelled")
+                return [Withdrawn(question)]
+        return []
+
+    def _reply(self, call: Call) -> None:
+        if call is self._opening:
+            self._opening = None
+        if call.error:
+            return
+        if call.method == "session/new":
+            self.session_id = string(call.result().get("sessionId"))
+            self.conversation.session_id = self.session_id
+        if call.method in (*_OPENING_METHODS, "session/set_config_option"):
+            self.conversation.settings.read(call.result())
+
+
+def require_end_turn(prompt: Call) -> None:
+    """Raises ActpError unless the finished prompt's turn ran to its end."""
+    reason = string(prompt.result().get("stopReason"))
+    if reason != "end_turn":
+        raise ActpError(f"the turn stopped early: {reason or 'the agent gave no reason'}")
