@@ -17,8 +17,6 @@ from actp.wire import acp, rpc
 from actp.wire.jsontext import encode, value
 
 PROTOCOL_VERSION = 1
-LABEL_SIGN = "#actp:"  # in a request's id; the rest is the label of the turn that it starts
-REFUSES = "actp/refuses"  # in `_meta`: the client refuses for its user, and the server upholds it
 
 
 class RequestFailed(ActpError):
@@ -113,7 +111,7 @@ class Agent:
 
     @property
     def upholds_refusals(self) -> bool:
-        return mapping(self.result.get("_meta")).get(REFUSES) is True
+        return mapping(self.result.get("_meta")).get(acp.REFUSES) is True
 
 
 def capabilities(*, forms: bool = False, refuses: bool = False) -> Json:
@@ -121,7 +119,7 @@ def capabilities(*, forms: bool = False, refuses: bool = False) -> Json:
     meta = {acp.WANTS_MARKS: True}
     offered: Json = {"session": {"notices": {}}, "_meta": meta}
     if refuses:
-        meta[REFUSES] = True
+        meta[acp.REFUSES] = True
     if forms:
         offered["elicitation"] = {"form": {}, "url": {}}
     return offered
@@ -151,7 +149,7 @@ class Client:
     def request(self, method: str, params: Json, label: str = "") -> Call:
         id = f"{self._id_prefix}-{next(self._numbers)}"
         if label:
-            id += LABEL_SIGN + label
+            id += acp.LABEL_SIGN + label
         call = Call(id, method, label)
         self._calls[id] = call
         self._output.append(rpc.request(id, method, params))
@@ -201,7 +199,7 @@ class Client:
 
     def _finish_call(self, reply: Json) -> Call:
         id = string(reply["id"])
-        call = self._calls.pop(id, None) or Call(id, "", id.partition(LABEL_SIGN)[2])
+        call = self._calls.pop(id, None) or Call(id, "", id.partition(acp.LABEL_SIGN)[2])
         result = mapping(reply.get("result"))
         if call.method == "initialize":
             self.agent = Agent(result)

@@ -15,6 +15,10 @@ ELICITATION = "elicitation/create"
 # Ours: the notification that a turn began or ended, and the key in `_meta` that asks for those.
 TURN_MARK = "_actp/turn"
 WANTS_MARKS = "actp/turns"
+LABEL_SIGN = "#actp:"  # in a request's id; the rest is the label of the turn that it starts
+# In the `_meta` of a client's capabilities: it refuses for its user, so its turns must ask first.
+# The server confirms that with the same key in the `_meta` of its answer.
+REFUSES = "actp/refuses"
 
 # Where a client's capabilities offer its machine: the parent member, if any, and the name.
 _POWERS = ("", "fs"), ("", "terminal"), ("auth", "terminal"), ("_meta", "terminal-auth")
