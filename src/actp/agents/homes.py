@@ -63,10 +63,15 @@ def isolate(agent: Agent, env: dict[str, str]) -> dict[str, str]:
     return variables
 
 
+def user_folder(user: str) -> str:
+    """Holds that user's sandbox home for each agent."""
+    digest = hashlib.sha256(user.encode(errors="replace")).hexdigest()[:16]
+    return in_home("homes", f"{short_name(user, 'user')}-{digest}")
+
+
 def sandbox_home(user: str, agent: Agent, env: dict[str, str], doubtful: Doubtful) -> str:
     """Make or refresh a user's lasting home for one agent. Raises OSError."""
-    digest = hashlib.sha256(user.encode(errors="replace")).hexdigest()[:16]
-    home = in_home("homes", f"{short_name(user, 'user')}-{digest}", agent.id)
+    home = os.path.join(user_folder(user), agent.id)
     make_private_folder(home)
     home, logins = os.path.realpath(home), _login_files(preset_of(agent), env)
     shown = [path for path in agent.sandbox_read if Path(real_home()) in Path(path).parents]

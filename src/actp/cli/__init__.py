@@ -5,6 +5,7 @@ only when it runs. Modules that start with `_` are shared. The bridge starts wit
 """
 
 import gc
+import os
 import sys
 
 from actp.errors import ActpError
@@ -16,14 +17,35 @@ INTERRUPTED_EXIT_CODE = 130
 def main() -> None:
     try:
         code = _dispatch(sys.argv[1:])
-    except ActpError as error:
-        from actp.client.text import plain
-
-        print(f"actp: {plain(str(error))}", file=sys.stderr)
+        if sys.stdout:
+            sys.stdout.flush()  # here, since a failure at the exit could not be handled
+    except BrokenPipeError:  # the reader has all that it wants, as with `| head`
+        code = 1
+    except (ActpError, OSError) as error:
+        _report(error)
         code = 1
     except KeyboardInterrupt:
         code = INTERRUPTED_EXIT_CODE
+    _discard_unwritable_output()
     sys.exit(code)
+
+
+def _report(error: Exception) -> None:
+    from contextlib import suppress
+
+    from actp.client.text import plain
+
+    with suppress(OSError):
+        print(f"actp: {plain(str(error))}", file=sys.stderr)
+
+
+def _discard_unwritable_output() -> None:
+    """Python would try to write it again as it exits, and print a complaint."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _dispatch(argv: list[str]) -> int:

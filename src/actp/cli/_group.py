@@ -50,8 +50,6 @@ def run(argv: list[str]) -> int:
         raise ActpError(error.format_message()) from None
     except click.Abort:
         raise KeyboardInterrupt from None
-    except OSError as error:
-        raise ActpError(str(error)) from None
     # Scripts written for Go's flag package expect -h to end as a usage error.
     return USAGE_EXIT_CODE if "-h" in argv and "--help" in args else int(code or 0)
 

@@ -16,6 +16,7 @@ from actp.agents import sandbox
 from actp.agents.launch import Launch, NotInstalled, base_environment, locate, prepare
 from actp.agents.probe import Probe, probe
 from actp.cli._common import config_option
+from actp.cli.serve import check_start
 from actp.client.offers import fetch_offers
 from actp.client.text import one_line
 from actp.config.catalog import login_hint
@@ -65,6 +66,7 @@ def _server_checks(settings: Settings) -> Iterator[Check]:
     env = base_environment(server)
     yield "agent PATH", lambda: env["PATH"]
     yield "tokens", partial(_check_tokens, server)
+    yield "start", partial(_check_start, settings)
     if server.tls_cert:
         yield "certificate", partial(_check_certificate, server)
     for workspace in server.workspaces:
@@ -98,6 +100,11 @@ def _warnings(server: ServerSettings, token: Token) -> Iterator[str]:
         yield "its hash is not 64 hex digits, so it matches no token"
     if token.notify and not find_spec("apprise"):
         yield f"no notification is sent until you {install_extra('notify')}"
+
+
+def _check_start(settings: Settings) -> str:
+    check_start(settings)
+    return f"ok {settings.require_server().listen}"
 
 
 def _check_certificate(server: ServerSettings) -> str:

@@ -4,6 +4,7 @@ import getpass
 import os
 import shutil
 import sys
+from functools import partial
 
 import click
 
@@ -43,6 +44,8 @@ def command(folders: tuple[str, ...], listen: str, name: str, config: str | None
 
     Agents may start in each FOLDER; with none, in the current one.
     """
+    from actp.client.owners import owns_sessions
+
     env = base_environment(ServerSettings())
     presets = presets_here(env)
     settings = write_server_settings(
@@ -51,7 +54,12 @@ def command(folders: tuple[str, ...], listen: str, name: str, config: str | None
     server = settings.require_server()
     url = _url(server)
     token_name = unused_name(FIRST_TOKEN_NAME, load_tokens(server))
-    token, _ = create_token(server, token_name, default_workspace=server.workspaces[0].name)
+    token, _ = create_token(
+        server,
+        token_name,
+        default_workspace=server.workspaces[0].name,
+        owns_sessions=partial(owns_sessions, settings),
+    )
 
     click.echo(f"Wrote {one_line(settings.path)}")
     for workspace in server.workspaces:

@@ -3,7 +3,6 @@ import click
 from actp.cli import _tables
 from actp.cli._common import config_option
 from actp.client.admin import Admin
-from actp.config.settings import load_settings
 from actp.errors import ActpError
 
 
@@ -16,7 +15,7 @@ def command(context: click.Context, as_json: bool, config: str | None) -> None:
     context.obj = config
     if context.invoked_subcommand:
         return
-    links = Admin(load_settings(config)).status()["links"]
+    links = Admin.find(config).status()["links"]
     if as_json:
         _tables.print_json({"links": links})
     elif links:
@@ -31,7 +30,7 @@ def command(context: click.Context, as_json: bool, config: str | None) -> None:
 @click.pass_obj
 def end(group_config: str | None, link_id: str, config: str | None) -> None:
     """End the link whose id starts with ID. Its token still works."""
-    admin = Admin(load_settings(config or group_config))
+    admin = Admin.find(config or group_config)
     found = [x["id"] for x in admin.status()["links"] if link_id and x["id"].startswith(link_id)]
     if len(found) != 1:
         count = f"{len(found)} links start" if found else "no link starts"

@@ -11,7 +11,6 @@ import segno
 from actp.cli._common import config_option, note
 from actp.client import api
 from actp.client.admin import Admin
-from actp.config.settings import load_settings
 from actp.wire.jsontext import value
 
 QUIET_ZONE_MODULES = 2
@@ -23,7 +22,7 @@ WHITE_ON_BLACK = "\x1b[97;40m"  # whatever the terminal's theme: a camera wants 
 @config_option
 def command(token: str, config: str | None) -> None:
     """Show a QR code that pairs a phone with this server."""
-    server = Admin(load_settings(config)).target
+    server = Admin.find(config).target
     offer = value(api.request(server, "POST", "/pair?" + urlencode({"token": token})))
     if sys.stderr.isatty():
         _draw(offer["url"])

@@ -5,10 +5,12 @@ import sys
 import click
 
 from actp.cli._common import config_option, note, print_table, target_options
+from actp.client.text import one_line
 from actp.config.remote_store import add_remote, load_remotes, remove_remote
 from actp.config.remotes import find_remote
 from actp.config.saved_remote import LONGEST_TOKEN_CHARS, SavedRemote
 from actp.config.settings import load_settings
+from actp.errors import ActpError
 
 
 @click.group()
@@ -42,6 +44,10 @@ def add(
     remote = add_remote(settings, wanted, _read_token() if token_stdin else None)
     find_remote(name, config)  # Fills the cache, so that the first bridge starts quickly too.
     note(f"Saved remote {name} (token: {remote.token_source}). Next: actp agents {name}")
+    try:
+        remote.token()
+    except ActpError as error:
+        note(one_line(f"Warning: it cannot be used yet: {error}"))
     if not (token_stdin or token_env or token_file):
         note(
             "No token was saved, so ACTP_TOKEN must hold it. To save one, run "

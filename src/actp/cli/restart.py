@@ -2,14 +2,13 @@ import click
 
 from actp.cli._common import config_option
 from actp.client.admin import Admin
-from actp.config.settings import load_settings
 
 
 @click.command("restart")
 @config_option
 def command(config: str | None) -> None:
     """Restart the server on this machine. Running turns go on."""
-    admin = Admin(load_settings(config))
+    admin = Admin.find(config)
     admin.restart()
     status = admin.status()
     click.echo(f"Restarted: actp {status['version']} at {status['url']}")

@@ -1,23 +1,65 @@
+"""`actp serve`: run the server."""
+
 import logging
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 import click
 
 from actp.cli._common import config_option, note
+from actp.config.home import settings_path
+from actp.errors import ActpError
+
+if TYPE_CHECKING:
+    from actp.config.schema import Settings
 
 
 @click.command()
 @click.option("--dashboard", is_flag=True, help="Serve the dashboard too, and print its link.")
+@click.option("--check", is_flag=True, help="Only check that a server could start or restart.")
 @config_option
-def command(dashboard: bool, config: str | None) -> None:
+def command(dashboard: bool, check: bool, config: str | None) -> None:
     """Run the server on this machine."""
+    from actp.config import last_run
     from actp.config.settings import load_settings
     from actp.server.app import serve
 
+    if check:
+        check_start(load_settings(config))
+        click.echo("A server can start with these settings.")
+        return
     log_to_stderr()
-    settings = load_settings(config)
-    if dashboard:
-        _add_dashboard(config, set_up=settings.server is not None)
-    serve(settings)
+    try:
+        settings = load_settings(config)
+        if dashboard:
+            _add_dashboard(config, set_up=settings.server is not None)
+        serve(settings)
+    except (ActpError, OSError) as error:
+        # For `actp restart` and `actp service install`, which cannot see this stderr.
+        last_run.record_failure(settings_path(config), str(error))
+        raise
+
+
+def check_start(settings: "Settings") -> None:
+    """Raises ActpError if a server could not start, or replace the one that runs."""
+    from actp.client.admin import Admin, NoServer
+    from actp.server import preflight
+
+    server = settings.require_server()
+    try:
+        running = Admin(settings)
+    except NoServer:
+        running = None
+    if running and running.state_dir != server.state_dir:
+        raise ActpError(
+            f"state_dir has changed, and the sessions are in {running.state_dir}. Run `actp stop`, "
+            "move that folder if you want to keep them, and start the server again."
+        )
+    preflight.check(server, own_port=urlsplit(running.url).port if running else None)
+    if server.fleet:
+        from actp.fleet.bus import check_settings
+
+        check_settings(server.fleet)
 
 
 def _add_dashboard(config: str | None, *, set_up: bool) -> None:

@@ -5,7 +5,9 @@ import time
 import click
 
 from actp.cli._common import config_option, note
+from actp.cli.serve import check_start
 from actp.client.admin import Admin, NoServer
+from actp.config import last_run
 from actp.config.home import in_home, settings_path
 from actp.config.settings import Settings, load_settings
 from actp.errors import ActpError
@@ -26,17 +28,32 @@ def install(config: str | None) -> None:
     """Start the server now and at every login."""
     settings = load_settings(config)
     service = for_this_system(settings.path, settings.require_server().log_dir)
-    if not service.installed and _running_at(settings):
+    old = _running(settings)
+    if old and not service.installed:
         raise ActpError("a server is already running. Run `actp stop`, then install the service.")
+    try:
+        check_start(settings)
+    except ActpError as error:
+        raise ActpError(f"nothing was changed, because a server could not start: {error}") from None
+    last_run.forget_failure(settings.path)
     service.install()
     click.echo(f"Installed {service.path}")
-    # The system reports success once it has started a program, even one that fails at once.
-    deadline = time.monotonic() + START_TIMEOUT_SECONDS
-    while not (url := _running_at(settings)):
-        if time.monotonic() > deadline:
-            raise ActpError(f"the service is installed, but no server started. {service.advice}")
-        time.sleep(POLL_SECONDS)
+    url = _wait_for_new_server(settings, old, service.advice)
     click.echo(f"The server is running at {url}\n{service.advice}")
+
+
+def _wait_for_new_server(settings: Settings, old: Admin | None, advice: str) -> str:
+    """The system reports success once it has started a program, even one that fails at once."""
+    deadline = time.monotonic() + START_TIMEOUT_SECONDS
+    while True:
+        new = _running(settings)
+        if new and (old is None or new.started_at != old.started_at):
+            return new.url
+        if reason := last_run.failure(settings.path):
+            raise ActpError(f"the service is installed, but its server did not start: {reason}")
+        if time.monotonic() > deadline:
+            raise ActpError(f"the service is installed, but no server started. {advice}")
+        time.sleep(POLL_SECONDS)
 
 
 @command.command()
@@ -49,7 +66,8 @@ def uninstall(config: str | None) -> None:
         return
     try:
         # The system would stop the server alone, and its agents would wait for the next one.
-        if admin := _running(load_settings(config)):
+        settings, _ = last_run.load_despite_mistakes(config)
+        if admin := _running(settings):
             admin.stop()
     except ActpError as error:
         note(f"Agents may run for 10 more minutes: {error}")
@@ -59,13 +77,8 @@ def uninstall(config: str | None) -> None:
 
 def _running(settings: Settings) -> Admin | None:
     try:
-        return Admin(settings)
+        admin = Admin(settings)
+        admin.status()
     except NoServer:
         return None
-
-
-def _running_at(settings: Settings) -> str | None:
-    try:
-        return str(admin.status()["url"]) if (admin := _running(settings)) else None
-    except ActpError:
-        return None
+    return admin

@@ -1,4 +1,7 @@
+"""`actp sessions`: list sessions, or show, cancel or remove one."""
+
 import json
+import time
 from typing import Any
 
 import click
@@ -10,6 +13,9 @@ from actp.client.sessions import Session, list_sessions, match, session_path
 from actp.client.target import Target, resolve
 from actp.client.text import one_line
 from actp.errors import ActpError, Refused
+
+CANCEL_TIMEOUT_SECONDS = 10
+POLL_SECONDS = 0.1
 
 
 @click.command("sessions")
@@ -63,12 +69,11 @@ def _default_target(how: dict[str, Any]) -> Target:
     from actp.config.remote_store import load_remotes
     from actp.config.settings import load_settings
 
-    settings = load_settings(how["config"])
     try:
-        admin = Admin(settings)
+        admin = Admin.find(how["config"])
         admin.status()
     except NoServer as error:
-        names = list(load_remotes(settings))
+        names = list(load_remotes(load_settings(how["config"])))
         if len(names) == 1:
             return resolve(names[0], **how)
         saved = f" (saved: {', '.join(names)})" if names else ""
@@ -87,10 +92,31 @@ def _show(target: Target, session: Session, as_json: bool) -> None:
 
 def _cancel(target: Target, session: Session, as_json: bool) -> None:
     result = json.loads(api.request(target, "POST", session_path(session) + "/cancel"))
+    if result["cancelled"]:
+        _wait_until_cancelled(target, session)
     if as_json:
         _tables.print_json(result)
     else:
         click.echo("Cancelled the turn." if result["cancelled"] else "No turn was running.")
+
+
+def _wait_until_cancelled(target: Target, session: Session) -> None:
+    """The server only passes the request on, and an agent may ignore it."""
+    deadline = time.monotonic() + CANCEL_TIMEOUT_SECONDS
+    while _is_working(target, session):
+        if time.monotonic() > deadline:
+            raise ActpError(
+                f"the agent was told to cancel, but after {CANCEL_TIMEOUT_SECONDS} s a turn is "
+                "still running in that session. It may be a prompt that was queued behind it."
+            )
+        time.sleep(POLL_SECONDS)
+
+
+def _is_working(target: Target, session: Session) -> bool:
+    return any(
+        listed["id"] == session["id"] and listed["state"] in ("running", "waiting")
+        for listed in list_sessions(target, session["agent"])
+    )
 
 
 def _remove(target: Target, session: Session, as_json: bool) -> None:

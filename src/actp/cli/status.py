@@ -4,7 +4,7 @@ from actp.cli import _tables
 from actp.cli._common import config_option
 from actp.client.admin import Admin
 from actp.client.text import one_line
-from actp.config.settings import load_settings
+from actp.config.last_run import load_despite_mistakes
 
 
 @click.command("status")
@@ -12,7 +12,10 @@ from actp.config.settings import load_settings
 @config_option
 def command(as_json: bool, config: str | None) -> None:
     """Show what the server on this machine is doing."""
-    status = Admin(load_settings(config)).status()
+    status = Admin.find(config).status()
+    _, mistake = load_despite_mistakes(config)
+    if mistake and not status["problem"]:  # the server has not read the file yet
+        status["problem"] = mistake
     if as_json:
         _tables.print_json(status)
         return

@@ -2,12 +2,11 @@ import click
 
 from actp.cli._common import config_option
 from actp.client.admin import Admin
-from actp.config.settings import load_settings
 
 
 @click.command("stop")
 @config_option
 def command(config: str | None) -> None:
     """Stop the server on this machine, and its agents."""
-    Admin(load_settings(config)).stop()
+    Admin.find(config).stop()
     click.echo("Stopped. Sessions are kept, and go on after the next `actp serve`.")

@@ -8,10 +8,11 @@ import click
 
 from actp.cli._common import config_option, note, print_table
 from actp.cli._fleet import fleet_options
-from actp.config import tokens, values
+from actp.config import last_run, tokens, values
 from actp.config.schema import Nats
 from actp.config.settings import load_settings
 from actp.errors import ActpError
+from actp.system.shell import command_line
 
 UNSANDBOXED_WARNING = (
     "This token has no sandbox, so it is as good as a shell on this machine: whoever holds it can "
@@ -69,10 +70,16 @@ def create(
     )
     click.echo(text)
     note(f"Created token {name}. Copy it now: only its hash is kept.")
+    if not user and token.user != name:
+        note(
+            f"The name {name} was used before, so this token has a new user, {token.user}, and "
+            "none of the earlier sessions. To get them, revoke it and create it with "
+            + command_line(["--user", name])
+        )
     if token.expires:
         note(f"It expires at {values.format_time(token.expires)}.")
     if token.sandboxed:
-        _describe_sandbox(token)
+        _describe_sandbox(token, runs_here=fleet is None)
     else:
         note(UNSANDBOXED_WARNING.replace("this machine", "its hosts" if fleet else "this machine"))
 
@@ -86,7 +93,11 @@ def _creator(
         return partial(admin.create_token, fleet, hosts=_names("*" if hosts is None else hosts))
     if hosts is not None:
         raise ActpError("--hosts goes with --fleet URL")
-    return partial(tokens.create_token, load_settings(config).require_server())
+    from actp.client.owners import owns_sessions
+
+    settings = load_settings(config)
+    server = settings.require_server()
+    return partial(tokens.create_token, server, owns_sessions=partial(owns_sessions, settings))
 
 
 def _list_fleet(fleet: Nats) -> None:
@@ -99,11 +110,11 @@ def _list_fleet(fleet: Nats) -> None:
     print_table(("NAME", "HOSTS", "AGENTS", "WORKSPACES", "USER", "SANDBOX", "EXPIRES"), rows)
 
 
-def _describe_sandbox(token: tokens.Token) -> None:
+def _describe_sandbox(token: tokens.Token, *, runs_here: bool) -> None:
     from actp.agents import sandbox
 
     note(f"Its agents run in a sandbox, limited to: {', '.join(token.workspaces)}.")
-    if reason := sandbox.problem():
+    if runs_here and (reason := sandbox.problem()):
         note(f"Warning: the server will refuse it, since no sandbox works here: {reason}.")
         note(f"Fix that, {sandbox.WAY_OUT}.")
 
@@ -152,7 +163,7 @@ def revoke(name: str, config: str | None, fleet: Nats | None) -> None:
 
         admin.revoke_token(fleet, name)
     else:
-        tokens.revoke_token(load_settings(config).require_server(), name)
+        last_run.revoke_despite_mistakes(config, name)
     note(f"Revoked token {name}.")
 
 

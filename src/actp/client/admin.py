@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,8 @@ from urllib.parse import quote
 
 from actp.client import api
 from actp.client.target import Target
+from actp.config import last_run
+from actp.config.harnesses import CATALOG_VARIABLE
 from actp.config.schema import Settings
 from actp.errors import ActpError, Refused
 from actp.system.pids import is_running
@@ -16,6 +19,7 @@ from actp.system.pids import is_running
 CHANGE_TIMEOUT_SECONDS = 60  # for a stop or a restart; stopping an agent may take several seconds
 POLL_SECONDS = 0.02
 _START_IT = "Start it with `actp serve`."
+_NOT_RESTARTED = "the server was left running, because a new one could not start"
 
 
 class NoServer(ActpError):
@@ -28,8 +32,23 @@ class Admin:
     def __init__(self, settings: Settings) -> None:
         if settings.server is None:
             raise NoServer("no server is set up on this machine. Run `actp init` to set one up.")
-        self._path = os.path.join(settings.server.state_dir, "server.json")
-        self._locate()
+        self._settings_path = settings.path
+        try:
+            self._locate(settings.server.state_dir)
+        except NoServer:
+            run = last_run.load(settings.path)
+            if run is None or run.state_dir == settings.server.state_dir:
+                raise
+            self._locate(run.state_dir)  # state_dir was changed after the server started
+
+    @classmethod
+    def find(cls, config: str | None) -> "Admin":
+        """The server of that settings file, even if the file now has a mistake."""
+        settings, mistake = last_run.load_despite_mistakes(config)
+        try:
+            return cls(settings)
+        except NoServer as error:
+            raise NoServer(f"{error} But first: {mistake}" if mistake else error) from None
 
     def status(self) -> dict[str, Any]:
         return dict(json.loads(self._request("GET", "/status")))
@@ -43,27 +62,59 @@ class Admin:
         self._wait("stop", lambda: not is_running(self.pid))
 
     def restart(self) -> None:
-        """Restart the server, keeping its agents, and wait until it serves again."""
-        before = self._started_at
+        """Restart the server, keeping its agents, and wait until it serves again.
+
+        If a new server could not start, this raises ActpError and the running one serves on.
+        """
+        self.check_restart()
+        before = self.started_at
+        last_run.forget_failure(self._settings_path)
         self._request("POST", "/restart")
 
         def is_back() -> bool:
             try:
-                self._locate()
+                self._locate(self.state_dir)
             except NoServer:
-                if not is_running(self.pid):
+                # Where there is no exec, the new server is another process.
+                ended = sys.platform != "win32" and not is_running(self.pid)
+                reason = last_run.failure(self._settings_path)
+                if reason or ended:
+                    reason = reason or "run `actp serve` to see why."
                     raise ActpError(
-                        "the server stopped and did not start again. Run `actp serve` to see why."
+                        f"the server stopped and did not start again: {reason}"
                     ) from None
-            return self._started_at != before
+            return self.started_at != before
 
         self._wait("restart", is_back)
 
-    def _locate(self) -> None:
+    def check_restart(self) -> None:
+        """Raises ActpError, with the reason, if a new server could not replace this one."""
+        import subprocess
+
+        # The check runs as the new server would: the code now installed, and the same catalog.
+        run = last_run.load(self._settings_path)
+        python = run.python if run else sys.executable
+        env = os.environ | ({CATALOG_VARIABLE: run.catalog} if run else {})
+        argv = [python, "-P", "-m", "actp", "serve", "--check", "--config", self._settings_path]
+        try:
+            done = subprocess.run(
+                argv, env=env, capture_output=True, timeout=CHANGE_TIMEOUT_SECONDS, check=False
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise ActpError(f"{_NOT_RESTARTED}: {error}") from None
+        if done.returncode:
+            last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise ActpError(f"{_NOT_RESTARTED}: {last_line.removeprefix('actp: ')}")
+
+    def _locate(self, state_dir: str) -> None:
+        self.state_dir = state_dir
+        self._path = os.path.join(state_dir, "server.json")
         try:
             with open(self._path, "rb") as file:
                 info = json.load(file)
-            pid, started_at = int(info["pid"]), float(info["startedAt"])
+            pid = int(info["pid"])
+            started_at = float(info["startedAt"])
+            url = str(info["url"])
             target = Target(name="the server", url=info["adminUrl"], token=info["secret"])
         except FileNotFoundError:
             raise NoServer(f"no server is running on this machine. {_START_IT}") from None
@@ -75,7 +126,10 @@ class Admin:
             ) from None
         if not is_running(pid):
             raise NoServer(f"no server is running: process {pid} ended abruptly. {_START_IT}")
-        self.pid, self._started_at, self.target = pid, started_at, target
+        self.pid = pid
+        self.started_at = started_at
+        self.url = url
+        self.target = target
 
     def _request(self, method: str, path: str) -> bytes:
         try:

@@ -8,6 +8,7 @@ catalog    the agents that actp knows            harnesses     the agents in AGE
 reading    YAML to structs; a mistake's line     values        durations, sizes and the like
 setup      a server's first settings             changes       alters them, through `editing`
 editing    splices YAML, keeping its comments    outline       where a value is in that text
-writing    changes files safely                  fleet         a fleet's tokens, and a host's copy
-names      names that actp makes up
+writing    the atomic write, and file locks      saving        stores an edit to a YAML file
+names      names that actp makes up              fleet         a fleet's tokens, and a host's copy
+last_run   a server's paths, for when its settings have a mistake; why it did not start
 """

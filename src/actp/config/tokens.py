@@ -5,7 +5,7 @@ import hashlib
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -32,6 +32,7 @@ __all__ = [
 
 TOKEN_PATTERN = re.compile(r"actp_[a-z2-7]{52}")
 TOKEN_BYTES = 32
+USER_SUFFIX_BYTES = 3
 LONGEST_NAME_CHARS = 128
 LONGEST_DEVICE_CHARS = 40
 CHILD_KEYS = ("name", "hash", "parent", "parent_hash", "notify")
@@ -45,12 +46,13 @@ def hash_token(text: str) -> str:
     return "sha256:" + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
 
 
-def load_tokens(server: ServerSettings) -> dict[str, Token]:
+def load_tokens(server: ServerSettings, text: str | None = None) -> dict[str, Token]:
     """Every token by name, expired ones too. A name of a removed agent or folder grants nothing.
 
     A child comes with its parent's settings, and is left out if its parent is gone.
+    `text` is the tokens file's, if the caller has read it.
     """
-    stored = _stored(server)
+    stored = _stored(server, text)
     tokens = {}
     for name, token in stored.items():
         parent = stored.get(token.parent)
@@ -65,8 +67,8 @@ def _own_fields(child: Token) -> dict[str, Any]:
     return {key: getattr(child, key) for key in CHILD_KEYS}
 
 
-def _stored(server: ServerSettings) -> dict[str, Token]:
-    document = Document(server.tokens_file)
+def _stored(server: ServerSettings, text: str | None = None) -> dict[str, Token]:
+    document = Document(server.tokens_file, text)
     tokens = server.tokens + document.read(TokensFile).tokens
     document.require_unique(tokens, "name", "a token, here or in the settings,")
     for token in tokens:
@@ -86,8 +88,12 @@ def create_token(
     user: str = "",
     lifetime_seconds: float | None = None,
     sandbox: bool | None = None,
+    owns_sessions: Callable[[str], bool] = lambda user: False,
 ) -> tuple[str, Token]:
-    """Store a new token's hash. Returns the token's text, which is kept nowhere, and its entry."""
+    """Store a new token's hash. Returns the token's text, which is kept nowhere, and its entry.
+
+    With no `user`, the name is the user, unless a user of that name `owns_sessions` already.
+    """
     text = generate_token()
     token = Token(
         name=name,
@@ -100,6 +106,8 @@ def create_token(
         sandbox=sandbox,
     )
     _check_new(server, token)
+    if not user and owns_sessions(name):
+        user = token.user = new_user(name)
     entry = {
         "name": name,
         "hash": token.hash,
@@ -110,13 +118,18 @@ def create_token(
         "expires": token.expires and values.format_time(token.expires),
         "sandbox": sandbox,
     }
+    entry = {key: value for key, value in entry.items() if value is not None}
     with locked(server.tokens_file):
         if name in _stored(server):
             raise ActpError(f"there is already a token {name!r}. Revoke it, or pick another name.")
-        append_entry(
-            server.tokens_file, {k: v for k, v in entry.items() if v is not None}, "tokens"
-        )
+        append_entry(server.tokens_file, entry, "tokens")
     return text, token
+
+
+def new_user(name: str) -> str:
+    """A user that no earlier token called `name` had."""
+    suffix = "-" + secrets.token_hex(USER_SUFFIX_BYTES)
+    return name[: LONGEST_NAME_CHARS - len(suffix)] + suffix
 
 
 def create_child(server: ServerSettings, parent: Token, device: str) -> tuple[str, str]:
@@ -132,16 +145,29 @@ def create_child(server: ServerSettings, parent: Token, device: str) -> tuple[st
 
 
 def revoke_token(server: ServerSettings, name: str) -> None:
-    """Its children go with it."""
+    """Remove a token and its children. Raises ActpError if a server might still accept it."""
     with locked(server.tokens_file):
         tokens = Document(server.tokens_file).read(TokensFile).tokens
         if any(token.name == name for token in tokens):
             family = [at for at, token in enumerate(tokens) if name in (token.name, token.parent)]
             remove_entries(server.tokens_file, family, "tokens")
+            _check_revoked(server, name)
         elif any(token.name == name for token in server.tokens):
             raise ActpError(f"token {name!r} is in the settings file; delete its entry there")
         else:
             raise ActpError(f"there is no token {name!r}; `actp token list` shows the names")
+
+
+def _check_revoked(server: ServerSettings, name: str) -> None:
+    try:
+        remaining = _stored(server)
+    except ActpError as error:
+        raise ActpError(
+            f"token {name!r} is removed from the file, but a running server accepts it until "
+            f"this is corrected: {error}"
+        ) from None
+    if name in remaining:
+        raise ActpError(f"token {name!r} is in the settings file too; delete its entry there")
 
 
 def check_token(token: Token) -> None:

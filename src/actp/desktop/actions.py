@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from urllib.parse import urlencode
 
 from multidict import MultiDict
@@ -11,7 +12,8 @@ from actp import pages
 from actp.addons.tunnel import download
 from actp.agents import install, sandbox
 from actp.client import api, sessions
-from actp.config import changes, remote_store, setup, tokens, values
+from actp.client.owners import owns_sessions
+from actp.config import changes, last_run, remote_store, setup, tokens, values
 from actp.config.home import absolute
 from actp.config.saved_remote import SavedRemote
 from actp.config.schema import EVERY, ServerSettings, Tunnel
@@ -77,7 +79,11 @@ def change_address(machine: Machine, form: Form) -> None:
     listen, tunnel = _address(form, before)
     changes.set_address(machine.path, listen, tunnel)
     if listen != before.listen and machine.status():
-        machine.admin().restart()
+        try:
+            machine.admin().restart()
+        except ActpError:
+            changes.set_address(machine.path, before.listen, before.tunnel)
+            raise
 
 
 def _address(form: Form, server: ServerSettings) -> tuple[str, Tunnel]:
@@ -183,11 +189,15 @@ def create_token(machine: Machine, form: Form) -> str:
         user=form.get("user", ""),
         lifetime_seconds=values.parse_duration(form["expires"]) if form.get("expires") else None,
         sandbox=False if unboxed else None,
+        owns_sessions=partial(owns_sessions, machine.settings()),
     )
+    new_user = not form.get("user") and token.user != token.name
     where = None
     with suppress(ActpError):  # nothing may keep the token from being shown
         where = (status := machine.status()) and address(server, status)
-    return render("dialogs/new_token.html", text=text, token=token, address=where)
+    return render(
+        "dialogs/new_token.html", text=text, token=token, address=where, new_user=new_user
+    )
 
 
 def _check_sandbox(path: str, server: ServerSettings, agents: list[str], names: list[str]) -> None:
@@ -203,7 +213,7 @@ def _check_sandbox(path: str, server: ServerSettings, agents: list[str], names: 
 
 @action
 def revoke_token(machine: Machine, form: Form) -> None:
-    tokens.revoke_token(machine.server(), _one(form, "name"))
+    last_run.revoke_despite_mistakes(machine.path, _one(form, "name"))
 
 
 @action

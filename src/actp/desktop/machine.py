@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from actp.agents.launch import base_environment
 from actp.client.admin import Admin, NoServer
 from actp.config.home import settings_path
+from actp.config.last_run import load_despite_mistakes
 from actp.config.reading import Document
 from actp.config.schema import ServerSettings, Settings
 from actp.config.settings import parse_settings
@@ -67,11 +68,19 @@ class Machine:
     def settings(self) -> Settings:
         return parse_settings(Document(self.path))
 
+    def settings_despite_mistakes(self) -> Settings:
+        """Enough to reach the server and its tokens."""
+        try:
+            return self.settings()
+        except ActpError:
+            settings, _ = load_despite_mistakes(self.path)
+            return settings
+
     def server(self) -> ServerSettings:
         return self.settings().require_server()
 
     def admin(self) -> Admin:
-        return Admin(self.settings())
+        return Admin(self.settings_despite_mistakes())
 
     def status(self) -> Status | None:
         """None if no server runs."""

@@ -10,7 +10,7 @@ import msgspec
 
 from actp.config.fleet import FleetToken
 from actp.config.schema import EVERY, Nats
-from actp.config.tokens import check_token, generate_token, hash_token
+from actp.config.tokens import check_token, generate_token, hash_token, new_user
 from actp.errors import ActpError
 from actp.fleet.directory import Directory, Users
 from actp.fleet.store import key_for
@@ -43,10 +43,16 @@ def _command(
 
 
 @_command
-async def _add_token(fleet: Directory, token: FleetToken) -> None:
+async def _add_token(fleet: Directory, token: FleetToken, *, user_is_given: bool) -> None:
     await fleet.store.make()
-    tokens, key = fleet.store.tokens, key_for(token.name)
-    if key in await tokens.refresh() or not await tokens.put(key, token):
+    tokens = fleet.store.tokens
+    key = key_for(token.name)
+    taken = key in await tokens.refresh()
+    # Sessions are on hosts, which may be offline, so any name that was used may own some.
+    used_before = tokens.was_deleted(key) or key in await fleet.store.users.refresh()
+    if used_before and not user_is_given:
+        token.user = new_user(token.name)
+    if taken or not await tokens.put(key, token):
         raise ActpError(
             f"there is already a token {token.name!r}. Revoke it, or pick another name."
         )
@@ -64,7 +70,7 @@ def create_token(
         raise ActpError('a token needs at least one host, or "*" for all')
     if token.default_workspace and not {EVERY, token.default_workspace} & {*token.workspaces}:
         raise ActpError("the default workspace must be one of the token's workspaces")
-    _add_token(settings, token)
+    _add_token(settings, token, user_is_given=bool(scope.get("user")))
     return text, token
 
 

@@ -26,7 +26,7 @@ try:
 except ImportError:
     raise ActpError(f"a fleet needs the NATS client: {install_extra('fleet')}") from None
 
-__all__ = ["Bus", "Msg", "NatsError", "address", "return_address", "unavailable"]
+__all__ = ["Bus", "Msg", "NatsError", "address", "check_settings", "return_address", "unavailable"]
 
 log = logging.getLogger(__name__)
 # The library's way of starting TLS makes asyncio say this, harmlessly, whenever NATS hangs up.
@@ -102,11 +102,16 @@ def _options(settings: Nats) -> dict[str, Any]:
     return options
 
 
+def check_settings(settings: Nats) -> None:
+    """Raises ActpError for a URL or a file that cannot be used."""
+    _options(settings)
+
+
 class Bus:
     """`on_message` gets what arrives on `subject`. Raises ActpError for unusable settings."""
 
     def __init__(self, settings: Nats, subject: str, on_message: Callable[[Msg], None]) -> None:
-        _options(settings)
+        check_settings(settings)
         self.problem = f"not yet connected to NATS at {settings.url}"  # empty while connected
         self.max_payload = 1 << 20
         self._settings, self._subject, self._on_message = settings, subject, on_message

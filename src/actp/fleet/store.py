@@ -121,6 +121,10 @@ class Bucket(Generic[V]):
             with suppress(msgspec.DecodeError):  # a deletion has no value
                 entries[key] = msgspec.json.decode(found.data or b"", type=self._kind)
 
+    def was_deleted(self, key: str) -> bool:
+        """As of the last `refresh`. A key that was purged counts as never written."""
+        return key in self._revisions and key not in self.entries
+
     async def put(self, key: str, value: V | None) -> bool:
         """Write, or with None delete. False if the key has changed since the last `refresh`."""
         headers = {"Nats-Expected-Last-Subject-Sequence": str(self._revisions.get(key, 0))}

@@ -9,6 +9,8 @@ sockets     the private socket between the server and a keeper
 bubblewrap  the command for a sandbox; `confine` is the process that it starts with
 links       following, and not following, the links that a sandboxed agent can make
 processes   starting keepers, ending strays, restarting, and knowing that the host rebooted
+files       whether a file is open for writing, or was replaced
+background  a task that lasts as long as a `with`
 pids        whether a process runs
 service     starting the server at login
 autostart   starting the tray at login

@@ -1,0 +1,67 @@
+"""Finds what would keep a server from starting, without disturbing the one that runs."""
+
+import os
+import socket
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from actp.config.schema import ServerSettings
+from actp.config.writing import make_private_folder
+from actp.errors import ActpError
+from actp.net import listening
+from actp.server import storage
+from actp.server.reloading import make_rules
+from actp.store.journal import VERSION
+from actp.wire.addresses import join_host
+
+PROBE_BYTES = 64 << 10  # a start writes about this much to the state folder
+_USER_VERSION = slice(60, 64)  # in the header of an SQLite file
+_SQLITE_MAGIC = b"SQLite format 3\0"
+
+
+def check(server: ServerSettings, own_port: int | None) -> None:
+    """Raises ActpError. `own_port` is that of the server which the new one would replace."""
+    make_rules(server)
+    _check_state_dir(server.state_dir)
+    _check_journal(Path(server.state_dir, storage.JOURNAL))
+    listening.tls_for(server)
+    _check_address(*server.address, own_port)
+
+
+def _check_state_dir(state_dir: str) -> None:
+    try:
+        make_private_folder(state_dir)
+        with tempfile.TemporaryFile(dir=state_dir) as probe:
+            probe.write(bytes(PROBE_BYTES))
+    except OSError as error:
+        raise ActpError(f"cannot write in {state_dir}: {error.strerror}") from None
+
+
+def _check_journal(path: Path) -> None:
+    """From its header, since the running server has the database locked."""
+    if not os.path.exists(path):
+        return
+    try:
+        with open(path, "r+b") as file:
+            header = file.read(_USER_VERSION.stop)
+    except OSError as error:
+        raise ActpError(f"cannot open {path}: {error.strerror}") from None
+    if header.startswith(_SQLITE_MAGIC) and int.from_bytes(header[_USER_VERSION]) > VERSION:
+        raise ActpError(f"{path} was written by a newer actp. Upgrade actp.")
+
+
+def _check_address(host: str, port: int, own_port: int | None) -> None:
+    free_port = 0 if port == own_port else port  # 0 still shows whether the host is this machine
+    try:
+        found = socket.getaddrinfo(host, free_port, type=socket.SOCK_STREAM)
+        with ExitStack() as sockets:
+            for family, address in {(entry[0], entry[4]) for entry in found}:
+                sockets.enter_context(socket.create_server(address, family=family))
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else error
+        raise ActpError(
+            f"cannot listen on {join_host(host, port)}: {reason}. "
+            "Stop what uses that address, or choose another with `listen` in the settings."
+        ) from None
