@@ -6,6 +6,7 @@ import os
 import pytest
 from support import run_actp
 
+from actp.cli import sessions as sessions_command
 from actp.client.sessions import match
 from actp.errors import ActpError
 
@@ -80,6 +81,24 @@ def test_sessions_are_listed_shown_cancelled_and_removed(server):
     assert sessions("rm", session[:6]).returncode == 0
     assert json.loads(sessions("--json").stdout) == {"sessions": []}
     assert "no session starts" in sessions("show", session).stderr
+
+
+def test_a_cancel_that_the_agent_ignores_is_no_success(server, monkeypatch):
+    editor = server.connect()
+    session = editor.new_session()
+    editor.prompt(session, "echo a\nhang go")
+    editor.wait_for_text("a")
+    monkeypatch.setattr(sessions_command, "CANCEL_TIMEOUT_SECONDS", 0)
+    monkeypatch.setenv("ACTP_TOKEN", server.token)
+    with pytest.raises(ActpError, match="still running"):
+        sessions_command.command.main([server.url, "cancel", session], standalone_mode=False)
+    server.open_gate("go")
+
+
+def test_a_remote_whose_token_file_is_missing_is_saved_with_a_warning(make_server):
+    server = make_server(start=False)
+    done = server.client_actp("remote", "add", "ws", server.url, "--token-file", "typo", check=True)
+    assert "cannot be used yet" in done.stderr
 
 
 def test_a_command_imports_only_what_it_needs(server):

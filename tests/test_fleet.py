@@ -176,7 +176,8 @@ def test_load_counts_only_users_with_a_token(fleet):
     fleet.actp("token", "revoke", "bob", check=True)
     assert hosts(fleet)["ws1"]["users"] == 0
     assert host_for(gateway, fleet.token) == "ws1"  # the first of two that are equally free
-    assert host_for(gateway, fleet.create_token("bob")) == "ws1"  # where his files are
+    again = fleet.create_token("bob", "--user", "bob")
+    assert host_for(gateway, again) == "ws1"  # where his files are
     assert fleet.actp("fleet", "drain", "ws1").stderr.endswith(": ada, bob\n")
 
 
@@ -228,7 +229,9 @@ def test_tokens_are_scoped_apart_from_local_ones_and_revoked_everywhere(fleet):
     assert all("was revoked" in turn.error()["message"] for turn in turns)
     assert gateway.http("/api/v1/info").status == 401
     assert namesake.ask(private, "echo still here") == "still here"
-    assert gateway.http("/api/v1/sessions", fleet.create_token("ada")).status == 200
+    assert gateway.http("/api/v1/sessions", fleet.create_token("ada")).json()["sessions"] == []
+    heir = fleet.create_token("heir", "--user", "ada")
+    assert len(gateway.http("/api/v1/sessions", heir).json()["sessions"]) >= len(turns)
     assert gateway.http("/api/v1/info").status == 401
 
 

@@ -9,10 +9,14 @@ import time
 
 import psutil
 import pytest
+from multidict import MultiDict
 from support import ACTP, wait_until
 from support.server import reserve_port, write_yaml
 
 from actp.config.saving import SETTLE_SECONDS, write_edited
+from actp.desktop import actions
+from actp.desktop.machine import Machine
+from actp.errors import ActpError
 from actp.server import watching
 from actp.server.watching import STALL_SECONDS, WatchedFile
 
@@ -233,6 +237,21 @@ def test_a_revoked_name_gets_its_sessions_only_with_user(server):
     code = server.admin("POST", "/pair").json()["url"].rpartition("=")[2]
     paired = server.http("/chat/pair", "POST", None, body=json.dumps({"code": code}).encode())
     assert server.http("/api/v1/sessions", token=paired.json()["token"]).json()["sessions"] == []
+
+
+def test_the_dashboard_makes_the_same_checks(server, monkeypatch):
+    monkeypatch.setenv("ACTP_HOME", str(server.home))
+    machine = Machine(None)
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        form = MultiDict(reach="local", port=str(busy.getsockname()[1]))
+        with pytest.raises(ActpError, match="already in use"):
+            actions.change_address(machine, form)
+    assert machine.server().listen == server.settings["listen"]
+    editor = server.connect()
+    editor.ask(editor.new_session(), "echo private")
+    actions.revoke_token(machine, MultiDict(name="laptop"))
+    shown = actions.create_token(machine, MultiDict(name="laptop", access="all", agent="test"))
+    assert "a new user, laptop-" in shown
 
 
 @pytest.mark.parametrize("words", [["help"], ["help", "bridge"], ["version"], ["token", "--help"]])

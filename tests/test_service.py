@@ -114,8 +114,16 @@ def test_the_command_runs_a_real_server_and_stops_it(stand_in, make_server, tmp_
     server = make_server(start=False, env={"PATH": str(tmp_path / "bin")})
     assert server.url in server.actp("service", "install", check=True).stdout
     assert server.http("/health").json() == {"ok": True}
+    server.configure(tls_cert="typo.pem", tls_key="typo.key")
+    assert "typo.pem" in server.actp("service", "install").stderr
+    server.configure(tls_cert="", tls_key="")
+    # This stand-in does not stop the old server, which must not pass for the new one.
+    assert "a server is already running" in server.actp("service", "install").stderr
+    server.configure(typo=True)
     server.actp("service", "uninstall", check=True)
     assert server.info() == {}
+    del server.settings["typo"]
+    server.configure()
     assert "No service" in server.actp("service", "uninstall", check=True).stdout
     server.start()
     assert "Run `actp stop`" in server.actp("service", "install").stderr

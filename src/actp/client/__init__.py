@@ -15,6 +15,7 @@ api        the HTTP API
 offers     a server's agents and workspaces
 sessions   the HTTP API's session routes
 admin      the server on this machine
+owners     whether a user has sessions on that server
 
 prompt     -p
 attach     a session in the terminal
