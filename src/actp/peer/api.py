@@ -98,7 +98,7 @@ async def status(request: web.Request) -> web.Response:
 async def link(request: web.Request) -> web.Response:
     network = request.app[NETWORK]
     if request.method == "POST":
-        with network.node.step():
+        with network.node.transaction():
             network.node.replace_secret()
     return json_response({"link": str(network.link), "session_id": _session_id(network)})
 
@@ -158,7 +158,7 @@ async def remove(request: web.Request) -> web.Response:
             "add ?force=true, or --force in a shell."
         )
         raise Refused(409, "ERR_QUEUE_NOT_EMPTY", message)
-    with node.step():
+    with node.transaction():
         node.remove_peer(peer)
         node.announce("peer", event="removed", peer_id=peer.id)
         tasks.fail_orphans(node)
@@ -170,7 +170,7 @@ async def rename(request: web.Request) -> web.Response:
     node, name = node_of(request), (await requests.body(request, _Rename)).name
     peer = node.peer(request.match_info["id"])
     answer = {"ok": True, "peer_id": peer.id, "old_name": peer.record.name, "new_name": name}
-    with node.step():
+    with node.transaction():
         node.rename(peer, name)
     return json_response(answer)
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -18,12 +19,13 @@ from actp.net.http import refusals
 from actp.net.listening import listen
 from actp.peer import api
 from actp.peer.card import make_card, parse_skills
+from actp.peer.commits import SyncFailed
 from actp.peer.folder import URL_FILE, folder_of
 from actp.peer.identity import DEFAULT_PORT, Identity, parse_link
 from actp.peer.network import Network
 from actp.peer.node import Node
 from actp.peer.responder import Responder
-from actp.peer.store import Store
+from actp.peer.store import Store, sync_path
 from actp.peer.talk import Agent
 from actp.store.journal import Damaged, Unwritable
 from actp.system import processes
@@ -69,6 +71,11 @@ def run(options: Options) -> None:
             processes.run_loop(_serve(options, folder, store))
     except Unwritable as error:
         raise ActpError(f"cannot write in {folder}: {error}. Free some space.") from None
+    except SyncFailed as error:
+        raise ActpError(
+            f"cannot sync {folder} to the disk: {error}. Check the disk and its free space, then "
+            "start the node again."
+        ) from None
     except Damaged as error:
         raise ActpError(
             f"{folder / 'journal.db'} is damaged ({error}). Move it away to start without its "
@@ -96,6 +103,7 @@ def _claim(folder: Path, name: str) -> Iterator[None]:
 async def _serve(options: Options, folder: Path, store: Store) -> None:
     card = make_card(options.name, parse_skills(options.skills), needs_token=bool(options.token))
     identity = Identity(str(folder / "key.pem"))
+    _sync_folder(folder)
     node = Node(store, options.name, options.max_queue, processes.boot_id(), bool(options.agent))
     network = Network(node, identity, card, plaintext=options.plaintext)
     stop = asyncio.Event()
@@ -103,21 +111,32 @@ async def _serve(options: Options, folder: Path, store: Store) -> None:
     async with AsyncExitStack() as stack:
         stack.callback(node.close)
         url = await _listen(stack, options, network)
-        work = [stop.wait(), network.keep_time(), node.keep_disk_close()]
+        work = [stop.wait(), network.keep_time()]
         work += [Responder(node, options.agent).run()] if options.agent else []
         running: list[asyncio.Future[Any]] = [asyncio.ensure_future(part) for part in work]
         stack.push_async_callback(_cancel, running)
         for link in map(parse_link, options.join):
             if not network.dialled_at(link):
                 await network.connect(link)
-        await node.saved()
+        await node.synced()
         (folder / "url.tmp").write_text(url)
         (folder / "url.tmp").replace(folder / URL_FILE)
         _greet(options, network, url)
         gc.freeze()
-        ended, _ = await asyncio.wait([*running, node.damage], return_when="FIRST_COMPLETED")
-        if isinstance(outcome := ended.pop().result(), Damaged):
+        ended, _ = await asyncio.wait([*running, node.failure], return_when="FIRST_COMPLETED")
+        if isinstance(outcome := ended.pop().result(), Damaged | SyncFailed):
             raise outcome
+
+
+def _sync_folder(folder: Path) -> None:
+    """A synced journal is of no use if a power cut takes its folder, or the node's key."""
+    try:
+        sync_path(folder / "key.pem")
+        for path in (folder, *folder.parents):
+            if os.access(path, os.R_OK | os.W_OK):  # else the node has made nothing in it
+                sync_path(path)
+    except OSError as error:
+        raise SyncFailed(error.strerror) from None
 
 
 async def _cancel(running: list[asyncio.Future[Any]]) -> None:
@@ -153,7 +172,7 @@ async def _listen(stack: AsyncExitStack, options: Options, network: Network) -> 
     url = await stack.enter_async_context(
         listen(app, options.http_host, http_port, context, "--http-port")
     )
-    with node.step():
+    with node.transaction():
         node.put_fact("ws_port", bound.port)
         node.put_fact("http_port", urlsplit(url).port)
     return f"{url}#sha256={identity.pin}" if context else url

@@ -8,7 +8,8 @@ from contextlib import suppress
 from actp.errors import Refused
 from actp.net.socket import Socket
 from actp.peer import frames, tasks
-from actp.peer.node import JOURNAL_ERRORS, Node, Peer
+from actp.peer.commits import JOURNAL_ERRORS
+from actp.peer.node import Node, Peer
 from actp.wire import codecs, lines, websocket
 from actp.wire.channel import Batch, Gap
 from actp.wire.connection import SILENCE_SECONDS, Connection
@@ -42,7 +43,7 @@ class _Carrier:
             try:
                 self._socket.send(self._outgoing())
             except JOURNAL_ERRORS as error:
-                self._node.give_up(error)
+                self._node.fail(error)
         self._peer.outbox.forget(self._peer.channel.queued)  # the rest waits on the disk
 
     def flush_soon(self) -> None:
@@ -67,8 +68,8 @@ class _Carrier:
         raise NotImplementedError
 
     def _take(self, received: list[bytes]) -> None:
-        with suppress(Refused), self._node.step():  # a failed step has dropped this socket
-            self._node.touch(self._peer)
+        with suppress(Refused), self._node.transaction():  # a failed step has dropped this socket
+            self._node.mark_dirty(self._peer)
             tasks.receive(self._node, self._peer, received)
 
     def _warn_full(self) -> None:
@@ -110,14 +111,18 @@ class Acked(_Carrier):
             data, _ = self._connection.receive(received)
         except (Gap, Violation) as error:
             log.warning("dropping the connection to %s: %s", self._peer.id, error)
-            return self.drop()
-        if not data:
-            return self.flush()
-        self._take(lines.split(data))
-        if not self._ack_due:
+            self.drop()
+            return
+        if data:
+            self._take(lines.split(data))
+        else:
+            self.flush()
+
+    def flush_soon(self) -> None:
+        super().flush_soon()
+        if self._peer.channel.owes_ack() and not self._ack_due:
             self._ack_due = True
             asyncio.get_running_loop().call_later(ACK_DELAY_SECONDS, self._acknowledge)
-        return None
 
     def _acknowledge(self) -> None:
         self._ack_due = False

@@ -75,7 +75,7 @@ async def send(request: web.Request) -> web.Response:
         raise frames.invalid("`role` is missing; it is user or agent")
     parts = asked.checked_parts()
     message_id = asked.message_id or (frames.new_id("msg") if asked.sync else None)
-    with node.step():
+    with node.transaction():
         peer, frame, task_id = send_message(
             node,
             peer_id or asked.peer_id,
@@ -102,14 +102,14 @@ async def _await_reply(request: web.Request, peer: Peer, id: str, until: float) 
     node, key = node_of(request), (peer.id, id)
     node.askers[key] = asker = partial(requests.listening, request)
     try:
-        await node.saved()
+        await node.synced()
         while not (reply := node.reply_to(peer, id)) and await node.changed(until):
             pass
     finally:
         if node.askers.get(key) is asker:
             del node.askers[key]
     if reply and reply.state == State.UNREAD and asker():  # it came before anybody waited
-        with node.step():
+        with node.transaction():
             node.done_with(reply)
     return reply
 
@@ -124,7 +124,7 @@ def _replied(node: Node, reply: Event | None, message_id: str) -> Json:
 def _end_task(node: Node, task_id: str | None, reply: Event | None) -> None:
     task = tasks.find(node, task_id)
     if task and task["status"] not in tasks.FINAL:
-        with node.step():
+        with node.transaction():
             if reply:
                 parts = frames.parts_of(value(reply.body))
                 try:
@@ -173,7 +173,7 @@ async def reply(request: web.Request) -> web.Response:
     )
     if not node.sent_before(peer, asked.message_id, parts):
         node.check_room(peer)
-        with node.step():
+        with node.transaction():
             node.send(peer, frame)
     return json_response({"ok": True, "message_id": frame["message_id"], "peer_id": peer.id})
 
@@ -190,7 +190,7 @@ async def recv(request: web.Request) -> web.Response:
             pass
         taken = node.store.events(_UNREAD, limit) if requests.listening(request) else []
         if taken:
-            with node.step():
+            with node.transaction():
                 for event in taken:
                     node.done_with(event, receipt)
     messages = [entry(node, event) for event in taken]

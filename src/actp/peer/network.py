@@ -66,6 +66,10 @@ class _Other(msgspec.Struct):
     key: str = ""
     nonce: str = ""
 
+    @property
+    def name(self) -> str | None:
+        return frames.label(self.card or {}, "name")
+
 
 class Network:
     def __init__(self, node: Node, identity: Identity, card: Json, *, plaintext: bool) -> None:
@@ -96,7 +100,7 @@ class Network:
                 with suppress(Refused):
                     node.save_acks()
                     if (now := time.time()) >= forget_at:
-                        with node.step():
+                        with node.transaction():
                             tasks.fail_orphans(node)
                             more = node.store.forget_history(now, tasks.FINAL)
                         forget_at = now if more else now + FORGET_EVERY_SECONDS
@@ -120,16 +124,16 @@ class Network:
         ours = request.headers.get("User-Agent", "").startswith(sockets.USER_AGENT)
         try:
             if not (invited or self.node.with_key(claimed)):
+                await self.node.synced()  # the guest takes this refusal as final
                 raise _TurnedAway("invalid_token")
             async with asyncio.timeout(MEET_SECONDS):
                 other, nonce = await self._swap_cards(socket, keyed=ours or not self.plaintext)
                 hello = await self._read_hello(socket, other, nonce) if other.key else None
-            if self.node.is_barred(other.key):
-                raise _TurnedAway("removed")
-            if not (invited or self.node.with_key(other.key)):
-                raise _TurnedAway("invalid_token")
-            with self.node.step():
-                peer = self.node.with_key(other.key) or self.node.add_peer(other.key)
+            await self._admit(other, invited=invited)
+            with self.node.transaction():
+                peer = self.node.with_key(other.key) if hello else self.node.add_peer("")
+                if peer is None:
+                    raise unreachable("the peer was removed")
                 if hello:
                     socket.say(self._hello(socket, other, peer))
                 self._attach(peer, socket, other, hello)
@@ -140,6 +144,24 @@ class Network:
         except TimeoutError:
             socket.close(websocket.GOING_AWAY)
 
+    async def _admit(self, other: _Other, *, invited: bool) -> None:
+        """Adds a guest with a new key as a peer, or raises Refused.
+
+        The guest acts on either answer, so what the answer rests on is synced first.
+        """
+        node = self.node
+        known = node.with_key(other.key)
+        barred = node.is_barred(other.key)
+        if other.key and invited and not (known or barred):
+            with node.transaction():
+                peer = node.add_peer(other.key)
+                peer.record.name = other.name or peer.id
+        await node.synced()
+        if barred:
+            raise _TurnedAway("removed")
+        if not (invited or known):
+            raise _TurnedAway("invalid_token")
+
     # As guest
 
     async def connect(self, link: Link, name: str | None = None) -> tuple[Peer, bool]:
@@ -149,9 +171,9 @@ class Network:
         if not (peer and peer.carrier):
             peer = await self._visit(link, None)
         if name:
-            with self.node.step():
+            with self.node.transaction():
                 self.node.rename(peer, name)
-        await self.node.saved()
+        await self.node.synced()
         return peer, peer in known
 
     def dialled_at(self, link: Link) -> Peer | None:
@@ -177,7 +199,7 @@ class Network:
                 hello = await self._read_hello(socket, other, nonce) if other.key else None
             if expected and self.node.peers.get(expected.id) is not expected:
                 raise unreachable("the peer was removed")
-            with self.node.step():
+            with self.node.transaction():
                 peer = self.node.with_key(other.key) if hello else self._keyless_at(link)
                 peer = peer or self.node.add_peer(other.key)
                 peer.record.link = str(link)
@@ -230,7 +252,7 @@ class Network:
         # Only a node that has taken the link's token says "removed".
         if refusal.code == "ERR_REMOVED" or parse_link(peer.record.link or "").pin:
             peer.disowns_us = True
-            with suppress(Refused), self.node.step():
+            with suppress(Refused), self.node.transaction():
                 tasks.fail_orphans(self.node)
 
     # At both ends
@@ -294,7 +316,7 @@ class Network:
 
     def _attach(self, peer: Peer, socket: PeerSocket, other: _Other, hello: Hello | None) -> None:
         node, record = self.node, peer.record
-        node.touch(peer)
+        node.mark_dirty(peer)
         if peer.carrier:
             peer.carrier.drop()
         carrier: Acked | Plain
@@ -305,7 +327,7 @@ class Network:
         card = encode(other.card)
         node.put_fact(peer.card_fact, card if len(card) <= MAX_CARD_BYTES else None)
         if not record.named_here:
-            record.name = frames.label(other.card or {}, "name") or peer.id
+            record.name = other.name or peer.id
         record.connected_at, record.disconnected_at = frames.timestamp(time.time()), None
         peer.carrier, peer.refusal, peer.problem = carrier, "", ""
         peer.disowns_us = False
@@ -324,9 +346,9 @@ class Network:
             drop()
         if not peer.carrier and self.node.peers.get(peer.id) is peer:
             log.info("%s is disconnected", peer.id)
-            with suppress(Refused), self.node.step():
+            with suppress(Refused), self.node.transaction():
                 peer.record.disconnected_at = frames.timestamp(time.time())
-                self.node.touch(peer)
+                self.node.mark_dirty(peer)
                 self.node.announce("peer", event="disconnected", peer_id=peer.id)
                 if peer.gone:
                     tasks.fail_orphans(self.node)

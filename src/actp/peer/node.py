@@ -1,21 +1,22 @@
 """A node: its peers, the queue to each, and its inbox.
 
-Every change is made inside `with node.step():`. The steps of one turn of the event loop share a
-transaction, and nothing that they did is sent, acknowledged or answered until it is committed. If
-the commit fails, memory is read again from the journal, as after a crash.
+Every change is made inside `with node.transaction():`. Nothing that it did is sent, acknowledged or
+answered until it is synced to the disk. If the commit fails, memory is read again from the
+journal, as after a crash.
 """
 
 import asyncio
 import logging
 import secrets
-import sqlite3
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Protocol
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from actp.errors import Refused
 from actp.peer import frames
+from actp.peer.commits import JOURNAL_ERRORS, GroupCommit, Publish, SyncFailed
 from actp.peer.identity import SECRET_BYTES
 from actp.peer.store import Event, PeerRecord, State, Store
 from actp.store.journal import Damaged, JournalOutbox, Unwritable
@@ -27,8 +28,6 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUE_BYTES = 1 << 30  # for each peer: what waits to go to it, and what waits here from it
 MAX_PEERS = 1000
-SYNC_SECONDS = 0.2
-JOURNAL_ERRORS = (sqlite3.Error, Damaged, Unwritable)
 
 
 class Carrier(Protocol):
@@ -39,17 +38,38 @@ class Carrier(Protocol):
     def drop(self) -> None: ...
 
 
+class _SyncedOutbox(JournalOutbox):
+    """Hides the lines that are in the journal but not yet on the disk."""
+
+    last_synced = 0
+
+    def read(self, seq: int) -> Batch:
+        return super().read(seq).cut(seq, self.last_synced - seq + 1)
+
+
+class _Written(NamedTuple):
+    """What one commit stored for a peer. More may be queued and received during its sync."""
+
+    batch: Batch
+    freed_bytes: int
+    acked: int
+    their_stream: str
+    received: int
+
+
 class Peer:
     def __init__(self, store: Store, record: PeerRecord) -> None:
         self.id = f"peer_{record.number:03d}"
         self.card_fact = f"card of {self.id}"  # kept out of the record, which each commit writes
         self.record = record
         received, acked, queued, stored = store.position(record.number)
-        self.outbox = JournalOutbox(store, record.number)
-        self.stored, self.trimmed = stored, acked  # its queue's bytes, and the last line deleted
+        self.outbox = _SyncedOutbox(store, record.number)
+        self.outbox.last_synced = queued
+        self.queue_bytes = stored
+        self.trimmed = acked  # the last line that was deleted from its queue
         self.channel = Channel(self.outbox, received=received, queued=queued, acked=acked)
         self.carrier: Carrier | None = None
-        self.uncommitted: list[bytes] = []  # lines to it
+        self.unsynced: list[bytes] = []  # lines to it
         self.held = self.held_bytes = 0  # messages from it that nobody has dealt with
         self.refusal = ""  # why it turns us away, if it does
         self.disowns_us = False  # it is that node itself, and it no longer knows our key
@@ -57,12 +77,46 @@ class Peer:
 
     @property
     def waiting(self) -> int:
-        return self.channel.queued - self.channel.acked + len(self.uncommitted)
+        return self.channel.queued - self.channel.acked + len(self.unsynced)
 
     @property
     def gone(self) -> bool:
         """A guest with no key cannot be told from a stranger, so it never returns as itself."""
         return not (self.record.key or self.record.link or self.carrier)
+
+    def write(self, store: Store) -> _Written:
+        """Writes its new lines, position and record into the open transaction."""
+        number = self.record.number
+        channel = self.channel
+        batch = Batch(channel.queued + 1, len(self.unsynced), lines.join(self.unsynced))
+        if batch.count:
+            store.put_lines(number, batch, None)
+        freed = store.trim(number, channel.acked) if channel.acked > self.trimmed else 0
+        if freed or channel.received > channel.settled or not batch.count:
+            store.put_position(number, channel.received, channel.acked)
+        store.put_peer(self.record)
+        return _Written(batch, freed, channel.acked, self.record.their_stream, channel.received)
+
+    def publish(self, written: _Written) -> None:
+        """Sends and acknowledges what `write` stored, now that it is on the disk."""
+        channel = self.channel
+        batch = written.batch
+        self.queue_bytes += len(batch.data) - written.freed_bytes
+        self.trimmed = written.acked
+        if batch.count:
+            if channel.sent == channel.queued:
+                self.outbox.add(batch)
+            else:  # all that wait are read from the disk together, and so share a frame
+                self.outbox.forget(channel.queued)
+            channel.queued = batch.last
+            self.outbox.last_synced = batch.last
+            del self.unsynced[: batch.count]
+        if written.their_stream == self.record.their_stream:
+            settled = max(channel.settled, written.received)
+            channel.settle()
+            channel.settled = settled  # not the lines that came during the sync
+        if self.carrier:
+            self.carrier.flush_soon()
 
 
 class Node:
@@ -76,10 +130,12 @@ class Node:
         self.fresh_stream = secrets.token_hex(8)  # for the next peers that are added
         # Callers that wait for a reply, by peer and message; each says whether it still listens.
         self.askers: dict[tuple[str, str], Callable[[], bool]] = {}
-        self.damage: asyncio.Future[Damaged] = asyncio.Future()
-        self._commit: list[asyncio.Future[bool]] | None = None  # who waits for the open one
+        self.failure: asyncio.Future[Damaged | SyncFailed] = asyncio.Future()  # the node must stop
+        self._commits = GroupCommit(store, self._before_commit, self._on_commit_failure)
+        self.transaction = self._commits.transaction
+        self.synced = self._commits.synced
         self._changed = asyncio.Event()
-        self._touched: set[Peer] = set()
+        self._dirty: set[Peer] = set()
         with store:
             self._recover(boot)
             self._load()
@@ -89,20 +145,27 @@ class Node:
         facts = self.store.facts()
         if "secret" not in facts:
             self.store.put_fact("secret", secrets.token_hex(SECRET_BYTES))
-        if facts.get("running_on", "") not in ("", boot):
-            log.warning("this machine went down without warning; the last messages may be lost")
+        last_boot = facts.get("running_on", "")
+        if last_boot not in ("", boot):
             self.store.check()
-            for record in self.store.peers():
-                record.stream = self.fresh_stream  # numbers that a peer has seen may be used again
-                self.store.put_peer(record)
+            if facts.get("synced_on") != last_boot:
+                self._restart_numbering()
         self.store.put_fact("running_on", boot)
+        self.store.put_fact("synced_on", boot)  # 0.2.0, which sent before syncing, does not set it
         if not self.has_agent:
             for seq, _, _ in self.store.open_messages(State.FOR_AGENT, State.WITH_AGENT):
                 self.store.set_state(seq, State.UNREAD)
 
+    def _restart_numbering(self) -> None:
+        """Peers may have seen lines that the journal has lost, whose numbers will be used again."""
+        log.warning("this machine went down without warning; the last messages may be lost")
+        for record in self.store.peers():
+            record.stream = self.fresh_stream
+            self.store.put_peer(record)
+
     def _load(self) -> None:
         self.facts = self.store.facts()
-        self.seq = self.committed_seq = self.store.last_seq()
+        self.seq = self.synced_seq = self.store.last_seq()
         self.peers = {p.id: p for p in (Peer(self.store, r) for r in self.store.peers())}
         used = (peer.record.server_seq for peer in self.peers.values())
         self.server_seq = max([self.number("server_seq"), *used])
@@ -111,122 +174,61 @@ class Node:
             self._hold(peer_id, 1, size)
 
     def close(self) -> None:
-        self._finish()
-        with suppress(*JOURNAL_ERRORS), self.store:
-            self.store.put_fact("running_on", "")
+        self._commits.close()
+        if not self.failure.done():
+            with suppress(*JOURNAL_ERRORS), self.store:
+                self.store.put_fact("running_on", "")
 
-    async def keep_disk_close(self) -> None:
-        """Sync from another thread, so that a checkpoint finds little to wait for."""
-        while await self.changed():
-            await asyncio.sleep(SYNC_SECONDS)
-            await asyncio.to_thread(self.store.sync_log)
-
-    # Steps
-
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        """Raises Refused if the journal fails. Check first: other errors undo nothing."""
-        try:
-            if self._commit is None:
-                self.store.__enter__()
-                self._commit = []
-                asyncio.get_running_loop().call_soon(self._finish)
-            yield
-        except JOURNAL_ERRORS as error:
-            self._finish(error)
-            raise _unwritable() from None
-
-    async def saved(self) -> None:
-        """Wait until every step so far is committed. Raises Refused."""
-        if self._commit is not None:
-            outcome: asyncio.Future[bool] = asyncio.Future()
-            self._commit.append(outcome)
-            if not await outcome:
-                raise _unwritable()
+    # Transactions
 
     async def changed(self, deadline: float | None = None) -> bool:
-        """Wait for the next commit. False if the `time.monotonic` deadline comes first."""
+        """Waits for the next sync. False if the `time.monotonic` deadline comes first."""
         try:
             async with asyncio.timeout(deadline and deadline - time.monotonic()):
                 return await self._changed.wait()
         except TimeoutError:
             return False
 
-    def _finish(self, error: Exception | None = None) -> None:
-        commit, touched = self._commit, self._touched
-        if commit is None:
-            return None
-        self._commit, self._touched = None, set()
-        try:
-            written = [] if error else [(peer, *self._write(peer)) for peer in touched]
-        except JOURNAL_ERRORS as failure:
-            error = failure
-        try:
-            self.store.__exit__(None, error, None)
-        except (Damaged, Unwritable) as failure:
-            error = failure
-        for outcome in commit:
-            if not outcome.cancelled():
-                outcome.set_result(error is None)
-        if error:
-            return self._start_over(error)
-        self.committed_seq = self.seq
-        for peer, batch, freed in written:
-            self._release(peer, batch, freed)
+    def _before_commit(self) -> Publish:
+        written = {peer: peer.write(self.store) for peer in self._dirty}
+        self._dirty.clear()
+        return partial(self._publish, self.seq, written)
+
+    def _publish(self, seq: int, written: dict[Peer, _Written]) -> None:
+        self.synced_seq = seq
+        for peer, stored in written.items():
+            peer.publish(stored)
         self._changed.set()
         self._changed.clear()
-        return None
 
-    def _write(self, peer: Peer) -> tuple[Batch, int]:
-        number, channel = peer.record.number, peer.channel
-        batch = Batch(channel.queued + 1, len(peer.uncommitted), lines.join(peer.uncommitted))
-        if batch.count:
-            self.store.put_lines(number, batch, None)
-        freed = self.store.trim(number, channel.acked) if channel.acked > peer.trimmed else 0
-        if freed or channel.received > channel.settled or not batch.count:
-            self.store.put_position(number, channel.received, channel.acked)
-        self.store.put_peer(peer.record)
-        return batch, freed
-
-    def _release(self, peer: Peer, batch: Batch, freed: int) -> None:
-        outbox, channel = peer.outbox, peer.channel
-        peer.stored += len(batch.data) - freed
-        peer.trimmed = channel.acked
-        if batch.count:
-            if channel.sent == channel.queued:
-                outbox.add(batch)
-            else:  # all that wait are read from the disk together, and so share a frame
-                outbox.forget(channel.queued)
-            channel.queued, peer.uncommitted = batch.last, []
-        channel.settle()
-        if peer.carrier:
-            peer.carrier.flush_soon()
-
-    def _start_over(self, error: Exception) -> None:
+    def _on_commit_failure(self, error: Exception) -> None:
+        self._dirty.clear()
         for peer in self.peers.values():
             if peer.carrier:
                 peer.carrier.drop()
-        if isinstance(error, Unwritable):
-            log.error("cannot write the journal (%s); nothing is taken until it can be", error)
-            try:
-                return self._load()
-            except JOURNAL_ERRORS as failure:
-                error = failure
-        return self.give_up(error)
+        if self.failure.done() or not isinstance(error, Unwritable):
+            self.fail(error)
+            return
+        log.error("cannot write the journal (%s); nothing is taken until it can be", error)
+        try:
+            self._load()
+        except JOURNAL_ERRORS as failure:
+            self.fail(failure)
 
-    def give_up(self, error: Exception) -> None:
-        if not self.damage.done():
-            self.damage.set_result(Damaged(str(error)))
+    def fail(self, error: Exception) -> None:
+        """Has the node stop, because its journal cannot be trusted."""
+        if not self.failure.done():
+            self.failure.set_result(error if isinstance(error, SyncFailed) else Damaged(str(error)))
 
-    def touch(self, peer: Peer) -> None:
-        """Have this step save the peer's record and position."""
-        self._touched.add(peer)
+    def mark_dirty(self, peer: Peer) -> None:
+        """Has the open transaction save the peer's record and position."""
+        self._dirty.add(peer)
 
     def save_acks(self) -> None:
         """Delete what peers have acknowledged since their last step. Raises Refused."""
         if owed := [p for p in self.peers.values() if p.channel.acked > p.trimmed]:
-            with self.step():
-                self._touched.update(owed)
+            with self.transaction():
+                self._dirty.update(owed)
 
     def put_fact(self, name: str, item: object) -> None:
         self.facts[name] = item
@@ -273,7 +275,7 @@ class Node:
         self.put_fact("last_peer", number := self.number("last_peer") + 1)
         peer = Peer(self.store, PeerRecord(number, "", key, self.fresh_stream))
         self.peers[peer.id] = peer
-        self.touch(peer)
+        self.mark_dirty(peer)
         return peer
 
     def remove_peer(self, peer: Peer) -> None:
@@ -285,13 +287,13 @@ class Node:
         self.put_fact("server_seq", self.server_seq)
         self.put_fact(peer.card_fact, None)
         del self.peers[peer.id]
-        self._touched.discard(peer)
+        self._dirty.discard(peer)
         self.store.drop_peer(peer.record.number)
         self.fresh_stream = secrets.token_hex(8)
 
     def rename(self, peer: Peer, name: str) -> None:
         peer.record.name, peer.record.named_here = name, True
-        self.touch(peer)
+        self.mark_dirty(peer)
 
     def is_barred(self, key: str) -> bool:
         return key in str(self.facts.get("barred", "")).split() and not self.with_key(key)
@@ -311,7 +313,7 @@ class Node:
 
     def check_queue(self, peer: Peer) -> None:
         """Raises Refused if it is full."""
-        if peer.waiting >= self.max_queue or peer.stored >= MAX_QUEUE_BYTES:
+        if peer.waiting >= self.max_queue or peer.queue_bytes >= MAX_QUEUE_BYTES:
             message = f"{peer.waiting:,} messages already wait for {peer.id}; try again later"
             raise Refused(429, "ERR_QUEUE_FULL", message)
 
@@ -321,8 +323,8 @@ class Node:
         return {"message_id": given.get("message_id") or frames.new_id("msg"), **frame, **given}
 
     def queue(self, peer: Peer, line: bytes) -> None:
-        peer.uncommitted.append(line)
-        self.touch(peer)
+        peer.unsynced.append(line)
+        self.mark_dirty(peer)
 
     def send(self, peer: Peer, frame: Json, task_id: str | None = None) -> None:
         """Number a message, queue it and put it in the history. Raises Refused if it is unfit."""
@@ -378,8 +380,3 @@ class Node:
         self.store.set_state(event.seq, None, receipt)
         self.unread -= event.state == State.UNREAD
         self._hold(event.peer, -1, len(event.body))
-
-
-def _unwritable() -> Refused:
-    message = "the node cannot write its journal, so this was not done. Free some disk space."
-    return Refused(507, "ERR_STORAGE", message)

@@ -1,5 +1,6 @@
 """Who may call the HTTP API, what a request must look like, and how refusals look."""
 
+import asyncio
 import codecs
 import hmac
 import math
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeVar
+from weakref import WeakSet
 
 import msgspec
 from aiohttp import web
@@ -16,9 +18,11 @@ from aiohttp.typedefs import Middleware
 from actp.errors import Refused
 from actp.net.http import Handler, bearer, json_response
 from actp.peer import frames
+from actp.peer.commits import JOURNAL_ERRORS
 from actp.peer.frames import invalid
 from actp.peer.network import Network
-from actp.peer.node import JOURNAL_ERRORS, Node
+from actp.peer.node import Node
+from actp.system import accounts
 from actp.wire.addresses import is_loopback
 from actp.wire.jsontext import UNREADABLE, Json
 
@@ -132,6 +136,33 @@ def _check_caller(request: web.Request, token: str) -> None:
         raise Refused(403, "ERR_FORBIDDEN", "call this API as localhost or 127.0.0.1")
 
 
+async def _check_account(request: web.Request) -> None:
+    """Raises Refused unless the caller is known to run under the node's own account."""
+    client = request.get_extra_info("peername")
+    server = request.get_extra_info("sockname")
+    if client and server:
+        ends = accounts.endpoint(client), accounts.endpoint(server)
+        if await asyncio.to_thread(accounts.is_own_account, *ends):
+            return
+    message = (
+        "without a token this node answers only its own account, and it cannot tell that this "
+        "call comes from that account. Start the node with a token in ACTP_PEER_TOKEN, and send "
+        "`Authorization: Bearer TOKEN`."
+    )
+    raise Refused(403, "ERR_FORBIDDEN", message)
+
+
+async def _handle(node: Node, request: web.Request, handler: Handler) -> web.StreamResponse:
+    """No answer may tell of what a power cut could undo, nor may a refusal ("already final")."""
+    try:
+        response = await handler(request)
+    except Refused:
+        await node.synced()
+        raise
+    await node.synced()
+    return response
+
+
 def _refuse(node: Node, refusal: Refused) -> web.Response:
     said = str(refusal)
     answer: Json = {"ok": False, "error_code": refusal.code, "error": said, "message": said}
@@ -141,13 +172,17 @@ def _refuse(node: Node, refusal: Refused) -> web.Response:
 
 
 def gate(node: Node, token: str) -> Middleware:
+    # The connections whose account has been checked, each known by the task that serves it.
+    own_connections: WeakSet[asyncio.Task[None]] = WeakSet()
+
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             _check_caller(request, token)
-            response = await handler(request)
-            await node.saved()  # no answer may tell of what a crash could still undo
-            return response
+            if not token and request.task not in own_connections:
+                await _check_account(request)
+                own_connections.add(request.task)
+            return await _handle(node, request, handler)
         except Refused as refusal:
             return _refuse(node, refusal)
         except web.HTTPRequestEntityTooLarge:
@@ -161,7 +196,7 @@ def gate(node: Node, token: str) -> Middleware:
         except UnicodeEncodeError:
             return _refuse(node, invalid("the URL is not UTF-8"))
         except JOURNAL_ERRORS as error:
-            node.give_up(error)
+            node.fail(error)
             return _refuse(node, Refused(500, "ERR_INTERNAL", "the node cannot read its journal"))
 
     return check

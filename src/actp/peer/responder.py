@@ -14,6 +14,7 @@ from typing import TypeVar
 from actp.client.text import one_line
 from actp.errors import ActpError, Refused
 from actp.peer import frames, tasks
+from actp.peer.commits import STORAGE_ERROR
 from actp.peer.node import Node
 from actp.peer.store import Event, Filters, State
 from actp.peer.talk import Agent, Talk
@@ -48,15 +49,13 @@ class Responder:
             async with asyncio.TaskGroup() as group:
                 while True:
                     new: Filters = {"state >= ?": State.FOR_AGENT, "seq > ?": at}
-                    events = node.store.events(
-                        new | {"seq <= ?": node.committed_seq}, BATCH_MESSAGES
-                    )
+                    events = node.store.events(new | {"seq <= ?": node.synced_seq}, BATCH_MESSAGES)
                     for event in events:
                         if (key := self._key(event)) not in self._waiting:
                             self._waiting[key] = deque()
                             group.create_task(self._work(key))
                         self._waiting[key].append(event.seq)
-                    at = events[-1].seq if events else node.committed_seq
+                    at = events[-1].seq if events else node.synced_seq
                     self._interrupt_unwanted()
                     await (asyncio.sleep(0) if events else node.changed())
         finally:
@@ -107,10 +106,10 @@ class Responder:
         else:
             node.check_queue(node.peers[event.peer])
             answer, failure = await self._ask(key, event)
-        with node.step():
+        with node.transaction():
             node.done_with(event)
             self._answer(event, answer, failure)
-        await node.saved()
+        await node.synced()
 
     async def _ask(self, key: bytes, event: Event) -> tuple[str, str | None]:
         """The answer, or why there is none. Raises ActpError if the server is out of reach."""
@@ -123,10 +122,10 @@ class Responder:
             if fresh:
                 session_id = node.store.session(key)
                 await _in_thread(lambda: talk.begin(session_id))
-            with node.step():
+            with node.transaction():
                 node.store.put_session(key, talk.session_id)
                 node.store.set_state(event.seq, State.WITH_AGENT)
-            await node.saved()
+            await node.synced()
             if self._is_given_up(event.task):
                 raise ActpError("its task was cancelled")
             self._busy[talk] = event.task
@@ -135,7 +134,7 @@ class Responder:
         except ActpError as error:
             del self._busy[talk]
             await _in_thread(talk.close)
-            if isinstance(error, Refused) and error.status == 507:
+            if isinstance(error, Refused) and error.code == STORAGE_ERROR:
                 raise
             # The details can hold paths and the agent's stderr, which are not the peer's business.
             log.warning("the agent did not answer %s: %s", event.peer, one_line(str(error)))

@@ -3,10 +3,14 @@
 `event` is the one log behind the stream, the inbox and the history: a message is a row of it.
 """
 
+import errno
+import os
 import sqlite3
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from enum import IntEnum
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -97,11 +101,58 @@ def _page(items: Iterable[T], size_of: Callable[[T], int]) -> list[T]:
     return page
 
 
+def sync_file(descriptor: int) -> None:
+    """Returns once the file's data is on the disk. Raises OSError."""
+    if sys.platform == "linux":
+        os.fdatasync(descriptor)
+    elif sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                raise
+            os.fsync(descriptor)
+    else:
+        os.fsync(descriptor)
+
+
+def sync_path(path: Path) -> None:
+    """Syncs a file, or a folder's list of names where the system can. Raises OSError."""
+    if not path.is_dir():
+        with open(path, "rb+" if sys.platform == "win32" else "rb") as file:
+            sync_file(file.fileno())
+    elif sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # this file system does not sync folders
+                raise
+        finally:
+            os.close(descriptor)
+
+
 class Store(Journal):
     """Its own methods raise sqlite3.Error; `with store:` turns that into Damaged or Unwritable."""
 
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        # Kept open, so that a sync needs no free descriptor and hears of every failed write.
+        self._wal_descriptor = os.open(path + "-wal", os.O_RDWR)
+
+    def close(self) -> None:
+        os.close(self._wal_descriptor)
+        super().close()
+
+    def sync_commits(self) -> None:
+        """Puts every commit so far on the disk. Any thread may call this. Raises OSError."""
+        sync_file(self._wal_descriptor)
+
     def _prepare(self, path: str) -> None:
         self._run(f"PRAGMA page_size = {DISK_PAGE_BYTES}")
+        self._run("PRAGMA fullfsync = ON")  # for checkpoints on macOS
         super()._prepare(path)
         self._run(f"PRAGMA wal_autocheckpoint = {WAL_BYTES // DISK_PAGE_BYTES}")
         self._db.executescript(_SCHEMA)

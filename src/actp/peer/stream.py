@@ -74,8 +74,8 @@ def _start(request: web.Request, node: Node) -> int:
     if (last := request.headers.get("Last-Event-ID")) is not None:
         if not (last.isascii() and last.isdigit() and len(last) < 19):
             raise frames.invalid("Last-Event-ID must be the `seq` of an event")
-        return min(int(last), node.committed_seq)
-    return whole(request, "since", node.committed_seq, node.committed_seq)
+        return min(int(last), node.synced_seq)
+    return whole(request, "since", node.synced_seq, node.synced_seq)
 
 
 @routes.get("/stream", allow_head=False)
@@ -87,6 +87,7 @@ async def stream(request: web.Request) -> web.StreamResponse:
     if task_id:
         ready["state"] = tasks.get(node, task_id)["status"]
         over = ready["state"] in tasks.FINAL
+        await node.synced()  # that state may be newer than the disk's
     headers = {"Cache-Control": "no-cache", "Content-Type": "text/event-stream"}
     response = web.StreamResponse(headers=headers)
     on_a_screen = request.headers.get("User-Agent", "").startswith("curl/")
@@ -96,14 +97,14 @@ async def stream(request: web.Request) -> web.StreamResponse:
         await response.write(_block("acp.ready", at, ready) + end)
         quiet_until = time.monotonic() + KEEPALIVE_SECONDS
         while not over:
-            if at >= node.committed_seq:
+            if at >= node.synced_seq:
                 if not await node.changed(quiet_until):
                     await response.write(b": keepalive\n\n")
                     quiet_until = time.monotonic() + KEEPALIVE_SECONDS
                 continue
-            span: Filters = {"seq > ?": at, "seq <= ?": node.committed_seq}
+            span: Filters = {"seq > ?": at, "seq <= ?": node.synced_seq}
             events = node.store.events(span, BURST_EVENTS)
-            at = events[-1].seq if events else node.committed_seq
+            at = events[-1].seq if events else node.synced_seq
             burst = [_shown(node, event) for event in events]
             if task_id:
                 burst = [data for data in burst if data.get("task_id") == task_id]

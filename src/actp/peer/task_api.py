@@ -76,7 +76,7 @@ async def create(request: web.Request) -> web.Response:
             raise tasks.id_taken(known["id"])
         return _answer(node, known, 201)
     id, origin = asked.task_id or frames.new_id("task"), asked.message_id
-    with node.step():
+    with node.transaction():
         if asked.delegate:
             more = {"message_id": origin, "context_id": asked.context_id, "payload": payload}
             sent = send_message(node, asked.peer_id, id, _parts(payload), role="user", **more)
@@ -133,7 +133,7 @@ async def update(request: web.Request) -> web.Response:
     if not _repeats_the_end(node, task, status, asked):
         if (peer := node.peers.get(task["peer_id"])) and not (peer.gone or peer.refusal):
             node.check_queue(peer)
-        with node.step():
+        with node.transaction():
             news = {"artifact": asked.artifact, "output": asked.output, "error": asked.error}
             tasks.update(node, task, status, **news)
     return _answer(node, task)
@@ -148,7 +148,7 @@ async def go_on(request: web.Request) -> web.Response:
         raise Refused(
             409, "ERR_INVALID_REQUEST", f"the task is {task['status']}; it needs no input"
         )
-    with node.step():
+    with node.transaction():
         if task["peer_id"]:
             more = {"role": asked.role or "user", "message_id": asked.message_id}
             send_message(node, None, task["id"], asked.checked_parts(), **more)
@@ -164,7 +164,7 @@ async def cancel(request: web.Request) -> web.Response:
     node, task = _task(request)
     if task["status"] in tasks.FINAL:
         return _answer(node, task, note=f"the task was already {task['status']}")
-    with node.step():
+    with node.transaction():
         tasks.update(node, task, "canceled")
     return _answer(node, task)
 
@@ -192,6 +192,6 @@ async def one(request: web.Request) -> web.Response:
 @routes.delete(_TASK)
 async def delete(request: web.Request) -> web.Response:
     node, task = _task(request)
-    with node.step():
+    with node.transaction():
         tasks.update(node, task, "failed", error="deleted")
     return _answer(node, task)
