@@ -48,7 +48,18 @@ paths:
         "404": {$ref: "#/components/responses/Refused"}
         "503": {$ref: "#/components/responses/Refused"}
   /api/v1/sessions:
-    parameters: [{$ref: "#/components/parameters/only"}]
+    parameters:
+      - name: agent
+        in: query
+        description: Only this agent's sessions. A gateway asks only the host that the name leads to.
+        schema: {type: string}
+      - {name: prefix, in: query, description: Only sessions whose id starts so., schema: {type: string}}
+      - {name: live, in: query, description: Only sessions that are not stopped., schema: {type: boolean}}
+      - name: limit
+        in: query
+        description: The most sessions in the answer. Without it, the whole list comes.
+        schema: {type: integer, minimum: 1, maximum: 1000}
+      - {name: cursor, in: query, description: An earlier answer's `nextCursor`., schema: {type: string}}
     get:
       summary: The sessions that this token may use, newest first
       responses:
@@ -61,7 +72,13 @@ paths:
                 required: [sessions]
                 properties:
                   sessions: {type: array, items: {$ref: "#/components/schemas/Session"}}
+                  nextCursor:
+                    type: string
+                    description: >-
+                      Present if more may follow. A session that changes between two pages moves to
+                      the front of the list.
                   offline: {$ref: "#/components/schemas/Offline"}
+        "400": {$ref: "#/components/responses/Refused"}
         "401": {$ref: "#/components/responses/Refused"}
         "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}

@@ -50,3 +50,26 @@ def test_imports_point_one_way():
     assert wrong == []
     del graph["actp.cli"]  # its `main` imports the command to run, late
     TopologicalSorter(graph).prepare()  # raises CycleError, naming the modules
+
+
+# Besides core/ and store/, only these may look inside the core.
+INSIDERS = "engine hub keepers launcher reloading starting storage"
+SESSION_API = "control links sessions status"
+PUBLIC_CORE = {"actp.core.events", "actp.core.records"}
+PRIVATE_ATTRIBUTES = {"board", "engine", "step", "open_link"}
+
+
+def test_the_core_is_reached_only_through_the_session_api():
+    allowed = {f"actp.server.{name}" for name in f"{INSIDERS} {SESSION_API}".split()}
+    allowed.add("actp.doors.link")
+    wrong = []
+    for name, path in MODULES.items():
+        if name in allowed or name.split(".")[1] not in ("addons", "doors", "fleet", "server"):
+            continue
+        for used in set(imported_by(path)) - PUBLIC_CORE:
+            if used.startswith(("actp.core", "actp.store", "actp.server.engine")):
+                wrong.append(f"{name} imports {used}")
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Attribute) and node.attr in PRIVATE_ATTRIBUTES:
+                wrong.append(f"{name}:{node.lineno} uses .{node.attr}")
+    assert wrong == []

@@ -87,5 +87,5 @@ class Audit:
 
 @asynccontextmanager
 async def running(server: Context) -> AsyncIterator[None]:
-    server.hub.listeners.append(Audit(server.settings.log_dir))
+    server.control.listen(Audit(server.settings.log_dir))
     yield

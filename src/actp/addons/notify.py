@@ -29,25 +29,25 @@ NOT_INSTALLED = f"a token has `notify`, but nothing is sent until you {install_e
 
 class Notifier:
     def __init__(self, server: Context) -> None:
-        self._server, self._board = server, server.hub.board
+        self._server = server
         self._announced: set[int] = set()  # open questions
         self._room: dict[str, threading.Semaphore] = {}
 
     def observe(self, event: events.Event) -> None:
         if isinstance(event, events.TurnEnded):
             session = event.session
-            if all(k.state != "attached" for k in self._board.watchers(session)):
+            if all(link.state != "attached" for link in self._server.sessions.watchers(session)):
                 self._announce(session, "has ended its turn")
 
     async def watch_questions(self) -> None:
         while True:
             await asyncio.sleep(LOOK_SECONDS)
             asked_by = time.time() - self._server.settings.notify_after
-            due = {id: q for id, q in self._board.questions.items() if q.since <= asked_by}
-            new = {question.session for id, question in due.items() if id not in self._announced}
-            self._announced = set(due)
-            for id in new - {0}:
-                self._announce(self._board.sessions[id], "is waiting for your answer")
+            due = [each for each in self._server.sessions.questions() if each.since <= asked_by]
+            waiting = {each.session for each in due if each.id not in self._announced}
+            self._announced = {each.id for each in due}
+            for session in filter(None, waiting):
+                self._announce(session, "is waiting for your answer")
 
     def _announce(self, session: Session, news: str) -> None:
         rules = self._server.rules
@@ -101,6 +101,6 @@ async def running(server: Context) -> AsyncIterator[None]:
     if any(token.notify for token in server.rules.tokens.values()) and not find_spec("apprise"):
         log.warning(NOT_INSTALLED)
     notifier = Notifier(server)
-    server.hub.listeners.append(notifier.observe)
+    server.control.listen(notifier.observe)
     async with in_background(notifier.watch_questions()):
         yield

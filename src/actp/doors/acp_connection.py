@@ -13,11 +13,11 @@ from typing import Self
 
 from aiohttp import web
 
-from actp.core import lifecycle
 from actp.core.records import Link
 from actp.doors.acp_messages import translation
 from actp.errors import Refused
 from actp.net.socket import CLOSE_SECONDS
+from actp.server.context import Context
 from actp.server.hub import Hub
 from actp.wire import lines, rpc, websocket
 from actp.wire.channel import Batch
@@ -61,7 +61,7 @@ class Connection:
         self.link = link
         self.paths = Translation()
         self._hub = hub
-        self._channel = hub.engine.channels[link.id]
+        self._channel = hub.channel(link)
         self._streams: dict[str, Stream] = {}
         self._cursor = cursor  # the last line written; unknown after a restart
         self._answered = 0  # the line that went in the answer to a POST
@@ -72,17 +72,15 @@ class Connection:
         hub.ports[link.id] = self
 
     @classmethod
-    def open(cls, hub: Hub, link: Link) -> Self:
-        with hub.step() as board:
-            board.save(link).door = DOOR
-        return cls(hub, link, 0)
+    def open(cls, server: Context, link: Link) -> Self:
+        server.links.assign(link, DOOR, door_is_client=False)
+        return cls(server.hub, link, 0)
 
     @classmethod
-    def recover(cls, hub: Hub, link: Link) -> None:
-        with hub.reading():
-            cls(hub, link, None)._find_answer()
-        with hub.step() as board:
-            lifecycle.attach(board, link)
+    def recover(cls, server: Context, link: Link) -> None:
+        with server.hub.reading():
+            cls(server.hub, link, None)._find_answer()
+        server.links.mark_attached(link)
 
     def touch(self, request: web.Request) -> None:
         self._used_at = time.monotonic()
@@ -197,7 +195,7 @@ class Connection:
             return  # it is being written again
         if not marks or marks[-1][1] >= MARK_BYTES:
             marks.append([0, 0])
-            limit = min(KEPT_BYTES, self._hub.board.rules.server.spool_limit // 4)
+            limit = min(KEPT_BYTES, self._hub.rules.server.spool_limit // 4)
             while sum(size for _, size in marks) - marks[0][1] > limit:
                 self._channel.acknowledge(marks.popleft()[0])
         marks[-1] = [batch.last, marks[-1][1] + len(batch.data)]
@@ -212,7 +210,7 @@ class Connection:
                 stream.woken.set()
 
     def tick(self) -> None:
-        now, grace = time.monotonic(), self._hub.board.rules.server.reopen_grace
+        now, grace = time.monotonic(), self._hub.rules.server.reopen_grace
         for stream in self._streams.values():
             if not stream.open or now - stream.written_at >= KEEPALIVE_SECONDS:
                 stream.woken.set()

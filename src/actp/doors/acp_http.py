@@ -9,13 +9,13 @@ from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
-from actp.core.lifecycle import Caller
 from actp.doors import acp_websocket
 from actp.doors.acp_connection import DOOR, Connection, Stream
 from actp.doors.acp_messages import NO_BATCHES, client_name, is_batch, to_server
 from actp.errors import Refused
 from actp.server.auth import token_from
 from actp.server.context import Context, context, token_of
+from actp.server.links import Caller
 from actp.wire import lines, rpc
 from actp.wire.jsontext import text
 
@@ -32,23 +32,22 @@ _STREAM_HEADERS = {
 @asynccontextmanager
 async def running(server: Context) -> AsyncIterator[None]:
     """Take up the last server's connections, so that those which nobody comes back for expire."""
-    for link in list(server.hub.board.links.values()):
-        if link.door == DOOR and link.state == "detached":
-            Connection.recover(server.hub, link)
+    for link in server.links.detached(DOOR):
+        Connection.recover(server, link)
     yield
 
 
 def _connection(request: web.Request) -> Connection:
     server, token, agent = context(request), token_of(request), request.match_info["agent"]
-    server.require_agent(token, agent)
+    server.links.require_agent(token, agent)
     if not (secret := request.headers.get(CONNECTION_HEADER)):
         message = f"send {CONNECTION_HEADER}, from the answer to a POST of `initialize`"
         raise Refused(400, "bad_request", message)
-    link = next((k for k in server.hub.board.links.values() if k.secret == secret), None)
+    link = server.links.by_secret(secret)
     if link is None or (link.door, link.token, link.agent) != (DOOR, token.name, agent):
         raise _gone("")
     if link.state == "detached":
-        Connection.recover(server.hub, link)
+        Connection.recover(server, link)
     if not isinstance(connection := server.hub.ports.get(link.id), Connection):
         raise _gone(link.ended)
     connection.touch(request)
@@ -63,7 +62,7 @@ def _gone(reason: str) -> Refused:
 
 @routes.post("/acp/{agent}")
 async def post(request: web.Request) -> web.StreamResponse:
-    context(request).require_agent(token_of(request), request.match_info["agent"])
+    context(request).links.require_agent(token_of(request), request.match_info["agent"])
     message = await _read_message(request)
     if message.method == "initialize" and message.id is not None:
         if CONNECTION_HEADER in request.headers:
@@ -98,8 +97,8 @@ async def _read_message(request: web.Request) -> rpc.Message:
 
 async def _initialize(request: web.Request, message: rpc.Message) -> web.Response:
     server, agent, client = context(request), request.match_info["agent"], client_name(request)
-    link = await server.open_link(Caller(token_of(request), agent, client))
-    connection = Connection.open(server.hub, link)
+    link = await server.links.open(Caller(token_of(request), agent, client))
+    connection = Connection.open(server, link)
     connection.touch(request)
     answer = await connection.initialize(Stream(request), to_server(message.line, connection.paths))
     if answer is None or answer.failed:

@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from actp.core.lifecycle import Caller
 from actp.core.records import Link
 from actp.doors.acp_messages import NO_BATCHES, client_name, is_batch, to_server, translation
 from actp.net.socket import Socket, offered_protocols
 from actp.server.auth import token_from
 from actp.server.context import Context, context, token_of
+from actp.server.links import Caller
 from actp.wire import acp, lines, rpc, websocket
 from actp.wire.translation import Translation
 from actp.wire.websocket import PING, TEXT, Frame
@@ -40,10 +40,10 @@ async def acpremote_door(request: web.Request) -> web.StreamResponse:
 
 async def door(request: web.Request, max_message: int) -> web.StreamResponse:
     server, token, agent = context(request), token_of(request), request.match_info["agent"]
-    server.require_agent(token, agent)
+    server.links.require_agent(token, agent)
     offered_protocols(request)
     caller = Caller(token, agent, client_name(request), max_message, resumable=False)
-    return await carry(request, await server.open_link(caller))
+    return await carry(request, await server.links.open(caller))
 
 
 async def carry(request: web.Request, link: Link) -> web.StreamResponse:
@@ -76,7 +76,7 @@ class FramePort:
     def __init__(self, server: Context, link: Link, socket: Socket, paths: Translation) -> None:
         self.link = link
         self._server, self._hub, self._socket, self._paths = server, server.hub, socket, paths
-        self._channel = self._hub.engine.channels[link.id]
+        self._channel = self._hub.channel(link)
         self._pinged_at = 0.0
         socket.on_frames = self._receive
         socket.on_drained = self._drained

@@ -5,7 +5,6 @@ import asyncio
 from aiohttp import web
 
 from actp.config.harnesses import Harness
-from actp.core.lifecycle import Caller
 from actp.core.records import Link
 from actp.doors.acp_messages import client_name
 from actp.doors.acp_websocket import carry, protocol_token
@@ -14,6 +13,7 @@ from actp.net.http import json_response
 from actp.net.socket import offered_protocols
 from actp.server.auth import token_from
 from actp.server.context import Context, context, token_of
+from actp.server.links import Caller
 
 routes = web.RouteTableDef()
 
@@ -59,15 +59,14 @@ async def _admit(request: web.Request) -> Link:
     token, client = token_of(request), client_name(request)
     async with _admitting:
         _check_room(server)
-        return await server.open_link(Caller(token, name, client, resumable=False, private=True))
+        return await server.links.open(Caller(token, name, client, resumable=False, private=True))
 
 
 def _check_room(server: Context) -> None:
     """A place is free again only once its processes are gone."""
-    board = server.hub.board
     limit = next((a.max_links for a in server.settings.agents if isinstance(a, Harness)), 0)
-    owners = {run.link for run in board.runs.values()}
-    taken = sum(k.private and (k.state != "left" or k.id in owners) for k in board.links.values())
+    owners = server.links.process_owners()
+    taken = sum(k.private and (k.state != "left" or k.id in owners) for k in server.links.all())
     if limit and taken >= limit:
         message = f"all {limit} connections are in use; close one, or raise maxConnections"
         raise Refused(429, "too_many_links", message)

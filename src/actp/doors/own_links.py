@@ -5,12 +5,12 @@ and quits after `reopen_grace`, unless something still depends on it.
 """
 
 import asyncio
+import time
 
 from actp import __version__
-from actp.config.tokens import Token
-from actp.core.board import Board
 from actp.core.records import Link
-from actp.server.hub import Hub
+from actp.server.context import Context
+from actp.server.links import Caller
 from actp.wire.jsontext import Json, encode
 
 REVIEW_SECONDS = 1.0
@@ -27,37 +27,23 @@ def initialize(door: str, **capabilities: Json) -> bytes:
     )
 
 
-def claim(hub: Hub, link: Link, door: str) -> Link:
-    """Make a link that was opened just now the door's own."""
-    with hub.step() as board:
-        board.save(link).door, link.marks, link.notices = door, True, True
+async def open_for(server: Context, caller: Caller, door: str) -> Link:
+    """Give it a port before the next `await`. Raises Refused."""
+    link = await server.links.open(caller)
+    server.links.assign(link, door, door_is_client=True)
     return link
 
 
-def take_up(hub: Hub, token: Token, link: Link) -> Link:
-    """Attach it again, from any older socket. Raises Refused."""
-    return hub.resume_link(token, link.agent, link.secret, hub.engine.channels[link.id].acked)
+async def expire(server: Context, door: str, *, keep_agents: bool) -> None:
+    """Quit the door's idle links once they have been detached for `reopen_grace`.
 
-
-def detached(board: Board, door: str) -> list[Link]:
-    return [link for link in board.links.values() if (link.door, link.state) == (door, "detached")]
-
-
-def idle(board: Board, links: list[Link]) -> list[Link]:
-    """Those with no request running or waiting, and no question in front of them."""
-    busy = {id for question in board.questions.values() for id in question.asked.values()}
-    busy.update(request.link for request in board.requests.values())
-    busy.update(held.link for held in board.held.values())
-    return [link for link in links if link.id not in busy]
-
-
-async def let_go(hub: Hub, door: str, *, keep_agents: bool) -> None:
-    """With `keep_agents`, a link stays while an agent that it started runs, as a bridge's does."""
-    board = hub.board
+    With `keep_agents`, a link stays while an agent that it started runs, as a bridge's does.
+    """
+    links = server.links
     while True:
         await asyncio.sleep(REVIEW_SECONDS)
-        lost_before = board.now - board.rules.server.reopen_grace
-        kept = {run.link for run in board.runs.values() if keep_agents}
-        for link in idle(board, detached(board, door)):
+        lost_before = time.time() - server.settings.reopen_grace
+        kept = links.process_owners() if keep_agents else set()
+        for link in links.idle(links.detached(door)):
             if link.since <= lost_before and link.id not in kept:
-                hub.leave(link)
+                server.hub.leave(link)

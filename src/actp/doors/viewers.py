@@ -35,8 +35,3 @@ def counted(server: Context, token: Token) -> Iterator[None]:
 def is_in_force(token: Token, in_force: dict[str, Token], now: float) -> bool:
     current = in_force.get(token.name)
     return current is not None and current.hash == token.hash and not current.expired(now)
-
-
-def revision(server: Context) -> object:
-    """While this stays equal, no session's entry in a list has changed."""
-    return server.hub.engine.journal.commits, server.settings, server.rules.tokens

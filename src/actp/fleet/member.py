@@ -17,8 +17,6 @@ from actp import __version__
 from actp.config.fleet import FleetToken, load_membership, save_membership
 from actp.config.schema import Fleet, Token
 from actp.config.values import FLEET_PREFIX
-from actp.core import lifecycle
-from actp.core.policy import Rules
 from actp.errors import ActpError, Refused
 from actp.fleet.bus import DATA, OPEN, REPORT, Bus, Msg, address
 from actp.fleet.store import Store
@@ -58,10 +56,7 @@ class Member:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._server.status_parts["fleet"] = lambda: {
-            "name": self._name,
-            "problem": self._bus.problem or next(iter(self._problems.values()), self._twin) or None,
-        }
+        self._server.status.add("fleet", self._describe)
         async with AsyncExitStack() as stack:
             await self._runner.setup()
             stack.push_async_callback(self._runner.cleanup)
@@ -72,6 +67,10 @@ class Member:
             for work in (self._streams.keep_time(), *map(self._repeat, chores)):
                 await stack.enter_async_context(in_background(work))
             yield
+
+    def _describe(self) -> Json:
+        problem = self._bus.problem or next(iter(self._problems.values()), self._twin)
+        return {"name": self._name, "problem": problem or None}
 
     # The fleet's records
 
@@ -105,8 +104,7 @@ class Member:
             await self._keep_tokens()
         tokens = {k: t for k, t in rules.tokens.items() if not k.startswith(FLEET_PREFIX)} | wanted
         if tokens != rules.tokens:
-            with self._server.hub.step() as board:
-                lifecycle.apply_rules(board, Rules(rules.server, tokens, rules.host))
+            self._server.control.set_tokens(tokens)
 
     async def _keep_tokens(self) -> None:
         """A restart reads them from the disk, and ends the links of any that it misses."""
@@ -142,13 +140,13 @@ class Member:
             log.error("fleet: %s", self._twin)
 
     def _report(self) -> Json:
-        board = self._server.hub.board
+        sessions = self._server.sessions
         return {
             "version": __version__,
             "agents": [agent.id for agent in self._server.settings.agents],
             "workspaces": [space.name for space in self._server.settings.workspaces],
-            "links": sum(link.state == "attached" for link in board.links.values()),
-            "turns": sum(session.working for session in board.sessions.values()),
+            "links": sum(link.state == "attached" for link in self._server.links.all()),
+            "turns": sum(sessions.is_working(session) for session in sessions.live(None)),
         }
 
     async def _open(self, name: str, token: bytes) -> None:

@@ -1,26 +1,26 @@
 """The HTTP API. api/openapi.yaml describes it."""
 
+import asyncio
 from contextlib import suppress
 
 from aiohttp import web
 
 from actp import __version__
-from actp.config.tokens import Token
-from actp.core import sessions
-from actp.core.board import Board
-from actp.core.policy import unknown_session
 from actp.core.records import Session
 from actp.errors import Refused
 from actp.net.http import json_response
 from actp.server.auth import token_from
 from actp.server.context import TOKEN, context, token_of
+from actp.server.sessions import MISSING_BEGINNING, Cursor, Page, Query, Sessions
+from actp.server.status import describe_session
 from actp.wire import acp, codecs
-from actp.wire.jsontext import Json
-from actp.wire.rpc import RpcError
+from actp.wire.jsontext import Json, encode
 
 routes = web.RouteTableDef()
 session_routes = web.RouteTableDef()  # the admin API serves these too, for every user
 _SESSION = "/api/v1/agents/{agent}/sessions/{id}"
+
+MAX_LIMIT = 1000  # sessions in one page
 
 
 @routes.get("/health")
@@ -56,59 +56,84 @@ async def agents(request: web.Request) -> web.Response:
     return json_response({"agents": listed})
 
 
-def is_visible(board: Board, token: Token | None, session: Session) -> bool:
-    """With no token, the caller is this machine's owner."""
-    try:
-        allowed = token is None or board.rules.grant(token.name, session.agent).may_use(session)
-    except RpcError:
-        return False
-    return allowed and not (session.parent or session.removed or session.adopting)
-
-
-def list_sessions(board: Board, token: Token | None) -> list[Json]:
-    visible = [session for session in board.sessions.values() if is_visible(board, token, session)]
-    return [
-        {
-            "id": session.name,
-            "agent": session.agent,
-            "user": session.user,
-            "title": session.title,
-            "cwd": session.cwd,
-            "state": sessions.state(board, session),
-            "watchers": sum(link.state == "attached" for link in board.watchers(session)),
-            "createdAt": session.created_at,
-            "updatedAt": session.updated_at,
-        }
-        for session in sorted(visible, key=lambda session: -session.updated_at)
-    ]
-
-
 def _session(request: web.Request) -> Session:
-    board, name = context(request).hub.board, request.match_info["id"]
-    session = board.named(request.match_info["agent"], name)
-    if session is None or not is_visible(board, request.get(TOKEN), session):
-        raise Refused(404, "unknown_session", str(unknown_session(name)))
-    return session
+    agent, name = request.match_info["agent"], request.match_info["id"]
+    return context(request).sessions.require(request.get(TOKEN), agent, name)
+
+
+def _query(request: web.Request) -> Query:
+    cursor = request.query.get("cursor")
+    try:
+        after = Cursor.parse(cursor) if cursor else None
+    except ValueError:
+        raise Refused(400, "bad_request", "cursor must be an answer's nextCursor") from None
+    given = request.query
+    return Query(agent=given.get("agent", ""), prefix=given.get("prefix", ""), after=after)
+
+
+def page_limit(request: web.Request) -> int | None:
+    """Raises Refused."""
+    written = request.query.get("limit")
+    if written is None:
+        return None
+    with suppress(ValueError):
+        if 1 <= int(written) <= MAX_LIMIT:
+            return int(written)
+    raise Refused(400, "bad_request", f"limit must be a whole number from 1 to {MAX_LIMIT}")
+
+
+def _page_response(sessions: Sessions, page: Page) -> web.Response:
+    body: Json = {"sessions": [describe_session(sessions, each) for each in page.sessions]}
+    if page.next:
+        body["nextCursor"] = str(page.next)
+    return json_response(body)
 
 
 @session_routes.get("/api/v1/sessions")
-async def all_sessions(request: web.Request) -> web.Response:
-    return json_response(
-        {"sessions": list_sessions(context(request).hub.board, request.get(TOKEN))}
-    )
+async def list_sessions(request: web.Request) -> web.StreamResponse:
+    sessions, token = context(request).sessions, request.get(TOKEN)
+    query, limit = _query(request), page_limit(request)
+    if request.query.get("live") == "true":
+        live = sessions.live(token, query)
+        cursor = Cursor.of(live[limit - 1]) if limit and len(live) > limit else None
+        return _page_response(sessions, Page(live[:limit], cursor))
+    if limit is None:
+        return await _stream_list(request, query)
+    pages = [page async for page in sessions.pages(token, query, limit)]
+    found = [session for page in pages for session in page.sessions]
+    return _page_response(sessions, Page(found, pages[-1].next))
+
+
+async def _stream_list(request: web.Request, query: Query) -> web.StreamResponse:
+    sessions = context(request).sessions
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    await response.prepare(request)
+    if request.method == "HEAD":
+        return response
+    with suppress(ConnectionError):
+        await response.write(b'{"sessions":[')
+        separator = b""
+        async for page in sessions.whole_list(request.get(TOKEN), query):
+            if page:
+                rows = [encode(describe_session(sessions, session)) for session in page]
+                await response.write(separator + b",".join(rows))
+                separator = b","
+        await response.write(b"]}")
+    return response
 
 
 @session_routes.get(_SESSION + "/transcript")
 async def transcript(request: web.Request) -> web.StreamResponse:
-    hub, session = context(request).hub, _session(request)
+    sessions, session = context(request).sessions, _session(request)
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
     await response.prepare(request)
-    with hub.reading(), suppress(ConnectionError):
-        if session.truncated:
-            notice = acp.notice(session.name, sessions.MISSING_BEGINNING, understood=True)
+    with suppress(ConnectionError, Refused):
+        if sessions.is_truncated(session):
+            notice = acp.notice(session.name, MISSING_BEGINNING, understood=True)
             await response.write(notice + b"\n")
-        for data in hub.engine.journal.transcript(session.id):
+        for data in sessions.transcript(session):
             await response.write(data)
+            await asyncio.sleep(0)  # a long history must not keep the loop to itself
         return response
     if request.transport:
         request.transport.abort()  # a clean end would pass a part off as the whole
@@ -117,16 +142,10 @@ async def transcript(request: web.Request) -> web.StreamResponse:
 
 @session_routes.post(_SESSION + "/cancel")
 async def cancel(request: web.Request) -> web.Response:
-    with context(request).hub.step() as board:
-        return json_response({"cancelled": sessions.cancel(board, _session(request))})
+    return json_response({"cancelled": context(request).sessions.cancel(_session(request))})
 
 
 @session_routes.delete(_SESSION)
 async def remove(request: web.Request) -> web.Response:
-    session = _session(request)
-    if session.working or session.opening:
-        message = "the session is at work; stop it with `actp sessions cancel`, then try again"
-        raise Refused(409, "session_busy", message)
-    with context(request).hub.step() as board:
-        sessions.remove(board, session, tell_agent=True)
+    context(request).sessions.remove(_session(request))
     return json_response({"removed": True})

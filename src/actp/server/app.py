@@ -6,23 +6,21 @@ import logging
 import os
 import secrets
 from collections.abc import Coroutine, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
 from actp.config.settings import Settings
-from actp.core import lifecycle
 from actp.net import listening
 from actp.net.http import refusals
 from actp.server import admin, api, auth, logs, storage
 from actp.server.context import CONTEXT, Context
+from actp.server.control import open_hub
 from actp.server.features import features
-from actp.server.hub import Hub
 from actp.server.keepers import Keepers
 from actp.server.reloading import make_rules
-from actp.store.journal import Damaged, Unwritable
 from actp.system import processes
 from actp.system.background import in_background
 from actp.wire.jsontext import encode
@@ -50,14 +48,8 @@ def serve(settings: Settings) -> None:
 
 async def _run(settings: Settings) -> str:
     rules = make_rules(settings.require_server())
-    hub = Hub(storage.open_engine(rules))
-    try:
+    with open_hub(rules) as hub:
         return await _serve(Context(hub, settings.path))
-    finally:
-        with suppress(Damaged, Unwritable):
-            hub.close()
-        if hub.damage.done():
-            storage.set_aside(rules.server.state_dir, hub.damage.result())
 
 
 async def _serve(server: Context) -> str:
@@ -92,8 +84,7 @@ async def _serve(server: Context) -> str:
         how = await server.ending
         log.info("stopping" if how == "stop" else "leaving the agents running for the next server")
         if how == "stop":
-            with hub.step() as board:
-                lifecycle.stop_all(board, "the server was stopped")
+            server.control.stop_agents("the server was stopped")
             await keepers.wait_until_stopped()
         return how
 
@@ -115,7 +106,7 @@ def _announced(server: Context, admin_url: str, secret: str) -> Iterator[None]:
     """Let this machine's commands find the server."""
     path = Path(server.settings.state_dir, "server.json")
     draft = path.with_suffix(".tmp")
-    facts = {"pid": os.getpid(), "url": server.url, "startedAt": server.started_at}
+    facts = {"pid": os.getpid(), "url": server.url, "startedAt": server.status.started_at}
     draft.touch(0o600)
     draft.write_bytes(encode(facts | {"adminUrl": admin_url, "secret": secret}))
     draft.replace(path)

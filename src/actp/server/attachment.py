@@ -23,7 +23,7 @@ class Attachment:
         self.link = link
         self.ended: tuple[str, str] | None = None  # the code and reason, once the server ends it
         self._hub = hub
-        self._channel = hub.engine.channels[link.id]
+        self._channel = hub.channel(link)
         self._channel.rewind(self._channel.acked)
         self._next: Batch | None = None
         self._given = self._channel.acked

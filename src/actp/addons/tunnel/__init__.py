@@ -17,7 +17,7 @@ from actp.system.background import in_background
 @asynccontextmanager
 async def running(server: Context) -> AsyncIterator[None]:
     supervisor = Supervisor(server)
-    server.status_parts["tunnel"] = supervisor.describe
+    server.status.add("tunnel", supervisor.describe)
     async with in_background(supervisor.follow_settings()):
         yield
     if server.ending.result() == "stop":

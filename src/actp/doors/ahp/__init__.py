@@ -27,13 +27,13 @@ routes = web.RouteTableDef()
 
 @cache
 def _host(server: Context) -> Host:
-    host = Host(server.hub.board)
-    server.hub.listeners.append(host.observe)
+    host = Host()
+    server.control.listen(host.observe)
     return host
 
 
 def running(server: Context) -> AbstractAsyncContextManager[None]:
-    return in_background(own_links.let_go(server.hub, DOOR, keep_agents=False))
+    return in_background(own_links.expire(server, DOOR, keep_agents=False))
 
 
 @routes.get("/ahp")

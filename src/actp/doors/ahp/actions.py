@@ -6,10 +6,9 @@ Turns, cancels and answers are passed to the core, and echoed when the transcrip
 from collections.abc import Awaitable, Callable
 
 from actp.acp.conversation import mapping, objects
-from actp.core import sessions
 from actp.doors.ahp import content, protocol
 from actp.doors.ahp.client import Client, echo_key
-from actp.doors.ahp.links import Reply, is_labelled, is_live
+from actp.doors.ahp.links import Reply
 from actp.doors.ahp.protocol import field, invalid
 from actp.doors.ahp.view import View
 from actp.errors import Refused
@@ -82,7 +81,7 @@ class _Action:
 
     async def _prompt(self, id: str, prompt: list[Json]) -> None:
         client, view, session = self.client, self.view, self.session
-        if not is_live(client.board, session):
+        if not client.sessions.live_run(session):
             await client.links.credentials.require(session.agent, session)
         link = await client.links.get(session.agent, session)
         # Sent before the socket was lost, it may wait for the agent to start.
@@ -90,7 +89,7 @@ class _Action:
         await view.catch_up(client.out.socket.drained)
         if id in view.chat.turn_ids:
             raise invalid("this turn has been sent already")
-        if session.working:
+        if client.sessions.is_working(session):
             raise invalid("a turn is running; wait for it or cancel it")
         self.expect_echo()
         reply = await link.start(
@@ -104,8 +103,8 @@ class _Action:
         reply.add_done_callback(self._turn_ended)
 
     def _is_held(self, id: str) -> bool:
-        waiting = (h for h in self.client.board.held.values() if h.session == self.session.id)
-        return any(is_labelled(held.client_id, id) for held in waiting)
+        queued = self.client.sessions.queued_prompts(self.session)
+        return any(prompt.label == id for prompt in queued)
 
     def _turn_ended(self, reply: Reply) -> None:
         if problem := reply.result():
@@ -133,8 +132,7 @@ class _Action:
                 await self.until(lambda: id not in view.sent)
             await view.catch_up(self.client.out.socket.drained)
             if view.active_turn == id:
-                with self.client.server.hub.step() as board:
-                    sessions.cancel(board, self.session)
+                self.client.sessions.cancel(self.session)
                 await self.until(lambda: view.active_turn != id)
         finally:
             view.cancelled.discard(id)
@@ -152,11 +150,7 @@ class _Action:
         outcome = self._outcome(objects(chat.asked[number].request.get("options")))
         self.expect_echo()
         link = await client.links.watch(self.session)
-        if question := client.board.questions.get(number):
-            id = next((id for id, to in question.asked.items() if to == link.link.id), None)
-            if id is None:
-                raise invalid("this token may not answer permission requests")
-            await link.send(rpc.result(id, {"outcome": outcome}) + b"\n")
+        await client.sessions.answer(link, number, {"outcome": outcome})
         await self.until(lambda: number not in chat.asked)
         if not self.echoed:
             raise invalid("the question was answered otherwise first, or policy refused the answer")

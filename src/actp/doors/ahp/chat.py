@@ -9,9 +9,9 @@ from copy import copy
 from typing import NamedTuple
 
 from actp.acp.conversation import Change, Conversation, Text, ToolCall, Turn, mapping, string
-from actp.core import questions, sessions
 from actp.doors.ahp import content, protocol
 from actp.doors.ahp.reducer import OVER, PENDING, ChatState
+from actp.server.sessions import MISSING_BEGINNING, PERMISSION_MARK
 from actp.wire import acp
 from actp.wire.jsontext import Json, text
 
@@ -36,7 +36,7 @@ class Chat:
         self.outlived: dict[int, Json] = {}  # the requests of those still open when a turn ended
         self._conversation = Conversation(name)
         self._emit = emit
-        self._preface = sessions.MISSING_BEGINNING if truncated else ""
+        self._preface = MISSING_BEGINNING if truncated else ""
         self._label = ""
         self._turn: Turn | None = None  # the one that is active, or about to be
         self._tools: dict[str, ToolCall] = {}  # by the id that they are shown under
@@ -52,7 +52,7 @@ class Chat:
 
     def feed(self, message: Json) -> None:
         method = message.get("method")
-        if method == questions.PERMISSION_MARK:
+        if method == PERMISSION_MARK:
             mark = mapping(message.get("params"))
             if mark["state"] == "asked":
                 self.ask(mark["question"], mapping(mark["request"]))

@@ -11,22 +11,20 @@ from typing import Any
 from actp.config.catalog import credential_names
 from actp.config.schema import Agent
 from actp.config.tokens import Token
-from actp.core import sessions
 from actp.core.records import Session
-from actp.doors import viewers
 from actp.doors.ahp import credentials, protocol
-from actp.doors.ahp.links import Links, is_live
+from actp.doors.ahp.links import Links
 from actp.doors.ahp.outbox import Outbox
 from actp.doors.ahp.protocol import ROOT
-from actp.doors.ahp.view import View, describe, public_id
+from actp.doors.ahp.view import View, describe, find_by_public_id, public_id
 from actp.errors import Refused
 from actp.net.socket import Socket
-from actp.server.api import is_visible
 from actp.server.context import Context
 from actp.wire.jsontext import Json
 from actp.wire.rpc import RpcError
 
 MAX_VIEWS = 256  # for each client, since each holds a session's whole history
+LISTED_SESSIONS = 500  # the newest, whose changes the root channel announces
 _STATUSES = {"waiting": protocol.NEEDS_INPUT, "running": protocol.WORKING}
 
 
@@ -40,7 +38,7 @@ def echo_key(channel: str, action: Json) -> tuple[object, ...]:
 class Client:
     def __init__(self, server: Context, token: Token, id: str, name: str, socket: Socket) -> None:
         self.server = server
-        self.board = server.hub.board
+        self.sessions = server.sessions
         self.id = id
         self.out = Outbox(socket)
         self.links = Links(server, token, name, self.wake)
@@ -67,14 +65,9 @@ class Client:
 
     # Sessions
 
-    def sessions(self) -> list[Session]:
-        found = (s for s in self.board.sessions.values() if is_visible(self.board, self.token, s))
-        return sorted(found, key=lambda session: -session.updated_at)
-
     def find(self, channel: str) -> Session | None:
         id = protocol.session_id(protocol.session_uri(channel))
-        named = (s for s in self.board.sessions.values() if public_id(s) == id)
-        return next((s for s in named if is_visible(self.board, self.token, s)), None)
+        return find_by_public_id(self.sessions, self.token, id)
 
     def require(self, uri: str) -> Session:
         if session := self.find(uri):
@@ -85,7 +78,7 @@ class Client:
         id = public_id(session)
         # VS Code takes a session's scheme for its provider; other clients expect AHP's own.
         usual = session.agent if self._is_vscode else protocol.SESSION_SCHEME
-        status = _STATUSES.get(sessions.state(self.board, session), protocol.IDLE)
+        status = _STATUSES.get(self.sessions.state(session), protocol.IDLE)
         return describe(session) | {
             "resource": f"{self.schemes.get(id, usual)}:/{id}",
             "status": status | protocol.READ * (session.id in self.read),
@@ -105,7 +98,7 @@ class Client:
             message = f"a client may follow {MAX_VIEWS} sessions at once; unsubscribe from some"
             raise RpcError(protocol.DENIED, message)
         if is_new:
-            self._views[uri] = View(self.server.hub, session, uri, self.emit)
+            self._views[uri] = View(self.sessions, session, uri, self.emit)
         view = self._views[uri]
         view.users += 1
         try:
@@ -156,7 +149,7 @@ class Client:
     def look(self) -> None:
         """For what no event announces."""
         self.links.unwatch_all_but({view.session.id for view in self._views.values()})
-        if self._listed_at != viewers.revision(self.server):
+        if self._listed_at != self.server.sessions.revision():
             self.relist()
         self.wake()
 
@@ -180,7 +173,7 @@ class Client:
                 self._follow_root()
             stale, self._stale = self._stale, set()
             for session in filter(None, stale):
-                if is_visible(self.board, self.token, session):
+                if self.sessions.is_visible(self.token, session):
                     self._follow_entry(self.summary(session))
             self._level.set()
             self._level = asyncio.Event()
@@ -188,7 +181,7 @@ class Client:
 
     def _keep(self, view: View) -> bool:
         channels = {view.uri, view.chat_uri}
-        if not is_visible(self.board, self.token, view.session):
+        if not self.sessions.is_visible(self.token, view.session):
             view.gone = True
             self.emit(view.uri, {"type": "session/chatRemoved", "chat": view.chat_uri})
             self.channels -= channels
@@ -198,8 +191,10 @@ class Client:
         return False
 
     def _should_watch(self, view: View) -> bool:
-        before, view.watched = view.watched, (view.session.run, self.links.losses)
-        return view.watched != before and is_live(self.board, view.session)
+        before = view.watched
+        run = self.sessions.live_run(view.session)
+        view.watched = run, self.links.losses
+        return bool(run) and view.watched != before
 
     async def _watch(self, view: View) -> None:
         # Without a link the view still follows the transcript, and an answer will say what failed.
@@ -207,7 +202,7 @@ class Client:
             await self.links.watch(view.session)
 
     def _follow_root(self) -> None:
-        self._listed_at, self._stale = viewers.revision(self.server), set()
+        self._listed_at, self._stale = self.server.sessions.revision(), set()
         agents = [
             {
                 "provider": agent.id,
@@ -221,10 +216,17 @@ class Client:
         if agents != self._agents:
             self._agents = agents
             self.emit(ROOT, {"type": "root/agentsChanged", "agents": agents})
-        entries = {entry["resource"]: entry for entry in map(self.summary, self.sessions())}
+        self._follow_list()
+
+    def _follow_list(self) -> None:
+        recent = self.sessions.recent(self.token, LISTED_SESSIONS).sessions
+        entries = {entry["resource"]: entry for entry in map(self.summary, recent)}
         for uri in self._listed.keys() - entries.keys():
+            if session := self.find(uri):  # it is only too old to be followed
+                self._follow_entry(self.summary(session))
+            else:
+                self.notify_root("root/sessionRemoved", session=uri)
             del self._listed[uri]
-            self.notify_root("root/sessionRemoved", session=uri)
         for uri, entry in entries.items():
             if uri not in self._listed:
                 self._listed[uri] = entry

@@ -12,7 +12,6 @@ from aiohttp import web
 from actp import __version__
 from actp.config.tokens import Token
 from actp.core import events
-from actp.core.board import Board
 from actp.doors import viewers
 from actp.doors.ahp import folders, methods, protocol
 from actp.doors.ahp.client import Client
@@ -38,8 +37,7 @@ MAX_UNDER_WAY = 1000  # of one client's messages
 class Host:
     """The connections of one server, by token and client id: the open ones, and the lately lost."""
 
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self) -> None:
         self.connections: dict[tuple[str, str], Connection] = {}
         self._lost: dict[Connection, asyncio.TimerHandle] = {}
 

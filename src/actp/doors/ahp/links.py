@@ -12,14 +12,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 
 from actp.config.tokens import Token
-from actp.core import sessions
-from actp.core.board import Board
-from actp.core.lifecycle import Caller
-from actp.core.records import Held, Link, Request, Session
+from actp.core.records import Link, Session
 from actp.doors import own_links
 from actp.doors.ahp.credentials import Credentials
 from actp.server.attachment import Attachment
 from actp.server.context import Context
+from actp.server.links import Caller
+from actp.server.sessions import LABEL_SIGN
 from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, dig, text
 from actp.wire.rpc import Message, RpcError
@@ -45,7 +44,7 @@ class AgentLink(Attachment):
 
     async def start(self, method: str, params: Json, label: str = "") -> Reply:
         """Send a request. The future gets its error, or None."""
-        id = secrets.token_hex(8) + (label and sessions.LABEL_SIGN + label)
+        id = secrets.token_hex(8) + (label and LABEL_SIGN + label)
         self._replies[id] = reply = asyncio.get_running_loop().create_future()
         await self.send(rpc.request(id, method, params) + b"\n")
         if self.ended:
@@ -100,7 +99,7 @@ class Links:
         self.losses = 0  # counts links given up, after which sessions must be watched anew
         self.token = token
         self._name = f"AHP: {name}"
-        self._board = server.hub.board
+        self._sessions = server.sessions
         self._open: dict[str, AgentLink] = {}
         self._given: dict[str, tuple[int, dict[str, str]]] = {}  # the last link opened, with what
         self._opening: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -116,58 +115,44 @@ class Links:
 
     def _fits(self, link: Link, session: Session | None) -> bool:
         """A link that may start a process must offer just what the client has supplied."""
-        if session and is_live(self._board, session):
+        if session and self._sessions.live_run(session):
             return True
         values = self.credentials.given(link.agent)
         return self._given.get(link.agent) == (link.id, values) if values else not link.offers
 
     async def _link(self, agent: str, session: Session | None) -> Link:
-        hub, watchers = self.server.hub, session.watchers if session else []
+        watchers = self._sessions.watchers(session) if session else []
         usable = [link for link in self._detached(agent) if self._fits(link, session)]
-        if link := max(usable, key=lambda link: link.id in watchers, default=None):
-            return own_links.take_up(hub, self.token, link)
+        if link := max(usable, key=lambda link: link in watchers, default=None):
+            return self.server.links.take_up(self.token, link)
         self._drop_idle(agent)
         values = self.credentials.given(agent)
         initialize = own_links.initialize(DOOR)
         caller = Caller(self.token, agent, self._name, offers=tuple(values), initialize=initialize)
-        link = await self.server.open_link(caller)
+        link = await own_links.open_for(self.server, caller, DOOR)
         self._given[agent] = link.id, values
-        return own_links.claim(hub, link, DOOR)
+        return link
 
     def _detached(self, agent: str) -> list[Link]:
-        links = own_links.detached(self._board, DOOR)
+        links = self.server.links.detached(DOOR)
         return [link for link in links if (link.token, link.agent) == (self.token.name, agent)]
 
     def _drop_idle(self, agent: str) -> None:
-        for link in own_links.idle(self._board, self._detached(agent)):
+        for link in self.server.links.idle(self._detached(agent)):
             self.server.hub.leave(link)
-
-    def is_creating(self, label: str) -> bool:
-        """Whether any link of this user, a lost one too, waits for a new session of that name."""
-        board = self._board
-        unanswered: list[Held | Request] = [*board.held.values(), *board.requests.values()]
-        return any(
-            is_labelled(each.client_id, label) and board.links[each.link].user == self.token.user
-            for each in unanswered
-            if each.method == "session/new"
-        )
 
     async def watch(self, session: Session) -> AgentLink:
         """Be asked the questions of a live session. A stopped one stays stopped."""
         found = await self.get(session.agent, session)
-        if is_live(self._board, session) and found.link.id not in session.watchers:
+        if self._sessions.live_run(session) and found.link not in self._sessions.watchers(session):
             await found.call("session/resume", {"sessionId": session.name, "cwd": session.cwd})
         return found
 
     def unwatch_all_but(self, wanted: Collection[int]) -> None:
         """A glance at another client's session must not keep that client's process running."""
-        board = self._board
-        for link in (found.link for found in self._open.values() if not found.ended):
-            for session in [board.sessions[id] for id in link.sessions if id not in wanted]:
-                run = board.runs.get(session.run)
-                if run and run.link != link.id and sessions.state(board, session) == "idle":
-                    with self.server.hub.step():
-                        sessions.unwatch(board, session, link)
+        for found in self._open.values():
+            if not found.ended:
+                self._sessions.unsubscribe_idle(found.link, keep=wanted)
 
     def _detach(self, agent: str) -> None:
         if (found := self._open.get(agent)) and not found.ended:
@@ -183,14 +168,6 @@ class Links:
 
     def renew(self, agent: str) -> None:
         """A process takes its credentials as it starts, so let the agent's idle ones go."""
-        if (found := self._open.get(agent)) and own_links.idle(self._board, [found.link]):
+        if (found := self._open.get(agent)) and self.server.links.idle([found.link]):
             self._detach(agent)
         self._drop_idle(agent)
-
-
-def is_labelled(request_id: bytes | None, label: str) -> bool:
-    return text(request_id).endswith(sessions.LABEL_SIGN + label)
-
-
-def is_live(board: Board, session: Session) -> bool:
-    return session.run in board.runs and board.runs[session.run].state != "stopping"

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
-from actp.core import sessions
 from actp.doors.ahp import actions, credentials, folders, protocol
 from actp.doors.ahp.chat import OWN_PREFIX
 from actp.doors.ahp.client import Client
 from actp.doors.ahp.protocol import field, invalid
+from actp.server.sessions import PAGE_SESSIONS, Cursor, Query
 from actp.wire import rpc
 from actp.wire.jsontext import Json
 from actp.wire.rpc import RpcError
@@ -43,7 +43,19 @@ async def unsubscribe(client: Client, params: Json) -> None:
 
 
 async def list_sessions(client: Client, params: Json) -> Json:
-    return {"items": [client.summary(session) for session in client.sessions()]}
+    limit = field(params, "limit", int, PAGE_SESSIONS)
+    if limit < 1:
+        raise invalid("`limit` must be at least 1")
+    cursor = field(params, "cursor", str, "")
+    try:
+        query = Query(after=Cursor.parse(cursor) if cursor else None)
+    except ValueError:
+        raise invalid("`cursor` must be an earlier answer's `nextCursor`") from None
+    page = client.sessions.page(client.token, query, min(limit, PAGE_SESSIONS))
+    result: Json = {"items": [client.summary(session) for session in page.sessions]}
+    if page.next:
+        result["nextCursor"] = str(page.next)
+    return result
 
 
 async def resolve_session_config(client: Client, params: Json) -> Json:
@@ -87,7 +99,7 @@ async def _create(client: Client, agent: str, uri: str, setup: Json) -> None:
     await links.credentials.require(agent)
     link = await links.get(agent)
     # Another client may have asked first; or this one, before its socket was lost.
-    await client.until(lambda: not links.is_creating(id))
+    await client.until(lambda: not client.sessions.is_creating(client.token.user, id))
     if client.find(uri):
         raise _Taken(uri)
     client.schemes[id] = uri.partition(":")[0]
@@ -96,8 +108,7 @@ async def _create(client: Client, agent: str, uri: str, setup: Json) -> None:
     except RpcError:
         del client.schemes[id]
         raise
-    with client.server.hub.step() as board:
-        board.spares_wanted.add(link.link.id)
+    client.server.links.want_spare(link.link)
 
 
 @contextmanager
@@ -126,17 +137,15 @@ def _in_ahp_terms(problem: RpcError) -> RpcError:
 
 async def dispose_session(client: Client, params: Json) -> None:
     uri = field(params, "channel", str)
-    session, hub = client.require(uri), client.server.hub
-    with hub.step() as board:
-        sessions.cancel(board, session)
+    session = client.require(uri)
+    client.sessions.cancel(session)
     try:
         async with asyncio.timeout(DISPOSE_SECONDS):
-            await client.until(lambda: not session.working and not session.opening)
+            await client.until(lambda: not client.sessions.is_busy(session))
     except TimeoutError:
         message = "the agent has not ended its cancelled turn yet; try again"
         raise RpcError(protocol.TURN_RUNNING, message) from None
-    with hub.step() as board:
-        sessions.remove(board, client.require(uri), tell_agent=True)
+    client.sessions.remove(client.require(uri))
     client.relist()
 
 

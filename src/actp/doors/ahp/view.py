@@ -1,16 +1,18 @@
 """One session as one client sees it: its two channels, kept level with the core's transcript."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from functools import partial
 
 from actp.acp.conversation import mapping
+from actp.config.tokens import Token
 from actp.core.records import Session
 from actp.doors.ahp import folders, protocol
 from actp.doors.ahp.chat import OWN_PREFIX, Chat
 from actp.doors.ahp.reducer import ChatState
-from actp.server.hub import Hub
+from actp.server.sessions import Sessions
 from actp.wire import lines
 from actp.wire.jsontext import Json, value
 
@@ -20,6 +22,14 @@ QUIET_SECONDS = 1.0  # after which an agent's words between turns count as a fin
 def public_id(session: Session) -> str:
     """What follows the scheme in a session's URI."""
     return session.label or f"{OWN_PREFIX}{session.id}"
+
+
+def find_by_public_id(sessions: Sessions, token: Token, id: str) -> Session | None:
+    if number := re.fullmatch(OWN_PREFIX + "([1-9][0-9]{0,17})", id):
+        session = sessions.by_id(token, int(number[1]))
+        if session and not session.label:
+            return session
+    return sessions.by_label(token, id)
 
 
 def describe(session: Session) -> Json:
@@ -36,7 +46,7 @@ class View:
     """`emit(channel, action)` gets each change to either channel."""
 
     def __init__(
-        self, hub: Hub, session: Session, uri: str, emit: Callable[[str, Json], None]
+        self, sessions: Sessions, session: Session, uri: str, emit: Callable[[str, Json], None]
     ) -> None:
         self.session = session
         self.uri = uri
@@ -47,7 +57,8 @@ class View:
         self.sent: set[str] = set()  # this client's turns, until they show
         self.cancelled: set[str] = set()  # and those that it cancelled, until they end
         state = ChatState(self.chat_uri, protocol.timestamp(session.created_at))
-        self.chat = Chat(state, session.name, session.truncated, partial(emit, self.chat_uri))
+        truncated = sessions.is_truncated(session)
+        self.chat = Chat(state, session.name, truncated, partial(emit, self.chat_uri))
         self.state: Json = describe(session) | {
             "status": protocol.IDLE,  # no action changes it; the chat's summary has the status
             "lifecycle": "ready",
@@ -55,7 +66,7 @@ class View:
             "chats": [dict(state.summary)],
             "defaultChat": self.chat_uri,
         }
-        self._hub = hub
+        self._sessions = sessions
         self._emit = emit
         self._in_order = asyncio.Lock()
         self._key = 0
@@ -76,9 +87,7 @@ class View:
 
     def read(self) -> bool:
         """Take the next batch of the transcript. False if there was none."""
-        data = b""
-        with self._hub.reading():
-            self._key, data = self._hub.engine.journal.transcript_after(self.session.id, self._key)
+        self._key, data = self._sessions.read_transcript(self.session, self._key)
         for line in lines.split(data) if data else ():
             self.chat.feed(mapping(value(line)))
         self.chat.flush(at_end=not data)
@@ -91,8 +100,10 @@ class View:
 
     def come_to_rest(self) -> None:
         """What happens between turns has no marks, and AHP has no place for it but a turn."""
-        chat, still_open = self.chat, self._hub.board.questions.keys()
-        if chat.unmarked and still_open.isdisjoint(chat.asked) and not self.session.working:
+        chat = self.chat
+        still_open = {question.id for question in self._sessions.questions(self.session)}
+        working = self._sessions.is_working(self.session)
+        if chat.unmarked and still_open.isdisjoint(chat.asked) and not working:
             chat.end()
         for number in sorted(chat.outlived.keys() & still_open):
             chat.ask(number, chat.outlived[number])

@@ -1,23 +1,23 @@
 """One session on one socket: reads the link, tells the page, and does what the page asks."""
 
 import asyncio
+from typing import Self
 
 from actp.acp.conversation import mapping, string
 from actp.config.tokens import Token
-from actp.core import events, sessions
-from actp.core.records import Held, Replay, Session
+from actp.core.records import Session
 from actp.doors.chat import asking, links
 from actp.doors.chat.log import Log
 from actp.doors.chat.markup import show
 from actp.doors.chat.overview import describe
 from actp.errors import ActpError, Refused
-from actp.server.api import is_visible
+from actp.server.attachment import Attachment
 from actp.server.context import Context
+from actp.server.sessions import LABEL_SIGN, QueuedPrompt
 from actp.wire import acp, lines, rpc
-from actp.wire.jsontext import Json, dig, encode, objects, text, value
+from actp.wire.jsontext import Json, dig, encode, text, value
 
 JOINED = "joined"  # the id of the answer that follows the replay
-PROMPT = "session/prompt"
 NOT_ARRIVED = "The connection dropped before your prompt arrived. Send it again."
 LABEL_CHARACTERS = 32
 NOT_SHARED = (
@@ -27,52 +27,52 @@ NOT_SHARED = (
 
 
 def _require(server: Context, token: Token, session: Session | None) -> Session:
-    if session is None or not is_visible(server.hub.board, token, session):
+    if session is None or not server.sessions.is_visible(token, session):
         raise Refused(404, "unknown_session", "This session was removed, or is not yours.")
     return session
 
 
-def _id_for(label: str) -> str:
-    return sessions.LABEL_SIGN + label
-
-
 class Follower:
-    """Making one attaches a link; `close` detaches it. Raises Refused.
+    """`open` attaches a link, and `close` detaches it.
 
     `sending` labels a prompt that the page sent on an older socket, and heard no more of. That
     socket can deliver nothing from here on, so the page can be told for sure whether it arrived.
     """
 
-    def __init__(self, server: Context, token: Token, agent: str, name: str, sending: str) -> None:
+    @classmethod
+    async def open(cls, server: Context, token: Token, agent: str, name: str, sending: str) -> Self:
+        """Raises Refused."""
+        session = _require(server, token, server.sessions.by_name(token, agent, name))
+        attachment = await links.attach(server, token, session)
+        try:
+            _require(server, token, session)  # it may have been removed meanwhile
+        except Refused:
+            server.hub.leave(attachment.link)
+            raise
+        return cls(server, token, session, attachment, sending)
+
+    def __init__(
+        self, server: Context, token: Token, session: Session, attachment: Attachment, sending: str
+    ) -> None:
         self.stirred = asyncio.Event()
-        self._server, self._token, self._board = server, token, server.hub.board
-        self._session = _require(server, token, self._board.named(agent, name))
-        self._attachment = links.attach(server.hub, token, self._session)
-        self._link = self._attachment.link
-        self._channel = server.hub.engine.channels[self._link.id]
+        self._server = server
+        self._sessions = server.sessions
+        self._token = token
+        self._session = session
+        self._attachment = attachment
+        self._link = attachment.link
+        self._channel = server.hub.channel(self._link)
         self._stale = self._channel.queued - self._channel.acked  # lines that the replay repeats
-        self._log = Log(name)
+        self._log = Log(session.name)
         self._in_log = asyncio.Lock()  # it is rendered in a thread
         self._asked: dict[int, asking.Asked] = {}
         self._joined = self._wants_earlier = False
         self._once: Json = {}
         self._failure = ""  # of the latest prompt
         self._sending = sending
-        self._arrived = _id_for(sending) in [text(held.client_id) for held in self._held()]
-        self._shared = self._join()
+        self._arrived = any(prompt.label == sending for prompt in self._held())
+        self._shared = self._sessions.subscribe(self._link, session, JOINED)
         self._reading = asyncio.create_task(self._read())
-
-    def _join(self) -> bool:
-        """From the server's own records, so that reading a stopped session starts no agent."""
-        with self._server.hub.step() as board:
-            run = board.runs.get(self._session.run)
-            if self._session.version == 1 and not (run and board.links[run.link].private):
-                sessions.join(board, self._session, self._link, encode(JOINED), replay=True)
-                board.report(events.SessionOpened(self._link, self._session, "session/load"))
-                return True
-            board.outputs.append(Replay(self._session.id, self._link.id, marks=True))
-            board.send(self._link, rpc.result(encode(JOINED), {}))
-            return False
 
     async def close(self) -> None:
         self._reading.cancel()
@@ -110,9 +110,8 @@ class Follower:
                 self._arrived |= dig(params, "label") == self._sending
             self._log.feed(message)
         elif method in asking.METHODS:
-            for question in self._board.questions.values():
-                if id in question.asked:
-                    self._asked[id] = asking.Asked(id, str(question.id), method, mapping(params))
+            if question := self._sessions.question_behind(id):
+                self._asked[id] = asking.Asked(id, str(question), method, mapping(params))
         else:
             return acp.unanswered(encode(id), method)
         return None
@@ -137,7 +136,7 @@ class Follower:
             self._sending = ""
         self._report_failure()
         facts, held = describe(self._server, self._token, session), self._held()
-        queued = [objects(h.line, "params", "prompt")[0]["text"] for h in held]
+        queued = [prompt.blocks[0]["text"] for prompt in held]
         reason = "" if self._shared else NOT_SHARED
         once, self._once = self._once, {}
         return {
@@ -145,7 +144,7 @@ class Follower:
             "tail": [*forms, ("status", show("status", facts, queued, self._log.empty, reason))],
             "composer": {
                 "shown": self._shared,
-                "working": session.working or bool(held),
+                "working": self._sessions.is_working(session) or bool(held),
                 "open": not self._has_prompt(),
             },
             "once": once | log,
@@ -164,13 +163,12 @@ class Follower:
             news |= earlier | {"rows": earlier["rows"] + news.get("rows", [])}
         return news, [(each.key, each.html(log.conversation)) for each in asked]
 
-    def _held(self) -> list[Held]:
-        mine = self._link.id, PROMPT
-        return [held for held in self._board.held.values() if (held.link, held.method) == mine]
+    def _held(self) -> list[QueuedPrompt]:
+        queued = self._sessions.queued_prompts(self._session)
+        return [prompt for prompt in queued if prompt.link == self._link.id]
 
     def _has_prompt(self) -> bool:
-        running = (self._board.requests[turn].link for turn in self._session.turns)
-        return self._link.id in running or bool(self._held())
+        return self._sessions.owns_turn(self._link, self._session) or bool(self._held())
 
     # From the page
 
@@ -195,8 +193,9 @@ class Follower:
         elif not words.strip():
             self._once["refused"] = "The prompt is empty."
         elif self._attachment.ended is None:
-            params = {"sessionId": self._session.name, "prompt": [{"type": "text", "text": words}]}
-            await self._send(rpc.request(_id_for(label[:LABEL_CHARACTERS]), PROMPT, params))
+            blocks = [{"type": "text", "text": words}]
+            request_id = LABEL_SIGN + label[:LABEL_CHARACTERS]
+            await self._sessions.prompt(self._attachment, self._session, blocks, request_id)
             if self._attachment.ended is None:  # or else the page's next socket finds out
                 self._once["sent"] = True
 
@@ -214,8 +213,7 @@ class Follower:
             await self._send(rpc.notification("session/cancel", {"sessionId": self._session.name}))
             self._once["unsent"] = True
         elif self._attachment.ended is None:
-            with self._server.hub.step() as board:
-                sessions.cancel(board, self._session)
+            self._sessions.cancel(self._session)
 
     async def _send(self, *messages: bytes) -> None:
         if messages:

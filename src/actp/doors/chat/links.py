@@ -3,13 +3,12 @@
 from contextlib import AbstractAsyncContextManager
 
 from actp.config.tokens import Token
-from actp.core.lifecycle import Caller
 from actp.core.records import Link, Session
 from actp.doors import own_links
 from actp.errors import Refused
 from actp.server.attachment import Attachment
 from actp.server.context import Context
-from actp.server.hub import Hub
+from actp.server.links import Caller
 from actp.system.background import in_background
 from actp.wire import acp, lines, rpc
 from actp.wire.jsontext import text
@@ -18,26 +17,35 @@ DOOR, CLIENT = "chat", "chat page"
 _INITIALIZE = own_links.initialize(DOOR, elicitation={"form": {}, "url": {}})
 
 
-def _open(hub: Hub, token: Token, agent: str) -> Link:
+async def _open(server: Context, token: Token, agent: str) -> Link:
     """At `max_links`, the device's idle links make room. Raises Refused."""
-    own = [link for link in own_links.detached(hub.board, DOOR) if link.token == token.name]
-    idle = own_links.idle(hub.board, own)
+    caller = Caller(token, agent, CLIENT, initialize=_INITIALIZE)
     while True:
         try:
-            link = hub.open_link(Caller(token, agent, CLIENT, initialize=_INITIALIZE))
-            return own_links.claim(hub, link, DOOR)
+            return await own_links.open_for(server, caller, DOOR)
         except Refused as refusal:
+            own = [link for link in server.links.detached(DOOR) if link.token == token.name]
+            idle = server.links.idle(own)
             if refusal.code != "too_many_links" or not idle:
                 raise
-            hub.leave(idle.pop(0))
+            server.hub.leave(idle[0])
 
 
-def attach(hub: Hub, token: Token, session: Session) -> Attachment:
+def _own_link(server: Context, token: Token, session: Session) -> Link | None:
+    watchers = server.sessions.watchers(session)
+    return next((link for link in watchers if link.token == token.name and link.door == DOOR), None)
+
+
+async def attach(server: Context, token: Token, session: Session) -> Attachment:
     """This device's link to the session, taken from any older socket. Raises Refused."""
-    for link in hub.board.watchers(session):
-        if (link.token, link.door) == (token.name, DOOR):
-            return Attachment(hub, own_links.take_up(hub, token, link))
-    return Attachment(hub, _open(hub, token, session.agent))
+    own = _own_link(server, token, session)
+    if own is None:
+        opened = await _open(server, token, session.agent)
+        own = _own_link(server, token, session)  # another tab may have been quicker
+        if own is None:
+            return Attachment(server.hub, opened)
+        server.hub.leave(opened)
+    return Attachment(server.hub, server.links.take_up(token, own))
 
 
 async def start_session(server: Context, token: Token, agent: str, cwd: str) -> str:
@@ -45,8 +53,7 @@ async def start_session(server: Context, token: Token, agent: str, cwd: str) -> 
 
     Raises Refused. Then, or if this is cancelled, the link has quit.
     """
-    server.require_agent(token, agent)
-    async with Attachment(server.hub, _open(server.hub, token, agent)) as attachment:
+    async with Attachment(server.hub, await _open(server, token, agent)) as attachment:
         try:
             return await _ask_for_session(attachment, cwd)
         except BaseException:
@@ -69,8 +76,8 @@ async def _ask_for_session(attachment: Attachment, cwd: str) -> str:
 
 
 def running(server: Context) -> AbstractAsyncContextManager[None]:
-    for link in list(server.hub.board.links.values()):  # in an older journal they name no door
+    for link in server.links.all():  # in an older journal they name no door
         said = link.client, text(link.initialize, "clientInfo", "name")
         if not link.door and said == (CLIENT, f"actp-{DOOR}"):
-            own_links.claim(server.hub, link, DOOR)
-    return in_background(own_links.let_go(server.hub, DOOR, keep_agents=True))
+            server.links.assign(link, DOOR, door_is_client=True)
+    return in_background(own_links.expire(server, DOOR, keep_agents=True))

@@ -4,11 +4,8 @@ import asyncio
 import os
 
 from actp.config.tokens import Token
-from actp.core import questions, sessions
 from actp.core.records import Session
-from actp.doors import viewers
 from actp.doors.chat.markup import show
-from actp.server.api import is_visible
 from actp.server.context import Context
 from actp.wire.jsontext import Json
 
@@ -17,8 +14,8 @@ _URGENCY = {"waiting": 0, "running": 1}
 
 
 def describe(server: Context, token: Token, session: Session) -> Json:
-    board = server.hub.board
-    grant = board.rules.grant(token.name, session.agent)
+    questions = server.sessions.questions(session)
+    grant = server.rules.grant(token.name, session.agent)
     names = {path: name for name, path in grant.workspaces.items()}
     return {
         "id": session.name,
@@ -26,8 +23,8 @@ def describe(server: Context, token: Token, session: Session) -> Json:
         "agent_name": grant.agent.name,
         "title": session.title,
         "folder": names.get(session.cwd) or os.path.basename(session.cwd),
-        "state": sessions.state(board, session),
-        "question": next(map(questions.title, questions.of(board, session)), ""),
+        "state": server.sessions.state(session),
+        "question": questions[0].title if questions else "",
         "time": session.updated_at,
     }
 
@@ -40,27 +37,30 @@ class Overview:
         self._drawn_at: object = None
 
     async def picture(self) -> Json:
-        if (revision := viewers.revision(self._server)) != self._drawn_at:
+        if (revision := self._server.sessions.revision()) != self._drawn_at:
             self._picture, self._drawn_at = self._draw(), revision
         return self._picture
 
     def _draw(self) -> Json:
-        server, board = self._server, self._server.hub.board
+        server = self._server
         token = server.rules.tokens[self._token.name]
-        visible = [s for s in board.sessions.values() if is_visible(board, token, s)]
-        visible.sort(key=lambda s: (_URGENCY.get(sessions.state(board, s), 2), -s.updated_at))
+        recent = server.sessions.recent(token, LISTED_SESSIONS)
+        listed = sorted(recent.sessions, key=self._urgency)
         rows = [
             (str(session.id), show("listed", describe(server, token, session)))
-            for session in visible[:LISTED_SESSIONS]
+            for session in listed
         ]
         agents = token.usable(server.settings)
         return {
             "sessions": rows,
-            "older": max(0, len(visible) - LISTED_SESSIONS),
+            "older": recent.next is not None,
             "host": server.rules.host,
             "device": token.name,
             "choices": show("choices", agents, token.granted(server.settings), token),
         }
+
+    def _urgency(self, session: Session) -> int:
+        return _URGENCY.get(self._server.sessions.state(session), len(_URGENCY))
 
     async def act(self, action: Json) -> None:
         """The list asks for nothing."""

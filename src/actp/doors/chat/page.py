@@ -95,11 +95,12 @@ async def follow(request: web.Request) -> web.StreamResponse:
 
 async def _serve(socket: web.WebSocketResponse, request: web.Request) -> None:
     server, token, query = context(request), token_of(request), request.query
-    view = (
-        Follower(server, token, query.get("agent", ""), query["session"], query.get("sending", ""))
-        if "session" in query
-        else Overview(server, token)
-    )
+    view: Follower | Overview
+    if "session" in query:
+        agent, sending = query.get("agent", ""), query.get("sending", "")
+        view = await Follower.open(server, token, agent, query["session"], sending)
+    else:
+        view = Overview(server, token)
     work = _listen(socket, view), _paint(socket, view, server, token)
     tasks = [asyncio.create_task(each) for each in work]
     try:

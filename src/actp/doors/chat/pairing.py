@@ -111,8 +111,7 @@ async def pair(request: web.Request) -> web.Response:
         )
     except ActpError as error:
         raise Refused(503, "not_saved", f"The server {error}. {_AGAIN}") from None
-    with server.hub.step() as board:
-        board.report(events.DevicePaired(name, parent.name))
+    server.control.report(events.DevicePaired(name, parent.name))
     return json_response({"token": secret, "name": name})
 
 

@@ -122,7 +122,7 @@ function keepEnd() {
 const shows = {
   host: (name) => ($("host").textContent = name),
   device: (name) => ($("device").textContent = name),
-  older: (count) => say($("older"), count ? `${count} older sessions are not listed.` : ""),
+  older: (more) => say($("older"), more ? "Older sessions are not listed." : ""),
   earlier: (more) => ($("earlier").hidden = !more),
   heading: (html) => ($("heading").innerHTML = html),
   tail: (entries) => showKeyed($("tail"), entries),

@@ -1,0 +1,355 @@
+"""The session API: what doors, add-ons and the HTTP API may see of sessions, and do to them.
+
+Callers read only a session's plain facts, such as its name, title and times, and ask here for its
+state. A `token` of None stands for this machine's owner, who sees every user's sessions.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from actp.config.tokens import Token
+from actp.core import events, questions, sessions
+from actp.core.policy import unknown_session
+from actp.core.records import Held, Link, Question, Replay, Request, Session
+from actp.errors import Refused
+from actp.server.attachment import Attachment
+from actp.server.hub import Hub
+from actp.wire import rpc
+from actp.wire.jsontext import Json, encode, objects, text
+from actp.wire.rpc import RpcError
+
+LABEL_SIGN = sessions.LABEL_SIGN
+MISSING_BEGINNING = sessions.MISSING_BEGINNING
+PERMISSION_MARK = questions.PERMISSION_MARK
+PROMPT = "session/prompt"
+
+PAGE_SESSIONS = 500  # read between two turns of the event loop
+MAX_EXAMINED = 2000  # for one page, of sessions that the token may turn out not to see
+MAX_RECORD_ID = 2**63 - 1
+
+
+class Cursor(NamedTuple):
+    """A place in the list, which runs from the greatest cursor to the least."""
+
+    updated_at: float
+    id: int
+
+    @classmethod
+    def of(cls, session: Session) -> Self:
+        return cls(session.updated_at, session.id)
+
+    @classmethod
+    def parse(cls, written: str) -> Self:
+        """Raises ValueError."""
+        moment, _, id = written.partition("_")
+        cursor = cls(float(moment), int(id))
+        if not math.isfinite(cursor.updated_at) or not 0 <= cursor.id <= MAX_RECORD_ID:
+            raise ValueError(written)
+        return cursor
+
+    def __str__(self) -> str:
+        return f"{self.updated_at!r}_{self.id}"
+
+
+@dataclass(frozen=True)
+class Query:
+    """Which sessions to list. An empty field matches every session."""
+
+    user: str = ""
+    agent: str = ""
+    prefix: str = ""  # of the name
+    label: str = ""
+    after: Cursor | None = None
+
+    def matches(self, session: Session) -> bool:
+        return (
+            self.user in ("", session.user)
+            and self.agent in ("", session.agent)
+            and self.label in ("", session.label)
+            and session.name.startswith(self.prefix)
+            and (self.after is None or Cursor.of(session) < self.after)
+        )
+
+
+EVERY_SESSION = Query()
+
+
+class Page(NamedTuple):
+    sessions: list[Session]
+    next: Cursor | None  # None at the end of the list
+
+
+class OpenQuestion(NamedTuple):
+    id: int
+    agent: str
+    session: Session | None
+    method: str
+    title: str
+    since: float
+
+
+class QueuedPrompt(NamedTuple):
+    link: int
+    label: str
+    blocks: list[Json]
+
+
+def _is_listed(session: Session) -> bool:
+    return not (session.parent or session.removed or session.adopting)
+
+
+def _label(request_id: bytes | None) -> str:
+    return text(request_id).partition(LABEL_SIGN)[2]
+
+
+class Sessions:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._board = hub.board
+
+    # Finding
+
+    def is_visible(self, token: Token | None, session: Session) -> bool:
+        if not _is_listed(session):
+            return False
+        try:
+            return token is None or self._hub.rules.grant(token.name, session.agent).may_use(
+                session
+            )
+        except RpcError:
+            return False
+
+    def _if_visible(self, token: Token | None, session: Session | None) -> Session | None:
+        return session if session and self.is_visible(token, session) else None
+
+    def by_name(self, token: Token | None, agent: str, name: str) -> Session | None:
+        return self._if_visible(token, self._board.named(agent, name))
+
+    def by_id(self, token: Token | None, id: int) -> Session | None:
+        return self._if_visible(token, self._board.sessions.get(id))
+
+    def by_label(self, token: Token, label: str) -> Session | None:
+        """The session that one of this user's clients made under that label. The oldest wins."""
+        found = self.page(token, Query(label=label)).sessions if label else []
+        return min(found, key=lambda session: session.id, default=None)
+
+    def require(self, token: Token | None, agent: str, name: str) -> Session:
+        """Raises Refused, in the same words for an unknown session and for another user's."""
+        if session := self.by_name(token, agent, name):
+            return session
+        raise Refused(404, "unknown_session", str(unknown_session(name)))
+
+    # Listing
+
+    def _newest_first(self, query: Query) -> Iterator[Session]:
+        """The only walk over all sessions. It is never held across an `await`."""
+        found = [s for s in self._board.sessions.values() if _is_listed(s) and query.matches(s)]
+        yield from sorted(found, key=Cursor.of, reverse=True)
+
+    def page(
+        self, token: Token | None, query: Query = EVERY_SESSION, limit: int = PAGE_SESSIONS
+    ) -> Page:
+        """Up to `limit` sessions, newest first. A short page may still have a next one."""
+        if token:
+            query = replace(query, user=token.user)
+        found: list[Session] = []
+        cursor = None
+        for examined, session in enumerate(self._newest_first(query)):
+            if len(found) == limit or examined == MAX_EXAMINED:
+                return Page(found, cursor)
+            cursor = Cursor.of(session)
+            if self.is_visible(token, session):
+                found.append(session)
+        return Page(found, None)
+
+    async def pages(
+        self, token: Token | None, query: Query, limit: int | None = None
+    ) -> AsyncIterator[Page]:
+        """Pages that add up to `limit` sessions, or to all. The event loop runs in between."""
+        while True:
+            page = self.page(token, query, min(limit or PAGE_SESSIONS, PAGE_SESSIONS))
+            yield page
+            if limit is not None:
+                limit -= len(page.sessions)
+            if page.next is None or limit == 0:
+                return
+            query = replace(query, after=page.next)
+            await asyncio.sleep(0)
+
+    async def whole_list(self, token: Token | None, query: Query) -> AsyncIterator[list[Session]]:
+        """Every session once. One that changes meanwhile moves past the cursor, so comes last."""
+        began = time.time()
+        given: set[int] = set()
+        async for page in self.pages(token, query):
+            unseen = [session for session in page.sessions if session.id not in given]
+            given.update(session.id for session in unseen)
+            yield unseen
+        changed = self.page(token, query).sessions
+        yield [s for s in changed if s.updated_at >= began and s.id not in given]
+
+    def live(self, token: Token | None, query: Query = EVERY_SESSION) -> list[Session]:
+        """The sessions that have an agent process, newest first."""
+        board = self._board
+        found = [session for run in board.runs.values() for session in board.live_on(run)]
+        found = [s for s in found if query.matches(s) and self.is_visible(token, s)]
+        return sorted(found, key=Cursor.of, reverse=True)
+
+    def recent(self, token: Token | None, limit: int) -> Page:
+        """The newest `limit` sessions, then any older ones that are live."""
+        page = self.page(token, limit=limit)
+        if page.next is None:
+            return page
+        return Page(page.sessions + self.live(token, Query(after=page.next)), page.next)
+
+    def revision(self) -> object:
+        """While this stays equal, no session's entry in a list has changed."""
+        rules = self._hub.rules
+        return self._hub.engine.journal.commits, rules.server, rules.tokens
+
+    # State
+
+    def state(self, session: Session) -> str:
+        """One of `stopped`, `idle`, `running` and `waiting`."""
+        return sessions.state(self._board, session)
+
+    def is_working(self, session: Session) -> bool:
+        """Whether a turn is running."""
+        return session.working
+
+    def is_busy(self, session: Session) -> bool:
+        """Whether a turn is running, or the agent is opening or closing the session."""
+        return session.working or session.opening
+
+    def live_run(self, session: Session) -> int:
+        """The id of the agent process that has the session. 0 if none, or if it is stopping."""
+        run = self._board.runs.get(session.run)
+        return run.id if run and run.state != "stopping" else 0
+
+    def is_truncated(self, session: Session) -> bool:
+        """Whether the transcript lacks its beginning."""
+        return session.truncated
+
+    def watchers(self, session: Session) -> list[Link]:
+        return self._board.watchers(session)
+
+    def is_creating(self, user: str, label: str) -> bool:
+        """Whether any link of the user, a lost one too, waits for a new session of that label."""
+        board = self._board
+        unanswered: list[Held | Request] = [*board.held.values(), *board.requests.values()]
+        return any(
+            _label(each.client_id) == label and board.links[each.link].user == user
+            for each in unanswered
+            if each.method == "session/new"
+        )
+
+    # History
+
+    def transcript(self, session: Session) -> Iterator[bytes]:
+        """All of it, in batches of whole lines, even while the disk is full. Raises Refused."""
+        with self._hub.reading():
+            yield from self._hub.engine.journal.transcript(session.id)
+            return
+        raise Refused(503, "unreadable", "the journal cannot be read; the server's log says why")
+
+    def read_transcript(self, session: Session, key: int) -> tuple[int, bytes]:
+        """The key to go on from, and the lines that follow `key`. There are no lines at the end.
+
+        Nor are there any while the journal cannot be read.
+        """
+        with self._hub.reading():
+            return self._hub.engine.journal.transcript_after(session.id, key)
+        return key, b""
+
+    def subscribe(self, link: Link, session: Session, request_id: str) -> bool:
+        """Send the link the transcript, then a result for `request_id`. Starts no agent.
+
+        True if the link now watches the session. One that cannot be shared is only replayed.
+        """
+        with self._hub.step() as board:
+            run = board.runs.get(session.run)
+            if session.version == 1 and not (run and board.links[run.link].private):
+                sessions.join(board, session, link, encode(request_id), replay=True)
+                board.report(events.SessionOpened(link, session, "session/load"))
+                return True
+            board.outputs.append(Replay(session.id, link.id, marks=True))
+            board.send(link, rpc.result(encode(request_id), {}))
+            return False
+
+    def unsubscribe_idle(self, link: Link, keep: Collection[int]) -> None:
+        """Stop watching idle sessions in other links' processes, which can then be stopped."""
+        board = self._board
+        for session in [board.sessions[id] for id in link.sessions if id not in keep]:
+            run = board.runs.get(session.run)
+            if run and run.link != link.id and self.state(session) == "idle":
+                with self._hub.step():
+                    sessions.unwatch(board, session, link)
+
+    # Turns
+
+    async def prompt(
+        self, client: Attachment, session: Session, blocks: list[Json], request_id: str
+    ) -> None:
+        """Its answer comes on the link. What follows LABEL_SIGN in the id labels the turn."""
+        params = {"sessionId": session.name, "prompt": blocks}
+        await client.send(rpc.request(request_id, PROMPT, params) + b"\n")
+
+    def queued_prompts(self, session: Session) -> list[QueuedPrompt]:
+        """Those that wait for another turn to end, or for the agent to start."""
+        return [
+            QueuedPrompt(held.link, _label(held.client_id), objects(held.line, "params", "prompt"))
+            for held in self._board.held.values()
+            if held.session == session.id and held.method == PROMPT
+        ]
+
+    def owns_turn(self, link: Link, session: Session) -> bool:
+        return any(self._board.requests[turn].link == link.id for turn in session.turns)
+
+    def cancel(self, session: Session) -> bool:
+        """Cancel the running turn, whoever started it. False if there is none."""
+        with self._hub.step() as board:
+            return sessions.cancel(board, session)
+
+    def remove(self, session: Session) -> None:
+        """Delete it for every client and for the agent. Raises Refused if it is busy."""
+        if self.is_busy(session):
+            message = "the session is at work; stop it with `actp sessions cancel`, then try again"
+            raise Refused(409, "session_busy", message)
+        with self._hub.step() as board:
+            sessions.remove(board, session, tell_agent=True)
+
+    # Questions
+
+    def questions(self, session: Session | None = None) -> list[OpenQuestion]:
+        """The session's open questions, or with no session all of them. Oldest first."""
+        board = self._board
+        found = questions.of(board, session) if session else board.questions.values()
+        return [self._describe(question) for question in found]
+
+    def _describe(self, question: Question) -> OpenQuestion:
+        return OpenQuestion(
+            id=question.id,
+            agent=self._board.runs[question.run].agent,
+            session=self._board.sessions.get(question.session),
+            method=question.method,
+            title=questions.title(question),
+            since=question.since,
+        )
+
+    def question_behind(self, request_id: int) -> int:
+        """The id of the open question that a link was asked under `request_id`, or 0."""
+        return next((q.id for q in self._board.questions.values() if request_id in q.asked), 0)
+
+    async def answer(self, client: Attachment, question_id: int, result: Json) -> None:
+        """Does nothing if the question is settled. Raises Refused if this link was not asked."""
+        question = self._board.questions.get(question_id)
+        if question is None:
+            return
+        for request_id, link in question.asked.items():
+            if link == client.link.id:
+                await client.send(rpc.result(request_id, result) + b"\n")
+                return
+        raise Refused(403, "forbidden", "this token may not answer permission requests")
