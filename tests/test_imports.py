@@ -61,7 +61,6 @@ PRIVATE_ATTRIBUTES = {"board", "engine", "step", "open_link"}
 
 def test_the_core_is_reached_only_through_the_session_api():
     allowed = {f"actp.server.{name}" for name in f"{INSIDERS} {SESSION_API}".split()}
-    allowed.add("actp.doors.link")
     wrong = []
     for name, path in MODULES.items():
         if name in allowed or name.split(".")[1] not in ("addons", "doors", "fleet", "server"):

@@ -9,13 +9,13 @@ from aiohttp import web
 from zlib_ng import zlib_ng
 
 from actp.config.tokens import Token
-from actp.core.lifecycle import Caller
 from actp.core.records import Link
 from actp.errors import Refused
 from actp.net.liveness import LinkLiveness
 from actp.net.socket import FrameSocket, Socket, offered_protocols
 from actp.server.context import context, token_of
 from actp.server.hub import Hub
+from actp.server.links import Caller
 from actp.wire import codecs, websocket
 from actp.wire.channel import Gap
 from actp.wire.connection import LinkProtocol
@@ -34,12 +34,12 @@ async def link_door(request: web.Request) -> web.StreamResponse:
     token = token_of(request)
     agent = request.match_info["agent"]
     handshake = Handshake(request.headers)
-    server.require_agent(token, agent)
+    server.links.require_agent(token, agent)
     codec = choose_codec(offered_protocols(request))
     if handshake.link_id:
         link = server.hub.resume_link(token, agent, handshake.link_id, handshake.their_ack)
     else:
-        link = await server.open_link(handshake.caller(token, agent, codec))
+        link = await server.links.open(handshake.caller(token, agent, codec))
     socket = Socket(codecs.MAX_FRAME_BYTES)
     port = LinkPort(server.hub, link, socket, codec, handshake)
     try:

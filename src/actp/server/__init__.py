@@ -1,26 +1,28 @@
 """`actp serve`: the sockets, processes and clock around the core.
 
 app         starts and stops everything
-context     the server, as routes and doors see it; reloads settings and tokens
+context     the running server, as routes, doors and add-ons see it
 features    the parts that plug in
-hub         runs the engine's steps
-storage     the lock and the journal's file
-background  a task that lasts as long as a `with`
 
+Only these reach into the core on behalf of others:
+sessions    the session API: list, subscribe, prompt, answer, cancel, remove
+links       admits clients, and finds and ends their links
+control     events, tokens, and the server's start and end
+status      what `actp status` shows
+
+engine      one step: take lines, decide, commit, then send
+hub         runs the engine's steps on the event loop
+attachment  a link for a door to drive
+storage     the lock and the journal's file
+reloading   takes up changed settings and tokens
+
+launcher    decides how each agent process starts
 keepers     starts and adopts keepers
 starting    installs and credentials that a run awaits
 readiness   whether each agent can start
 
-listening   the address and its TLS
 auth        tokens on HTTP requests
 api         the HTTP API
 admin       the API for this machine's own commands
-doors/      each turns one outside protocol into links
-socket      a WebSocket, as callbacks
-attachment  a link for a door to drive
-tunnel/     a Cloudflare tunnel to the server
-
-audit       the audit log
 logs        keeps the server's own log files short
-notify      tells people that a session needs them
 """

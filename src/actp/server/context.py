@@ -6,11 +6,10 @@ from aiohttp import web
 
 from actp.config.settings import ServerSettings
 from actp.config.tokens import Token
-from actp.core.records import Link
 from actp.server.control import Control, Rules
 from actp.server.hub import Hub
 from actp.server.launcher import Launcher
-from actp.server.links import Caller, Links
+from actp.server.links import Links
 from actp.server.reloading import Reloader
 from actp.server.sessions import Sessions
 from actp.server.status import Status
@@ -42,12 +41,6 @@ class Context:
         """`stop` stops the agents too; `leave` and `restart` keep them running."""
         if not self.ending.done():
             self.ending.set_result(how)
-
-    def require_agent(self, token: Token, agent: str) -> None:
-        self.links.require_agent(token, agent)
-
-    async def open_link(self, caller: Caller) -> Link:
-        return await self.links.open(caller)
 
 
 CONTEXT = web.AppKey("context", Context)

@@ -18,11 +18,10 @@ from actp.core.records import Held, Link, Question, Replay, Request, Session
 from actp.errors import Refused
 from actp.server.attachment import Attachment
 from actp.server.hub import Hub
-from actp.wire import rpc
+from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, encode, objects, text
 from actp.wire.rpc import RpcError
 
-LABEL_SIGN = sessions.LABEL_SIGN
 MISSING_BEGINNING = sessions.MISSING_BEGINNING
 PERMISSION_MARK = questions.PERMISSION_MARK
 PROMPT = "session/prompt"
@@ -103,7 +102,7 @@ def _is_listed(session: Session) -> bool:
 
 
 def _label(request_id: bytes | None) -> str:
-    return text(request_id).partition(LABEL_SIGN)[2]
+    return text(request_id).partition(acp.LABEL_SIGN)[2]
 
 
 class Sessions:

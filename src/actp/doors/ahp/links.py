@@ -18,7 +18,6 @@ from actp.doors.ahp.credentials import Credentials
 from actp.server.attachment import Attachment
 from actp.server.context import Context
 from actp.server.links import Caller
-from actp.server.sessions import LABEL_SIGN
 from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, dig, text
 from actp.wire.rpc import Message, RpcError
@@ -44,7 +43,7 @@ class AgentLink(Attachment):
 
     async def start(self, method: str, params: Json, label: str = "") -> Reply:
         """Send a request. The future gets its error, or None."""
-        id = secrets.token_hex(8) + (label and LABEL_SIGN + label)
+        id = secrets.token_hex(8) + (label and acp.LABEL_SIGN + label)
         self._replies[id] = reply = asyncio.get_running_loop().create_future()
         await self.send(rpc.request(id, method, params) + b"\n")
         if self.ended:

@@ -13,7 +13,7 @@ from actp.doors.chat.overview import describe
 from actp.errors import ActpError, Refused
 from actp.server.attachment import Attachment
 from actp.server.context import Context
-from actp.server.sessions import LABEL_SIGN, QueuedPrompt
+from actp.server.sessions import QueuedPrompt
 from actp.wire import acp, lines, rpc
 from actp.wire.jsontext import Json, dig, encode, text, value
 
@@ -194,7 +194,7 @@ class Follower:
             self._once["refused"] = "The prompt is empty."
         elif self._attachment.ended is None:
             blocks = [{"type": "text", "text": words}]
-            request_id = LABEL_SIGN + label[:LABEL_CHARACTERS]
+            request_id = acp.LABEL_SIGN + label[:LABEL_CHARACTERS]
             await self._sessions.prompt(self._attachment, self._session, blocks, request_id)
             if self._attachment.ended is None:  # or else the page's next socket finds out
                 self._once["sent"] = True
