@@ -54,6 +54,7 @@ paths:
         description: Only this agent's sessions. A gateway asks only the host that the name leads to.
         schema: {type: string}
       - {name: prefix, in: query, description: Only sessions whose id starts so., schema: {type: string}}
+      - {name: user, in: query, description: Only this user's sessions., schema: {type: string}}
       - {name: live, in: query, description: Only sessions that are not stopped., schema: {type: boolean}}
       - name: limit
         in: query

@@ -4,6 +4,7 @@ import os
 
 from actp.agents.homes import user_folder
 from actp.client.admin import Admin, NoServer
+from actp.client.sessions import fetch_sessions
 from actp.config.schema import Settings
 from actp.store.journal import salvage_sessions
 
@@ -25,4 +26,5 @@ def owns_sessions(settings: Settings, user: str) -> bool:
 
 
 def _ask_server(settings: Settings, user: str) -> bool:
-    return any(session["user"] == user for session in Admin(settings).status()["sessions"])
+    listed = fetch_sessions(Admin(settings).target, user=user, limit=1)
+    return any(session["user"] == user for session in listed)

@@ -2,7 +2,7 @@
 
 import sys
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from actp.client import api
 from actp.client.target import Target
@@ -13,13 +13,41 @@ from actp.wire.folders import WORKSPACE_SCHEME
 Session = dict[str, Any]
 
 NAMED_MATCHES = 5  # sessions that an "ambiguous id" message lists
+_URGENCY = {"waiting": 0, "running": 1}
 
 
-def list_sessions(target: Target, agent: str | None = None) -> list[Session]:
-    """Newest first."""
-    answer = api.get_json(target, "/api/v1/sessions" + _about(agent))
+def fetch_sessions(target: Target, **filters: str | int | None) -> list[Session]:
+    """Newest first. A 0.2.0 server ignores the filters, so the caller must apply them too."""
+    query = urlencode({name: item for name, item in filters.items() if item}, errors="replace")
+    answer = api.get_json(target, "/api/v1/sessions" + (query and f"?{query}"))
     name_offline_hosts(answer)
-    return [session for session in answer["sessions"] if agent in (None, session["agent"])]
+    return list(answer["sessions"])
+
+
+def list_sessions(
+    target: Target, agent: str | None = None, **filters: str | int | None
+) -> list[Session]:
+    """Newest first."""
+    listed = fetch_sessions(target, agent=agent, **filters)
+    return [session for session in listed if agent in (None, session["agent"])]
+
+
+def find(target: Target, agent: str | None, prefix: str) -> Session | None:
+    """The session that `match` picks among all of the token's. Raises ActpError."""
+    return match(list_sessions(target, agent, prefix=prefix), prefix) if prefix else None
+
+
+def newest(target: Target, agent: str) -> Session | None:
+    return next(iter(list_sessions(target, agent, limit=1)), None)
+
+
+def most_urgent(target: Target, agent: str) -> Session | None:
+    """A session that needs an answer. If there is none, a running one; otherwise the newest."""
+    live = list_sessions(target, agent, live="true")
+    urgent = [session for session in live if session["state"] in _URGENCY]
+    if not urgent:
+        return newest(target, agent)
+    return min(urgent, key=lambda session: _URGENCY[session["state"]])
 
 
 def name_offline_hosts(answer: dict[str, Any]) -> None:

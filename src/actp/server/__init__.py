@@ -14,7 +14,9 @@ engine      one step: take lines, decide, commit, then send
 hub         runs the engine's steps on the event loop
 attachment  a link for a door to drive
 storage     the lock and the journal's file
-reloading   takes up changed settings and tokens
+reloading   applies changed settings and tokens
+watching    knows when a file's save is finished
+preflight   whether a server could start
 
 launcher    decides how each agent process starts
 keepers     starts and adopts keepers

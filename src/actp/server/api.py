@@ -67,8 +67,8 @@ def _query(request: web.Request) -> Query:
         after = Cursor.parse(cursor) if cursor else None
     except ValueError:
         raise Refused(400, "bad_request", "cursor must be an answer's nextCursor") from None
-    given = request.query
-    return Query(agent=given.get("agent", ""), prefix=given.get("prefix", ""), after=after)
+    filters = {name: request.query.get(name, "") for name in ("agent", "prefix", "user")}
+    return Query(**filters, after=after)
 
 
 def page_limit(request: web.Request) -> int | None:

@@ -13,6 +13,7 @@ from typing import Any
 from aiohttp import web
 
 from actp.config.settings import Settings
+from actp.config.writing import write_private
 from actp.net import listening
 from actp.net.http import refusals
 from actp.server import admin, api, auth, logs, storage
@@ -105,11 +106,8 @@ def _vital(server: Context, work: Coroutine[Any, Any, None]) -> asyncio.Task[Non
 def _announced(server: Context, admin_url: str, secret: str) -> Iterator[None]:
     """Let this machine's commands find the server."""
     path = Path(server.settings.state_dir, "server.json")
-    draft = path.with_suffix(".tmp")
     facts = {"pid": os.getpid(), "url": server.url, "startedAt": server.status.started_at}
-    draft.touch(0o600)
-    draft.write_bytes(encode(facts | {"adminUrl": admin_url, "secret": secret}))
-    draft.replace(path)
+    write_private(str(path), encode(facts | {"adminUrl": admin_url, "secret": secret}))
     log.info("listening on %s", server.url)
     if not server.settings.agents:
         log.warning("no agents are set up; add one under server.agents in the settings")

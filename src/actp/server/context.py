@@ -25,9 +25,9 @@ class Context:
         self.sessions = Sessions(hub)
         self.links = Links(hub, self.launcher)
         self.control = Control(hub)
-        self.status = Status(hub, self.sessions, self.readiness)
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.reloader = Reloader(hub, settings_path, self.launcher.read_environment)
+        self.status = Status(hub, self.sessions, self.readiness, self.reloader)
 
     @property
     def rules(self) -> Rules:

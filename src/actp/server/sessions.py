@@ -153,6 +153,8 @@ class Sessions:
         self, token: Token | None, query: Query = EVERY_SESSION, limit: int = PAGE_SESSIONS
     ) -> Page:
         """Up to `limit` sessions, newest first. A short page may still have a next one."""
+        if token and query.user not in ("", token.user):
+            return Page([], None)
         if token:
             query = replace(query, user=token.user)
         found: list[Session] = []

@@ -9,6 +9,7 @@ from actp.core.records import Session
 from actp.server import storage
 from actp.server.hub import Hub
 from actp.server.readiness import Readiness
+from actp.server.reloading import Reloader
 from actp.server.sessions import PROMPT, Sessions
 from actp.wire.jsontext import Json
 
@@ -31,11 +32,14 @@ def describe_session(sessions: Sessions, session: Session) -> Json:
 
 
 class Status:
-    def __init__(self, hub: Hub, sessions: Sessions, readiness: Readiness) -> None:
+    def __init__(
+        self, hub: Hub, sessions: Sessions, readiness: Readiness, reloader: Reloader
+    ) -> None:
         self.started_at = time.time()
         self._hub = hub
         self._sessions = sessions
         self._readiness = readiness
+        self._reloader = reloader
         self._parts: dict[str, Callable[[], object]] = {}
 
     def add(self, key: str, describe: Callable[[], object]) -> None:
@@ -52,7 +56,7 @@ class Status:
             **{key: describe() for key, describe in self._parts.items()},
             "name": rules.host,
             "startedAt": self.started_at,
-            "problem": self._hub.problem or storage.damage_note(rules.server.state_dir) or None,
+            "problem": self._problem() or None,
             "agents": [
                 {"error": "", "authHint": ""} | self._readiness.describe(agent)
                 for agent in rules.server.agents
@@ -63,6 +67,11 @@ class Status:
             "moreSessions": recent.next is not None,
             "questions": self._questions(),
         }
+
+    def _problem(self) -> str:
+        damage = storage.damage_note(self._hub.rules.server.state_dir)
+        problems = (self._hub.problem or damage, self._reloader.problem)
+        return " Also: ".join(filter(None, problems))
 
     def _links(self) -> list[Json]:
         board = self._hub.board
