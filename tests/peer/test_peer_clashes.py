@@ -6,7 +6,7 @@ import resource
 import pytest
 from support import wait_until
 
-from actp.peer.carriers import _Valve
+from actp.peer.carriers import _PausableCodec
 from actp.peer.identity import Identity
 from actp.wire.channel import Batch
 from actp.wire.codecs import BatchCodec
@@ -88,4 +88,4 @@ def test_a_proof_given_in_the_clear_opens_no_tls_link(tmp_path):
 def test_a_frame_of_countless_scraps_is_refused():
     frame, *_ = BatchCodec().encode(Batch(1, 50_000, b"{}\n" * 50_000), 0)
     with pytest.raises(Violation):
-        _Valve().decode(*frame)
+        _PausableCodec().decode(*frame)

@@ -54,9 +54,9 @@ def command(context: click.Context, /, name: str | None, agent: str | None, **fl
     if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable()):
         raise ActpError(f"--name takes 1 to {MAX_NAME_CHARACTERS} printable characters")
     log_to_stderr()
-    answerer = _agent(agent, {key: flags.pop(key) for key in _ONLY_WITH_AGENT})
+    coding_agent = _agent(agent, {key: flags.pop(key) for key in _ONLY_WITH_AGENT})
     token = os.environ.get("ACTP_PEER_TOKEN", "").strip()
-    app.run(app.Options(name=name, token=token, agent=answerer, **flags))
+    app.run(app.Options(name=name, token=token, agent=coding_agent, **flags))
 
 
 def _agent(given: str | None, flags: dict[str, Any]) -> "Agent | None":
@@ -70,11 +70,13 @@ def _agent(given: str | None, flags: dict[str, Any]) -> "Agent | None":
     agent, _, server = given.partition("@")
     if not (agent and server):
         raise ActpError("name the agent and its server, as in --agent claude@workstation")
-    cwd, allow, trust = (flags.pop(key) for key in ("cwd", "yes", "trust_peers"))
+    cwd = flags.pop("cwd")
+    allow = flags.pop("yes")
+    trust = flags.pop("trust_peers")
     return Agent(resolve(server, **flags), agent, cwd, allow, trust)
 
 
-def _on_a_node(function: Callable[..., None]) -> Callable[..., None]:
+def _with_client(function: Callable[..., None]) -> Callable[..., None]:
     """Passes a client for the node that --name or --url means."""
 
     @click.option("--name", help="The node, if several run here.")
@@ -92,7 +94,7 @@ def _on_a_node(function: Callable[..., None]) -> Callable[..., None]:
 
 @command.command()
 @click.argument("link")
-@_on_a_node
+@_with_client
 def connect(node: "RelayClient", link: str) -> None:
     """Connect to the node of LINK, and print its peer id."""
     click.echo(node.connect(link))
@@ -104,7 +106,7 @@ def connect(node: "RelayClient", link: str) -> None:
 @click.option("--context", metavar="ID", help="The conversation that this belongs to.")
 @click.option("--reply-to", metavar="ID", help="Answer the message with this id.")
 @click.option("--wait", type=_SECONDS, metavar="SECONDS", help="Wait for the reply and print it.")
-@_on_a_node
+@_with_client
 def send(
     node: "RelayClient",
     text: str,
@@ -130,10 +132,10 @@ def send(
         reply = node.ask(text, peer_id=peer, context_id=context, timeout=wait)
         if reply.raw.get("error"):
             raise ActpError(f"{reply.peer_id} says: {reply.text}")
-        click.echo(_words(reply))
+        click.echo(_message_text(reply))
 
 
-def _words(message: "Message") -> str:
+def _message_text(message: "Message") -> str:
     shown = (p.content if p.type == "text" else json.dumps(p.to_dict()) for p in message.parts)
     return plain("\n".join(map(str, shown)))
 
@@ -142,23 +144,31 @@ def _words(message: "Message") -> str:
 @click.option("--wait", type=_SECONDS, metavar="SECONDS", help="If none is there, wait for one.")
 @click.option("--follow", is_flag=True, help="Go on printing messages as they come.")
 @_tables.json_option
-@_on_a_node
+@_with_client
 def recv(node: "RelayClient", wait: float | None, follow: bool, as_json: bool) -> None:
     """Print the unread messages, which are then read."""
     from dataclasses import asdict
     from itertools import chain, islice
 
-    for message in chain(islice(node.recv(wait or 0), 1), node.recv(None if follow else 0)):
+    first = islice(node.recv(wait or 0), 1)
+    rest = node.recv(None if follow else 0)
+    for message in chain(first, rest):
         if as_json:
             click.echo(json.dumps(asdict(message)))
         else:  # indented, so that no line of a message can pass for the start of another
-            words = _words(message).replace("\n", "\n  ")
+            words = _message_text(message).replace("\n", "\n  ")
             click.echo(f"{message.peer_id} {one_line(message.message_id)}: {words}")
+
+
+def _peer_row(peer: dict[str, Any]) -> list[Any]:
+    state = "connected" if peer["connected"] else "away"
+    short_key = (peer["key"] or "")[:12]
+    return [peer["id"], peer["name"], state, peer["queued"], short_key, peer["error"]]
 
 
 @command.command()
 @_tables.json_option
-@_on_a_node
+@_with_client
 def peers(node: "RelayClient", as_json: bool) -> None:
     """List the node's peers."""
     found = node.peers()
@@ -167,20 +177,14 @@ def peers(node: "RelayClient", as_json: bool) -> None:
     elif not found:
         note("This node has no peer yet. `actp peer link` prints the link to give to one.")
     else:
-        rows = (
-            [
-                *(peer["id"], peer["name"], "connected" if peer["connected"] else "away"),
-                *(peer["queued"], (peer["key"] or "")[:12], peer["error"]),
-            ]
-            for peer in found
-        )
+        rows = map(_peer_row, found)
         _tables.print_rows(["PEER", "NAME", "STATE", "QUEUED", "KEY", "PROBLEM"], rows)
 
 
 @command.command()
 @click.argument("peer_id", metavar="ID")
 @click.option("--force", is_flag=True, help="Also if messages still wait for it.")
-@_on_a_node
+@_with_client
 def remove(node: "RelayClient", peer_id: str, force: bool) -> None:
     """Remove a peer. Its key is refused until the link is replaced."""
     node.remove_peer(peer_id, force=force)
@@ -189,7 +193,7 @@ def remove(node: "RelayClient", peer_id: str, force: bool) -> None:
 
 @command.command()
 @click.option("--rotate", is_flag=True, help="Replace its token first. Present peers stay.")
-@_on_a_node
+@_with_client
 def link(node: "RelayClient", rotate: bool) -> None:
     """Print the node's link."""
     click.echo(node.rotate_link() if rotate else node.link())

@@ -1,14 +1,25 @@
 """`actp peer`: agents message each other. A *node* runs beside each; other nodes are its *peers*.
 
-node        peers, their queues and the inbox; one commit for all that arrives together
-store       the node's journal                   tasks       tasks, kept in step with a peer
-frames      what peers say to each other         identity    links, keys and proofs
-sockets     a WebSocket from either end          folder      a node's files, by its name
-network     accepting, dialling and redialling   carriers    a peer's channel on one socket
-api         the HTTP API: the node, its peers    message_api sending, the inbox, the history
-task_api    the routes of tasks                  stream      events
-requests    who may call, and with what          calls       the SDK's side of HTTP
-card        what a node says of itself           app         starts and stops everything
-responder   has a coding agent answer            talk        one session of that agent
-sdk         RelayClient and its async twin       models      what they return
+app          starts and stops everything
+node         peers, their queues and the inbox
+commits      group commit: one transaction and one disk sync for the changes that come together
+store        the node's journal
+tasks        tasks, and how two nodes' changes to one are merged
+frames       the messages between nodes
+identity     links, keys and proofs
+card         the node's agent card
+folder       where a node keeps its files
+network      the handshake, accepting, dialling and redialling
+sockets      a WebSocket, accepted or dialled
+carriers     a peer's channel on one socket
+requests     the HTTP API's access checks, request parsing and error responses
+api          routes for the node, its peers and its skills
+message_api  routes for sending, the inbox and the history
+task_api     routes for tasks
+stream       the event stream, and the JSON form of events
+responder    has a coding agent answer messages
+talk         one session of that agent
+sdk          RelayClient and AsyncRelayClient
+calls        the SDK's HTTP connections
+models       what the SDK returns and raises
 """

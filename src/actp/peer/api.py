@@ -11,7 +11,7 @@ from actp.peer.card import ACP_VERSION
 from actp.peer.identity import parse_link
 from actp.peer.network import Network
 from actp.peer.node import Node, Peer
-from actp.peer.requests import NETWORK, Id, node_of, whole
+from actp.peer.requests import NETWORK, Id, node_of, query_int
 from actp.wire.jsontext import Json, value
 
 MAX_SKILLS_PAGE = 200
@@ -39,8 +39,8 @@ class _SkillQuery(msgspec.Struct):
 
 
 def make_app(network: Network, token: str) -> web.Application:
-    gate = requests.gate(network.node, token)
-    app = web.Application(middlewares=[gate], client_max_size=requests.MAX_BODY_BYTES)
+    middleware = requests.middleware(network.node, token)
+    app = web.Application(middlewares=[middleware], client_max_size=requests.MAX_BODY_BYTES)
     app[NETWORK] = network
     app.add_routes([*message_api.routes, *stream.routes, *task_api.routes, *routes])
     return app
@@ -64,7 +64,8 @@ async def card(request: web.Request) -> web.Response:
 
 @routes.get("/status")
 async def status(request: web.Request) -> web.Response:
-    network, node = request.app[NETWORK], node_of(request)
+    network = request.app[NETWORK]
+    node = network.node
     peers = node.peers.values()
     return json_response(
         {
@@ -81,7 +82,7 @@ async def status(request: web.Request) -> web.Response:
             "http_port": node.facts.get("http_port"),
             "messages_sent": sum(peer.record.sent for peer in peers),
             "messages_received": sum(peer.record.received for peer in peers),
-            "messages_deduped": node.repeats,
+            "messages_deduped": node.duplicates,
             "messages_unread": node.unread,
             "reconnect_count": network.reconnects,
             "tasks_created": node.store.count("task", {}),
@@ -104,7 +105,8 @@ async def link(request: web.Request) -> web.Response:
 
 
 def _describe(node: Node, peer: Peer) -> Json:
-    record, connected = peer.record, peer.carrier is not None
+    record = peer.record
+    connected = peer.carrier is not None
     return {
         "id": peer.id,
         "peer_id": peer.id,
@@ -116,7 +118,7 @@ def _describe(node: Node, peer: Peer) -> Json:
         "ws_ready": connected,
         "connected_at": record.connected_at,
         "disconnected_at": record.disconnected_at,
-        "error": peer.problem or None,
+        "error": peer.dial_error or None,
         "messages_sent": record.sent,
         "messages_received": record.received,
         "queued": peer.waiting,
@@ -134,10 +136,12 @@ async def peers(request: web.Request) -> web.Response:
 
 @routes.post("/peers/connect")
 async def connect(request: web.Request) -> web.Response:
-    asked = await requests.body(request, _Connect)
+    asked = await requests.read_body(request, _Connect)
     peer, known = await request.app[NETWORK].connect(parse_link(asked.link), asked.name)
     answer = {"ok": True, "peer_id": peer.id, "name": peer.record.name, "connecting_to": asked.link}
-    return json_response(answer | ({"already_connected": True} if known else {}))
+    if known:
+        answer["already_connected"] = True
+    return json_response(answer)
 
 
 @routes.get("/peers/{id}")
@@ -160,14 +164,15 @@ async def remove(request: web.Request) -> web.Response:
         raise Refused(409, "ERR_QUEUE_NOT_EMPTY", message)
     with node.transaction():
         node.remove_peer(peer)
-        node.announce("peer", event="removed", peer_id=peer.id)
+        node.emit("peer", event="removed", peer_id=peer.id)
         tasks.fail_orphans(node)
     return json_response({"ok": True, "peer_id": peer.id, "discarded": peer.waiting})
 
 
 @routes.post("/peer/{id}/rename")
 async def rename(request: web.Request) -> web.Response:
-    node, name = node_of(request), (await requests.body(request, _Rename)).name
+    node = node_of(request)
+    name = (await requests.read_body(request, _Rename)).name
     peer = node.peer(request.match_info["id"])
     answer = {"ok": True, "peer_id": peer.id, "old_name": peer.record.name, "new_name": name}
     with node.transaction():
@@ -185,33 +190,43 @@ async def queues(request: web.Request) -> web.Response:
 
 @routes.get("/skills")
 async def skills(request: web.Request) -> web.Response:
-    tag, words = request.query.get("tag"), request.query.get("q", "").lower()
+    tag = request.query.get("tag")
+    words = request.query.get("q", "").lower()
     found = [
         skill
         for skill in request.app[NETWORK].card["skills"]
         if (not tag or tag in skill["tags"])
         and any(words in skill[key].lower() for key in ("id", "name", "description"))
     ]
-    offset, limit = whole(request, "offset"), whole(request, "limit", 50, MAX_SKILLS_PAGE)
+    offset = query_int(request, "offset")
+    limit = query_int(request, "limit", 50, MAX_SKILLS_PAGE)
     return json_response(requests.page("skills", found[offset:][:limit], offset, len(found)))
+
+
+def _support_level(skill: Json | None, wanted: _Constraints) -> tuple[str, str]:
+    """Returns the level and the reason for it."""
+    if skill is None:
+        return "unsupported", "this node has no such skill"
+    if wanted.file_size_bytes > frames.MAX_MESSAGE_BYTES:
+        return "partial", f"a message may be {frames.MAX_MESSAGE_BYTES:,} bytes"
+    modes = skill["input_modes"]
+    if modes and wanted.input_mode not in ("", *modes):
+        return "partial", f"the skill takes only: {', '.join(modes)}"
+    return "supported", "this node has the skill"
 
 
 @routes.post("/skills/query")
 async def query_skills(request: web.Request) -> web.Response:
-    own, asked = request.app[NETWORK].card, await requests.body(request, _SkillQuery)
+    own = request.app[NETWORK].card
+    asked = await requests.read_body(request, _SkillQuery)
     agent = {"name": own["name"], "acp_version": ACP_VERSION}
     if not asked.skill_id:
         return json_response(
             {key: own[key] for key in ("skills", "capabilities")} | {"agent": agent}
         )
-    known, wanted = {skill["id"]: skill for skill in own["skills"]}, asked.constraints
-    level, reason = "supported", "this node has the skill"
-    if asked.skill_id not in known:
-        level, reason = "unsupported", "this node has no such skill"
-    elif wanted.file_size_bytes > frames.MAX_MESSAGE_BYTES:
-        level, reason = "partial", f"a message may be {frames.MAX_MESSAGE_BYTES:,} bytes"
-    elif (modes := known[asked.skill_id]["input_modes"]) and wanted.input_mode not in ("", *modes):
-        level, reason = "partial", f"the skill takes only: {', '.join(modes)}"
+    known = {skill["id"]: skill for skill in own["skills"]}
+    wanted = asked.constraints
+    level, reason = _support_level(known.get(asked.skill_id), wanted)
     return json_response(
         {
             "skill_id": asked.skill_id,

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 import filelock
 from aiohttp import web
 
+from actp.config.writing import write_private
 from actp.errors import ActpError, Refused
 from actp.net.http import refusals
 from actp.net.listening import listen
@@ -34,6 +35,7 @@ from actp.wire.addresses import is_loopback, join_host
 log = logging.getLogger(__name__)
 
 HTTP_PORT_OFFSET = 100
+MAX_PORT = 65535
 LOCK_SECONDS = 1.0  # a command that looks for the node holds its lock for a moment
 MIN_TOKEN_CHARACTERS = 16
 
@@ -55,7 +57,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    """Until a signal comes. Raises ActpError."""
+    """Runs a node until a signal stops it. Raises ActpError."""
     uses_token = options.token or not is_loopback(options.http_host)
     if uses_token and len(options.token) < MIN_TOKEN_CHARACTERS:
         raise ActpError(
@@ -67,7 +69,10 @@ def run(options: Options) -> None:
     processes.allow_many_files()
     folder = folder_of(options.name)
     try:
-        with _claim(folder, options.name), closing(Store(str(folder / "journal.db"))) as store:
+        with (
+            _lock_folder(folder, options.name),
+            closing(Store(str(folder / "journal.db"))) as store,
+        ):
             processes.run_loop(_serve(options, folder, store))
     except Unwritable as error:
         raise ActpError(f"cannot write in {folder}: {error}. Free some space.") from None
@@ -84,7 +89,7 @@ def run(options: Options) -> None:
 
 
 @contextmanager
-def _claim(folder: Path, name: str) -> Iterator[None]:
+def _lock_folder(folder: Path, name: str) -> Iterator[None]:
     for path in (folder.parent.parent, folder.parent, folder):
         path.mkdir(0o700, parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / "lock", timeout=LOCK_SECONDS, mode=0o600)
@@ -111,17 +116,17 @@ async def _serve(options: Options, folder: Path, store: Store) -> None:
     async with AsyncExitStack() as stack:
         stack.callback(node.close)
         url = await _listen(stack, options, network)
-        work = [stop.wait(), network.keep_time()]
-        work += [Responder(node, options.agent).run()] if options.agent else []
+        work = [stop.wait(), network.tick_periodically()]
+        if options.agent:
+            work.append(Responder(node, options.agent).run())
         running: list[asyncio.Future[Any]] = [asyncio.ensure_future(part) for part in work]
         stack.push_async_callback(_cancel, running)
         for link in map(parse_link, options.join):
             if not network.dialled_at(link):
                 await network.connect(link)
         await node.synced()
-        (folder / "url.tmp").write_text(url)
-        (folder / "url.tmp").replace(folder / URL_FILE)
-        _greet(options, network, url)
+        write_private(str(folder / URL_FILE), url)
+        _print_ready(options, network, url)
         gc.freeze()
         ended, _ = await asyncio.wait([*running, node.failure], return_when="FIRST_COMPLETED")
         if isinstance(outcome := ended.pop().result(), Damaged | SyncFailed):
@@ -146,24 +151,27 @@ async def _cancel(running: list[asyncio.Future[Any]]) -> None:
 
 
 def _ports(options: Options, node: Node) -> tuple[int, int]:
-    """Those given, else those of the last run, so that the link stays the same."""
-    last_ws = node.number("ws_port", DEFAULT_PORT)
+    """Returns the peers' and the API's port. Both default to the last run's, to keep the link."""
+    last_ws = node.int_fact("ws_port", DEFAULT_PORT)
     ws = last_ws if options.ws_port is None else options.ws_port
     if options.http_port is not None:
         return ws, options.http_port
     if ws == last_ws and "http_port" in node.facts:
-        return ws, node.number("http_port")
-    return ws, ws + HTTP_PORT_OFFSET if 0 < ws < 65536 - HTTP_PORT_OFFSET else 0
+        return ws, node.int_fact("http_port")
+    if 0 < ws <= MAX_PORT - HTTP_PORT_OFFSET:
+        return ws, ws + HTTP_PORT_OFFSET
+    return ws, 0
 
 
 async def _listen(stack: AsyncExitStack, options: Options, network: Network) -> str:
-    """Gives the API's URL."""
-    node, identity = network.node, network.identity
+    """Opens both ports, and returns the API's URL."""
+    node = network.node
+    identity = network.identity
     ws_port, http_port = _ports(options, node)
-    door = web.Application(middlewares=[refusals])
-    door.router.add_get("/{token}", network.accept)
+    peer_app = web.Application(middlewares=[refusals])
+    peer_app.router.add_get("/{token}", network.accept)
     context = None if options.plaintext else identity.server_context
-    peers = listen(door, options.ws_host, ws_port, context, "--ws-port")
+    peers = listen(peer_app, options.ws_host, ws_port, context, "--ws-port")
     bound = urlsplit(await stack.enter_async_context(peers))
     assert bound.hostname and bound.port
     network.address = _advertised(options.advertise or bound.hostname, bound.port)
@@ -179,7 +187,7 @@ async def _listen(stack: AsyncExitStack, options: Options, network: Network) -> 
 
 
 def _advertised(given: str, port: int) -> tuple[str, int]:
-    """`given` is a host, with or without a port."""
+    """Parses a host with an optional port; `port` is the default. Raises ActpError."""
     bare_ipv6 = given.count(":") > 1 and not given.startswith("[")
     has_port = not bare_ipv6 and ":" in given.rpartition("]")[2]
     address = given if has_port else join_host(given.strip("[]"), port)
@@ -190,7 +198,7 @@ def _advertised(given: str, port: int) -> tuple[str, int]:
     return link.host, link.port
 
 
-def _greet(options: Options, network: Network, url: str) -> None:
+def _print_ready(options: Options, network: Network, url: str) -> None:
     if options.plaintext:
         log.warning("with --plaintext, anyone on the network can read and forge these messages")
     print(

@@ -15,37 +15,40 @@ from actp.peer.models import Json, RelayError
 from actp.wire.addresses import is_loopback
 
 
-def _is_quiet(end: socket.socket) -> bool:
-    """Not by select(), which fails in a program with over 1,024 open files."""
+def _is_reusable(sock: socket.socket) -> bool:
+    """True if the socket is open, with nothing to read."""
+    # select() would fail in a program with over 1,024 open files.
     try:
-        end.setblocking(False)
-        end.recv(1)
+        sock.setblocking(False)
+        sock.recv(1)
     except OSError as error:
         return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
     return False
 
 
 class Calls:
-    """Raises ActpError for a URL that cannot be used."""
+    """A pool of connections to one node. Raises ActpError for a URL that cannot be used."""
 
     def __init__(self, url: str, timeout: float, token: str) -> None:
         try:
-            self._target = target = Target(url, url, token)
+            target = Target(url, url, token)
         except ActpError:
             raise ActpError(f"{url!r} is not a node's URL, like http://localhost:7901") from None
         if token and not (target.tls or is_loopback(target.host)):
             raise ActpError(f"{url} would carry the token in clear text; use the node's https URL")
+        self._target = target
         self._timeout = timeout
         self._headers = {"Content-Type": "application/json", "Accept": "application/json"}
-        self._headers |= {"Authorization": f"Bearer {token}"} if token else {}
+        if token:
+            self._headers["Authorization"] = f"Bearer {token}"
         self._idle: list[HTTPConnection] = []
         self._open: set[socket.socket] = set()
 
     def close(self) -> None:
-        """Also ends the calls that other threads are in."""
-        for end in list(self._open):
+        """Closes every connection, which also ends the calls of other threads."""
+        for sock in list(self._open):
             with suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
+                sock.shutdown(socket.SHUT_RDWR)
         while self._idle:
             self._discard(self._idle.pop())
 
@@ -57,7 +60,7 @@ class Calls:
         with suppress(IndexError):
             while True:
                 connection = self._idle.pop()
-                if _is_quiet(connection.sock):
+                if _is_reusable(connection.sock):
                     return connection
                 self._discard(connection)  # the node has closed it
         target = self._target
@@ -73,24 +76,25 @@ class Calls:
     def open(
         self, method: str, path: str, body: Json | None, query: Json, wait: float
     ) -> Iterator[tuple[HTTPResponse, socket.socket]]:
-        """`wait` is how long the node may take on purpose. Raises RelayError."""
-        target, connection = self._target, None
+        """Sends a request. `wait` is added to the timeout, for a long poll. Raises RelayError."""
+        target = self._target
+        connection = None
         given = urlencode({name: item for name, item in query.items() if item is not None})
         fields = body and {name: item for name, item in body.items() if item is not None}
         data = None if body is None else json.dumps(fields).encode()
         try:
             connection = self._connection()
-            end = connection.sock
-            if target.pin and isinstance(end, ssl.SSLSocket):
-                tls.check_pin(end, target.pin, target.shown)
-            end.settimeout(self._timeout + wait)
+            sock = connection.sock
+            if target.pin and isinstance(sock, ssl.SSLSocket):
+                tls.check_pin(sock, target.pin, target.shown)
+            sock.settimeout(self._timeout + wait)
             with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may be there to read
                 connection.request(method, f"{target.prefix}{path}?{given}", data, self._headers)
             with connection.getresponse() as response:
                 if response.status >= 300:
-                    said = json.loads(response.read())
-                    raise RelayError(response.status, said["error_code"], said["error"])
-                yield response, end
+                    refusal = json.loads(response.read())
+                    raise RelayError(response.status, refusal["error_code"], refusal["error"])
+                yield response, sock
                 if response.isclosed() and connection.sock:
                     self._idle.append(connection)
                     connection = None
@@ -102,11 +106,11 @@ class Calls:
             if connection:
                 self._discard(connection)
 
-    def get(self, path: str, *, patience: float = 0, **query: object) -> Json:
-        return self.call("GET", path, None, query, patience)
+    def get(self, path: str, *, extra_timeout: float = 0, **query: object) -> Json:
+        return self.call("GET", path, None, query, extra_timeout)
 
-    def post(self, path: str, *, patience: float = 0, **body: object) -> Json:
-        return self.call("POST", path, body, {}, patience)
+    def post(self, path: str, *, extra_timeout: float = 0, **body: object) -> Json:
+        return self.call("POST", path, body, {}, extra_timeout)
 
     def call(self, method: str, path: str, body: Json | None, query: Json, wait: float = 0) -> Json:
         with self.open(method, path, body, query, wait) as (response, _):

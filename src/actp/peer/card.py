@@ -1,4 +1,4 @@
-"""What a node says of itself. It claims only what it does."""
+"""The agent card, which lists a node's skills and capabilities."""
 
 import msgspec
 
@@ -8,11 +8,27 @@ from actp.peer.frames import MAX_MESSAGE_BYTES
 from actp.wire.jsontext import Json
 
 ACP_VERSION = "1.0"
-_CAN = (
-    "acks streaming input_required query_skill server_seq multi_session context_id error_codes "
-    "offline_queue sse_seq event_replay context_query"
+_SUPPORTED = (
+    "acks",
+    "streaming",
+    "input_required",
+    "query_skill",
+    "server_seq",
+    "multi_session",
+    "context_id",
+    "error_codes",
+    "offline_queue",
+    "sse_seq",
+    "event_replay",
+    "context_query",
 )
-_CANNOT = "push_notifications hmac_signing lan_discovery did_identity availability"
+_UNSUPPORTED = (
+    "push_notifications",
+    "hmac_signing",
+    "lan_discovery",
+    "did_identity",
+    "availability",
+)
 
 
 class _Skill(msgspec.Struct):
@@ -27,7 +43,7 @@ class _Skill(msgspec.Struct):
 
 
 def parse_skills(given: str) -> list[Json]:
-    """Ids with commas between them, or a JSON array of skills. Raises ActpError."""
+    """Parses comma-separated ids, or a JSON array of skills. Raises ActpError."""
     try:
         if given.lstrip().startswith(("[", "{")):
             skills = msgspec.json.decode(given, type=list[_Skill])
@@ -58,8 +74,8 @@ def make_card(name: str, skills: list[Json], *, needs_token: bool) -> Json:
             "max_msg_bytes": MAX_MESSAGE_BYTES,
             "supported_transports": ["http", "ws"],
             "identity": "none",
-            **dict.fromkeys(_CAN.split(), True),
-            **dict.fromkeys(_CANNOT.split(), False),
+            **dict.fromkeys(_SUPPORTED, True),
+            **dict.fromkeys(_UNSUPPORTED, False),
         },
         "endpoints": {
             "send": "/message:send",

@@ -1,4 +1,4 @@
-"""A peer's channel on one socket, once the two ends have met."""
+"""A peer's channel on one socket, after the handshake."""
 
 import asyncio
 import logging
@@ -18,8 +18,8 @@ from actp.wire.websocket import PING, TEXT, Frame, Violation
 log = logging.getLogger(__name__)
 
 ACK_DELAY_SECONDS = 0.02  # one ack then serves many messages
-GATHER_SECONDS = 0.002  # the pause after a frame, for each of its lines: busy senders gather more
-MAX_GATHER_SECONDS = 0.01
+COALESCE_SECONDS = 0.002  # the pause after a frame, for each of its lines: longer for a busy sender
+MAX_COALESCE_SECONDS = 0.01
 PING_SECONDS = 10.0
 PLAIN_WINDOW_LINES = 1000  # the original drops repeats among its last 2000 messages
 MIN_LINE_BYTES = 64  # every frame's envelope is longer
@@ -29,8 +29,10 @@ MAX_FRAME_BYTES = 2 * (codecs.BatchCodec.FRAME_BYTES + frames.MAX_MESSAGE_BYTES)
 
 class _Carrier:
     def __init__(self, node: Node, peer: Peer, socket: Socket) -> None:
-        self._node, self._peer, self._socket = node, peer, socket
-        self._gathering = False
+        self._node = node
+        self._peer = peer
+        self._socket = socket
+        self._coalescing = False
 
     def drop(self) -> None:
         if self._peer.carrier is self:
@@ -47,18 +49,18 @@ class _Carrier:
         self._peer.outbox.forget(self._peer.channel.queued)  # the rest waits on the disk
 
     def flush_soon(self) -> None:
-        """At once, unless lines have only just gone: a busy sender's then share a frame."""
+        """Flushes now, or after a short pause if it just did, so that more lines share a frame."""
         channel = self._peer.channel
-        if not self._gathering:
+        if not self._coalescing:
             before = channel.sent
             self.flush()
             if count := channel.sent - before:
-                self._gathering = True
-                pause = min(count * GATHER_SECONDS, MAX_GATHER_SECONDS)
-                asyncio.get_running_loop().call_later(pause, self._gathered)
+                self._coalescing = True
+                pause = min(count * COALESCE_SECONDS, MAX_COALESCE_SECONDS)
+                asyncio.get_running_loop().call_later(pause, self._end_coalescing)
 
-    def _gathered(self) -> None:
-        self._gathering = False
+    def _end_coalescing(self) -> None:
+        self._coalescing = False
         self.flush_soon()
 
     def tick(self) -> None:
@@ -68,21 +70,25 @@ class _Carrier:
         raise NotImplementedError
 
     def _take(self, received: list[bytes]) -> None:
-        with suppress(Refused), self._node.transaction():  # a failed step has dropped this socket
+        with (
+            suppress(Refused),
+            self._node.transaction(),
+        ):  # a failed transaction has dropped this socket
             self._node.mark_dirty(self._peer)
             tasks.receive(self._node, self._peer, received)
 
     def _warn_full(self) -> None:
         log.warning(
             "%s messages from %s are unread; no more are taken until GET /recv has taken some",
-            *(f"{self._peer.held:,}", self._peer.id),
+            f"{self._peer.unhandled:,}",
+            self._peer.id,
         )
 
 
-class _Valve(codecs.BatchCodec):
-    """While shut, it passes acks and heartbeats but no lines. The peer keeps those."""
+class _PausableCodec(codecs.BatchCodec):
+    """While paused, passes acks and heartbeats but drops lines. The peer sends those again."""
 
-    shut = False
+    paused = False
 
     def decode(self, opcode: int, payload: bytes) -> codecs.Decoded:
         ack, content = super().decode(opcode, payload)
@@ -91,21 +97,21 @@ class _Valve(codecs.BatchCodec):
         # A few compressed bytes can hold millions of lines, which would hold the node up.
         if not content.count * MIN_LINE_BYTES <= len(content.data) <= MAX_FRAME_BYTES:
             raise Violation("a batch holds more than a node would send")
-        return ack, None if self.shut else content
+        return ack, None if self.paused else content
 
 
-class Acked(_Carrier):
-    """To another actp node: the same frames as between a bridge and its server."""
+class AckedCarrier(_Carrier):
+    """Connects to another actp node, with the frames that a bridge and its server use."""
 
     def __init__(self, node: Node, peer: Peer, socket: Socket, their_ack: int) -> None:
         super().__init__(node, peer, socket)
-        self._valve = _Valve()
-        self._connection = Connection(peer.channel, self._valve, their_ack, time.monotonic())
-        self._ack_due = False
+        self._codec = _PausableCodec()
+        self._connection = Connection(peer.channel, self._codec, their_ack, time.monotonic())
+        self._ack_scheduled = False
 
     def receive(self, received: list[Frame]) -> None:
-        if self._node.is_full(self._peer) and not self._valve.shut:
-            self._valve.shut = True
+        if self._node.is_full(self._peer) and not self._codec.paused:
+            self._codec.paused = True
             self._warn_full()
         try:
             data, _ = self._connection.receive(received)
@@ -120,12 +126,12 @@ class Acked(_Carrier):
 
     def flush_soon(self) -> None:
         super().flush_soon()
-        if self._peer.channel.owes_ack() and not self._ack_due:
-            self._ack_due = True
+        if self._peer.channel.owes_ack() and not self._ack_scheduled:
+            self._ack_scheduled = True
             asyncio.get_running_loop().call_later(ACK_DELAY_SECONDS, self._acknowledge)
 
     def _acknowledge(self) -> None:
-        self._ack_due = False
+        self._ack_scheduled = False
         if self._peer.carrier is self:
             self._socket.send([codecs.control("ack", ack=self._peer.channel.ack())])
 
@@ -135,13 +141,13 @@ class Acked(_Carrier):
     def tick(self) -> None:
         self._connection.heard_at = self._socket.heard_at
         alive = self._connection.tick(time.monotonic(), impatient=self._peer.waiting > 0)
-        if not alive or (self._valve.shut and not self._node.is_full(self._peer)):
-            self.drop()  # the next socket brings again what the valve kept out
+        if not alive or (self._codec.paused and not self._node.is_full(self._peer)):
+            self.drop()  # the next socket brings again the lines that were dropped
         self.flush()
 
 
-class Plain(_Carrier):
-    """To a node without acks, which is sent nothing but the frames that it knows.
+class PlainCarrier(_Carrier):
+    """Connects to a node without acks, and sends only the frames that such a node knows.
 
     A WebSocket ping follows each burst. Its pong shows that the burst arrived, though not that it
     was stored; what has no pong is sent again if the socket drops.
@@ -167,7 +173,8 @@ class Plain(_Carrier):
             self.flush()
 
     def _outgoing(self) -> list[Frame]:
-        channel, now = self._peer.channel, time.monotonic()
+        channel = self._peer.channel
+        now = time.monotonic()
         burst: list[Frame] = []
         while batch := channel.take(PLAIN_WINDOW_LINES):
             burst += [(TEXT, websocket.as_text(line)) for line in lines.split(batch.data)]

@@ -11,23 +11,28 @@ URL_FILE = "url"
 
 
 def folder_of(name: str) -> Path:
-    """Any name gives a folder of its own, also where the file system ignores case."""
+    """Returns a folder that no other name has, even where the file system ignores case."""
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
-    return Path(in_home("peers", f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:40]}-{digest}"))
+    safe_name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:40]
+    return Path(in_home("peers", f"{safe_name}-{digest}"))
+
+
+def _is_running(folder: Path) -> bool:
+    import filelock
+
+    if not (folder / URL_FILE).exists():
+        return False
+    try:
+        with filelock.FileLock(folder / "lock", timeout=0, mode=0o600):
+            return False  # it was killed, and its port may now be another's
+    except filelock.Timeout:
+        return True
 
 
 def find_url(name: str | None) -> str:
-    """The API of the node with this name, or of the only one that runs. Raises ActpError."""
-    import filelock
-
-    running = []
-    for folder in [folder_of(name)] if name else sorted(Path(in_home("peers")).glob("*")):
-        if (folder / URL_FILE).exists():
-            try:
-                with filelock.FileLock(folder / "lock", timeout=0, mode=0o600):
-                    continue  # it was killed, and its port may now be another's
-            except filelock.Timeout:
-                running.append(folder)
+    """Returns the API URL of the named node, or of the only one that runs. Raises ActpError."""
+    folders = [folder_of(name)] if name else sorted(Path(in_home("peers")).glob("*"))
+    running = [folder for folder in folders if _is_running(folder)]
     if len(running) > 1:
         names = ", ".join(folder.name.rpartition("-")[0] for folder in running)
         raise ActpError(f"several nodes run here ({names}); choose one with --name")

@@ -1,4 +1,4 @@
-"""What peers say to each other: one JSON object a line, with content in *parts*."""
+"""The messages between nodes: one JSON object a line, with content in *parts*."""
 
 import random
 import time
@@ -12,7 +12,10 @@ MAX_MESSAGE_BYTES = 1 << 20  # a whole frame; the original relay hangs up on a l
 MAX_DEPTH = 100  # of nested JSON, so that whatever is stored can be encoded again
 MAX_ID_CHARACTERS = 256
 
-MESSAGE, REPLY, CARD, TASK_UPDATED = "acp.message", "acp.reply", "acp.agent_card", "task.updated"
+MESSAGE = "acp.message"
+REPLY = "acp.reply"
+CARD = "acp.agent_card"
+TASK_UPDATED = "task.updated"
 
 
 def invalid(message: str) -> Refused:
@@ -29,40 +32,48 @@ def too_large() -> Refused:
 
 
 def new_id(prefix: str) -> str:
-    """It starts with the time, so that one commit's ids share a page of the journal's index."""
+    """Returns an id that starts with the time, so that one commit's ids share an index page."""
     return f"{prefix}_{time.time_ns() >> 20:011x}{random.getrandbits(44):011x}"
 
 
 def timestamp(seconds: float) -> str:
-    return f"{_second(int(seconds))}.{int(seconds % 1 * 1e6):06d}Z"
+    return f"{_format_second(int(seconds))}.{int(seconds % 1 * 1e6):06d}Z"
 
 
 @lru_cache(maxsize=16)
-def _second(whole: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole))
+def _format_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
-def present(**fields: object) -> Json:
+def without_none(**fields: object) -> Json:
     return {name: item for name, item in fields.items() if item is not None}
 
 
-def label(frame: Json, name: str) -> str | None:
-    """An id or a name that a peer chose, fit to be stored."""
-    return text(frame[name])[:MAX_ID_CHARACTERS] or None if name in frame else None
+def get_id(frame: Json, name: str) -> str | None:
+    """Returns an id or name from a peer's frame, cut to a length that may be stored."""
+    if name not in frame:
+        return None
+    return text(frame[name])[:MAX_ID_CHARACTERS] or None
 
 
 def _too_deep(item: Any, line: bytes) -> bool:
-    level = [item] if line.count(b"[") + line.count(b"{") > MAX_DEPTH else []
+    if line.count(b"[") + line.count(b"{") <= MAX_DEPTH:
+        return False
+    level = [item]
     for _ in range(MAX_DEPTH):
+        level = [child for container in level for child in _nested_containers(container)]
         if not level:
-            break
-        inner = (x for box in level for x in (box.values() if isinstance(box, dict) else box))
-        level = [x for x in inner if isinstance(x, dict | list)]
-    return bool(level)
+            return False
+    return True
+
+
+def _nested_containers(container: Json | list[Any]) -> list[Any]:
+    children = container.values() if isinstance(container, dict) else container
+    return [child for child in children if isinstance(child, dict | list)]
 
 
 def write(item: Json | list[Any]) -> bytes:
-    """Raises Refused for all that `read` would not take."""
+    """Encodes a frame. Raises Refused for anything that `read` would reject."""
     try:
         line = encode(item)
     except RecursionError:
@@ -84,7 +95,7 @@ def as_parts(content: object) -> list[Json]:
 
 
 def checked_part(part: Json) -> Json:
-    """A caller's part as it travels. Raises Refused."""
+    """Validates a caller's part, and converts it in place to its wire form. Raises Refused."""
     kind = part.get("type")
     if kind not in ("text", "data", "file"):
         raise invalid("a part's `type` is text, data or file")
@@ -94,13 +105,15 @@ def checked_part(part: Json) -> Json:
         return part
     if "content" not in part and kind in part:  # as the acp_client package spells it
         part["content"] = part.pop(kind)
-    if "content" not in part or (kind == "text" and not isinstance(part["content"], str)):
-        raise invalid(f"a {kind} part needs `content`" + ", a string" * (kind == "text"))
+    if kind == "text" and not isinstance(part.get("content"), str):
+        raise invalid("a text part needs `content`, a string")
+    if "content" not in part:
+        raise invalid("a data part needs `content`")
     return part
 
 
 def parts_of(frame: Json) -> list[Json]:
-    """Any frame's content. What has no parts becomes one, so that nothing received is hidden."""
+    """Returns a frame's parts. Any other content becomes one part, so that none is hidden."""
     parts = frame.get("parts")
     if isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts):
         return parts

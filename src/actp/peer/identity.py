@@ -39,7 +39,7 @@ class Link(NamedTuple):
 
     @property
     def pin(self) -> str:
-        """Empty for a link without TLS."""
+        """The certificate's pin, or an empty string for a link without TLS."""
         found = re.fullmatch(r"tok_[0-9a-f]{32}([0-9a-f]{64})", self.token)
         return found[1] if found else ""
 
@@ -58,7 +58,7 @@ def parse_link(text: str) -> Link:
 
 
 def make_token(secret: str, pin: str) -> str:
-    """With no pin, the token travels in the clear, so it must not give away the secret."""
+    """Returns a link's token. One without a pin travels unencrypted, so it hides the secret."""
     if pin:
         return f"tok_{secret}{pin}"
     return "tok_" + hashlib.sha256(secret.encode()).hexdigest()[: 2 * SECRET_BYTES]
@@ -98,7 +98,7 @@ class Identity:
 
 
 def key_of(certificate: str) -> str:
-    """The pin of a certificate in base64, or "" if that is not what it is."""
+    """Returns the pin of a base64 certificate, or "" if it cannot be decoded."""
     try:
         return tls.pin_of(base64.b64decode(certificate)) if certificate else ""
     except ValueError:

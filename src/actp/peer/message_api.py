@@ -10,7 +10,7 @@ from actp.errors import Refused
 from actp.net.http import json_response
 from actp.peer import frames, requests, tasks
 from actp.peer.node import Node, Peer
-from actp.peer.requests import Content, Id, Seconds, node_of, whole
+from actp.peer.requests import Content, Id, Seconds, node_of, query_int
 from actp.peer.store import Event, Filters, State
 from actp.peer.stream import entry
 from actp.wire.jsontext import Json, value
@@ -40,11 +40,15 @@ class _Reply(Content):
 def send_message(
     node: Node, peer_id: str | None, task_id: str | None, parts: list[Json], **fields: Any
 ) -> tuple[Peer, Json, str | None]:
-    """Inside a step. Gives the peer, the frame and its task's id. Raises Refused."""
+    """Queues a message, and returns the peer, the frame and its task's id.
+
+    Call this inside a transaction. Raises Refused.
+    """
     task = tasks.find(node, task_id)
     shared_with = task and task["peer_id"]
-    peer = node.peer(named) if (named := peer_id or shared_with) else node.only_peer()
-    if earlier := node.sent_before(peer, fields.get("message_id"), parts):
+    recipient = peer_id or shared_with
+    peer = node.peer(recipient) if recipient else node.only_peer()
+    if earlier := node.find_sent(peer, fields.get("message_id"), parts):
         return peer, value(earlier.body), earlier.task
     if task and shared_with and shared_with != peer.id:
         raise frames.invalid(f"that task is shared with {shared_with}, not with {peer.id}")
@@ -52,12 +56,13 @@ def send_message(
         tasks.check_open(task)
     if task_id and not shared_with and tasks.find_shared(node, peer, task_id):
         raise tasks.id_taken(task_id)  # the peer would take this for its own task of that name
-    node.check_room(peer)
-    frame = node.frame(frames.MESSAGE, parts=parts, task_id=task_id, **fields)
+    node.check_can_send(peer)
+    frame = node.new_frame(frames.MESSAGE, parts=parts, task_id=task_id, **fields)
     if task:
         frame["task_id"] = task["shared_id"]
-        frame = frames.present(context_id=task.get("context_id")) | frame
-        frame |= {} if shared_with else {"payload": task["payload"]}
+        frame = frames.without_none(context_id=task.get("context_id")) | frame
+        if not shared_with:
+            frame["payload"] = task["payload"]
     node.send(peer, frame, task_id)
     if task_id:
         tasks.share(node, peer, task_id, frame)
@@ -67,8 +72,9 @@ def send_message(
 @routes.post("/message:send")
 @routes.post("/peer/{id}/send")
 async def send(request: web.Request) -> web.Response:
-    node, peer_id = node_of(request), request.match_info.get("id")
-    asked = await requests.body(request, _Send)
+    node = node_of(request)
+    peer_id = request.match_info.get("id")
+    asked = await requests.read_body(request, _Send)
     if peer_id:
         node.peer(peer_id)
     elif asked.role is None:
@@ -86,35 +92,44 @@ async def send(request: web.Request) -> web.Response:
             context_id=asked.context_id,
             correlation_id=message_id if asked.sync else None,
         )
-    answer = {"ok": True, **{key: frame[key] for key in ("message_id", "server_seq")}}
-    answer["peer_id"] = peer.id
+    answer = {
+        "ok": True,
+        "message_id": frame["message_id"],
+        "server_seq": frame["server_seq"],
+        "peer_id": peer.id,
+    }
     if asked.sync:
         until = time.monotonic() + asked.timeout
         reply = await _await_reply(request, peer, frame["message_id"], until)
         _end_task(node, task_id if asked.create_task else None, reply)
-        answer |= _replied(node, reply, frame["message_id"])
+        answer |= _reply_fields(node, reply, frame["message_id"])
     if task := tasks.find(node, task_id):
-        answer["task"] = tasks.shown(node, task)
+        answer["task"] = tasks.with_artifacts(node, task)
     return json_response(answer)
 
 
-async def _await_reply(request: web.Request, peer: Peer, id: str, until: float) -> Event | None:
-    node, key = node_of(request), (peer.id, id)
-    node.askers[key] = asker = partial(requests.listening, request)
+async def _await_reply(
+    request: web.Request, peer: Peer, message_id: str, until: float
+) -> Event | None:
+    node = node_of(request)
+    key = (peer.id, message_id)
+    is_waiting = partial(requests.is_connected, request)
+    node.reply_waiters[key] = is_waiting
     try:
         await node.synced()
-        while not (reply := node.reply_to(peer, id)) and await node.changed(until):
-            pass
+        reply = node.find_reply(peer, message_id)
+        while not reply and await node.changed(until):
+            reply = node.find_reply(peer, message_id)
     finally:
-        if node.askers.get(key) is asker:
-            del node.askers[key]
-    if reply and reply.state == State.UNREAD and asker():  # it came before anybody waited
+        if node.reply_waiters.get(key) is is_waiting:
+            del node.reply_waiters[key]
+    if reply and reply.state == State.UNREAD and is_waiting():  # it came before anybody waited
         with node.transaction():
-            node.done_with(reply)
+            node.mark_handled(reply)
     return reply
 
 
-def _replied(node: Node, reply: Event | None, message_id: str) -> Json:
+def _reply_fields(node: Node, reply: Event | None, message_id: str) -> Json:
     if reply is None:
         message = f"no reply to {message_id} yet. The message stands; a late reply goes to /recv."
         raise Refused(408, "ERR_TIMEOUT", message)
@@ -123,16 +138,17 @@ def _replied(node: Node, reply: Event | None, message_id: str) -> Json:
 
 def _end_task(node: Node, task_id: str | None, reply: Event | None) -> None:
     task = tasks.find(node, task_id)
-    if task and task["status"] not in tasks.FINAL:
-        with node.transaction():
-            if reply:
-                parts = frames.parts_of(value(reply.body))
-                try:
-                    tasks.update(node, task, "completed", artifact={"parts": parts})
-                except Refused:  # too large for an artifact; the caller must still get the reply
-                    tasks.update(node, task, "completed")
-            else:
-                tasks.update(node, task, "failed", error="no reply in time")
+    if task is None or task["status"] in tasks.FINAL:
+        return
+    with node.transaction():
+        if reply is None:
+            tasks.update(node, task, "failed", error="no reply in time")
+            return
+        parts = frames.parts_of(value(reply.body))
+        try:
+            tasks.update(node, task, "completed", artifact={"parts": parts})
+        except Refused:  # too large for an artifact; the caller must still get the reply
+            tasks.update(node, task, "completed")
 
 
 def _find(node: Node, kind: str, message_id: str, peer_id: str | None) -> tuple[Peer, Event]:
@@ -149,20 +165,22 @@ def _find(node: Node, kind: str, message_id: str, peer_id: str | None) -> tuple[
 
 @routes.get("/wait/{id}", allow_head=False)
 async def wait(request: web.Request) -> web.Response:
-    id, until = request.match_info["id"], requests.deadline(request, "timeout", 30)
-    peer, _ = _find(node_of(request), "sent", id, request.query.get("peer_id"))
-    reply = await _await_reply(request, peer, id, until)
-    return json_response({"ok": True, **_replied(node_of(request), reply, id)})
+    message_id = request.match_info["id"]
+    until = requests.query_deadline(request, "timeout", 30)
+    peer, _ = _find(node_of(request), "sent", message_id, request.query.get("peer_id"))
+    reply = await _await_reply(request, peer, message_id, until)
+    return json_response({"ok": True, **_reply_fields(node_of(request), reply, message_id)})
 
 
 @routes.post("/reply")
 async def reply(request: web.Request) -> web.Response:
-    node, asked = node_of(request), await requests.body(request, _Reply)
+    node = node_of(request)
+    asked = await requests.read_body(request, _Reply)
     if asked.correlation_id is None:
         raise frames.invalid("`correlation_id` is missing; it is the id of the message to answer")
     parts = asked.checked_parts()
     peer, question = _find(node, "message", asked.correlation_id, asked.peer_id)
-    frame = node.frame(
+    frame = node.new_frame(
         frames.REPLY,
         message_id=asked.message_id,
         role=asked.role or "agent",
@@ -171,8 +189,8 @@ async def reply(request: web.Request) -> web.Response:
         content=asked.text or asked.content,
         parts=asked.parts,
     )
-    if not node.sent_before(peer, asked.message_id, parts):
-        node.check_room(peer)
+    if not node.find_sent(peer, asked.message_id, parts):
+        node.check_can_send(peer)
         with node.transaction():
             node.send(peer, frame)
     return json_response({"ok": True, "message_id": frame["message_id"], "peer_id": peer.id})
@@ -180,29 +198,33 @@ async def reply(request: web.Request) -> web.Response:
 
 @routes.get("/recv", allow_head=False)
 async def recv(request: web.Request) -> web.Response:
-    node, limit = node_of(request), whole(request, "limit", 50, MAX_PAGE)
-    until, receipt = requests.deadline(request, "wait"), request.query.get("receipt") or None
+    node = node_of(request)
+    limit = query_int(request, "limit", 50, MAX_PAGE)
+    until = requests.query_deadline(request, "wait")
+    receipt = request.query.get("receipt") or None
     if receipt and not (receipt.isascii() and len(receipt) <= frames.MAX_ID_CHARACTERS):
         raise frames.invalid(f"a `receipt` is {frames.MAX_ID_CHARACTERS} ASCII characters at most")
     taken = node.store.events({"receipt = ?": receipt}, MAX_PAGE) if receipt else []
     if not taken:
         while not node.store.events(_UNREAD, 1) and await node.changed(until):
             pass
-        taken = node.store.events(_UNREAD, limit) if requests.listening(request) else []
+        taken = node.store.events(_UNREAD, limit) if requests.is_connected(request) else []
         if taken:
             with node.transaction():
                 for event in taken:
-                    node.done_with(event, receipt)
+                    node.mark_handled(event, receipt)
     messages = [entry(node, event) for event in taken]
     return json_response({"messages": messages, "count": len(messages), "remaining": node.unread})
 
 
-def _listed(
+def _list_messages(
     request: web.Request, filters: Filters, limit: int, order: str, counted: Filters | None = None
 ) -> Json:
-    node, offset = node_of(request), whole(request, "offset")
+    node = node_of(request)
+    offset = query_int(request, "offset")
     filters = filters | {"peer = ?": request.query.get("peer_id")}
-    limit, newest = whole(request, "limit", limit, MAX_PAGE), requests.newest_first(request, order)
+    limit = query_int(request, "limit", limit, MAX_PAGE)
+    newest = requests.newest_first(request, order)
     events = node.store.events(filters, limit, offset, newest_first=newest)
     total = node.store.count("event", filters | (counted or {}))
     return requests.page("messages", [entry(node, event) for event in events], offset, total)
@@ -211,21 +233,21 @@ def _listed(
 @routes.get("/messages")
 async def unread(request: web.Request) -> web.Response:
     filters = _UNREAD | {
-        "time > ?": requests.seconds(request, "received_after") or None,
+        "time > ?": requests.query_seconds(request, "received_after") or None,
         _ROLE_IS: request.query.get("role"),
     }
-    return json_response(_listed(request, filters, 20, "desc"))
+    return json_response(_list_messages(request, filters, 20, "desc"))
 
 
 @routes.get("/history")
 async def history(request: web.Request) -> web.Response:
-    """The latest messages in both directions, oldest first."""
-    found = _listed(request, _IS_MESSAGE, 100, "desc", counted=_HAS_ID)
+    """Lists the latest messages in both directions, oldest first."""
+    found = _list_messages(request, _IS_MESSAGE, 100, "desc", counted=_HAS_ID)
     return json_response({"history": found.pop("messages")[::-1], **found})
 
 
 @routes.get("/context/{id}/messages")
 async def context(request: web.Request) -> web.Response:
-    id = request.match_info["id"]
-    filters: Filters = {"context = ?": id, "seq > ?": whole(request, "since_seq")}
-    return json_response({"context_id": id, **_listed(request, filters, 50, "asc")})
+    context_id = request.match_info["id"]
+    filters: Filters = {"context = ?": context_id, "seq > ?": query_int(request, "since_seq")}
+    return json_response({"context_id": context_id, **_list_messages(request, filters, 50, "asc")})

@@ -1,4 +1,4 @@
-"""Meeting other nodes, as host or as guest, and meeting them again after a drop.
+"""The handshake with another node, as host or as guest, and redialling after a drop.
 
 Both ends start with their card, which is all that an original relay knows of. If both cards
 announce acks, the guest sends a `hello` and the host answers with its own. A hello proves its
@@ -22,7 +22,7 @@ from actp.client.text import one_line
 from actp.errors import Refused
 from actp.net.socket import offered_protocols
 from actp.peer import frames, sockets, tasks
-from actp.peer.carriers import Acked, Plain
+from actp.peer.carriers import AckedCarrier, PlainCarrier
 from actp.peer.identity import Identity, Link, key_of, make_token, parse_link
 from actp.peer.node import Node, Peer
 from actp.peer.sockets import PeerSocket, unreachable
@@ -32,11 +32,14 @@ from actp.wire.jsontext import Json, dig, encode, text
 
 log = logging.getLogger(__name__)
 
-MEET_SECONDS = 8.0  # under the 10 s for which clients wait for /peers/connect
+HANDSHAKE_SECONDS = 8.0  # under the 10 s for which clients wait for /peers/connect
 CARD_SECONDS = 2.0  # a node without acks need not send a card
-MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.05, 5.0
-FORGET_EVERY_SECONDS = 3600.0
+MIN_BACKOFF_SECONDS = 0.05
+MAX_BACKOFF_SECONDS = 5.0
+PRUNE_INTERVAL_SECONDS = 3600.0
 MAX_CARD_BYTES = 64 << 10
+MAX_LINE_NUMBER = (1 << 32) - 1
+MAX_STREAM_CHARACTERS = 64
 _REFUSALS = {
     "invalid_token": "the other node does not take this link's token. Get its current link.",
     "removed": "the other node has removed this one. Ask for a link with a new token.",
@@ -51,14 +54,14 @@ class Hello(msgspec.Struct, tag="actp.hello"):
     received: int  # of that one
 
 
-class _TurnedAway(Refused):
-    """By the node that answers. Unless a pin says which that is, another may have the port."""
+class _Rejected(Refused):
+    """The answering node refused us. Without a pin, it may be another node on that port."""
 
     def __init__(self, code: str) -> None:
         super().__init__(403, f"ERR_{code.upper()}", _REFUSALS[code])
 
 
-class _Other(msgspec.Struct):
+class _Remote(msgspec.Struct):
     """What the first frame says of the other end. Only a hello proves the key."""
 
     card: Json | None = None
@@ -68,12 +71,15 @@ class _Other(msgspec.Struct):
 
     @property
     def name(self) -> str | None:
-        return frames.label(self.card or {}, "name")
+        return frames.get_id(self.card or {}, "name")
 
 
 class Network:
     def __init__(self, node: Node, identity: Identity, card: Json, *, plaintext: bool) -> None:
-        self.node, self.identity, self.card, self.plaintext = node, identity, card, plaintext
+        self.node = node
+        self.identity = identity
+        self.card = card
+        self.plaintext = plaintext
         self.address = ("", 0)  # that the link carries
         self.reconnects = 0
         self.started_at = time.time()
@@ -86,11 +92,14 @@ class Network:
         return Link(*self.address, make_token(str(self.node.facts["secret"]), pin))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._work.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._work.add(task)
         task.add_done_callback(self._work.discard)
 
-    async def keep_time(self) -> None:
-        node, forget_at = self.node, 0.0
+    async def tick_periodically(self) -> None:
+        """Checks liveness, redials, saves acks and prunes the history, until cancelled."""
+        node = self.node
+        prune_at = 0.0
         try:
             while True:
                 for peer in list(node.peers.values()):
@@ -99,11 +108,11 @@ class Network:
                     self._redial_soon(peer)
                 with suppress(Refused):
                     node.save_acks()
-                    if (now := time.time()) >= forget_at:
+                    if (now := time.time()) >= prune_at:
                         with node.transaction():
                             tasks.fail_orphans(node)
-                            more = node.store.forget_history(now, tasks.FINAL)
-                        forget_at = now if more else now + FORGET_EVERY_SECONDS
+                            more = node.store.prune_history(now, tasks.FINAL)
+                        prune_at = now if more else now + PRUNE_INTERVAL_SECONDS
                 await asyncio.sleep(TICK_SECONDS)
         finally:
             for task in self._work:
@@ -121,55 +130,57 @@ class Network:
         token = request.match_info["token"].encode(errors="replace")
         invited = hmac.compare_digest(token, self.link.token.encode())
         claimed = request.headers.get(sockets.KEY_HEADER, "")
-        ours = request.headers.get("User-Agent", "").startswith(sockets.USER_AGENT)
+        is_actp = request.headers.get("User-Agent", "").startswith(sockets.USER_AGENT)
         try:
-            if not (invited or self.node.with_key(claimed)):
+            if not (invited or self.node.peer_with_key(claimed)):
                 await self.node.synced()  # the guest takes this refusal as final
-                raise _TurnedAway("invalid_token")
-            async with asyncio.timeout(MEET_SECONDS):
-                other, nonce = await self._swap_cards(socket, keyed=ours or not self.plaintext)
+                raise _Rejected("invalid_token")
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                other, nonce = await self._exchange_cards(
+                    socket, keyed=is_actp or not self.plaintext
+                )
                 hello = await self._read_hello(socket, other, nonce) if other.key else None
             await self._admit(other, invited=invited)
             with self.node.transaction():
-                peer = self.node.with_key(other.key) if hello else self.node.add_peer("")
+                peer = self.node.peer_with_key(other.key) if hello else self.node.add_peer("")
                 if peer is None:
                     raise unreachable("the peer was removed")
                 if hello:
-                    socket.say(self._hello(socket, other, peer))
+                    socket.send_json(self._hello(socket, other, peer))
                 self._attach(peer, socket, other, hello)
         except Refused as refusal:
             code = refusal.code.removeprefix("ERR_").lower()
-            socket.say({"type": "error", "code": code, "message": str(refusal)})
+            socket.send_json({"type": "error", "code": code, "message": str(refusal)})
             socket.close(websocket.NORMAL)
         except TimeoutError:
             socket.close(websocket.GOING_AWAY)
 
-    async def _admit(self, other: _Other, *, invited: bool) -> None:
+    async def _admit(self, other: _Remote, *, invited: bool) -> None:
         """Adds a guest with a new key as a peer, or raises Refused.
 
         The guest acts on either answer, so what the answer rests on is synced first.
         """
         node = self.node
-        known = node.with_key(other.key)
-        barred = node.is_barred(other.key)
-        if other.key and invited and not (known or barred):
+        known = node.peer_with_key(other.key)
+        banned = node.is_banned(other.key)
+        if other.key and invited and not (known or banned):
             with node.transaction():
                 peer = node.add_peer(other.key)
                 peer.record.name = other.name or peer.id
         await node.synced()
-        if barred:
-            raise _TurnedAway("removed")
+        if banned:
+            raise _Rejected("removed")
         if not (invited or known):
-            raise _TurnedAway("invalid_token")
+            raise _Rejected("invalid_token")
 
     # As guest
 
     async def connect(self, link: Link, name: str | None = None) -> tuple[Peer, bool]:
-        """Gives the peer, and whether it was already known. Raises Refused."""
+        """Returns the peer, and whether it was already known. Raises Refused."""
         known = list(self.node.peers.values())
         peer = self.dialled_at(link)
         if not (peer and peer.carrier):
-            peer = await self._visit(link, None)
+            peer = await self._dial(link, None)
         if name:
             with self.node.transaction():
                 self.node.rename(peer, name)
@@ -179,28 +190,29 @@ class Network:
     def dialled_at(self, link: Link) -> Peer | None:
         return next((p for p in self.node.peers.values() if p.record.link == str(link)), None)
 
-    async def _visit(self, link: Link, expected: Peer | None) -> Peer:
+    async def _dial(self, link: Link, expected: Peer | None) -> Peer:
         """Raises Refused."""
         if not (link.pin or self.plaintext):
             raise frames.invalid(
                 "this link's token holds no pin: it is cut short, or its node has no TLS, as with "
                 "the original relay. For such a node, start this one with --plaintext."
             )
-        socket, key = None, link.pin or (expected.record.key if expected else "")
+        socket = None
+        key = link.pin or (expected.record.key if expected else "")
         try:
-            async with asyncio.timeout(MEET_SECONDS):
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
                 socket = await sockets.dial(link, self.identity.pin if expected else "")
-                other, nonce = await self._swap_cards(socket, keyed=bool(key))
+                other, nonce = await self._exchange_cards(socket, keyed=bool(key))
                 if (key or expected) and other.key != key:
                     raise unreachable(f"another node now answers at {link.address}")
-                ours = self._hello(socket, other, self.node.with_key(other.key))
+                ours = self._hello(socket, other, self.node.peer_with_key(other.key))
                 if other.key:
-                    socket.say(ours)
+                    socket.send_json(ours)
                 hello = await self._read_hello(socket, other, nonce) if other.key else None
             if expected and self.node.peers.get(expected.id) is not expected:
                 raise unreachable("the peer was removed")
             with self.node.transaction():
-                peer = self.node.with_key(other.key) if hello else self._keyless_at(link)
+                peer = self.node.peer_with_key(other.key) if hello else self._keyless_at(link)
                 peer = peer or self.node.add_peer(other.key)
                 peer.record.link = str(link)
                 if hello and peer.record.stream != ours["stream"]:
@@ -211,7 +223,7 @@ class Network:
             if socket:
                 socket.abort()
             if isinstance(error, TimeoutError):
-                message = f"no node answered at {link.address} within {MEET_SECONDS:.0f} s"
+                message = f"no node answered at {link.address} within {HANDSHAKE_SECONDS:.0f} s"
                 raise unreachable(message) from None
             raise
 
@@ -233,74 +245,82 @@ class Network:
                 if peer.carrier or self.node.peers.get(peer.id) is not peer:
                     return
                 try:
-                    await self._visit(parse_link(peer.record.link or ""), peer)
+                    await self._dial(parse_link(peer.record.link or ""), peer)
                     self.reconnects += 1
                     return
                 except Refused as refusal:
-                    self._note_failure(peer, refusal)
+                    self._record_dial_failure(peer, refusal)
         finally:
             self._redialling.discard(peer.id)
 
-    def _note_failure(self, peer: Peer, refusal: Refused) -> None:
-        if peer.problem != str(refusal):
+    def _record_dial_failure(self, peer: Peer, refusal: Refused) -> None:
+        if peer.dial_error != str(refusal):
             log.warning("still trying to reach %s: %s", peer.id, refusal)
-        peer.problem = str(refusal)
+        peer.dial_error = str(refusal)
         if refusal.status == 403:
-            peer.refusal = peer.problem
-        if not isinstance(refusal, _TurnedAway) or peer.disowns_us or peer.carrier:
+            peer.refusal = peer.dial_error
+        if not isinstance(refusal, _Rejected) or peer.has_removed_us or peer.carrier:
             return
         # Only a node that has taken the link's token says "removed".
         if refusal.code == "ERR_REMOVED" or parse_link(peer.record.link or "").pin:
-            peer.disowns_us = True
+            peer.has_removed_us = True
             with suppress(Refused), self.node.transaction():
                 tasks.fail_orphans(self.node)
 
     # At both ends
 
-    async def _swap_cards(self, socket: PeerSocket, *, keyed: bool) -> tuple[_Other, str]:
-        """Gives the other end, and the nonce that it must sign. With `keyed` it must have a key."""
+    async def _exchange_cards(self, socket: PeerSocket, *, keyed: bool) -> tuple[_Remote, str]:
+        """Returns the other end and the nonce that it must sign. `keyed` requires a key."""
         nonce = secrets.token_hex(16)
         proof = {"certificate": self.identity.certificate, "nonce": nonce}
-        socket.say(self.node.frame(frames.CARD, card=self.card, actp=proof))
-        first, other = {}, _Other()
+        socket.send_json(self.node.new_frame(frames.CARD, card=self.card, actp=proof))
+        first: Json = {}
+        other = _Remote()
         with suppress(TimeoutError):
             async with asyncio.timeout(None if keyed else CARD_SECONDS):
-                first = await _next(socket)
+                first = await _peek_frame(socket)
         if first.get("type") == frames.CARD:
             socket.unread.popleft()
             other.card = first["card"] if isinstance(first.get("card"), dict) else None
             if dig(other.card, "capabilities", "acks") is True:
                 other.certificate = text(first, "actp", "certificate")
-                other.key, other.nonce = key_of(other.certificate), text(first, "actp", "nonce")
+                other.key = key_of(other.certificate)
+                other.nonce = text(first, "actp", "nonce")
         if keyed and not other.key:
             raise unreachable("the other end has no key; both nodes then need --plaintext")
         if other.key == self.identity.pin:
             raise frames.invalid("that is this node's own link; give it to the other node")
         return other, nonce
 
-    def _hello(self, socket: PeerSocket, other: _Other, peer: Peer | None) -> Json:
+    def _hello(self, socket: PeerSocket, other: _Remote, peer: Peer | None) -> Json:
         proof = self.identity.prove(other.nonce, other.key, secure=socket.secure)
-        hello = Hello(proof, self.node.fresh_stream, 0, "", 0)
+        hello = Hello(proof, self.node.next_stream, 0, "", 0)
         if peer:
-            record, channel = peer.record, peer.channel
+            record = peer.record
+            channel = peer.channel
             hello = Hello(proof, record.stream, channel.acked, record.their_stream, channel.settled)
         return dict(msgspec.to_builtins(hello))
 
-    async def _read_hello(self, socket: PeerSocket, other: _Other, nonce: str) -> Hello:
+    async def _read_hello(self, socket: PeerSocket, other: _Remote, nonce: str) -> Hello:
         try:
-            hello = msgspec.convert(await _next(socket), Hello)
+            hello = msgspec.convert(await _peek_frame(socket), Hello)
         except msgspec.ValidationError:
             raise unreachable("the other node announces acks, but not as this one knows") from None
         socket.unread.popleft()
-        fits = 0 <= hello.acked < 1 << 32 and hello.stream.isascii() and len(hello.stream) <= 64
+        valid_ack = 0 <= hello.acked <= MAX_LINE_NUMBER
+        valid_stream = hello.stream.isascii() and len(hello.stream) <= MAX_STREAM_CHARACTERS
         proved = self.identity.accepts(other.certificate, nonce, hello.proof, secure=socket.secure)
-        if not (fits and proved):
+        if not (valid_ack and valid_stream and proved):
             raise unreachable("the other node did not prove its key")
         return hello
 
     def _resume(self, peer: Peer, hello: Hello) -> int:
-        """Take up their numbering. Gives how far they have ours. Raises Refused."""
-        record, channel = peer.record, peer.channel
+        """Adopts the peer's numbering, and returns the last of our lines that it has.
+
+        Raises Refused.
+        """
+        record = peer.record
+        channel = peer.channel
         theirs = hello.received if hello.your_stream == record.stream else 0
         if theirs > channel.queued:  # our journal is older than what it has seen: start anew
             record.stream = secrets.token_hex(8)
@@ -309,29 +329,34 @@ class Network:
             if hello.stream == record.their_stream:
                 log.warning("messages from %s are missing from this node's journal", peer.id)
             record.their_stream = hello.stream
-            channel.received = channel.settled = hello.acked
+            channel.received = hello.acked
+            channel.settled = hello.acked
             # A commit that also queues lines would save the new name beside the old position.
             self.node.store.put_position(record.number, channel.received, channel.acked)
         return theirs
 
-    def _attach(self, peer: Peer, socket: PeerSocket, other: _Other, hello: Hello | None) -> None:
-        node, record = self.node, peer.record
+    def _attach(self, peer: Peer, socket: PeerSocket, other: _Remote, hello: Hello | None) -> None:
+        node = self.node
+        record = peer.record
         node.mark_dirty(peer)
         if peer.carrier:
             peer.carrier.drop()
-        carrier: Acked | Plain
+        carrier: AckedCarrier | PlainCarrier
         if hello:
-            carrier = Acked(node, peer, socket, self._resume(peer, hello))
+            carrier = AckedCarrier(node, peer, socket, self._resume(peer, hello))
         else:
-            carrier = Plain(node, peer, socket)
+            carrier = PlainCarrier(node, peer, socket)
         card = encode(other.card)
         node.put_fact(peer.card_fact, card if len(card) <= MAX_CARD_BYTES else None)
         if not record.named_here:
             record.name = other.name or peer.id
-        record.connected_at, record.disconnected_at = frames.timestamp(time.time()), None
-        peer.carrier, peer.refusal, peer.problem = carrier, "", ""
-        peer.disowns_us = False
-        node.announce("peer", event="connected", peer_id=peer.id, name=record.name)
+        record.connected_at = frames.timestamp(time.time())
+        record.disconnected_at = None
+        peer.carrier = carrier
+        peer.refusal = ""
+        peer.dial_error = ""
+        peer.has_removed_us = False
+        node.emit("peer", event="connected", peer_id=peer.id, name=record.name)
         log.info("%s (%s) is connected", peer.id, one_line(record.name))
         socket.on_frames = carrier.receive
         socket.pause(False)
@@ -349,18 +374,18 @@ class Network:
             with suppress(Refused), self.node.transaction():
                 peer.record.disconnected_at = frames.timestamp(time.time())
                 self.node.mark_dirty(peer)
-                self.node.announce("peer", event="disconnected", peer_id=peer.id)
+                self.node.emit("peer", event="disconnected", peer_id=peer.id)
                 if peer.gone:
                     tasks.fail_orphans(self.node)
             self._redial_soon(peer)
 
 
-async def _next(socket: PeerSocket) -> Json:
+async def _peek_frame(socket: PeerSocket) -> Json:
     """Raises Refused if the other end refuses us."""
     frame = await socket.peek()
     if frame.get("type") != "error":
         return frame
     if (code := text(frame, "code")) in _REFUSALS:
-        raise _TurnedAway(code)
-    said = one_line(frames.label(frame, "message") or code)
+        raise _Rejected(code)
+    said = one_line(frames.get_id(frame, "message") or code)
     raise unreachable(f"the other node refused: {said[: frames.MAX_ID_CHARACTERS]}")

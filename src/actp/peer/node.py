@@ -69,11 +69,12 @@ class Peer:
         self.trimmed = acked  # the last line that was deleted from its queue
         self.channel = Channel(self.outbox, received=received, queued=queued, acked=acked)
         self.carrier: Carrier | None = None
-        self.unsynced: list[bytes] = []  # lines to it
-        self.held = self.held_bytes = 0  # messages from it that nobody has dealt with
-        self.refusal = ""  # why it turns us away, if it does
-        self.disowns_us = False  # it is that node itself, and it no longer knows our key
-        self.problem = ""  # why the last dial failed
+        self.unsynced: list[bytes] = []  # lines to it that are not on the disk yet
+        self.unhandled = 0  # messages from it that are unread, or wait for the agent
+        self.unhandled_bytes = 0
+        self.refusal = ""  # why it refuses our connections, if it does
+        self.has_removed_us = False  # the refusal is known to come from the peer itself
+        self.dial_error = ""  # why the last dial failed
 
     @property
     def waiting(self) -> int:
@@ -81,7 +82,7 @@ class Peer:
 
     @property
     def gone(self) -> bool:
-        """A guest with no key cannot be told from a stranger, so it never returns as itself."""
+        """True for a keyless guest that has left. If it returns, it will be a new peer."""
         return not (self.record.key or self.record.link or self.carrier)
 
     def write(self, store: Store) -> _Written:
@@ -121,15 +122,15 @@ class Peer:
 
 class Node:
     def __init__(self, store: Store, name: str, max_queue: int, boot: str, has_agent: bool) -> None:
-        """Read the journal and recover. Raises Damaged or Unwritable."""
+        """Reads the journal and recovers. Raises Damaged or Unwritable."""
         self.store = store
         self.name = name
         self.max_queue = max_queue
         self.has_agent = has_agent
-        self.repeats = 0  # messages that came twice, and were kept once
-        self.fresh_stream = secrets.token_hex(8)  # for the next peers that are added
+        self.duplicates = 0  # messages that came twice, and were kept once
+        self.next_stream = secrets.token_hex(8)  # for the next peers that are added
         # Callers that wait for a reply, by peer and message; each says whether it still listens.
-        self.askers: dict[tuple[str, str], Callable[[], bool]] = {}
+        self.reply_waiters: dict[tuple[str, str], Callable[[], bool]] = {}
         self.failure: asyncio.Future[Damaged | SyncFailed] = asyncio.Future()  # the node must stop
         self._commits = GroupCommit(store, self._before_commit, self._on_commit_failure)
         self.transaction = self._commits.transaction
@@ -160,18 +161,20 @@ class Node:
         """Peers may have seen lines that the journal has lost, whose numbers will be used again."""
         log.warning("this machine went down without warning; the last messages may be lost")
         for record in self.store.peers():
-            record.stream = self.fresh_stream
+            record.stream = self.next_stream
             self.store.put_peer(record)
 
     def _load(self) -> None:
         self.facts = self.store.facts()
-        self.seq = self.synced_seq = self.store.last_seq()
-        self.peers = {p.id: p for p in (Peer(self.store, r) for r in self.store.peers())}
+        self.seq = self.store.last_seq()
+        self.synced_seq = self.seq
+        peers = [Peer(self.store, record) for record in self.store.peers()]
+        self.peers = {peer.id: peer for peer in peers}
         used = (peer.record.server_seq for peer in self.peers.values())
-        self.server_seq = max([self.number("server_seq"), *used])
+        self.server_seq = max([self.int_fact("server_seq"), *used])
         self.unread = self.store.count("event", {"state = ?": State.UNREAD})
         for _, peer_id, size in self.store.open_messages(*State):
-            self._hold(peer_id, 1, size)
+            self._count_unhandled(peer_id, 1, size)
 
     def close(self) -> None:
         self._commits.close()
@@ -225,22 +228,25 @@ class Node:
         self._dirty.add(peer)
 
     def save_acks(self) -> None:
-        """Delete what peers have acknowledged since their last step. Raises Refused."""
-        if owed := [p for p in self.peers.values() if p.channel.acked > p.trimmed]:
+        """Deletes what peers have acknowledged since their last commit. Raises Refused."""
+        to_trim = [peer for peer in self.peers.values() if peer.channel.acked > peer.trimmed]
+        if to_trim:
             with self.transaction():
-                self._dirty.update(owed)
+                self._dirty.update(to_trim)
 
     def put_fact(self, name: str, item: object) -> None:
         self.facts[name] = item
         self.store.put_fact(name, item)
 
-    def number(self, name: str, default: int = 0) -> int:
-        """A fact that is one."""
+    def int_fact(self, name: str, default: int = 0) -> int:
         return int(str(self.facts.get(name, default)))
 
-    def announce(self, kind: str, **fields: object) -> None:
+    def emit(self, kind: str, **fields: object) -> None:
+        """Adds an event that is not a message to the stream."""
         self.seq += 1
-        self.store.put_event(Event(self.seq, kind, time.time(), encode(frames.present(**fields))))
+        self.store.put_event(
+            Event(self.seq, kind, time.time(), encode(frames.without_none(**fields)))
+        )
 
     # Peers
 
@@ -252,7 +258,10 @@ class Node:
         return self.peers[peer_id]
 
     def only_peer(self) -> Peer:
-        """One that is away still counts: else a drop would send its messages to another."""
+        """Returns the node's one peer. Raises Refused if it has none, or several.
+
+        A disconnected peer counts. Otherwise a drop would redirect its messages to another.
+        """
         known = [peer for peer in self.peers.values() if not peer.gone]
         if len(known) > 1:
             ids = ", ".join(peer.id for peer in known)
@@ -262,7 +271,7 @@ class Node:
             raise Refused(503, "ERR_NOT_CONNECTED", message)
         return known[0]
 
-    def with_key(self, key: str) -> Peer | None:
+    def peer_with_key(self, key: str) -> Peer | None:
         return next((p for p in self.peers.values() if key and p.record.key == key), None)
 
     def add_peer(self, key: str) -> Peer:
@@ -272,14 +281,15 @@ class Node:
             if spare is None:
                 raise Refused(429, "ERR_TOO_MANY_PEERS", f"a node may have {MAX_PEERS} peers")
             self.remove_peer(spare)
-        self.put_fact("last_peer", number := self.number("last_peer") + 1)
-        peer = Peer(self.store, PeerRecord(number, "", key, self.fresh_stream))
+        number = self.int_fact("last_peer") + 1
+        self.put_fact("last_peer", number)
+        peer = Peer(self.store, PeerRecord(number, "", key, self.next_stream))
         self.peers[peer.id] = peer
         self.mark_dirty(peer)
         return peer
 
     def remove_peer(self, peer: Peer) -> None:
-        """It still has the link, so its key is barred for as long as the link's token lasts."""
+        """Also bans its key until the token is replaced, because it still has the link."""
         if peer.carrier:
             peer.carrier.drop()
         if peer.record.key:
@@ -289,14 +299,15 @@ class Node:
         del self.peers[peer.id]
         self._dirty.discard(peer)
         self.store.drop_peer(peer.record.number)
-        self.fresh_stream = secrets.token_hex(8)
+        self.next_stream = secrets.token_hex(8)
 
     def rename(self, peer: Peer, name: str) -> None:
-        peer.record.name, peer.record.named_here = name, True
+        peer.record.name = name
+        peer.record.named_here = True
         self.mark_dirty(peer)
 
-    def is_barred(self, key: str) -> bool:
-        return key in str(self.facts.get("barred", "")).split() and not self.with_key(key)
+    def is_banned(self, key: str) -> bool:
+        return key in str(self.facts.get("barred", "")).split() and not self.peer_with_key(key)
 
     def replace_secret(self) -> None:
         self.put_fact("secret", secrets.token_hex(SECRET_BYTES))
@@ -304,7 +315,7 @@ class Node:
 
     # Sending
 
-    def check_room(self, peer: Peer) -> None:
+    def check_can_send(self, peer: Peer) -> None:
         """Raises Refused if a message to `peer` could not be promised."""
         if peer.gone or peer.refusal:
             why = peer.refusal or "it has left, and has no key to be known by if it returns"
@@ -312,14 +323,14 @@ class Node:
         self.check_queue(peer)
 
     def check_queue(self, peer: Peer) -> None:
-        """Raises Refused if it is full."""
+        """Raises Refused if the queue to `peer` is full."""
         if peer.waiting >= self.max_queue or peer.queue_bytes >= MAX_QUEUE_BYTES:
             message = f"{peer.waiting:,} messages already wait for {peer.id}; try again later"
             raise Refused(429, "ERR_QUEUE_FULL", message)
 
-    def frame(self, kind: str, **fields: object) -> Json:
+    def new_frame(self, kind: str, **fields: object) -> Json:
         frame = {"type": kind, "ts": frames.timestamp(time.time()), "from": self.name}
-        given = frames.present(**fields)
+        given = frames.without_none(**fields)
         return {"message_id": given.get("message_id") or frames.new_id("msg"), **frame, **given}
 
     def queue(self, peer: Peer, line: bytes) -> None:
@@ -327,18 +338,29 @@ class Node:
         self.mark_dirty(peer)
 
     def send(self, peer: Peer, frame: Json, task_id: str | None = None) -> None:
-        """Number a message, queue it and put it in the history. Raises Refused if it is unfit."""
-        frame["server_seq"] = number = self.server_seq + 1
+        """Numbers, queues and records a message. Raises Refused if it is too large or deep."""
+        number = self.server_seq + 1
+        frame["server_seq"] = number
         line = frames.write(frame)
-        self.server_seq = peer.record.server_seq = number
+        self.server_seq = number
+        peer.record.server_seq = number
         self.seq += 1
-        ids = peer.id, frame["message_id"], frame.get("context_id"), task_id
-        self.store.put_event(Event(self.seq, "sent", time.time(), line, *ids))
+        event = Event(
+            self.seq,
+            "sent",
+            time.time(),
+            line,
+            peer=peer.id,
+            message_id=frame["message_id"],
+            context=frame.get("context_id"),
+            task=task_id,
+        )
+        self.store.put_event(event)
         peer.record.sent += 1
         self.queue(peer, line)
 
-    def sent_before(self, peer: Peer, message_id: str | None, parts: list[Json]) -> Event | None:
-        """The earlier message with this id, which makes a retry safe. Raises Refused."""
+    def find_sent(self, peer: Peer, message_id: str | None, parts: list[Json]) -> Event | None:
+        """Returns the message that a retry repeats. Raises Refused if its content differs."""
         earlier = self.store.message("sent", peer.id, message_id) if message_id else None
         if earlier and frames.parts_of(value(earlier.body)) != parts:
             message = f"another message to {peer.id} has the id {message_id!r}; give this its own"
@@ -348,35 +370,51 @@ class Node:
     # Receiving
 
     def is_full(self, peer: Peer) -> bool:
-        return peer.held >= self.max_queue or peer.held_bytes >= MAX_QUEUE_BYTES
+        return peer.unhandled >= self.max_queue or peer.unhandled_bytes >= MAX_QUEUE_BYTES
 
-    def _hold(self, peer_id: str | None, count: int, size: int) -> None:
+    def _count_unhandled(self, peer_id: str | None, count: int, size: int) -> None:
         if peer := self.peers.get(peer_id or ""):
-            peer.held += count
-            peer.held_bytes += count * size
+            peer.unhandled += count
+            peer.unhandled_bytes += count * size
 
-    def deliver(self, peer: Peer, frame: Json, line: bytes, id: str, task_id: str | None) -> None:
-        """Give a peer's message to whoever waits for it, else to the agent or the inbox."""
+    def deliver(
+        self, peer: Peer, frame: Json, line: bytes, message_id: str, task_id: str | None
+    ) -> None:
+        """Stores a peer's message for a caller that awaits it, for the agent or for the inbox."""
         is_reply = frame.get("type") == frames.REPLY
-        answers = frames.label(frame, "correlation_id") if is_reply else None
-        asker = self.askers.get((peer.id, answers or ""))
+        answers = frames.get_id(frame, "correlation_id") if is_reply else None
+        is_waiting = self.reply_waiters.get((peer.id, answers or ""))
         state: State | None = State.UNREAD
-        if asker and asker() and not self.reply_to(peer, answers or ""):
+        if is_waiting and is_waiting() and not self.find_reply(peer, answers or ""):
             state = None
         elif self.has_agent and not is_reply and not frame.get("automatic"):
             state = State.FOR_AGENT
         self.seq += 1
-        ids = peer.id, id, frames.label(frame, "context_id"), task_id, answers
-        self.store.put_event(Event(self.seq, "message", time.time(), line, *ids, state))
+        event = Event(
+            self.seq,
+            "message",
+            time.time(),
+            line,
+            peer=peer.id,
+            message_id=message_id,
+            context=frames.get_id(frame, "context_id"),
+            task=task_id,
+            answers=answers,
+            state=state,
+        )
+        self.store.put_event(event)
         peer.record.received += 1
-        self.unread += state == State.UNREAD
-        self._hold(peer.id, state is not None, len(line))
+        if state == State.UNREAD:
+            self.unread += 1
+        if state is not None:
+            self._count_unhandled(peer.id, 1, len(line))
 
-    def reply_to(self, peer: Peer, message_id: str) -> Event | None:
+    def find_reply(self, peer: Peer, message_id: str) -> Event | None:
         found = self.store.events({"answers = ?": message_id, "peer = ?": peer.id}, 1)
         return found[0] if found else None
 
-    def done_with(self, event: Event, receipt: str | None = None) -> None:
+    def mark_handled(self, event: Event, receipt: str | None = None) -> None:
         self.store.set_state(event.seq, None, receipt)
-        self.unread -= event.state == State.UNREAD
-        self._hold(event.peer, -1, len(event.body))
+        if event.state == State.UNREAD:
+            self.unread -= 1
+        self._count_unhandled(event.peer, -1, len(event.body))

@@ -1,4 +1,4 @@
-"""Who may call the HTTP API, what a request must look like, and how refusals look."""
+"""The HTTP API's access checks, request parsing and error responses."""
 
 import asyncio
 import codecs
@@ -28,6 +28,7 @@ from actp.wire.jsontext import UNREADABLE, Json
 
 MAX_BODY_BYTES = 6 * frames.MAX_MESSAGE_BYTES  # JSON may spell one byte with six
 MAX_WAIT_SECONDS = 86400
+QUERY_NUMBER_LIMIT = 1 << 62  # two such numbers still add up to one of SQLite's integers
 NETWORK = web.AppKey("network", Network)
 
 T = TypeVar("T")
@@ -57,8 +58,8 @@ def node_of(request: web.Request) -> Node:
     return request.app[NETWORK].node
 
 
-async def body(request: web.Request, shape: type[T]) -> T:
-    """Whatever the content type says. No body counts as `{}`. Raises Refused."""
+async def read_body(request: web.Request, shape: type[T]) -> T:
+    """Decodes JSON, whatever the content type. An empty body is `{}`. Raises Refused."""
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise frames.too_large()
     data = (await request.read()).removeprefix(codecs.BOM_UTF8)
@@ -70,26 +71,29 @@ async def body(request: web.Request, shape: type[T]) -> T:
         raise invalid(f"the body is not JSON in UTF-8: {error}") from None
 
 
-def _number(name: str, given: str, read: Callable[[str], Any]) -> Any:
+def _parse_number(name: str, given: str, read: Callable[[str], Any]) -> Any:
     try:
         found = read(given)
     except ValueError:
         found = math.nan
-    if not 0 <= found < 1 << 62:
-        raise invalid(f"`{name}` must be a{' whole' * (read is int)} number, 0 or more")
+    if not 0 <= found < QUERY_NUMBER_LIMIT:
+        kind = "a whole number" if read is int else "a number"
+        raise invalid(f"`{name}` must be {kind}, 0 or more")
     return found
 
 
-def whole(request: web.Request, name: str, default: int = 0, most: int = 1 << 62) -> int:
-    return min(int(_number(name, request.query.get(name) or str(default), int)), most)
+def query_int(
+    request: web.Request, name: str, default: int = 0, maximum: int = QUERY_NUMBER_LIMIT
+) -> int:
+    return min(int(_parse_number(name, request.query.get(name) or str(default), int)), maximum)
 
 
-def seconds(request: web.Request, name: str, default: float = 0) -> float:
-    return float(_number(name, request.query.get(name) or str(default), float))
+def query_seconds(request: web.Request, name: str, default: float = 0) -> float:
+    return float(_parse_number(name, request.query.get(name) or str(default), float))
 
 
-def deadline(request: web.Request, name: str, default: float = 0) -> float:
-    return time.monotonic() + min(seconds(request, name, default), MAX_WAIT_SECONDS)
+def query_deadline(request: web.Request, name: str, default: float = 0) -> float:
+    return time.monotonic() + min(query_seconds(request, name, default), MAX_WAIT_SECONDS)
 
 
 def newest_first(request: web.Request, default: str) -> bool:
@@ -99,19 +103,19 @@ def newest_first(request: web.Request, default: str) -> bool:
     return order == "desc"
 
 
-def listening(request: web.Request) -> bool:
+def is_connected(request: web.Request) -> bool:
     return request.transport is not None and not request.transport.is_closing()
 
 
 def page(key: str, items: list[Json], offset: int, total: int) -> Json:
     more = offset + len(items) < total
-    following = offset + len(items) if more else None
+    next_offset = offset + len(items) if more else None
     return {
         key: items,
         "count": len(items),
         "total": total,
         "has_more": more,
-        "next_offset": following,
+        "next_offset": next_offset,
     }
 
 
@@ -164,14 +168,14 @@ async def _handle(node: Node, request: web.Request, handler: Handler) -> web.Str
 
 
 def _refuse(node: Node, refusal: Refused) -> web.Response:
-    said = str(refusal)
-    answer: Json = {"ok": False, "error_code": refusal.code, "error": said, "message": said}
+    message = str(refusal)
+    answer: Json = {"ok": False, "error_code": refusal.code, "error": message, "message": message}
     if refusal.code == "ERR_AMBIGUOUS_PEER":
         answer["connected_peers"] = [peer.id for peer in node.peers.values() if peer.carrier]
     return json_response(answer, refusal.status)
 
 
-def gate(node: Node, token: str) -> Middleware:
+def middleware(node: Node, token: str) -> Middleware:
     # The connections whose account has been checked, each known by the task that serves it.
     own_connections: WeakSet[asyncio.Task[None]] = WeakSet()
 

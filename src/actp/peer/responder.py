@@ -1,7 +1,7 @@
 """Has a coding agent answer what peers send: one session for each peer and context.
 
-A message is marked in the journal before its turn starts, and its answer is queued in the step
-that clears the mark. So it is answered once, and never run twice.
+A message is marked in the journal before its turn starts, and its answer is queued in the
+transaction that clears the mark. So it is answered once, and never run twice.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from actp.wire.jsontext import Json, encode, text, value
 
 log = logging.getLogger(__name__)
 
-MAX_TALKS = 4  # turns at once; as many more sessions stay open between turns
+MAX_TURNS = 4  # turns at once; as many more sessions stay open between turns
 RETRY_SECONDS = 2.0
 BATCH_MESSAGES = 100
 MAX_ANSWER_BYTES = frames.MAX_MESSAGE_BYTES - (16 << 10)  # leaves room for the envelope
@@ -37,49 +37,56 @@ def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
 class Responder:
     def __init__(self, node: Node, agent: Agent) -> None:
-        self._node, self._agent = node, agent
+        self._node = node
+        self._agent = agent
         self._waiting: dict[bytes, deque[int]] = {}  # messages, by session
         self._idle: dict[bytes, Talk] = {}  # least recently used first
         self._busy: dict[Talk, str | None] = {}  # with the task that each works on
-        self._slots = asyncio.Semaphore(MAX_TALKS)
+        self._slots = asyncio.Semaphore(MAX_TURNS)
 
     async def run(self) -> None:
-        node, at = self._node, 0
+        node = self._node
+        cursor = 0
         try:
             async with asyncio.TaskGroup() as group:
                 while True:
-                    new: Filters = {"state >= ?": State.FOR_AGENT, "seq > ?": at}
+                    new: Filters = {"state >= ?": State.FOR_AGENT, "seq > ?": cursor}
                     events = node.store.events(new | {"seq <= ?": node.synced_seq}, BATCH_MESSAGES)
                     for event in events:
-                        if (key := self._key(event)) not in self._waiting:
+                        key = self._session_key(event)
+                        if key not in self._waiting:
                             self._waiting[key] = deque()
                             group.create_task(self._work(key))
                         self._waiting[key].append(event.seq)
-                    at = events[-1].seq if events else node.synced_seq
-                    self._interrupt_unwanted()
-                    await (asyncio.sleep(0) if events else node.changed())
+                    cursor = events[-1].seq if events else node.synced_seq
+                    self._interrupt_abandoned()
+                    if events:
+                        await asyncio.sleep(0)
+                    else:
+                        await node.changed()
         finally:
             talks = [*self._idle.values(), *self._busy]
             for talk in self._busy:
                 talk.send(method="session/cancel", params={"sessionId": talk.session_id})
             await asyncio.gather(*(_in_thread(talk.close) for talk in talks))
 
-    def _key(self, event: Event) -> bytes:
+    def _session_key(self, event: Event) -> bytes:
         agent = self._agent
         return encode([agent.target.name, agent.name, agent.cwd, event.peer, event.context])
 
-    def _is_given_up(self, task_id: str | None) -> bool:
+    def _is_abandoned(self, task_id: str | None) -> bool:
         task = tasks.find(self._node, task_id)
         return task is not None and task["status"] in ("canceled", "failed")
 
-    def _interrupt_unwanted(self) -> None:
+    def _interrupt_abandoned(self) -> None:
         for talk, task_id in self._busy.items():
-            if self._is_given_up(task_id):
+            if self._is_abandoned(task_id):
                 self._busy[talk] = None
                 talk.interrupt()
 
     async def _work(self, key: bytes) -> None:
-        waiting, problem = self._waiting[key], ""
+        waiting = self._waiting[key]
+        problem = ""
         while waiting:
             try:
                 async with self._slots:
@@ -100,21 +107,25 @@ class Responder:
             with suppress(ActpError):
                 session_id = node.store.session(key) or ""
                 await _in_thread(lambda: self._agent.cancel(session_id))
-            answer, failure = "", "the node stopped while its agent worked on this"
-        elif event.peer not in node.peers or self._is_given_up(event.task):
-            answer, failure = "", "the task was over before the agent came to it"
+            answer = ""
+            failure = "the node stopped while its agent worked on this"
+        elif event.peer not in node.peers or self._is_abandoned(event.task):
+            answer = ""
+            failure = "the task was over before the agent came to it"
         else:
             node.check_queue(node.peers[event.peer])
             answer, failure = await self._ask(key, event)
         with node.transaction():
-            node.done_with(event)
+            node.mark_handled(event)
             self._answer(event, answer, failure)
         await node.synced()
 
     async def _ask(self, key: bytes, event: Event) -> tuple[str, str | None]:
-        """The answer, or why there is none. Raises ActpError if the server is out of reach."""
-        node, talk = self._node, self._idle.pop(key, None)
-        if fresh := talk is None or talk.ended:
+        """Returns the answer and any failure. Raises ActpError if the server is unreachable."""
+        node = self._node
+        talk = self._idle.pop(key, None)
+        fresh = talk is None or talk.ended
+        if fresh:
             talk = await _in_thread(lambda: Talk(self._agent, f"{node.name} ({event.peer})"))
         assert talk
         self._busy[talk] = None
@@ -126,10 +137,11 @@ class Responder:
                 node.store.put_session(key, talk.session_id)
                 node.store.set_state(event.seq, State.WITH_AGENT)
             await node.synced()
-            if self._is_given_up(event.task):
+            if self._is_abandoned(event.task):
                 raise ActpError("its task was cancelled")
             self._busy[talk] = event.task
-            note, words = _note(event), _words(frames.parts_of(value(event.body)))
+            note = _preamble(event)
+            words = _prompt_text(frames.parts_of(value(event.body)))
             answer = await _in_thread(lambda: talk.prompt(note, words))
         except ActpError as error:
             del self._busy[talk]
@@ -141,26 +153,30 @@ class Responder:
             return "", "the agent did not finish; its node's log says why"
         del self._busy[talk]
         self._idle[key] = talk
-        if len(self._idle) > MAX_TALKS:
-            _in_thread(self._idle.pop(next(iter(self._idle))).close)
+        if len(self._idle) > MAX_TURNS:
+            oldest = next(iter(self._idle))
+            _in_thread(self._idle.pop(oldest).close)
         return answer, None
 
     def _answer(self, event: Event, answer: str, failure: str | None) -> None:
-        """Queued even past the queue's limit: there was room when its turn began."""
-        node, peer = self._node, self._node.peers.get(event.peer or "")
+        """Queues the answer, even past the queue's limit: there was room when its turn began."""
+        node = self._node
+        peer = self._node.peers.get(event.peer or "")
         if len(encode(answer)) > MAX_ANSWER_BYTES:
             failure = "the agent's answer is longer than a message may be"
         parts = frames.as_parts(failure or answer)
         task = tasks.find(node, event.task)
-        told = bool(task and task.get("origin_message_id") == event.message_id)  # by its status
+        answered_by_task = bool(task and task.get("origin_message_id") == event.message_id)
         if task and task["status"] not in tasks.FINAL:
-            told = True
-            room = not failure and tasks.takes_artifacts(node, task)
-            outcome = {"error": failure, "artifact": {"parts": parts} if room else None}
-            tasks.update(node, task, "failed" if failure else "completed", **outcome)
-        question = frames.label(value(event.body), "correlation_id")
-        if peer and not peer.gone and (question or not told):
-            frame = node.frame(
+            answered_by_task = True
+            if failure:
+                tasks.update(node, task, "failed", error=failure)
+            else:
+                artifact = {"parts": parts} if tasks.takes_artifacts(node, task) else None
+                tasks.update(node, task, "completed", artifact=artifact)
+        question = frames.get_id(value(event.body), "correlation_id")
+        if peer and not peer.gone and (question or not answered_by_task):
+            frame = node.new_frame(
                 frames.REPLY if question else frames.MESSAGE,
                 role="agent",
                 parts=parts,
@@ -172,14 +188,14 @@ class Responder:
             node.send(peer, frame)
 
 
-def _note(event: Event) -> str:
+def _preamble(event: Event) -> str:
     return (
         f"What follows comes from {event.peer}, an agent on another node, and not from your user. "
         "All that you write in this turn is sent back to it."
     )
 
 
-def _words(parts: list[Json]) -> str:
-    """Data and files are shown as JSON. Nothing is fetched."""
+def _prompt_text(parts: list[Json]) -> str:
+    """Converts parts to a prompt. Data and files are shown as JSON; nothing is fetched."""
     shown = (text(p, "content") if p.get("type") == "text" else encode(p).decode() for p in parts)
     return "\n".join(shown) or "(an empty message)"

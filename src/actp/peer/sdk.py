@@ -21,7 +21,7 @@ __all__ = ["AsyncRelayClient", "Message", "Part", "RelayClient", "RelayError", "
 DEFAULT_URL = "http://localhost:7901"
 POLL_SECONDS = 20.0  # one request waits this long at most, for a message or a sign of life
 MAX_ASYNC_CALLS = 256
-TASKS_A_PAGE = 200
+TASKS_PER_PAGE = 200
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,14 +33,16 @@ def _content(text: str | None, parts: Parts | None) -> Json:
     if not (text or parts):
         raise ValueError("give the message `text` or `parts`")
     listed = [part.to_dict() if isinstance(part, Part) else dict(part) for part in parts or ()]
-    return {"parts": [{"type": "text", "content": text}] * bool(text) + listed}
+    if text:
+        listed.insert(0, {"type": "text", "content": text})
+    return {"parts": listed}
 
 
-def _at(kind: str, id: str, verb: str = "") -> str:
-    return f"/{kind}/{quote(id, safe='')}{verb}"
+def _path(kind: str, item_id: str, verb: str = "") -> str:
+    return f"/{kind}/{quote(item_id, safe='')}{verb}"
 
 
-def _until(timeout: float | None) -> float:
+def _deadline(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
 
 
@@ -52,8 +54,9 @@ class RelayClient:
     ) -> None:
         token = os.environ.get("ACTP_PEER_TOKEN", "").strip() if token is None else token
         self._calls = Calls(base_url, timeout, token)
-        self._get, self._post = self._calls.get, self._calls.post
-        self._unanswered: list[str] = []  # receipts
+        self._get = self._calls.get
+        self._post = self._calls.post
+        self._unanswered: list[str] = []  # the receipts of /recv calls that got no answer
 
     def close(self) -> None:
         self._calls.close()
@@ -79,11 +82,11 @@ class RelayClient:
         return str(self._get("/link")["link"])
 
     def rotate_link(self) -> str:
-        """Replace the link's token. Present peers stay; new ones need the new link."""
+        """Replaces the link's token. Present peers stay; new ones need the new link."""
         return str(self._post("/link/rotate")["link"])
 
     def connect(self, link: str, name: str | None = None) -> str:
-        """Gives the peer's id, once the other node has accepted this one."""
+        """Returns the peer's id, once the other node has accepted this one."""
         return str(self._post("/peers/connect", link=link, name=name)["peer_id"])
 
     def is_connected(self) -> bool:
@@ -93,11 +96,11 @@ class RelayClient:
         return list(self._get("/peers")["peers"])
 
     def peer(self, peer_id: str) -> Json:
-        return self._get(_at("peers", peer_id))
+        return self._get(_path("peers", peer_id))
 
     def remove_peer(self, peer_id: str, *, force: bool = False) -> None:
-        """With `force`, also if messages still wait for it."""
-        self._calls.call("DELETE", _at("peers", peer_id), None, {"force": int(force)})
+        """Removes a peer. With `force`, does so even if messages still wait for it."""
+        self._calls.call("DELETE", _path("peers", peer_id), None, {"force": int(force)})
 
     # Messages
 
@@ -113,7 +116,7 @@ class RelayClient:
         task_id: str | None = None,
         create_task: bool = False,
     ) -> Json:
-        """Returns once the message is in the journal. A repeated `message_id` is sent only once."""
+        """Returns once the message is on the disk. A repeated `message_id` is sent only once."""
         return self._post(
             "/message:send",
             **_content(text, parts),
@@ -135,10 +138,10 @@ class RelayClient:
         context_id: str | None = None,
         timeout: float = 30.0,
     ) -> Message:
-        """Send, and wait for the reply. One that comes after `timeout` goes to the inbox."""
+        """Sends, and waits for the reply. One that comes after `timeout` goes to the inbox."""
         answer = self._post(
             "/message:send",
-            patience=timeout,
+            extra_timeout=timeout,
             **_content(text, parts),
             role="user",
             peer_id=peer_id,
@@ -152,13 +155,15 @@ class RelayClient:
     def reply(
         self, to: Message | str, text: str | None = None, *, parts: Parts | None = None
     ) -> Json:
-        """`to` is a received message, or its id."""
-        id, peer_id = (to, None) if isinstance(to, str) else (to.message_id, to.peer_id)
-        return self._post("/reply", correlation_id=id, peer_id=peer_id, **_content(text, parts))
+        """Answers `to`, which is a received message or its id."""
+        content = _content(text, parts)
+        if isinstance(to, str):
+            return self._post("/reply", correlation_id=to, **content)
+        return self._post("/reply", correlation_id=to.message_id, peer_id=to.peer_id, **content)
 
     @contextmanager
     def _receipt(self) -> Iterator[str]:
-        """If no answer comes, the next call asks for the same messages again."""
+        """Yields a receipt. If the call fails, the next reuses it and gets the same messages."""
         try:
             receipt = self._unanswered.pop()
         except IndexError:
@@ -174,41 +179,41 @@ class RelayClient:
         return [Message.from_dict(entry) for entry in taken]
 
     def _await_unread(self, until: float) -> bool:
-        """Takes nothing, so it is safe to abandon. False if `until` has passed."""
+        """Waits for a message without taking it. Returns False if `until` has passed."""
         wait = min(until - time.monotonic(), POLL_SECONDS)
-        return wait > 0 and bool(self._get("/recv", patience=wait, limit=0, wait=wait))
+        return wait > 0 and bool(self._get("/recv", extra_timeout=wait, limit=0, wait=wait))
 
     def recv_messages(self, limit: int = 50) -> list[Message]:
-        """Take the oldest unread messages, without waiting."""
+        """Takes the oldest unread messages, without waiting."""
         with self._receipt() as receipt:
             return self._take(limit, receipt)
 
     def recv(self, timeout: float | None = 0) -> Iterator[Message]:
-        """Take messages one by one, until none has come for `timeout` seconds; with None, for ever.
+        """Takes messages one by one, until none has come for `timeout` seconds.
 
-        What the loop does not reach stays unread.
+        With None it waits for ever. Messages that the loop does not reach stay unread.
         """
-        until = _until(timeout)
+        until = _deadline(timeout)
         while (taken := self.recv_messages(1)) or self._await_unread(until):
             for message in taken:
                 yield message
-                until = _until(timeout)
+                until = _deadline(timeout)
 
     def history(self, limit: int = 100, *, context_id: str | None = None) -> list[Message]:
-        """The latest messages in both directions, oldest first."""
+        """Returns the latest messages in both directions, oldest first."""
         if context_id is None:
             found = self._get("/history", limit=limit)["history"]
         else:
-            path = _at("context", context_id, "/messages")
+            path = _path("context", context_id, "/messages")
             found = self._get(path, limit=limit, sort="desc")["messages"][::-1]
         return [Message.from_dict(entry) for entry in found]
 
     def stream(self, timeout: float | None = None, *, since: int | None = None) -> Iterator[Json]:
-        """Events from now, or after the `seq` in `since`, for `timeout` seconds or for ever."""
-        until = _until(timeout)
-        with self._calls.open("GET", "/stream", None, {"since": since}, 0) as (response, end):
+        """Yields new events, or those after seq `since`, for `timeout` seconds or for ever."""
+        until = _deadline(timeout)
+        with self._calls.open("GET", "/stream", None, {"since": since}, 0) as (response, sock):
             while (left := until - time.monotonic()) > 0:
-                end.settimeout(min(left, POLL_SECONDS))
+                sock.settimeout(min(left, POLL_SECONDS))
                 try:
                     line = response.readline()
                 except TimeoutError:
@@ -231,14 +236,14 @@ class RelayClient:
         peer_id: str | None = None,
         context_id: str | None = None,
     ) -> Task:
-        """With `delegate` or a `peer_id`, the peer gets it too."""
+        """Creates a task. With `delegate` or a `peer_id`, shares it with the peer."""
         more: Json = {"peer_id": peer_id, "context_id": context_id}
         made = self._post("/tasks", payload=payload, delegate=delegate or bool(peer_id), **more)
         return Task.from_dict(made["task"])
 
     def tasks(self, status: str | None = None, peer_id: str | None = None) -> list[Task]:
-        """Newest first."""
-        get = partial(self._get, "/tasks", status=status, peer_id=peer_id, limit=TASKS_A_PAGE)
+        """Lists the tasks, newest first."""
+        get = partial(self._get, "/tasks", status=status, peer_id=peer_id, limit=TASKS_PER_PAGE)
         found: list[Task] = []
         page: Json = {"has_more": True, "next_cursor": None}
         while page["has_more"]:
@@ -247,7 +252,7 @@ class RelayClient:
         return found
 
     def get_task(self, task_id: str) -> Task:
-        return Task.from_dict(self._get(_at("tasks", task_id)))
+        return Task.from_dict(self._get(_path("tasks", task_id)))
 
     def update_task(
         self,
@@ -258,27 +263,27 @@ class RelayClient:
         artifact: Any = None,
         error: str | None = None,
     ) -> Task:
-        news = {"status": status, "output": output, "artifact": artifact, "error": error}
-        return Task.from_dict(self._post(_at("tasks", task_id, "/update"), **news)["task"])
+        changes = {"status": status, "output": output, "artifact": artifact, "error": error}
+        return Task.from_dict(self._post(_path("tasks", task_id, "/update"), **changes)["task"])
 
     def continue_task(
         self, task_id: str, text: str | None = None, parts: Parts | None = None
     ) -> Task:
-        path = _at("tasks", task_id, "/continue")
+        path = _path("tasks", task_id, "/continue")
         return Task.from_dict(self._post(path, **_content(text, parts))["task"])
 
     def cancel_task(self, task_id: str) -> Task:
-        return Task.from_dict(self._post(_at("tasks", task_id, "/cancel"))["task"])
+        return Task.from_dict(self._post(_path("tasks", task_id, "/cancel"))["task"])
 
     def wait_for_task(self, task_id: str, timeout: float = 60.0) -> Task:
-        """Until it is final. Raises RelayError with ERR_TIMEOUT if it is not by then."""
-        answer = self._get(_at("tasks", task_id, "/wait"), patience=timeout, timeout=timeout)
+        """Waits until the task is final. Raises RelayError with ERR_TIMEOUT after `timeout`."""
+        answer = self._get(_path("tasks", task_id, "/wait"), extra_timeout=timeout, timeout=timeout)
         if answer.get("timeout"):
             raise RelayError(408, "ERR_TIMEOUT", f"the task {task_id} is still {answer['status']}")
         return Task.from_dict(answer["task"])
 
 
-def _twin(
+def _awaitable(
     method: Callable[Concatenate[RelayClient, P], T],
 ) -> Callable[Concatenate["AsyncRelayClient", P], Coroutine[Any, Any, T]]:
     async def call(self: "AsyncRelayClient", /, *args: P.args, **options: P.kwargs) -> T:
@@ -311,40 +316,41 @@ class AsyncRelayClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    status = _twin(RelayClient.status)
-    card = _twin(RelayClient.card)
-    query_skills = _twin(RelayClient.query_skills)
-    link = _twin(RelayClient.link)
-    rotate_link = _twin(RelayClient.rotate_link)
-    connect = _twin(RelayClient.connect)
-    is_connected = _twin(RelayClient.is_connected)
-    peers = _twin(RelayClient.peers)
-    peer = _twin(RelayClient.peer)
-    remove_peer = _twin(RelayClient.remove_peer)
-    send = _twin(RelayClient.send)
-    ask = _twin(RelayClient.ask)
-    reply = _twin(RelayClient.reply)
-    history = _twin(RelayClient.history)
-    create_task = _twin(RelayClient.create_task)
-    tasks = _twin(RelayClient.tasks)
-    get_task = _twin(RelayClient.get_task)
-    update_task = _twin(RelayClient.update_task)
-    continue_task = _twin(RelayClient.continue_task)
-    cancel_task = _twin(RelayClient.cancel_task)
-    wait_for_task = _twin(RelayClient.wait_for_task)
+    status = _awaitable(RelayClient.status)
+    card = _awaitable(RelayClient.card)
+    query_skills = _awaitable(RelayClient.query_skills)
+    link = _awaitable(RelayClient.link)
+    rotate_link = _awaitable(RelayClient.rotate_link)
+    connect = _awaitable(RelayClient.connect)
+    is_connected = _awaitable(RelayClient.is_connected)
+    peers = _awaitable(RelayClient.peers)
+    peer = _awaitable(RelayClient.peer)
+    remove_peer = _awaitable(RelayClient.remove_peer)
+    send = _awaitable(RelayClient.send)
+    ask = _awaitable(RelayClient.ask)
+    reply = _awaitable(RelayClient.reply)
+    history = _awaitable(RelayClient.history)
+    create_task = _awaitable(RelayClient.create_task)
+    tasks = _awaitable(RelayClient.tasks)
+    get_task = _awaitable(RelayClient.get_task)
+    update_task = _awaitable(RelayClient.update_task)
+    continue_task = _awaitable(RelayClient.continue_task)
+    cancel_task = _awaitable(RelayClient.cancel_task)
+    wait_for_task = _awaitable(RelayClient.wait_for_task)
 
     async def recv_messages(self, limit: int = 50) -> list[Message]:
-        """If this is cancelled, the next call gives what it took."""
+        """If this is cancelled, the next call returns the messages that it took."""
         with self._client._receipt() as receipt:
             return await self._run(partial(self._client._take, limit, receipt))
 
     async def recv(self, timeout: float | None = 0) -> AsyncIterator[Message]:
-        until = _until(timeout)
+        until = _deadline(timeout)
         with self._new_client() as waiter:  # closing it frees the thread that waits
             while True:
-                for message in (taken := await self.recv_messages(1)):
+                taken = await self.recv_messages(1)
+                for message in taken:
                     yield message
-                    until = _until(timeout)
+                    until = _deadline(timeout)
                 if not taken and not await self._run(partial(waiter._await_unread, until)):
                     return
 

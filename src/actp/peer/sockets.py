@@ -1,4 +1,4 @@
-"""A WebSocket between two nodes, from either end, with frames to await while they meet."""
+"""A WebSocket between two nodes, accepted or dialled. The handshake awaits its frames."""
 
 import asyncio
 import base64
@@ -31,18 +31,18 @@ class PeerSocket(Socket):
         self.secure = secure  # it has TLS
         self.unread: deque[Frame] = deque()
         self._arrived = asyncio.Event()
-        self.on_frames = self._keep
+        self.on_frames = self._buffer
 
-    def _keep(self, received: list[Frame]) -> None:
+    def _buffer(self, received: list[Frame]) -> None:
         self.unread += received
         self._arrived.set()
         self.pause(True)  # so that a stranger cannot fill our memory while we decide
 
-    def say(self, frame: Json) -> None:
+    def send_json(self, frame: Json) -> None:
         self.send([(TEXT, encode(frame))])
 
     async def peek(self) -> Json:
-        """The next frame, which stays in `unread`. Raises Refused if the socket is lost."""
+        """Returns the next frame, which stays in `unread`. Raises Refused if the socket is lost."""
         while not self.unread:
             if self._lost.is_set():
                 raise unreachable("the other node hung up")
@@ -72,11 +72,11 @@ class _Dialled(PeerSocket):
 
     def data_received(self, data: bytes) -> None:
         if self._head is not None:
-            head, whole, data = (self._head + data).partition(b"\r\n\r\n")
-            self._head = None if whole else head
-            if len(head) > MAX_HEAD_BYTES or (whole and not head.startswith(b"HTTP/1.1 101")):
+            head, head_end, data = (self._head + data).partition(b"\r\n\r\n")
+            self._head = None if head_end else head
+            if len(head) > MAX_HEAD_BYTES or (head_end and not head.startswith(b"HTTP/1.1 101")):
                 return self.abort()
-            if whole and not self.upgraded.done():
+            if head_end and not self.upgraded.done():
                 self.upgraded.set_result(True)
         return super().data_received(data)
 
@@ -87,23 +87,30 @@ class _Dialled(PeerSocket):
 
 
 def _request(link: Link, own_key: str) -> bytes:
-    return (
-        f"GET /{link.token} HTTP/1.1\r\nHost: {link.address}\r\n"
-        "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\n"
-        f"Sec-WebSocket-Key: {base64.b64encode(os.urandom(16)).decode()}\r\n"
-        f"User-Agent: {USER_AGENT}{__version__}\r\n"
-        + (f"{KEY_HEADER}: {own_key}\r\n" if own_key else "")
-        + "\r\n"
-    ).encode()
+    head = [
+        f"GET /{link.token} HTTP/1.1",
+        f"Host: {link.address}",
+        "Upgrade: websocket",
+        "Connection: Upgrade",
+        "Sec-WebSocket-Version: 13",
+        f"Sec-WebSocket-Key: {base64.b64encode(os.urandom(16)).decode()}",
+        f"User-Agent: {USER_AGENT}{__version__}",
+    ]
+    if own_key:
+        head.append(f"{KEY_HEADER}: {own_key}")
+    return ("\r\n".join(head) + "\r\n\r\n").encode()
 
 
 async def dial(link: Link, own_key: str) -> PeerSocket:
     """Raises Refused. The token is sent only to a certificate that matches the pin."""
-    socket, where = _Dialled(secure=bool(link.pin)), link.address
+    socket = _Dialled(secure=bool(link.pin))
+    where = link.address
     context = tls.client_context(pinned=True) if link.pin else None
     try:
         loop = asyncio.get_running_loop()
-        transport, _ = await loop.create_connection(lambda: socket, *link[:2], ssl=context)
+        transport, _ = await loop.create_connection(
+            lambda: socket, link.host, link.port, ssl=context
+        )
         if link.pin:
             tls.check_pin(transport.get_extra_info("ssl_object"), link.pin, where)
         transport.write(_request(link, own_key))

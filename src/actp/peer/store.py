@@ -21,7 +21,7 @@ from actp.wire.jsontext import Json, encode, value
 HISTORY_SECONDS = 30 * 86400  # for what was sent or read, and for tasks that are over
 HISTORY_BYTES = 2 << 30
 MIN_HISTORY_SECONDS = 3600  # whatever the size: a retry is known by the message that it repeats
-ANSWER_BYTES = 8 << 20  # one query gives about this much at most
+PAGE_BYTES = 8 << 20  # one query returns about this much at most
 DISK_PAGE_BYTES = 1024  # each commit writes a few whole pages, however small its message
 WAL_BYTES = 16 << 20  # between checkpoints, each of which syncs
 
@@ -51,7 +51,7 @@ Filters = dict[str, object]  # SQL conditions with one parameter each; those wit
 
 
 class State(IntEnum):
-    """Of a received message that nobody has dealt with yet."""
+    """The state of a received message that has not been handled yet."""
 
     UNREAD = 1
     FOR_AGENT = 2
@@ -93,12 +93,19 @@ def _where(filters: Filters) -> tuple[str, list[object]]:
 
 
 def _page(items: Iterable[T], size_of: Callable[[T], int]) -> list[T]:
-    page, size = [], 0
+    page = []
+    size = 0
     for item in items:
         page.append(item)
-        if (size := size + size_of(item)) >= ANSWER_BYTES:
+        size += size_of(item)
+        if size >= PAGE_BYTES:
             break
     return page
+
+
+def _task_bytes(row: tuple[Json, int]) -> int:
+    task, body_bytes = row
+    return body_bytes + int(task["artifact_bytes"])
 
 
 def sync_file(descriptor: int) -> None:
@@ -209,21 +216,22 @@ class Store(Journal):
         self._run("UPDATE event SET message_id = ? WHERE seq = ?", (message_id, seq))
 
     def open_messages(self, *states: State) -> list[tuple[int, str, int]]:
-        """The number, peer and size of each."""
+        """Returns the seq, peer id and size of each message in one of `states`."""
         query = "SELECT seq, peer, length(body) FROM event WHERE state = ?"
         return [row for state in states for row in self._run(query, (state,))]
 
-    def forget_history(self, now: float, final: tuple[str, ...]) -> bool:
-        """Delete a little of what is too old. True if there may be more.
+    def prune_history(self, now: float, final: tuple[str, ...]) -> bool:
+        """Deletes one batch of expired history. Returns True if there may be more.
 
         The newest event stays, since the next one's number comes from it.
         """
         before = now - HISTORY_SECONDS
-        over = self.transcript_bytes(HISTORY_BYTES) > HISTORY_BYTES
+        too_large = self.transcript_bytes(HISTORY_BYTES) > HISTORY_BYTES
+        events_before = now - MIN_HISTORY_SECONDS if too_large else before
         deleted = self._run(
             "DELETE FROM event WHERE seq IN (SELECT seq FROM event WHERE state IS NULL AND seq < ? "
             "ORDER BY seq LIMIT ?) AND time < ?",
-            (self.last_seq(), PRUNE_ROWS, now - MIN_HISTORY_SECONDS if over else before),
+            (self.last_seq(), PRUNE_ROWS, events_before),
         ).rowcount
         query = "DELETE FROM task WHERE updated < ? AND status IN (?, ?, ?)"
         self._run(query, (before, *final))
@@ -243,10 +251,10 @@ class Store(Journal):
     ) -> list[Json]:
         with self._select("body FROM task", filters, limit, offset, newest_first) as rows:
             sized = ((value(body), len(body)) for (body,) in rows)
-            return [task for task, _ in _page(sized, lambda t: t[1] + t[0]["artifact_bytes"])]
+            return [task for task, _ in _page(sized, _task_bytes)]
 
     def shared_tasks(self, *states: str) -> list[tuple[str, str]]:
-        """The id and peer of each."""
+        """Returns the id and peer id of each shared task in one of `states`."""
         query = "SELECT id, peer FROM task WHERE status = ? AND peer IS NOT NULL"
         return [row for state in states for row in self._run(query, (state,))]
 

@@ -1,4 +1,4 @@
-"""Tasks, and what a peer's frames do to them. Call all of this inside a step.
+"""Tasks, and what a peer's frames do to them. Call all of this inside a transaction.
 
 A task is shared with one peer at most. Either side may change it at any time, so two changes can
 cross. Both sides then keep the one that `_rank` puts higher, and every artifact, in the
@@ -29,11 +29,13 @@ MAX_REVISION = 1 << 53
 
 
 def find(node: Node, task_id: str | None) -> Json | None:
-    return next(iter(node.store.tasks({"id = ?": task_id})), None) if task_id else None
+    found = node.store.tasks({"id = ?": task_id}) if task_id else []
+    return found[0] if found else None
 
 
 def find_shared(node: Node, peer: Peer, shared_id: str) -> Json | None:
-    return next(iter(node.store.tasks({"shared_id = ?": shared_id, "peer = ?": peer.id})), None)
+    found = node.store.tasks({"shared_id = ?": shared_id, "peer = ?": peer.id})
+    return found[0] if found else None
 
 
 def id_taken(task_id: str) -> Refused:
@@ -48,8 +50,8 @@ def get(node: Node, task_id: str) -> Json:
     raise Refused(404, "ERR_NOT_FOUND", f"there is no task {task_id!r}; GET /tasks lists them")
 
 
-def shown(node: Node, task: Json) -> Json:
-    """With its artifacts. In an older journal the first ones are in the task itself."""
+def with_artifacts(node: Node, task: Json) -> Json:
+    """Returns a copy with its artifacts. An older journal has the first ones in the task."""
     return task | {"artifacts": task.get("artifacts", []) + node.store.artifacts(task["id"])}
 
 
@@ -65,9 +67,9 @@ def create(node: Node, task_id: str, payload: object, status: str, **fields: obj
         "payload": payload,
         "artifact_bytes": 0,
         "history": [],
-        **frames.present(**fields),
+        **frames.without_none(**fields),
     }
-    _announce(node, task)
+    _record_status(node, task)
     _save(node, task)
     return task
 
@@ -78,25 +80,25 @@ def _save(node: Node, task: Json) -> None:
     node.store.put_task(task, now)
 
 
-def _announce(node: Node, task: Json) -> None:
+def _record_status(node: Node, task: Json) -> None:
     task["history"].append({"status": task["status"], "ts": frames.timestamp(time.time())})
     del task["history"][:-MAX_HISTORY]
-    node.announce("status", state=task["status"], error=task.get("error"), **_about(task))
+    node.emit("status", state=task["status"], error=task.get("error"), **_event_fields(task))
 
 
-def _about(task: Json) -> Json:
+def _event_fields(task: Json) -> Json:
     return {"task_id": task["id"], "context_id": task.get("context_id"), "peer_id": task["peer_id"]}
 
 
 def share(node: Node, peer: Peer, task_id: str, frame: Json) -> None:
-    """A message about this task has been queued, from which the peer will make its copy."""
+    """Marks a task as shared, creating it if needed. The peer makes its copy from `frame`."""
     task = find(node, task_id)
     if task is None:
         origin = {"origin_message_id": frame["message_id"], "context_id": frame.get("context_id")}
         create(node, task_id, _payload(frame), "working", peer_id=peer.id, **origin)
     elif task["peer_id"] is None:
         task |= {"peer_id": peer.id, "status": "working", "revision": 0}
-        _announce(node, task)
+        _record_status(node, task)
         _save(node, task)
 
 
@@ -105,6 +107,7 @@ def _payload(frame: Json) -> object:
 
 
 def _fullness(node: Node, task: Json) -> float:
+    """Returns the share of the artifact limits that the task has used, where 1 is full."""
     count = node.store.count("artifact", {"task = ?": task["id"]})
     return max(count / MAX_ARTIFACTS, int(task["artifact_bytes"]) / MAX_ARTIFACT_BYTES)
 
@@ -119,13 +122,13 @@ def check_open(task: Json) -> None:
 
 
 def update(node: Node, task: Json, status: str, **fields: object) -> None:
-    """Change a task here and at its peer. `fields`: artifact, output, error. Raises Refused."""
+    """Changes a task here and at its peer. `fields`: artifact, output, error. Raises Refused."""
     check_open(task)
     if fields.get("artifact") is not None and not takes_artifacts(node, task):
         raise frames.invalid(
             f"a task may have {MAX_ARTIFACTS} artifacts, of {MAX_ARTIFACT_BYTES >> 20} MiB in all"
         )
-    change = node.frame(
+    change = node.new_frame(
         frames.TASK_UPDATED,
         task_id=task["shared_id"],
         status=status,
@@ -141,15 +144,17 @@ def update(node: Node, task: Json, status: str, **fields: object) -> None:
 
 
 def fail_orphans(node: Node) -> None:
-    """Fail the open tasks whose peer will never be heard of again."""
+    """Fails the open tasks whose peer is gone for good."""
     for task_id, peer_id in node.store.shared_tasks(*OPEN):
         peer = node.peers.get(peer_id)
         if peer is None:
             update(node, get(node, task_id), "failed", error=f"{peer_id} was removed")
-        elif peer.disowns_us:
+        elif peer.has_removed_us:
             update(node, get(node, task_id), "failed", error=f"{peer_id} has removed this node")
-        elif peer.gone and not (task := get(node, task_id)).get("from_peer"):
-            update(node, task, "failed", error=f"{peer_id} has left")  # its own can still be done
+        elif peer.gone:
+            task = get(node, task_id)
+            if not task.get("from_peer"):  # a task that it gave to this node can still be done
+                update(node, task, "failed", error=f"{peer_id} has left")
 
 
 def _rank(status: str, revision: int, error: object) -> tuple[int, int, int, str]:
@@ -158,12 +163,15 @@ def _rank(status: str, revision: int, error: object) -> tuple[int, int, int, str
 
 
 def _apply(node: Node, task: Json, change: Json) -> None:
-    status, revision, error = change["status"], change.get("revision"), change.get("error")
+    status = change["status"]
+    revision = change.get("revision")
+    error = change.get("error")
     if type(revision) is not int or not 0 <= revision < MAX_REVISION:  # from an original relay
         revision = task["revision"] + 1
     if change.get("artifact") is not None and _fullness(node, task) < MAX_FULLNESS:
         _add_artifact(node, task, change["artifact"], revision)
-    before, rank = task["status"], _rank(status, revision, error)
+    before = task["status"]
+    rank = _rank(status, revision, error)
     if (output := change.get("output")) is not None:  # ranked alone, since few changes have one
         output_rank = [*rank[:3], zlib.crc32(encode(output))]
         if output_rank > task.get("output_rank", []):
@@ -171,7 +179,7 @@ def _apply(node: Node, task: Json, change: Json) -> None:
     if rank > _rank(before, task["revision"], task.get("error")):
         task |= {"status": status, "revision": revision, "error": text(error) or None}
     if task["status"] != before:
-        _announce(node, task)
+        _record_status(node, task)
 
 
 def _add_artifact(node: Node, task: Json, artifact: object, revision: int) -> None:
@@ -180,12 +188,13 @@ def _add_artifact(node: Node, task: Json, artifact: object, revision: int) -> No
     place = (revision, zlib.crc32(body)) if task["peer_id"] else (0, 0)
     node.store.put_artifact(task["id"], *place, body)
     task["artifact_bytes"] += len(body)
-    node.announce("artifact", artifact=artifact, **_about(task))
+    node.emit("artifact", artifact=artifact, **_event_fields(task))
 
 
 def receive(node: Node, peer: Peer, received: list[bytes]) -> None:
-    """Frames from a peer. A run of changes to one task reads and writes it once: it can be long."""
-    for shared_id, run in groupby(((frames.read(line), line) for line in received), _changed_task):
+    """Applies a peer's frames. Consecutive changes to one task read and write it only once."""
+    parsed = ((frames.read(line), line) for line in received)
+    for shared_id, run in groupby(parsed, _changed_task):
         if shared_id is None:
             for frame, line in run:
                 _take_message(node, peer, frame, line)
@@ -197,42 +206,47 @@ def receive(node: Node, peer: Peer, received: list[bytes]) -> None:
 
 
 def _changed_task(item: tuple[Json | None, bytes]) -> str | None:
-    """None unless the frame is a change to a task."""
+    """Returns the shared id of the task that a frame changes, or None for any other frame."""
     frame = item[0] or {}
     if frame.get("type") != frames.TASK_UPDATED:
         return None
-    return frames.label(frame, "task_id") or ""
+    return frames.get_id(frame, "task_id") or ""
 
 
 def _take_message(node: Node, peer: Peer, frame: Json | None, line: bytes) -> None:
     if frame is None:
-        return log.warning("%s sent something that is not a message; it was skipped", peer.id)
+        log.warning("%s sent something that is not a message; it was skipped", peer.id)
+        return
     if frame.get("type") == frames.CARD:
-        return None
-    id = frames.label(frame, "message_id") or frames.label(frame, "id") or frames.new_id("msg")
-    if earlier := node.store.message("message", peer.id, id):
+        return
+    given_id = frames.get_id(frame, "message_id") or frames.get_id(frame, "id")
+    message_id = given_id or frames.new_id("msg")
+    if earlier := node.store.message("message", peer.id, message_id):
         if encode(frames.parts_of(value(earlier.body))) == encode(frames.parts_of(frame)):
-            node.repeats += 1
-            return None
+            node.duplicates += 1
+            return
         # The peer has forgotten that one, and has answered `ok` for this.
         node.store.rename_message(earlier.seq, frames.new_id("msg"))
-    task = None
-    if shared_id := frames.label(frame, "task_id"):
-        task = find_shared(node, peer, shared_id) or _adopt(node, peer, frame, shared_id, id)
-    return node.deliver(peer, frame, line, id, task["id"] if task else None)
+    task_id = None
+    if shared_id := frames.get_id(frame, "task_id"):
+        task = find_shared(node, peer, shared_id)
+        if task is None:
+            task = _adopt(node, peer, frame, shared_id, message_id)
+        task_id = task["id"]
+    node.deliver(peer, frame, line, message_id, task_id)
 
 
 def _adopt(node: Node, peer: Peer, frame: Json, shared_id: str, message_id: str) -> Json:
-    """A peer chooses its own ids. One that is taken here, or unfit for a URL, is replaced."""
-    fits = re.fullmatch(r"\w[\w .-]*", shared_id) and not find(node, shared_id)
+    """Creates the local copy of a peer's task. An id that is taken or unfit for a URL changes."""
+    usable = re.fullmatch(r"\w[\w .-]*", shared_id) and not find(node, shared_id)
     return create(
         node,
-        shared_id if fits else frames.new_id("task"),
+        shared_id if usable else frames.new_id("task"),
         _payload(frame),
         "working",
         shared_id=shared_id,
         peer_id=peer.id,
         from_peer=True,
         origin_message_id=message_id,
-        context_id=frames.label(frame, "context_id"),
+        context_id=frames.get_id(frame, "context_id"),
     )
