@@ -1,10 +1,12 @@
 """Nobody is told of a change that a power cut could undo."""
 
+import asyncio
 import shutil
+import sqlite3
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
@@ -12,11 +14,16 @@ import pytest
 from support import Proxy, wait_until
 from support.waiting import PATIENCE_SECONDS
 
+from actp.errors import Refused
+from actp.peer.node import Node
 from actp.peer.sdk import RelayError
+from actp.peer.store import Store
+from actp.wire.channel import Batch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulated disk needs /proc")
 
 SENDERS = 8
+ASK_SECONDS = 1.0
 
 
 class Machine:
@@ -150,3 +157,78 @@ def test_a_failed_sync_is_not_answered_ok_and_stops_the_node(machines):
     b.node.start().client.send("in doubt", message_id="m1")
     b.client.send("last")
     assert a.node.texts(3) == ["kept", "in doubt", "last"]
+
+
+def test_a_reply_whose_sync_outlasts_the_timeout_is_not_lost(machines):
+    a, b = machines
+    b.client.connect(a.node.link)
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(b.client.ask, "question", timeout=ASK_SECONDS)
+        (question,) = a.node.take()
+        b.hold_syncs()
+        a.client.reply(question, "answer")
+        wait([asking], ASK_SECONDS + 0.2)  # until the node's own deadline has passed
+        (b.disk / "hold").unlink()
+    reply = b.node.take()[0] if asking.exception() else asking.result()
+    assert reply.text == "answer"
+
+
+class SteppedStore(Store):
+    """Each sync waits for the test to let it finish."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.may_finish = threading.Semaphore(0)
+
+    def sync_commits(self):
+        assert self.may_finish.acquire(timeout=PATIENCE_SECONDS)
+
+
+def exchange_a_line(node, peer):
+    with node.transaction():
+        node.queue(peer, b"out")
+        peer.channel.accept(Batch(peer.channel.received + 1, 1, b"in\n"))
+
+
+def test_lines_that_come_during_a_sync_wait_for_the_next(tmp_path):
+    async def scenario(store):
+        node = Node(store, "A", 10, "boot", has_agent=False)
+        with node.transaction():
+            peer = node.add_peer("key")
+        exchange_a_line(node, peer)
+        await asyncio.sleep(0)  # the first sync begins
+        exchange_a_line(node, peer)
+        assert (peer.channel.ack(), peer.channel.take()) == (0, None)
+        store.may_finish.release()
+        await node.changed()
+        peer.outbox.clear()  # so that lines are read from the journal, which now holds both
+        assert (peer.channel.ack(), peer.channel.take().last) == (1, 1)
+        store.may_finish.release()
+        await node.synced()
+        assert (peer.channel.ack(), peer.channel.take().last) == (2, 2)
+        node.close()
+
+    with closing(SteppedStore(str(tmp_path / "journal.db"))) as store:
+        asyncio.run(scenario(store))
+
+
+def test_a_full_disk_during_a_sync_undoes_only_the_later_change(tmp_path):
+    async def scenario(store):
+        node = Node(store, "A", 10, "boot", has_agent=False)
+        with node.transaction():
+            node.put_fact("first", 1)
+        first = asyncio.create_task(node.synced())
+        await asyncio.sleep(0)
+        store.may_finish.release()
+        full = sqlite3.OperationalError("full")
+        full.sqlite_errorname = "SQLITE_FULL"
+        with pytest.raises(Refused, match="was not done"), node.transaction():
+            node.put_fact("second", 2)
+            raise full
+        await first
+        assert ("first" in node.facts, "second" in node.facts) == (True, False)
+        assert not node.failure.done()
+        node.close()
+
+    with closing(SteppedStore(str(tmp_path / "journal.db"))) as store:
+        asyncio.run(scenario(store))

@@ -117,9 +117,10 @@ async def _await_reply(
     node.reply_waiters[key] = is_waiting
     try:
         await node.synced()
-        reply = node.find_reply(peer, message_id)
-        while not reply and await node.changed(until):
-            reply = node.find_reply(peer, message_id)
+        in_time = True
+        # Looks once more after the deadline: a reply that awaits its sync has bypassed the inbox.
+        while not (reply := node.find_reply(peer, message_id)) and in_time:
+            in_time = await node.changed(until)
     finally:
         if node.reply_waiters.get(key) is is_waiting:
             del node.reply_waiters[key]
