@@ -397,8 +397,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         self.server.record(self.command, self.path, None)
         self.note_keys()
-        # Codex tries a WebSocket first, and only this status makes it give up at once.
-        self.send_failure(426 if "Upgrade" in self.headers else 404, "not scripted")
+        if "Upgrade" in self.headers:
+            # Codex tries a WebSocket first, and only this answer makes it give up at once.
+            self.protocol_version = "HTTP/1.1"
+            self.send_failure(426, "not scripted")
+        else:
+            self.send_failure(404, "not scripted")
 
     do_HEAD = do_GET
 

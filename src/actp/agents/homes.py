@@ -51,10 +51,11 @@ def isolate(agent: Agent, env: dict[str, str]) -> dict[str, str]:
         make_private_folder(folder)
         for name, source in _login_files(preset, env).items():
             # A link, so that a refreshed login reaches the user's own copy.
-            _put_link(folder, os.path.basename(name), source)
+            put_link(folder, os.path.basename(name), source)
     except OSError as error:
         raise ActpError(
-            f"cannot give agent {agent.id} its own settings in {folder}: {error.strerror}. "
+            f"cannot give agent {agent.id} its own settings in {folder}: "
+            f"{error.strerror or error}. "
             "Repair that folder, or set `isolate_config: false`."
         ) from None
     variables = {preset.config_variable: folder}
@@ -85,7 +86,7 @@ def sandbox_home(user: str, agent: Agent, env: dict[str, str], doubtful: Doubtfu
         _carry_login(home, name, resolve(os.path.abspath(source), doubtful))
     for name, path in links.items():
         with suppress(IsADirectoryError):  # the agent has made its own
-            _put_link(home, name, path)
+            put_link(home, name, path)
     return home
 
 
@@ -103,15 +104,28 @@ def _carry_login(home: str, name: str, source: str) -> None:
         with suppress(FileNotFoundError):
             if os.lstat(leaf, dir_fd=folder).st_mtime_ns > os.stat(source).st_mtime_ns:
                 return  # the agent has refreshed it, or it is our copy of this very login
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with (
-            _replacing(folder, leaf) as aside,
-            open(os.open(aside, flags, 0o600, dir_fd=folder), "wb") as file,
-        ):
-            file.write(login)
+    put_file(home, name, login)
 
 
-def _put_link(home: str, name: str, target: str) -> None:
+def put_file(home: str, name: str, content: bytes, mode: int = 0o600) -> None:
+    """Writes a file under `home` in one step, following no link. Raises OSError."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with (
+        _parent(home, name) as (folder, leaf),
+        _replacing(folder, leaf) as temporary,
+        open(os.open(temporary, flags, mode, dir_fd=folder), "wb") as file,
+    ):
+        file.write(content)
+
+
+def make_folder(home: str, name: str) -> None:
+    """Creates a folder under `home`, following no link. Raises OSError."""
+    with _parent(home, name) as (folder, leaf), suppress(FileExistsError):
+        os.mkdir(leaf, 0o700, dir_fd=folder)
+
+
+def put_link(home: str, name: str, target: str) -> None:
+    """Creates or replaces a link under `home`, following no link. Raises OSError."""
     if os.symlink not in os.supports_dir_fd:  # Windows, where only `login_variable` carries it
         return
     with _parent(home, name) as (folder, leaf), _replacing(folder, leaf) as aside:
@@ -137,7 +151,7 @@ def _parent(home: str, name: str) -> Iterator[tuple[int, str]]:
     An agent writes in `home`, so a link there is replaced and never followed.
     """
     if os.open not in os.supports_dir_fd:
-        raise OSError("this system cannot do that safely; set `isolate_config: false`")
+        raise OSError("this system cannot do that safely")
     *parts, leaf = name.split(os.sep)
     flags = os.O_RDONLY | os.O_DIRECTORY
     opened = [os.open(home, flags)]

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 import actp
-from actp.agents import guarded, homes, programs
+from actp.agents import guarded, homes, offered, programs
 from actp.agents.launch import Launch
+from actp.agents.overlay import SandboxOverlay
 from actp.config.catalog import credential_names, preset_of
 from actp.config.harnesses import CATALOG_VARIABLE, Harness
 from actp.config.home import home, in_home
@@ -117,6 +118,7 @@ def confine(
     user: str,
     folders: Sequence[str],
     token: Token | None = None,
+    credentials: dict[str, str] | None = None,
 ) -> Launch:
     """The same agent, able to write only in `folders`. Blocks. Raises ActpError."""
     check(server, settings_path, agent, folders, token)
@@ -132,7 +134,10 @@ def confine(
         _guard(view, server, env.get("PATH", ""))
         view.host_network = agent.sandbox_network == "host"
         view.home = homes.sandbox_home(user, agent, launch.env, doubtful)
-        return Launch(bubblewrap.command(view, launch.argv, start), env, os.sep)
+        confined = Launch(list(launch.argv), env, start)
+        overlay = SandboxOverlay(agent, view.home, doubtful)
+        offered.apply(confined, agent, credentials or {}, overlay)
+        return Launch(bubblewrap.command(view, confined.argv, start), confined.env, os.sep)
     except (OSError, RuntimeError) as error:  # the second is a loop of links
         raise ActpError(f"cannot prepare its sandbox: {error}") from None
 

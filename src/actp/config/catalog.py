@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import msgspec
@@ -20,7 +20,10 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True):
     login: str = ""
     login_args: tuple[str, ...] = ()  # Make `command` do the same.
     login_files: tuple[str, ...] = ()  # Under the home folder.
-    credentials: tuple[str, ...] = ()  # Variables that stand in for a login.
+    keys: tuple[str, ...] = ()  # Variables that stand in for a login.
+    key_settings: tuple[str, ...] = ()  # Other variables that a client may offer with a key.
+    rival_variables: tuple[str, ...] = ()  # Variables that would outrank an offered key.
+    key_auth_method: str = ""  # The ACP authentication method that means "use the key".
     config_folder: str = ""  # Under the home folder, unless `config_variable` moves it.
     config_variable: str = ""
     login_variable: str = ""  # Keeps the login in place while `config_variable` moves the rest.
@@ -33,6 +36,10 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True):
     mode_answers: tuple[tuple[str, str], ...] = ()  # Permission options, and the modes they enter.
     unsafe_modes: tuple[str, ...] = ()  # Modes in which the agent stops asking for permission.
     unsafe_options: tuple[tuple[str, str], ...] = ()  # Option ids and values that do the same.
+
+    @property
+    def credentials(self) -> tuple[str, ...]:
+        return (*self.keys, *self.key_settings)
 
 
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
@@ -47,7 +54,13 @@ _CLAUDE = Preset(
     login="run `claude /login`",
     login_args=("--cli", "auth", "login"),
     login_files=(".claude/.credentials.json",),
-    credentials=("ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"),
+    keys=("ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"),
+    rival_variables=(
+        "ANTHROPIC_AUTH_TOKEN",
+        "CLAUDE_CODE_USE_BEDROCK",
+        "CLAUDE_CODE_USE_FOUNDRY",
+        "CLAUDE_CODE_USE_VERTEX",
+    ),
     config_folder=".claude",
     config_variable="CLAUDE_CONFIG_DIR",
     login_variable="CLAUDE_SECURESTORAGE_CONFIG_DIR",
@@ -71,7 +84,9 @@ _CODEX = Preset(
     login="run `codex login`",
     login_args=("login",),
     login_files=(".codex/auth.json",),
-    credentials=("OPENAI_API_KEY", "CODEX_API_KEY"),
+    keys=("OPENAI_API_KEY", "CODEX_API_KEY"),
+    rival_variables=("CODEX_ACCESS_TOKEN",),
+    key_auth_method="api-key",
     config_folder=".codex",
     config_variable="CODEX_HOME",
     project_settings=(".codex",),
@@ -86,7 +101,7 @@ _COPILOT = Preset(
     login="run `copilot login`",
     login_args=("login",),
     login_files=(".copilot/config.json",),
-    credentials=("COPILOT_GITHUB_TOKEN",),
+    keys=("COPILOT_GITHUB_TOKEN",),
     project_settings=(".copilot", ".mcp.json", ".github/hooks", ".github/copilot"),
     asking_modes=(f"{_COPILOT_MODE}agent", f"{_COPILOT_MODE}plan"),
     unsafe_modes=(f"{_COPILOT_MODE}autopilot",),
@@ -107,7 +122,7 @@ PRESETS = {
         args=("acp",),
         source="https://cursor.com/cli",
         login="run `cursor-agent login`",
-        credentials=("CURSOR_API_KEY",),
+        keys=("CURSOR_API_KEY",),
         project_settings=(".cursor",),
         asking_modes=("ask", "plan"),  # Its `agent` mode asks for commands, but not for edits.
     ),
@@ -117,7 +132,7 @@ PRESETS = {
         args=("exec", "--output-format", "acp"),
         packages=("@factory/cli@0.225.1",),
         login="run `droid` and type /login",
-        credentials=("FACTORY_API_KEY",),
+        keys=("FACTORY_API_KEY",),
         project_settings=(".factory",),
         asking_modes=("normal", "spec"),
         mode_answers=(
@@ -138,7 +153,9 @@ PRESETS = {
         packages=("@google/gemini-cli@0.72.0",),
         login="run `gemini` and sign in",
         login_files=(".gemini/oauth_creds.json", ".gemini/google_accounts.json"),
-        credentials=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        keys=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        rival_variables=("GOOGLE_GENAI_USE_GCA", "GOOGLE_CLOUD_ACCESS_TOKEN"),
+        key_auth_method="gemini-api-key",
         project_settings=(".gemini",),
         asking_modes=("default", "plan"),
         mode_answers=(("proceed_always", "autoEdit"),),  # when it answers for an edit
@@ -151,7 +168,8 @@ PRESETS = {
         source="https://github.com/block/goose",
         login="run `goose configure`",
         login_files=(".config/goose/config.yaml", ".config/goose/secrets.yaml"),
-        credentials=(*_MODEL_KEYS, "GOOGLE_API_KEY", "GOOSE_PROVIDER", "GOOSE_MODEL"),
+        keys=(*_MODEL_KEYS, "GOOGLE_API_KEY"),
+        key_settings=("GOOSE_PROVIDER", "GOOSE_MODEL"),
         project_settings=(".goose",),
         # Its `auto` never asks. It is also its default, so it cannot be among `unsafe_modes`.
         asking_modes=("approve", "chat"),
@@ -184,7 +202,7 @@ PRESETS = {
         login="run `opencode auth login`",
         login_args=("auth", "login"),
         login_files=(".local/share/opencode/auth.json",),
-        credentials=_MODEL_KEYS,
+        keys=_MODEL_KEYS,
         project_settings=(".opencode", "opencode.json", "opencode.jsonc"),
     ),
     "pi": Preset(
@@ -195,7 +213,8 @@ PRESETS = {
         login="run `pi-acp --terminal-login`",
         login_args=("--terminal-login",),
         login_files=(".pi/agent/auth.json",),
-        credentials=_MODEL_KEYS,
+        keys=_MODEL_KEYS,
+        rival_variables=("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_OAUTH_TOKEN"),
         project_settings=(".pi",),
     ),
     "prime-agent": Preset(name="Prime Agent", command="prime-agent", args=("--mode", "acp")),
@@ -206,7 +225,8 @@ PRESETS = {
         packages=("@qwen-code/qwen-code@0.24.4",),
         login="run `qwen` and sign in",
         login_files=(".qwen/oauth_creds.json",),
-        credentials=("OPENAI_API_KEY",),
+        keys=("OPENAI_API_KEY",),
+        key_auth_method="openai",
         project_settings=(".qwen",),
         asking_modes=("default", "plan"),
         mode_answers=(
@@ -286,6 +306,11 @@ def unsafe_modes(agent: _Configured) -> frozenset[str]:
 def credential_names(agent: _Configured) -> tuple[str, ...]:
     """The only variables that a client can hand to this agent."""
     return tuple(dict.fromkeys([*preset_of(agent).credentials, *agent.credentials]))
+
+
+def replaces_login(agent: _Configured, offered: Iterable[str]) -> bool:
+    """Whether one of the `offered` variables is a key that stands in for the agent's login."""
+    return not set(offered).isdisjoint((known_preset(agent) or _CUSTOM).keys)
 
 
 def login_hint(agent: _Configured) -> str:

@@ -3,8 +3,9 @@
 import asyncio
 from contextlib import suppress
 
-from actp.agents import guarded, sandbox
+from actp.agents import guarded, offered, sandbox
 from actp.agents.launch import Launch, NotInstalled, base_environment, locate, prepare
+from actp.agents.overlay import Overlay
 from actp.config.settings import Agent
 from actp.config.tokens import Token
 from actp.core import events, runs
@@ -39,19 +40,31 @@ class Launcher:
     async def launch(self, run: Run) -> Launch:
         """How to start a run, in the run's own sandbox whatever its token's. Raises ActpError."""
         environment = await self.environment()
-        settings, grant = self._hub.rules.server, self._grant(run.token, run.agent)
-        agent, find = grant.agent, prepare if run.sandbox is None else locate
+        settings = self._hub.rules.server
+        grant = self._grant(run.token, run.agent)
+        agent = grant.agent
+        find = prepare if run.sandbox is None else locate
         try:
             launch = find(settings, agent, grant.token, environment)
         except NotInstalled:
             await self._installs.wait_for(run, agent.preset, environment)
             launch = find(settings, agent, grant.token, environment)
-        launch.env |= await gather_credentials(self._hub, run, agent)
+        credentials = await gather_credentials(self._hub, run, agent)
         if run.sandbox is None:
+            if credentials:
+                overlay = Overlay(agent, launch.env)
+                await asyncio.to_thread(offered.apply, launch, agent, credentials, overlay)
             return launch
-        whose = agent, run.user, run.sandbox, grant.token
         return await asyncio.to_thread(
-            sandbox.confine, launch, settings, self._settings_path, *whose
+            sandbox.confine,
+            launch,
+            settings,
+            self._settings_path,
+            agent,
+            run.user,
+            run.sandbox,
+            grant.token,
+            credentials,
         )
 
     def clear_up(self, ended: Run) -> None:
