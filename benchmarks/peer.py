@@ -1,4 +1,4 @@
-"""Messages between two peer nodes: journalled at both, over TLS, and checked on the stream."""
+"""Messages between two peer nodes: synced to disk at both, over TLS, and checked on the stream."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median, quantiles
 
+from actp.peer.store import sync_file
 from actp.system.processes import run_loop
 from tests.support.nodes import Node
 
@@ -18,6 +19,8 @@ from .rig.table import Goal, Table
 MESSAGES, TIMED_MESSAGES, MANY_SENDERS = 20_000, 1000, 50
 CALM_SECONDS = 0.005  # between two timed messages
 PATIENCE_SECONDS = 50
+TIMED_SYNCS = 200
+COMMIT_BYTES = 5000  # about what a lone message adds to the journal's log
 CONTENT = re.compile(rb'"content":"(\d+) (\d+) ')
 
 
@@ -28,6 +31,7 @@ def run(quick):
         closing(Node(Path(home), "A")) as a,
         closing(Node(Path(home), "B")) as b,
     ):
+        table.add("one sync of this disk, median ms", {"actp": sync_milliseconds(home)})
         b.start().client.connect(a.start().link)
         try:
             for senders, target in ((1, 2000), (MANY_SENDERS, 5000)):
@@ -43,6 +47,18 @@ def run(quick):
         except Failed as error:
             table.failed("actp", "to deliver", error)
     return table
+
+
+def sync_milliseconds(folder):
+    """A lone sender waits this long for the disk at each message."""
+    delays = []
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        for _ in range(TIMED_SYNCS):
+            file.write(bytes(COMMIT_BYTES))
+            started = time.perf_counter()
+            sync_file(file.fileno())
+            delays.append((time.perf_counter() - started) * 1e3)
+    return median(delays)
 
 
 async def exchange(source, sink, senders, each, pause=0):
