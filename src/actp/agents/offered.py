@@ -57,6 +57,9 @@ def _prepare_claude(launch: Launch, overlay: Overlay) -> None:
     for name in filter(_CLAUDE_PROVIDER_VARIABLE.fullmatch, variables):
         if value := text(variables, name).replace("\0", ""):
             launch.env[name] = value
+    if launch.env.get("ANTHROPIC_BASE_URL"):
+        # It would now try auto mode's server-side check through a gateway, and warn in the reply.
+        launch.env.setdefault("CLAUDE_CODE_AUTO_MODE_SERVER", "0")
 
 
 def _prepare_codex(launch: Launch, overlay: Overlay, has_key: bool) -> None:
