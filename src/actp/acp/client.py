@@ -6,7 +6,7 @@ returns after any call. It is not thread-safe: use it from one thread, or one ev
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from actp.acp.shapes import Json, mapping, objects, string
 from actp.errors import ActpError
 from actp.wire import acp, rpc
 from actp.wire.jsontext import encode, value
+from actp.wire.translation import FOLDERS_KEY
 
 PROTOCOL_VERSION = 1
 
@@ -113,10 +114,18 @@ class Agent:
     def upholds_refusals(self) -> bool:
         return mapping(self.result.get("_meta")).get(acp.REFUSES) is True
 
+    def real_path(self, folder: str) -> str:
+        """Where one of the `folders` in our capabilities is. Empty if we may not use it."""
+        return string(mapping(mapping(self.result.get("_meta")).get(FOLDERS_KEY)).get(folder))
 
-def capabilities(*, forms: bool = False, refuses: bool = False) -> Json:
+
+def capabilities(
+    *, forms: bool = False, refuses: bool = False, folders: Sequence[str] = ()
+) -> Json:
     """The capabilities of a client that follows sessions on an actp server."""
-    meta = {acp.WANTS_MARKS: True}
+    meta: Json = {acp.WANTS_MARKS: True}
+    if folders:
+        meta[FOLDERS_KEY] = list(folders)
     offered: Json = {"session": {"notices": {}}, "_meta": meta}
     if refuses:
         meta[acp.REFUSES] = True
@@ -201,9 +210,12 @@ class Client:
         id = string(reply["id"])
         call = self._calls.pop(id, None) or Call(id, "", id.partition(acp.LABEL_SIGN)[2])
         result = mapping(reply.get("result"))
+        error = _read_error(reply)
         if call.method == "initialize":
             self.agent = Agent(result)
-        call.finish(result, _read_error(reply))
+            if not (error or isinstance(reply["result"], dict)):
+                error = RequestFailed(rpc.INTERNAL_ERROR, "the agent's answer is not an object")
+        call.finish(result, error)
         return call
 
 

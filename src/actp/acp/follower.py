@@ -45,6 +45,7 @@ class Follower:
         self.conversation = Conversation(session_id or None)
         self.questions: list[Question] = []  # the open ones, oldest first
         self._labels: set[str] = set()  # of our prompts
+        self._withdrawn_label = ""
         self._opening: Call | None = None
         self._shared = bool(session_id)  # whether other clients may have turns in it
 
@@ -76,24 +77,26 @@ class Follower:
         turns = reversed(self.conversation.turns)
         return next((turn for turn in turns if turn.label == label), None)
 
-    def owns(self, subject: Change | Question | None = None) -> bool:
-        """Whether a change or a question belongs to a turn of ours. By default, the running turn.
+    def owns(self, subject: Change | Question | Request | None = None) -> bool:
+        """Whether something belongs to a turn of ours. By default, asks that of the running turn.
 
         Until another client has had a turn in a session that we started, all of it is ours.
         """
-        if isinstance(subject, Change):
-            if self._opening and self.session_id:
-                return False  # history
-            turn = subject.turn
-            if subject.subagent or turn is None:
-                turn = self.conversation.turn_of(subject.subagent)
-        elif subject is None:
-            turn = self.conversation.turn_of()
-        else:
-            turn = subject.turn
-            if self._opening and turn is None:
-                return True  # the session cannot open without the answer
+        turn = self._turn_of(subject)
+        if self._opening and self.session_id:
+            # Updates are history, but the session cannot open until its requests are answered.
+            return turn is None and not isinstance(subject, Change | None)
         return not self._shared or (turn is not None and turn.label in self._labels)
+
+    def _turn_of(self, subject: Change | Question | Request | None) -> Turn | None:
+        match subject:
+            case None:
+                return self.conversation.turn_of()
+            case Request():
+                return self.conversation.turn_of(string(subject.params.get("sessionId")))
+            case Change() if subject.subagent or subject.turn is None:
+                return self.conversation.turn_of(subject.subagent)
+        return subject.turn
 
     def answer(self, question: Question, result: Json) -> None:
         """Does nothing if the question is no longer open."""
@@ -102,13 +105,27 @@ class Follower:
             self.client.respond(question.id, result)
 
     def cancel(self) -> None:
-        """Stop the running turn, and cancel its questions.
+        """Stop the running turn, whoever started it, and cancel the open questions.
 
-        If a prompt of ours waits behind another client's turn, the server withdraws only that
-        prompt. Call `client.withdraw` for that, which leaves the other turn's questions open.
+        While a prompt of ours waits behind that turn, the server cancels only the prompt.
         """
         self.client.notify("session/cancel", {"sessionId": self.session_id})
         for question in list(self.questions):
+            self.answer(question, question.cancel())
+
+    def cancel_prompt(self, prompt: Call) -> None:
+        """Stop our own prompt, running or waiting, and leave other clients' turns alone."""
+        if prompt.done:
+            return
+        if self.owns():
+            self._cancel_own_turn()
+        else:
+            self.client.withdraw(prompt)
+            self._withdrawn_label = prompt.label
+
+    def _cancel_own_turn(self) -> None:
+        self.client.notify("session/cancel", {"sessionId": self.session_id})
+        for question in list(filter(self.owns, self.questions)):
             self.answer(question, question.cancel())
 
     def forget_history(self) -> None:
@@ -135,7 +152,11 @@ class Follower:
     def _notification(self, notification: Notification) -> list[Event]:
         changes = self.conversation.feed(notification.message)
         if notification.method == acp.TURN_MARK and self.conversation.running:
-            self._shared |= self.conversation.turns[-1].label not in self._labels
+            label = self.conversation.turns[-1].label
+            if label not in self._labels:
+                self._shared = True
+            elif label == self._withdrawn_label:  # it began before the server heard of that
+                self._cancel_own_turn()
         return [*changes]
 
     def _request(self, request: Request) -> Event:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import secrets
 import tempfile
@@ -10,7 +9,7 @@ from typing import IO, Any
 
 import msgspec
 
-from actp import __version__
+from actp.acp.client import Agent, Call, Client
 from actp.agents.launch import Launch
 from actp.system.processes import RUN_VARIABLE, end_tagged
 from actp.wire.rpc import LOGIN_NEEDED
@@ -20,18 +19,6 @@ EXIT_TIMEOUT_SECONDS = 3
 LONGEST_LINE_BYTES = 2**24
 STDERR_TAIL_BYTES = 4096
 STDERR_SHOWN_LINES = 3
-
-_REQUEST_ID = "actp-probe"
-_INITIALIZE = {
-    "jsonrpc": "2.0",
-    "id": _REQUEST_ID,
-    "method": "initialize",
-    "params": {
-        "protocolVersion": 1,
-        "clientCapabilities": {},
-        "clientInfo": {"name": "actp", "version": __version__},
-    },
-}
 
 
 class Probe(msgspec.Struct):
@@ -63,7 +50,7 @@ async def probe(launch: Launch) -> Probe:
             answer = await _ask(process)
         finally:
             await _stop(process, run_id)
-        if isinstance(answer, dict):
+        if isinstance(answer, Call):
             return _read_answer(answer)
         problem = answer or f"exited with code {process.returncode} before it answered"
         return Probe("unavailable", error=": ".join(filter(None, [problem, _tail(stderr)])))
@@ -77,18 +64,18 @@ def _explain_start(launch: Launch, error: OSError) -> str:
     return f"cannot start {launch.argv[0]}: {reason}"
 
 
-async def _ask(process: asyncio.subprocess.Process) -> dict[str, Any] | str:
-    """The reply; or why there was none, which is "" if the agent closed its output."""
+async def _ask(process: asyncio.subprocess.Process) -> Call | str:
+    """The answered call; or why there is none, which is "" if the agent closed its output."""
     assert process.stdin and process.stdout
+    client = Client()
+    call = client.initialize("actp", {})
     with contextlib.suppress(OSError, RuntimeError):  # An agent that has gone is reported below.
-        process.stdin.write(msgspec.json.encode(_INITIALIZE) + b"\n")
+        process.stdin.write(client.take_output())
     try:
         async with asyncio.timeout(ANSWER_TIMEOUT_SECONDS):
             async for line in process.stdout:
-                with contextlib.suppress(ValueError, RecursionError):
-                    message = _object(json.loads(line))
-                    if message.get("id") == _REQUEST_ID and "method" not in message:
-                        return message
+                if client.receive(line) is call:
+                    return call
     except TimeoutError:
         return f"did not answer ACP's initialize within {ANSWER_TIMEOUT_SECONDS} s"
     except ValueError:
@@ -110,24 +97,17 @@ async def _stop(process: asyncio.subprocess.Process, run_id: str) -> None:
         await asyncio.wait_for(process.communicate(), EXIT_TIMEOUT_SECONDS)
 
 
-def _read_answer(message: dict[str, Any]) -> Probe:
-    result = message.get("result")
-    if not isinstance(result, dict):
-        error = _object(message.get("error"))
-        status = "auth_required" if error.get("code") == LOGIN_NEEDED else "unavailable"
-        return Probe(status, error=f"refused initialize: {error.get('message', 'no reason given')}")
-    methods = result.get("authMethods")
-    hints = [_object(m).get("description") for m in methods] if isinstance(methods, list) else []
+def _read_answer(call: Call) -> Probe:
+    if call.error:
+        status = "auth_required" if call.error.code == LOGIN_NEEDED else "unavailable"
+        return Probe(status, error=f"refused initialize: {call.error.message}")
+    agent = Agent(call.result())
     return Probe(
         "ready",
-        auth_hint=next((hint for hint in hints if hint and isinstance(hint, str)), ""),
-        agent_info=_object(result.get("agentInfo")) or None,
-        agent_capabilities=_object(result.get("agentCapabilities")) or None,
+        auth_hint=agent.login_hint,
+        agent_info=agent.info or None,
+        agent_capabilities=agent.capabilities or None,
     )
-
-
-def _object(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def _tail(stderr: IO[bytes]) -> str:

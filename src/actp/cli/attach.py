@@ -12,7 +12,7 @@ from actp.errors import ActpError
 @click.argument("address", metavar="AGENT@SERVER")
 @click.argument("session", required=False)
 @click.option("--new", is_flag=True, help="Start a new session.")
-@click.option("--cwd", metavar="FOLDER", help="The folder on the server, for a new session.")
+@click.option("--cwd", metavar="FOLDER", help="Join or start a session in this folder.")
 @click.option("--name", metavar="NAME", help="What other clients and the server call this one.")
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
 @target_options

@@ -16,12 +16,12 @@ FLAGS = {
     "name": ("NAME", "How the server lists this client. The default is the host name."),
     "log-file": ("PATH", "Append a log of connections and errors to this file."),
     "config": ("FILE", "The settings file, in place of ~/.actp/actp.yaml."),
-    "prompt": ("TEXT", "Also -p. Send one prompt and print the answer; - reads stdin."),
+    "prompt": ("TEXT", "Also -p. Send one prompt, then any piped input, and print the answer."),
     "yes": ("", "With -p: allow what the agent asks to do, once each time."),
     "no": ("", "With -p: refuse what the agent asks to do."),
     "json": ("", "With -p: print one ACP message a line."),
     "session": ("ID", "With -p: go on in this session."),
-    "continue": ("", "With -p: go on in your latest session."),
+    "continue": ("", "With -p: go on in your latest session, in --cwd if given."),
 }
 ONLY_WITH_PROMPT = ("yes", "no", "json", "session", "continue")
 
@@ -92,20 +92,18 @@ def main(argv: list[str]) -> int:
         offer_env=flags.get("offer-env", []),
     )
     if "prompt" in flags:
-        from actp.client.prompt import run_prompt
+        from actp.client.prompt import PromptOptions, run_prompt
 
-        return run_prompt(
-            target,
-            agent,
-            flags["prompt"][-1],
+        options = PromptOptions(
             cwd=last("cwd"),
             maps=flags.get("map", []),
             name=last("name"),
             answer="yes" if "yes" in flags else "no" if "no" in flags else None,
             json_output="json" in flags,
             session=last("session"),
-            resume_last="continue" in flags,
+            continues="continue" in flags,
         )
+        return run_prompt(target, agent, flags["prompt"][-1], options)
     from actp.client.paths import Paths
     from actp.client.stdio import run_bridge
 

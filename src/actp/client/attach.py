@@ -4,126 +4,196 @@ import os
 import socket
 from collections import deque
 
-from actp.acp.conversation import Change, Json, mapping
-from actp.client import questions, sessions
-from actp.client.follower import WITH_MARKS, Follower
+from actp.acp.client import Call, capabilities
+from actp.acp.conversation import Change
+from actp.acp.follower import require_end_turn
+from actp.acp.parts import text_block
+from actp.acp.questions import Permission, Question
+from actp.client import folders, questions, sessions
 from actp.client.paths import Paths
-from actp.client.rpc import result_of
-from actp.client.screen import DIM, RED, Screen
+from actp.client.screen import DIM, RED, YELLOW, Screen
 from actp.client.target import Target
+from actp.client.terminal import EXIT_INTERRUPTED, TerminalFollower
 from actp.client.text import one_line
 from actp.errors import ActpError
-from actp.wire import acp
 
 CANCEL = "/cancel"
-_CAPABILITIES: Json = WITH_MARKS | {"elicitation": {"form": {}, "url": {}}}
+_STDIN = 0
 _URGENCY = {"waiting": 0, "running": 1}
+_UNSHOWN_CHANGES = ("title", "commands", "usage")
 
 
 def run_attach(
     target: Target, agent: str, prefix: str | None, *, new: bool, cwd: str | None, name: str | None
 ) -> int:
-    """With no `prefix`: the session that waits, else runs, else is newest, else a new one."""
+    """Returns the exit status. Raises ActpError, also if a piped prompt did not succeed."""
     listed = [] if new else sessions.list_sessions(target, agent)
-    if prefix is None:
-        known = min(listed, key=lambda s: _URGENCY.get(s["state"], len(_URGENCY)), default=None)
-    else:
+    if prefix is not None:
         known = sessions.match(listed, prefix)
-    folder = cwd or (known["cwd"] if known else sessions.default_folder(target, agent))
+        listed = [known] if known else []
+    folder = cwd or ("" if listed else sessions.default_folder(target, agent))
     client = _Attach(target, agent, name or f"{socket.gethostname()} (actp attach)")
-    return client.run(lambda: client.main(known["id"] if known else prefix, folder))
+    return client.run(lambda: client.main(listed, prefix, folder))
 
 
-class _Attach(Follower):
+def _most_urgent(listed: list[sessions.Session]) -> sessions.Session | None:
+    """Picks a session that needs an answer. Failing that, a running one; otherwise the newest."""
+    return min(listed, key=lambda each: _URGENCY.get(each["state"], len(_URGENCY)), default=None)
+
+
+class _Attach(TerminalFollower):
     def __init__(self, target: Target, agent: str, name: str) -> None:
-        super().__init__(target, agent, Screen(), name, Paths(), 0 if os.isatty(0) else None)
-        self._prompts: deque[str] = deque()  # the first has been sent, the others wait for it
-        self._at_prompt = False
+        self._piped = not os.isatty(_STDIN)
+        super().__init__(target, agent, name, Paths(), Screen(), None if self._piped else _STDIN)
+        self._prompt: Call | None = None  # sent, and not finished
+        self._prompt_text = ""
+        self._queued: deque[str] = deque()  # these wait for it
+        self._failures = 0
+        self._at_input_line = False
         self._just_withdrawn = False
+        self._answer_unfinished = False
         self._input_ended = False
-        self._error_shown = ""
 
-    def main(self, session_id: str | None, cwd: str) -> int:
-        self.open("actp-attach", session_id, cwd, _CAPABILITIES)
+    def main(self, listed: list[sessions.Session], prefix: str | None, folder: str) -> int:
+        joined = self._open_session(listed, prefix, folder)
+        session_id = one_line(self.follower.session_id)
         self.screen.line(
-            f"{'Attached to' if session_id else 'New'} session {one_line(self.session_id)}. "
+            f"{'Attached to' if joined else 'New'} session {session_id}. "
             f"Type a prompt, or {CANCEL} to stop the turn. Ctrl-C leaves it running.",
             DIM,
         )
-        self.read_lines(0)
+        self.read_input(_STDIN)
         # Piped prompts are seen through to their end, unless they need an answer.
-        while not self._input_ended or (self._prompts and not self.asking):
-            idle = not (self.conversation.running or self._prompts or self.asking)
-            if idle and not self._at_prompt and self.keyboard is not None:
-                self.screen.ask("> ")
-                self._at_prompt = True
+        while not self._input_ended or (self._prompt and not self.dialogues):
+            self._offer_input_line()
             self.step()
+        self._check_piped_input()
         return 0
 
+    def _open_session(
+        self, listed: list[sessions.Session], prefix: str | None, folder: str
+    ) -> bool:
+        """Returns True if it joined a session. An empty `folder` stands for any."""
+        to_resolve = [folder] if folder and listed else []
+        self.initialize("actp-attach", capabilities(forms=True, folders=to_resolve))
+        if to_resolve:
+            agent = self.follower.client.agent
+            if prefix is not None:
+                folders.require_folder(folder, listed[0], agent)
+            listed = folders.sessions_in(folder, listed, agent)
+        if known := _most_urgent(listed):
+            self.open(known["id"], known["cwd"])
+            return True
+        self.open(prefix, folder)
+        return prefix is not None
+
+    def _offer_input_line(self) -> None:
+        busy = self.follower.conversation.running or self._prompt or self.dialogues
+        if not (busy or self._piped or self._at_input_line):
+            self.screen.ask("> ")
+            self._at_input_line = True
+
+    def _check_piped_input(self) -> None:
+        if self.dialogues and (self._prompt or self._answer_unfinished):
+            self._report_unsent()
+            raise ActpError(
+                "the agent asks a question that the input did not answer. "
+                "Run `actp attach` in a terminal to answer it."
+            )
+        if self._failures:
+            raise ActpError(f"{self._failures} of the piped prompts did not end normally.")
+
+    # From the session
+
     def on_change(self, change: Change) -> None:
-        if change.kind == "ended" and change.turn:
-            self._error_shown = change.turn.error
-        typed_here = self.keyboard is not None and self._prompts and change.text == self._prompts[0]
-        if change.kind == "title" or (change.kind == "prompt" and typed_here):
+        typed_here = change.kind == "prompt" and not self._piped and self.follower.owns(change)
+        if typed_here or change.kind in _UNSHOWN_CHANGES:
             return
-        if self._at_prompt:
+        if self._at_input_line:
             self.screen.take_back_line()
-            self._at_prompt = False
+            self._at_input_line = False
         self.screen.show(change)
 
-    def on_question(self, request: Json) -> None:
-        params = mapping(request.get("params"))
-        self._at_prompt = False
-        if request["method"] == acp.PERMISSION:
-            tool = self.tool_of(request)
-            self.ask(request, questions.permission(self.screen, params, tool, enter_cancels=False))
-        elif request["method"] == acp.ELICITATION:
-            self.ask(request, questions.elicitation(self.screen, params))
-        elif self._prompts:  # in another client's turn, our refusal would beat its answer
-            self.refuse(request)
+    def on_question(self, question: Question) -> None:
+        self._at_input_line = False
+        if isinstance(question, Permission):
+            self.ask(question, questions.ask_permission(self.screen, question, enter_cancels=False))
+        else:
+            self.ask(question, questions.ask_form(self.screen, question))
 
-    def on_withdrawn(self) -> None:
-        super().on_withdrawn()
-        self._just_withdrawn = True
+    def on_withdrawn(self, question: Question) -> None:
+        self._just_withdrawn |= bool(self.dialogues) and self.dialogues[0].question is question
+        super().on_withdrawn(question)
 
-    def on_line(self, line: str | None) -> None:
+    # From the person
+
+    def on_typed(self, line: str | None) -> None:
         if line is None:
             self._input_ended = True
-            if self.keyboard is not None:
+            if not self._piped:
                 self.on_interrupt()
             return
-        if self.keyboard is not None:
+        if not self._piped:
             self.screen.entered()
-        too_late, self._just_withdrawn, self._at_prompt = self._just_withdrawn, False, False
+        too_late = self._just_withdrawn
+        self._just_withdrawn = False
+        self._at_input_line = False
         if line == CANCEL:
-            self._prompts = deque(list(self._prompts)[:1])
-            self.cancel_turn()
-        elif self.asking:
+            self._cancel()
+        elif self.dialogues:
+            shown = self.dialogues[0]
             self.answer(line)
+            self._answer_unfinished = shown in self.dialogues
         elif too_late and line.isdigit():
             self.screen.line("That question is closed, so this was not sent.", DIM)
         elif line:
-            if self._prompts or self.conversation.running:
-                self.screen.line("(will be sent when this turn ends)", DIM)
-            self._prompts.append(line)
-            if len(self._prompts) == 1:
-                self._send_prompt()
+            self._submit(line)
 
     def on_interrupt(self) -> None:
-        if self.conversation.running:
-            self.screen.line("Left; the turn goes on.", DIM)
-        self.leave(0)
+        self._report_unsent()
+        if self.follower.conversation.running:
+            self.screen.line("Left while the turn was running.", DIM)
+        self.leave(EXIT_INTERRUPTED if self._piped and self._prompt else 0)
 
-    def _send_prompt(self) -> None:
-        self._error_shown = ""
-        self.request("session/prompt", self.prompt_params(self._prompts[0]), self._prompt_done)
+    def _cancel(self) -> None:
+        self._report_unsent()
+        self._failures += len(self._queued)
+        self._queued.clear()
+        if self._prompt and not self.follower.owns():
+            self.follower.cancel_prompt(self._prompt)
+        self.follower.cancel()
+        self.drop_closed_questions()
 
-    def _prompt_done(self, reply: Json) -> None:
-        self._prompts.popleft()
+    def _report_unsent(self) -> None:
+        unsent = list(self._queued)
+        if self._prompt and self.follower.conversation.running and not self.follower.owns():
+            unsent.insert(0, self._prompt_text)  # it waits on the server, behind that turn
+        for text in unsent:
+            self.screen.line(f"not sent: {one_line(text)}", YELLOW)
+
+    # Prompts
+
+    def _submit(self, text: str) -> None:
+        if self._prompt or self.follower.conversation.running:
+            self.screen.line("(will be sent when this turn ends)", DIM)
+        self._queued.append(text)
+        if self._prompt is None:
+            self._send_next()
+
+    def _send_next(self) -> None:
+        self._prompt_text = self._queued.popleft()
+        self._prompt = self.prompt([text_block(self._prompt_text)])
+        self._prompt.on_done = self._prompt_done
+
+    def _prompt_done(self, prompt: Call) -> None:
+        self._prompt = None
         try:
-            result_of(reply)
+            require_end_turn(prompt)
         except ActpError as error:
-            if not self._error_shown:
+            self._failures += 1
+            turn = self.follower.turn_for(prompt.label)
+            shown = turn is not None and (turn.error or turn.stop_reason)
+            if not shown:
                 self.screen.line(f"failed: {error}", RED)
-        if self._prompts:
-            self._send_prompt()
+        if self._queued:
+            self._send_next()

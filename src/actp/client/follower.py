@@ -1,141 +1,160 @@
-"""What `-p` and `attach` share: one ACP session in a terminal, with its open questions."""
+"""Runs an ACP `Follower` over a bridge, for a thread that can block.
 
-import copy
+Lines from the server, and whatever is posted from other threads, wait in one queue. `step` handles
+them one at a time on the calling thread, so a subclass needs no locks.
+"""
 
-from actp import __version__
-from actp.acp.conversation import Change, Conversation, Json, ToolCall, mapping, string
-from actp.client import questions
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from actp.acp.client import Call, Request
+from actp.acp.conversation import Change
+from actp.acp.follower import Asked, Event, Follower, Withdrawn
+from actp.acp.questions import Question
+from actp.acp.shapes import Json
+from actp.client.bridge import Bridge
 from actp.client.paths import Paths
-from actp.client.rpc import RpcClient
-from actp.client.screen import DIM, Screen
 from actp.client.target import Target
 from actp.errors import ActpError
-from actp.system.keyboard import discard_typed
-from actp.wire import acp
-from actp.wire.acp import CANCEL_REQUEST, WANTS_MARKS
-from actp.wire.rpc import CANCELLED, METHOD_NOT_FOUND
 
-PROTOCOL_VERSION = 1
-WITH_MARKS: Json = {"_meta": {WANTS_MARKS: True}}  # among a client's capabilities
+WAKE_SECONDS = 0.5  # Windows runs signal handlers only between waits
 
 
-class Follower(RpcClient):
-    """Subclasses decide what is shown (`on_change`) and who answers (`on_question`)."""
+class BlockingFollower:
+    """Subclasses decide what is shown and who answers, in the `on_` methods.
 
-    def __init__(
-        self,
-        target: Target,
-        agent: str,
-        screen: Screen,
-        name: str,
-        paths: Paths,
-        keyboard: int | None,
-    ) -> None:
-        super().__init__(target, agent, screen, name, paths)
-        self.keyboard = keyboard
-        self.session_id = ""
-        self.conversation = Conversation()
-        # Open questions, oldest first. Only the first is on the screen.
-        self.asking: list[tuple[Json, questions.Dialogue]] = []
+    Every method that waits raises ActpError if the link is lost.
+    """
 
-    def open(self, client: str, session_id: str | None, cwd: str, capabilities: Json) -> None:
-        """Start a session, or join one. A joined session's history goes through `on_change`."""
-        capabilities = {"session": {"notices": {}}, **capabilities}
-        agent = self.call(
-            "initialize",
-            {
-                "protocolVersion": PROTOCOL_VERSION,
-                "clientCapabilities": capabilities,
-                "clientInfo": {"name": client, "version": __version__},
-            },
+    def __init__(self, target: Target, agent: str, name: str, paths: Paths) -> None:
+        self.follower = Follower()
+        self.ended = False
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lines: deque[bytes] = deque()
+        self._lock = threading.RLock()  # lets another thread cancel a prompt
+        self._bridge = Bridge(
+            target,
+            agent,
+            partial(self.post, self._queue_lines),
+            name=name,
+            paths=paths,
+            on_status=partial(self.post, self.on_status),
         )
-        if agent.get("protocolVersion") != PROTOCOL_VERSION:
+
+    def connect(self) -> None:
+        self._bridge.start()
+        threading.Thread(target=self._watch_bridge, daemon=True).start()
+
+    def close(self) -> None:
+        """Send what is left, and tell the server that the client has quit."""
+        self._flush()
+        self._bridge.close()
+
+    def initialize(self, client_name: str, capabilities: Json) -> None:
+        client = self.follower.client
+        self.wait_for(client.initialize(client_name, capabilities)).result()
+        if not client.agent.speaks_our_version:
             raise ActpError("the agent does not speak ACP version 1. Use it from an editor.")
-        setup: Json = {"cwd": cwd, "mcpServers": []}
-        if session_id is None:
-            self.session_id = string(self.call("session/new", setup).get("sessionId"))
-            return
-        self.session_id = self.conversation.session_id = session_id
-        can = mapping(agent.get("agentCapabilities"))
-        resumes = mapping(can.get("sessionCapabilities")).get("resume") is not None
-        method = "session/resume" if resumes and not can.get("loadSession") else "session/load"
-        self.call(method, {"sessionId": session_id, **setup})
 
-    def prompt_params(self, text: str) -> Json:
-        return {"sessionId": self.session_id, "prompt": [{"type": "text", "text": text}]}
+    def open(self, session_id: str | None, cwd: str, *, shared: bool = True) -> None:
+        """Start a session, or join one. A joined session's history goes through `on_change`."""
+        self.wait_for(self.follower.open(session_id, cwd, shared=shared)).result()
 
-    def cancel_turn(self) -> None:
-        self.send(method="session/cancel", params={"sessionId": self.session_id})
-        for request, _ in self.asking:
-            is_permission = request["method"] == acp.PERMISSION
-            self.reply(request, questions.CANCELLED if is_permission else {"action": "cancel"})
-        self.asking.clear()
+    def prompt(self, blocks: list[Json]) -> Call:
+        with self._lock:
+            return self.follower.prompt(blocks)
 
-    def reply(self, request: Json, result: Json) -> None:
-        self.send(id=request["id"], result=result)
+    def cancel_prompt(self, prompt: Call) -> None:
+        """Safe to call from any thread."""
+        with self._lock:
+            self.follower.cancel_prompt(prompt)
+            self._flush()
 
-    def refuse(self, request: Json) -> None:
-        self.send(id=request["id"], error={"code": METHOD_NOT_FOUND, "message": "Method not found"})
+    def post(self, handler: Callable[..., None], *arguments: object) -> None:
+        """Have `step` call the handler. Safe to call from any thread, and from a signal handler."""
+        self._tasks.put(partial(handler, *arguments))
 
-    def tool_of(self, request: Json) -> ToolCall:
-        """The call that a permission request is about: what is known of it, and what it adds."""
-        update = mapping(mapping(request.get("params")).get("toolCall"))
-        tool_call_id = string(update.get("toolCallId"))
-        tool = copy.copy(self.conversation.tool_call(tool_call_id) or ToolCall(tool_call_id))
-        tool.patch(update)
-        return tool
+    def wait_for(self, call: Call) -> Call:
+        while not call.done:
+            self.step()
+        return call
 
-    def ask(self, request: Json, dialogue: questions.Dialogue) -> None:
-        self.asking.append((request, dialogue))
-        if len(self.asking) == 1:
-            self.answer(None)
+    def catch_up(self) -> None:
+        """Handle what has arrived, without waiting for more."""
+        while self._lines or not self._tasks.empty():
+            self.step()
 
-    def answer(self, typed: str | None) -> None:
-        """Give the question on the screen a typed line, or with None show the next question."""
-        while self.asking:
-            request, dialogue = self.asking[0]
+    def step(self) -> None:
+        """Wait for something to happen, and handle it. Returns early after a reply."""
+        self._flush()
+        if not self._lines:
+            self.before_waiting()
             try:
-                if typed is None:
-                    self._discard_typed()
-                self.screen.ask(next(dialogue) if typed is None else dialogue.send(typed))
+                task = self._tasks.get(timeout=WAKE_SECONDS)
+            except queue.Empty:
                 return
-            except StopIteration as done:
-                self.asking.pop(0)
-                self.reply(request, done.value)
-                typed = None
+            with self._lock:
+                task()
+        with self._lock:
+            self._read_lines()
+        self._flush()
 
-    def on_message(self, message: Json, line: bytes) -> None:
-        if "method" not in message:
-            return
-        if "id" in message:
-            self.on_question(message)
-        elif message["method"] == CANCEL_REQUEST:
-            self._withdraw(mapping(message.get("params")).get("requestId"))
-        else:
-            for change in self.conversation.feed(message):
-                self.on_change(change)
+    def _read_lines(self) -> None:
+        while self._lines:
+            line = self._lines.popleft()
+            events = self.follower.receive(line)
+            self.on_received(line, events)
+            for event in events:
+                self._dispatch(event)
+                if isinstance(event, Call):
+                    return
+
+    def _dispatch(self, event: Event) -> None:
+        match event:
+            case Change():
+                self.on_change(event)
+            case Asked():
+                self.on_question(event.question)
+            case Withdrawn():
+                self.on_withdrawn(event.question)
+            case Request() if self.follower.owns(event):
+                # In another client's turn, our refusal could beat that client's answer.
+                self.follower.client.refuse(event)
+
+    def _flush(self) -> None:
+        with self._lock:
+            if data := self.follower.client.take_output():
+                self._bridge.send(data)
+
+    def _queue_lines(self, data: bytes) -> None:
+        self._lines.extend(filter(None, data.split(b"\n")))
+
+    def _watch_bridge(self) -> None:
+        reason = self._bridge.wait() or "the link was closed"
+        self.post(_fail, reason)
+        self.ended = True
+
+    def before_waiting(self) -> None:
+        """Nothing is left to handle for now."""
+
+    def on_status(self, text: str) -> None:
+        """The bridge has news of the connection."""
+
+    def on_received(self, line: bytes, events: list[Event]) -> None:
+        """A line has arrived. Its events are handled next."""
 
     def on_change(self, change: Change) -> None:
-        self.screen.show(change)
+        """The conversation has changed."""
 
-    def on_question(self, request: Json) -> None:
-        self.refuse(request)
+    def on_question(self, question: Question) -> None:
+        """The agent asks. The question may belong to another client's turn."""
 
-    def on_withdrawn(self) -> None:
-        self._discard_typed()
-        self.screen.line("(answered elsewhere, or withdrawn)", DIM)
+    def on_withdrawn(self, question: Question) -> None:
+        """The question needs no answer any more."""
 
-    def _withdraw(self, request_id: object) -> None:
-        for position, (request, _) in enumerate(self.asking):
-            if request["id"] == request_id:
-                del self.asking[position]
-                # Still owed one response: the agent itself may be the one that withdrew it.
-                self.send(id=request_id, error={"code": CANCELLED, "message": "Request cancelled"})
-                if position == 0:
-                    self.on_withdrawn()
-                    self.answer(None)
-                return
 
-    def _discard_typed(self) -> None:
-        if self.keyboard is not None:
-            discard_typed(self.keyboard)
+def _fail(reason: str) -> None:
+    raise ActpError(reason)

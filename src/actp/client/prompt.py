@@ -2,179 +2,251 @@
 
 import os
 import socket
-import sys
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from actp.acp.conversation import Change, Json, mapping, string
-from actp.client import questions, sessions
-from actp.client.follower import WITH_MARKS, Follower
+from actp.acp.client import Call, Request, capabilities
+from actp.acp.conversation import Change
+from actp.acp.follower import Asked, Event, Withdrawn, require_end_turn
+from actp.acp.parts import Notice, text_block
+from actp.acp.questions import Permission, Question
+from actp.client import folders, questions, sessions
 from actp.client.paths import Paths
-from actp.client.rpc import EXIT_INTERRUPTED, result_of
+from actp.client.piped_input import PipedInput
 from actp.client.screen import DIM, YELLOW, Screen
 from actp.client.target import Target
+from actp.client.terminal import EXIT_INTERRUPTED, TerminalFollower
 from actp.client.text import one_line
 from actp.errors import ActpError, Refused
 from actp.system.keyboard import open_keyboard
-from actp.wire import acp
+from actp.wire import acp, rpc
+from actp.wire.jsontext import dig
 
-Answer = Literal["yes", "no"] | None
+FROM_STDIN = "-"
 
 
-def run_prompt(
-    target: Target,
-    agent: str,
-    text: str,
-    *,
-    cwd: str | None = None,
-    maps: Sequence[str] = (),
-    name: str | None = None,
-    answer: Answer = None,
-    json_output: bool = False,
-    session: str | None = None,
-    resume_last: bool = False,
-) -> int:
+@dataclass
+class PromptOptions:
+    """The flags that go with `-p`."""
+
+    cwd: str | None = None
+    maps: Sequence[str] = ()
+    name: str | None = None
+    answer: Literal["yes", "no"] | None = None
+    json_output: bool = False
+    session: str | None = None
+    continues: bool = False
+
+
+def run_prompt(target: Target, agent: str, text: str, options: PromptOptions) -> int:
     """Run one turn and return the exit status. Raises ActpError unless it ends normally."""
-    text = _read_stdin() if text == "-" else text
+    stdin = PipedInput()
+    text = _with_input(text, stdin)
     if not text.strip():
         raise ActpError("the prompt is empty. Put it after -p, or pipe it in with `-p -`.")
-    known = _find_session(target, agent, session, resume_last)
-    if known and not cwd:
-        folder, maps = known["cwd"], ()
-    else:
-        folder = cwd or (os.getcwd() if maps else sessions.default_folder(target, agent))
-    name = name or f"{socket.gethostname()} (actp prompt)"
-    client = _Prompt(target, agent, name, Paths(cwd, maps), text, answer, json_output)
-    session_id = known["id"] if known else session
-    return client.run(lambda: client.main(session_id, folder, shared=known is not None))
+    client = _Prompt(target, agent, options, _Destination.find(target, agent, options))
+    return client.run(lambda: client.main(text, stdin))
 
 
-def _read_stdin() -> str:
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ActpError(f"the prompt on stdin is not UTF-8 text (at byte {error.start}).") from None
+def _with_input(text: str, stdin: PipedInput) -> str:
+    if text == FROM_STDIN:
+        return stdin.read_to_end()
+    piped = stdin.read_if_any()
+    if not piped.strip():
+        return text
+    return f"{text}\n\n{piped}" if text else piped
 
 
-def _find_session(
-    target: Target, agent: str, prefix: str | None, newest: bool
-) -> sessions.Session | None:
-    """None for a new session, and for an id that only the agent may know."""
-    if prefix is None and not newest:
+@dataclass
+class _Destination:
+    """Where the prompt may go, as far as that is known before the server resolves `folder`."""
+
+    folder: str
+    candidates: list[sessions.Session]  # newest first
+    must_be_in_folder: bool = False
+    shared: bool = True
+
+    @classmethod
+    def find(cls, target: Target, agent: str, options: PromptOptions) -> "_Destination":
+        wanted = folders.mapped_folder(options.cwd, options.maps) or options.cwd
+        listed = _list_sessions(target, agent, options)
+        if listed and options.continues:
+            return cls(wanted or listed[0]["cwd"], listed, must_be_in_folder=bool(wanted))
+        if options.continues:
+            raise ActpError(f"{agent} has no session on {target.name} yet. Leave out --continue.")
+        if listed and options.session and (known := sessions.match(listed, options.session)):
+            if options.cwd and wanted:
+                return cls(wanted, [known], must_be_in_folder=True)
+            return cls(known["cwd"], [known])
+        if not wanted:
+            wanted = os.getcwd() if options.maps else sessions.default_folder(target, agent)
+        return cls(wanted, [], shared=listed is not None)
+
+
+def _list_sessions(
+    target: Target, agent: str, options: PromptOptions
+) -> list[sessions.Session] | None:
+    """None if the list is not needed, or the server keeps none."""
+    if options.session is None and not options.continues:
         return None
     try:
-        listed = sessions.list_sessions(target, agent)
+        return sessions.list_sessions(target, agent)
     except Refused as refusal:
-        if refusal.status == 404 and prefix:  # an actp.v1 server, which lists no sessions
+        if refusal.status == 404 and options.session:  # an actp.v1 server
             return None
         raise
-    if prefix is not None:
-        return sessions.match(listed, prefix)
-    if not listed:
-        raise ActpError(f"{agent} has no session on {target.name} yet. Leave out --continue.")
-    return listed[0]
 
 
-class _Prompt(Follower):
+class _Prompt(TerminalFollower):
+    """Shows and answers only what belongs to its own turn."""
+
     def __init__(
-        self,
-        target: Target,
-        agent: str,
-        name: str,
-        paths: Paths,
-        text: str,
-        answer: Answer,
-        json_output: bool,
+        self, target: Target, agent: str, options: PromptOptions, destination: _Destination
     ) -> None:
-        keyboard = None if answer else open_keyboard()
-        super().__init__(target, agent, Screen(answer_only=True), name, paths, keyboard)
-        self._text, self._answer, self._json = text, answer, json_output
-        self._request_id: int | None = None
-        # False during the history, and while another client's turn runs ahead of ours. That turn's
-        # words are not our answer, and --yes must not approve its tools.
-        self._ours = True
+        name = options.name or f"{socket.gethostname()} (actp prompt)"
+        paths = Paths(destination.folder, options.maps)
+        keyboard = None if options.answer else open_keyboard()
+        super().__init__(target, agent, name, paths, Screen(answer_only=True), keyboard)
+        self._options = options
+        self._destination = destination
+        self._prompt: Call | None = None
         self._interrupted = False
 
-    def main(self, session_id: str | None, cwd: str, *, shared: bool) -> int:
-        self._ours = session_id is None
-        self.open("actp-prompt", session_id, cwd, WITH_MARKS if shared else {})
-        self._ours = not shared
-        self._note(f"session {self.session_id}")
-        if self.conversation.running:
+    def main(self, text: str, stdin: PipedInput) -> int:
+        self._open_session()
+        self._note(f"session {self.follower.session_id}")
+        if self.follower.conversation.running:
             self.screen.line("waiting for the turn that is running in this session", DIM)
-        started = time.monotonic()
-        replies: list[Json] = []
-        params = self.prompt_params(self._text)
-        self._request_id = self.request("session/prompt", params, replies.append)
-        while not replies:
-            self.step()
+        stdin.check_nothing_missed()
+        started_at = time.monotonic()
+        self._prompt = self.prompt([text_block(text)])
+        self.wait_for(self._prompt)
         if self._interrupted:
-            self.screen.line("cancelled", YELLOW)
+            self.screen.line(_outcome_of_cancel(self._prompt), YELLOW)
             return EXIT_INTERRUPTED
-        reason = one_line(string(result_of(replies[0]).get("stopReason")))
-        if reason != "end_turn":
-            raise ActpError(f"the turn stopped early: {reason or 'the agent gave no reason'}")
-        self._note(f"done in {time.monotonic() - started:.1f} s")
+        require_end_turn(self._prompt)
+        stdin.check_nothing_missed()
+        self._note(f"done in {time.monotonic() - started_at:.1f} s")
         return 0
 
-    def on_message(self, message: Json, line: bytes) -> None:
-        wanted = self._ours or "method" not in message
-        if self._json and wanted and message.get("method") != acp.TURN_MARK:
+    def _open_session(self) -> None:
+        destination = self._destination
+        to_resolve = [destination.folder] if destination.must_be_in_folder else []
+        self.initialize("actp-prompt", capabilities(folders=to_resolve))
+        self.open(self._choose_session(), destination.folder, shared=destination.shared)
+
+    def _choose_session(self) -> str | None:
+        """None for a new session."""
+        folder = self._destination.folder
+        candidates = self._destination.candidates
+        agent = self.follower.client.agent
+        if not candidates:
+            return self._options.session  # an id that only the agent may know
+        if self._destination.must_be_in_folder:
+            if not self._options.continues:
+                folders.require_folder(folder, candidates[0], agent)
+            candidates = folders.sessions_in(folder, candidates, agent)
+        if not candidates:
+            raise ActpError(f"you have no session in {folder} yet. Leave out --continue.")
+        return str(candidates[0]["id"])
+
+    # Output
+
+    def on_received(self, line: bytes, events: list[Event]) -> None:
+        if self._options.json_output and self._belongs_in_json(line, events):
             self.screen.raw(line.decode(errors="replace").rstrip("\r") + "\n")
-        super().on_message(message, line)
+
+    def _belongs_in_json(self, line: bytes, events: list[Event]) -> bool:
+        match events[-1] if events else None:
+            case Call():
+                return True
+            case Asked(question) | Withdrawn(question):
+                return self.follower.owns(question)
+            case Request() as request:
+                return self.follower.owns(request)
+            case Change(kind="prompt", subagent=None):
+                return False  # the server's echo
+            case Change() as change:
+                wanted = self._is_for_us(change)
+            case _:
+                wanted = self.follower.owns()
+        return wanted and dig(line, "method") != acp.TURN_MARK
 
     def on_change(self, change: Change) -> None:
-        if self._ours:
-            if not self._json:
-                self.screen.show(change)
-        elif self._request_id is not None and change.kind == "prompt" and not change.subagent:
-            self._ours = change.text == self._text
+        if not self._options.json_output and self._is_for_us(change):
+            self.screen.show(change)
 
-    def on_question(self, request: Json) -> None:
-        if not self._ours and self.conversation.running:
-            return
-        if request["method"] == acp.PERMISSION:
-            self._permission(request)
-        elif request["method"] == acp.ELICITATION:
-            self.reply(request, {"action": "decline"})
+    def _is_for_us(self, change: Change) -> bool:
+        if self.follower.owns(change):
+            return True
+        # The server says between turns what it could not do, such as restore the model.
+        between_turns = self._prompt is not None and not self.follower.conversation.running
+        return between_turns and isinstance(change.part, Notice)
+
+    def _note(self, text: str) -> None:
+        if not self._options.json_output:
+            self.screen.line(one_line(text), DIM)
+
+    # Questions
+
+    def on_question(self, question: Question) -> None:
+        if not self.follower.owns(question):
+            self.screen.line("another turn has a question; `actp attach` can answer it", DIM)
+        elif self._interrupted:
+            self.follower.answer(question, question.cancel())
+        elif not isinstance(question, Permission):
+            self.screen.line(f"declined: {one_line(question.message)}", YELLOW)
+            self.follower.answer(question, question.decline())
+        elif self.keyboard is not None:
+            self.ask(question, questions.ask_permission(self.screen, question, enter_cancels=True))
+            self.read_input(self.keyboard)
         else:
-            self.refuse(request)
+            self._answer_unattended(question)
 
-    def on_line(self, line: str | None) -> None:
+    def _answer_unattended(self, permission: Permission) -> None:
+        title = one_line(permission.tool.heading)
+        allow = permission.option("allow_once")
+        if self._options.answer == "yes" and allow:
+            self.screen.line(f"allowed: {title}", DIM)
+            self.follower.answer(permission, permission.select(allow))
+            return
+        if self._options.answer == "no":
+            self.screen.line(f"refused: {title}", DIM)
+        elif self._options.answer == "yes":
+            self.screen.line(f"refused: {title} (it cannot be allowed just once)", YELLOW)
+        else:
+            reason = "no terminal to ask on; pass --yes to allow, or --no"
+            self.screen.line(f"refused: {title} ({reason})", YELLOW)
+        self.follower.answer(permission, permission.decline())
+
+    # The keyboard
+
+    def on_typed(self, line: str | None) -> None:
         if line is not None:
             self.screen.entered()
             self.answer(line)
             return
         self.keyboard = None
-        while self.asking:
+        while self.dialogues:
             self.answer("")
 
     def on_interrupt(self) -> None:
-        if self._request_id is None or self._interrupted:
+        if self._prompt is None:
             self.leave(EXIT_INTERRUPTED)
-        if not self._ours:
-            self.send(method=acp.CANCEL_REQUEST, params={"requestId": self._request_id})
+        if self._interrupted:
+            self.screen.line("left before the agent had stopped", YELLOW)
             self.leave(EXIT_INTERRUPTED)
         self._interrupted = True
         self.screen.line("cancelling; press Ctrl-C again to leave at once", DIM)
-        self.cancel_turn()
+        self.cancel_prompt(self._prompt)
+        self.drop_closed_questions()
 
-    def _permission(self, request: Json) -> None:
-        params, tool = mapping(request.get("params")), self.tool_of(request)
-        if self._interrupted:
-            self.reply(request, questions.CANCELLED)
-        elif self.keyboard is not None:
-            self.ask(request, questions.permission(self.screen, params, tool, enter_cancels=True))
-            self.read_lines(self.keyboard)
-        else:
-            allow = self._answer == "yes"
-            result = questions.pick(params, "allow_once" if allow else "reject_once")
-            verdict = "allowed" if allow and result != questions.CANCELLED else "refused"
-            why = "" if self._answer else " (no terminal to ask on; pass --yes to allow, or --no)"
-            self.screen.line(f"{verdict}: {one_line(tool.title)}{why}", YELLOW if why else DIM)
-            self.reply(request, result)
 
-    def _note(self, text: str) -> None:
-        if not self._json:
-            self.screen.line(one_line(text), DIM)
+def _outcome_of_cancel(prompt: Call) -> str:
+    if prompt.error:
+        return "cancelled" if prompt.error.code == rpc.CANCELLED else f"failed: {prompt.error}"
+    if prompt.result().get("stopReason") == "cancelled":
+        return "cancelled"
+    return "the turn ended before it could be cancelled"

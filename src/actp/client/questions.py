@@ -4,101 +4,104 @@ A dialogue is a generator: it yields what to ask, is sent the line that was type
 JSON-RPC result. So it never blocks, and can be dropped when somebody else answers first.
 """
 
-import math
 from collections.abc import Generator
 from typing import Any
 
-from actp.acp.conversation import Json, ToolCall, field_choices, mapping, objects, string
-from actp.client.screen import BOLD, YELLOW, Screen
+from actp.acp.fields import Field, InvalidAnswer
+from actp.acp.questions import Form, Permission
+from actp.acp.shapes import Json
+from actp.client.screen import BOLD, DIM, RED, YELLOW, Screen
 from actp.client.text import one_line
 
 Dialogue = Generator[str, str, Json]
 
-CANCELLED: Json = {"outcome": {"outcome": "cancelled"}}
+DECLINE = "/decline"
+_HEADING = f"{BOLD};{YELLOW}"
+_NO_POSITION = -1
 
 
-def pick(params: Json, kind: str) -> Json:
-    """Answer a permission request with its first option of `kind`, or cancel it."""
-    for option in objects(params.get("options")):
-        if option.get("kind") == kind:
-            return _selected(option)
-    return CANCELLED
+class _Declined(Exception):
+    pass
 
 
-def _selected(option: Json) -> Json:
-    return {"outcome": {"outcome": "selected", "optionId": option.get("optionId")}}
-
-
-def permission(screen: Screen, params: Json, tool: ToolCall, *, enter_cancels: bool) -> Dialogue:
-    options = objects(params.get("options"))
-    screen.line(f"Permission needed: {one_line(tool.title)}", f"{BOLD};{YELLOW}")
-    screen.details(tool)
-    _menu(screen, [string(option.get("name")) for option in options])
+def ask_permission(screen: Screen, permission: Permission, *, enter_cancels: bool) -> Dialogue:
+    screen.line(f"Permission needed: {one_line(permission.tool.heading)}", _HEADING)
+    screen.details(permission.tool)
+    options = permission.options
+    _menu(screen, [option.name for option in options])
+    hint = " (Enter cancels)" if enter_cancels else ""
     while options:
-        typed = yield f"Choose 1-{len(options)}{' (Enter cancels)' if enter_cancels else ''}: "
-        if chosen := _numbered(typed, options):
-            return _selected(chosen[0])
+        typed = yield f"Choose 1-{len(options)}{hint}: "
+        position = _position(typed, len(options))
+        if position != _NO_POSITION:
+            return permission.select(options[position])
         if not typed and enter_cancels:
             break
-    return CANCELLED
+    return permission.cancel()
 
 
-def elicitation(screen: Screen, params: Json) -> Dialogue:
-    screen.line(f"Question: {string(params.get('message'))}", f"{BOLD};{YELLOW}")
-    if url := string(params.get("url")):
-        screen.line(f"  Open {one_line(url)}")
-    schema = mapping(params.get("requestedSchema"))
-    required = schema["required"] if isinstance(schema.get("required"), list) else []
-    content = {}
-    for name, spec in mapping(schema.get("properties")).items():
-        value = yield from _field(screen, name, mapping(spec), name in required)
-        if value is not None:
-            content[name] = value
-    _menu(screen, ["Done" if url else "Send", "Decline"])
-    results = [{"action": "accept"} | ({} if url else {"content": content}), {"action": "decline"}]
-    while not (chosen := _numbered((yield "Choose 1-2: "), results)):
-        pass
-    return dict(chosen[0])
-
-
-def _field(screen: Screen, name: str, spec: Json, required: bool) -> Generator[str, str, Any]:
-    label = one_line(string(spec.get("title")) or name)
-    if description := string(spec.get("description")):
-        screen.line(description)
-    choices = field_choices(spec)
-    _menu(screen, [title for title, _ in choices])
-    default, kind = spec.get("default"), spec.get("type")
-    hint = " (numbers, with commas)" if kind == "array" else ""
-    if default is not None or not required:
-        hint += " (Enter skips)" if default is None else f" (Enter for {one_line(str(default))})"
-    while True:
-        typed = yield f"{label}{hint}: "
-        if not typed and (default is not None or not required):
-            return default
-        if typed and (value := _value(typed, kind, [value for _, value in choices])) is not None:
-            return value
-
-
-def _value(typed: str, kind: object, choices: list[Any]) -> Any:
-    """What was typed as the field's type, or None if it is not one."""
-    if kind == "array":
-        picks = [_numbered(word, choices) for word in typed.replace(",", " ").split()]
-        return [chosen[0] for chosen in picks] if all(picks) else None
-    if choices:
-        return next(iter(_numbered(typed, choices)), None)
+def ask_form(screen: Screen, form: Form) -> Dialogue:
+    screen.line(f"Question: {form.message}", _HEADING)
+    if form.url:
+        screen.line(f"  Open {one_line(form.url)}")
+    if form.fields:
+        screen.line(f"(Type {DECLINE} to give no answer.)", DIM)
+    values = {}
     try:
-        if kind == "number":
-            return float(typed) if math.isfinite(float(typed)) else None
-        return int(typed) if kind == "integer" else typed
-    except ValueError:
-        return None
+        for field in form.fields:
+            values[field.name] = yield from _ask_field(screen, field)
+    except _Declined:
+        return form.decline()
+    _menu(screen, ["Done" if form.url else "Send", "Decline"])
+    while True:
+        typed = yield "Choose 1-2: "
+        if typed == "1":
+            return form.accept(values)
+        if typed in ("2", DECLINE):
+            return form.decline()
 
 
-def _menu(screen: Screen, names: list[str]) -> None:
-    for number, name in enumerate(names, 1):
-        screen.line(f"  {number}. {one_line(name)}")
+def _ask_field(screen: Screen, field: Field) -> Generator[str, str, Any]:
+    if field.description:
+        screen.line(field.description)
+    entries = [": ".join(filter(None, (each.title, each.description))) for each in field.choices]
+    _menu(screen, entries)
+    while True:
+        typed = yield f"{one_line(field.title)}{_hint(field)}: "
+        if typed == DECLINE:
+            raise _Declined
+        try:
+            return _read_value(field, typed)
+        except InvalidAnswer as problem:
+            screen.line(one_line(str(problem)), RED)
 
 
-def _numbered(typed: str, items: list[Any]) -> list[Any]:
-    """The item with the number that was typed, in a list that is empty if there is none."""
-    return [item for number, item in enumerate(items, 1) if typed == str(number)]
+def _hint(field: Field) -> str:
+    hint = ""
+    if field.is_list:
+        hint = " (numbers, with commas)" if field.choices else " (with commas)"
+    if field.defaults:
+        hint += f" (Enter for {one_line(', '.join(map(str, field.defaults)))})"
+    elif not field.required:
+        hint += " (Enter skips)"
+    return hint
+
+
+def _read_value(field: Field, typed: str) -> Any:
+    if not typed:
+        return field.check(field.default)
+    if not field.choices:
+        return field.parse(typed)
+    numbers = typed.replace(",", " ").split()
+    return field.pick(_position(number, len(field.choices)) for number in numbers)
+
+
+def _menu(screen: Screen, entries: list[str]) -> None:
+    for number, entry in enumerate(entries, 1):
+        screen.line(f"  {number}. {one_line(entry)}")
+
+
+def _position(typed: str, count: int) -> int:
+    """Where the entry with the typed number is in a menu of `count` entries."""
+    numbers = [str(number) for number in range(1, count + 1)]
+    return numbers.index(typed) if typed in numbers else _NO_POSITION

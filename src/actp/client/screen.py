@@ -7,19 +7,9 @@ import sys
 import time
 from typing import TextIO
 
-from actp.acp.conversation import (
-    Attachment,
-    Change,
-    Diff,
-    Json,
-    Notice,
-    Plan,
-    Subagent,
-    Text,
-    ToolCall,
-    Turn,
-    label,
-)
+from actp.acp.conversation import Change
+from actp.acp.parts import Attachment, Diff, Notice, Plan, Subagent, Terminal, Text, ToolCall, Turn, label
+from actp.acp.shapes import Json
 from actp.client.text import one_line, plain
 
 DETAIL_LINES = 40  # of a diff or of a tool's output; a command to approve is always shown whole
@@ -35,50 +25,51 @@ class Screen:
     """
 
     def __init__(self, *, answer_only: bool = False) -> None:
-        self._side = sys.stderr if answer_only else sys.stdout
+        self._activity = sys.stderr if answer_only else sys.stdout  # for all but the answer
         self._exact = answer_only and not sys.stdout.isatty()
         self._merged = self._exact and os.path.sameopenfile(1, 2)  # as in `2>&1`
         self._answer_only = answer_only
-        self._colour = self._side.isatty() and not os.environ.get("NO_COLOR")
-        self._last: TextIO = self._side
+        self._colour = self._activity.isatty() and not os.environ.get("NO_COLOR")
+        self._last: TextIO = self._activity
         self._mid_line = False
         self._streaming: object = None
         self._shown: dict[int, object] = {}  # by id(part): what was last said about it
         # Joins the halves of a character that a JavaScript agent cut between two chunks.
-        self._halves = codecs.getincrementaldecoder("utf-16-le")("replace")
+        self._surrogate_decoder = codecs.getincrementaldecoder("utf-16-le")("replace")
 
     def show(self, change: Change) -> None:
-        part, turn = change.part, change.turn
+        part = change.part
         if change.subagent and not isinstance(part, ToolCall | Notice):
             return
         if isinstance(part, Text):
+            if change.kind == "replaced":
+                self.end_line()
             self._text(part, change.text)
         elif isinstance(part, ToolCall):
             self._tool(part, "  " if change.subagent else "")
         elif isinstance(part, Plan):
             self._plan(part)
         elif isinstance(part, Notice):
-            self.line(
-                ": ".join(filter(None, (part.severity, part.title, part.description))), YELLOW
-            )
+            words = filter(None, (part.severity, part.title, part.description))
+            self.line(": ".join(words), YELLOW)
         elif isinstance(part, Attachment):
             self.line(_describe(part.block), DIM)
         elif isinstance(part, Subagent) and change.kind == "added":
             self.line(f"* subagent: {one_line(part.title)}", CYAN)
-        elif change.kind == "mode":
-            self.line(f"mode: {one_line(change.text)}", DIM)
-        elif turn and not self._answer_only:
-            self._turn(change, turn)
+        elif change.kind in ("mode", "model"):
+            self.line(f"{change.kind}: {one_line(change.text)}", DIM)
+        elif change.turn and not self._answer_only:
+            self._turn(change, change.turn)
 
     def line(self, text: str = "", style: str = "") -> None:
         self.end_line()
-        self._write(self._side, text, style)
-        self._write(self._side, "\n")
+        self._write(self._activity, text, style)
+        self._write(self._activity, "\n")
 
     def ask(self, text: str) -> None:
         """Leave the cursor after `text`, for the person to type."""
         self.end_line()
-        self._write(self._side, text, BOLD)
+        self._write(self._activity, text, BOLD)
 
     def entered(self) -> None:
         """The person pressed Enter, which the terminal echoed."""
@@ -87,13 +78,13 @@ class Screen:
     def take_back_line(self) -> None:
         """Remove an unanswered `ask`, where the terminal can."""
         if self._mid_line and self._colour:
-            self._side.buffer.write(b"\r\x1b[K")
+            self._activity.buffer.write(b"\r\x1b[K")
             self._mid_line = False
 
     def end_line(self) -> None:
         self._streaming = None
         if self._mid_line:
-            self._write(self._side if self._exact else self._last, "\n")
+            self._write(self._activity if self._exact else self._last, "\n")
 
     def raw(self, text: str) -> None:
         """Write to stdout: exactly if it is piped, else without control characters."""
@@ -106,7 +97,7 @@ class Screen:
 
     def flush(self) -> None:
         sys.stdout.flush()
-        self._side.flush()
+        self._activity.flush()
 
     def details(self, tool: ToolCall) -> None:
         """What a tool call is about to do, for the person who has to allow it."""
@@ -134,46 +125,54 @@ class Screen:
             self._last = stream
 
     def _text(self, part: Text, text: str) -> None:
-        text = self._halves.decode(text.encode("utf-16-le", "surrogatepass"))
+        text = self._surrogate_decoder.decode(text.encode("utf-16-le", "surrogatepass"))
         if self._streaming is not part:
             self.end_line()
             if part.role != "agent":
-                self._write(self._side, "thinking: " if part.role == "thought" else "> ", DIM)
+                self._write(self._activity, "thinking: " if part.role == "thought" else "> ", DIM)
             self._streaming = part
         if part.role == "agent":
             self.raw(text)
         else:
-            self._write(self._side, text, DIM if part.role == "thought" else BOLD)
+            self._write(self._activity, text, DIM if part.role == "thought" else BOLD)
 
     def _tool(self, tool: ToolCall, indent: str) -> None:
         if tool.status == "pending" and tool.raw_input == {}:
             return  # announced while its arguments, and so its real title, are still on their way
-        title = one_line(tool.title or tool.name or tool.kind)
-        failed = tool.status == "failed"
-        if not self._is_news(tool, (title, failed)):
+        title = one_line(tool.heading)
+        if tool.status == "failed":
+            if self._has_changed(tool, f"{title}: failed"):
+                self.line(f"{indent}* {title}: failed", RED)
+                self._block(tool.text.splitlines())
             return
-        if failed:
-            self.line(f"{indent}* {title}: failed", RED)
-            self._block(tool.text.splitlines())
-        else:
+        if self._has_changed(tool, title):
             self.line(f"{indent}* {title}", CYAN)
+        for terminal in tool.terminals:
+            succeeded = terminal.exited and not terminal.exit_code
+            if succeeded or tool.status in ("completed", "cancelled"):
+                self._terminal_output(terminal)
+
+    def _terminal_output(self, terminal: Terminal) -> None:
+        if terminal.chunks and self._has_changed(terminal, sum(map(len, terminal.chunks))):
+            self._block(terminal.text.splitlines())
 
     def _plan(self, plan: Plan) -> None:
         steps = [f"{_STEP_MARKS.get(e.status, '[ ]')} {one_line(e.content)}" for e in plan.entries]
         lines = steps + plan.markdown.splitlines()
-        if lines and self._is_news(plan, lines):
+        if lines and self._has_changed(plan, lines):
             self.line("* plan", CYAN)
             self._block(lines)
 
-    def _is_news(self, part: object, summary: object) -> bool:
-        before, self._shown[id(part)] = self._shown.get(id(part)), summary
+    def _has_changed(self, part: object, summary: object) -> bool:
+        before = self._shown.get(id(part))
+        self._shown[id(part)] = summary
         return before != summary
 
     def _turn(self, change: Change, turn: Turn) -> None:
         if change.kind == "prompt":
             if len(turn.prompt) == 1:
                 self.line()
-                if heading := ", ".join(filter(None, (turn.client, _clock(turn.started_at)))):
+                if heading := ", ".join(filter(None, (turn.client, _format_time(turn.started_at)))):
                     self.line(one_line(heading), DIM)
             for line in (change.text or _describe(turn.prompt[-1])).splitlines():
                 self.line(f"> {line}", BOLD)
@@ -205,7 +204,7 @@ def _describe(block: Json) -> str:
     return f"[{one_line(label(block))}]"
 
 
-def _clock(seconds: float | None) -> str:
+def _format_time(seconds: float | None) -> str:
     try:
         return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else ""
     except (OverflowError, OSError, ValueError):

@@ -1,20 +1,19 @@
 """One session of the coding agent that answers for a node. It blocks, so it runs in a thread."""
 
 import logging
-import threading
 from dataclasses import dataclass
 
-from actp.acp.conversation import Change, Conversation, Json, Turn, mapping, string
-from actp.client import api, questions, sessions
-from actp.client.follower import Follower
+from actp.acp.client import Call, capabilities
+from actp.acp.follower import require_end_turn
+from actp.acp.parts import text_block
+from actp.acp.questions import Permission, Question
+from actp.acp.shapes import Json
+from actp.client import api, sessions
+from actp.client.follower import BlockingFollower
 from actp.client.paths import Paths
-from actp.client.rpc import result_of
-from actp.client.screen import Screen
 from actp.client.target import Target
 from actp.client.text import one_line
 from actp.errors import ActpError
-from actp.wire import acp
-from actp.wire.jsontext import dig, objects
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ class Agent:
     trust_peers: bool
 
     def check(self) -> str:
-        """Gives the sessions' folder. Raises ActpError unless peers may use this agent."""
+        """Returns the sessions' folder. Raises ActpError unless peers may use this agent."""
         sandboxed = api.get_json(self.target, "/api/v1/info").get("sandboxed") is True
         if not (sandboxed or self.trust_peers):
             raise ActpError(
@@ -46,86 +45,79 @@ class Agent:
         api.request(self.target, "POST", path + "/cancel")
 
 
-class Talk(Follower):
-    """Raises ActpError if the server cannot be reached, or refuses."""
+class Talk(BlockingFollower):
+    """Raises ActpError if the server cannot be reached, or refuses.
+
+    A person may join the session. Their turns are not our answer, nor ours to approve.
+    """
 
     def __init__(self, agent: Agent, name: str) -> None:
-        self._agent, self._cwd = agent, agent.check()  # each time: a token can be changed
-        super().__init__(agent.target, agent.name, Screen(answer_only=True), name, Paths(), None)
-        self.ended = False
-        self._takes_context = False
-        self._modes: Json = {}
-        self._asking: str | None = None
-        self._turn: Turn | None = None
-        self._bridge.start()
-        threading.Thread(target=self._watch_bridge, daemon=True).start()
+        self._agent = agent
+        self._cwd = agent.check()  # each time: a token can be changed
+        self._prompt: Call | None = None
+        super().__init__(agent.target, agent.name, name, Paths())
+        self.connect()
 
-    def _watch_bridge(self) -> None:
-        super()._watch_bridge()
-        self.ended = True
-
-    def close(self) -> None:
-        self._bridge.close()
+    @property
+    def session_id(self) -> str:
+        return self.follower.session_id
 
     def begin(self, session_id: str | None) -> None:
         """Open the session. If it has been removed, start a new one. Raises ActpError."""
-        known = sessions.list_sessions(self._agent.target, self._agent.name) if session_id else []
-        session_id = session_id if any(s["id"] == session_id for s in known) else None
-        self.open("actp-peer", session_id, self._cwd, {"_meta": {acp.WANTS_MARKS: True}})
+        listed = sessions.list_sessions(self._agent.target, self._agent.name) if session_id else []
+        known = next((session for session in listed if session["id"] == session_id), None)
+        self.initialize("actp-peer", capabilities())
+        if known:
+            self.open(session_id, known["cwd"])
+        else:
+            self.open(None, self._cwd)
         # Some agents start in a mode that edits without asking, which leaves nothing to refuse.
-        offered = [mode.get("id") for mode in objects(self._modes, "availableModes")]
-        asking = next((mode for mode in ASKING_MODES if mode in offered), None)
-        if asking and not self._agent.allow and asking != self._modes.get("currentModeId"):
-            self.call("session/set_mode", {"sessionId": self.session_id, "modeId": asking})
+        mode = self.follower.conversation.settings.mode
+        offered = [choice.id for choice in mode.choices]
+        asking = next((name for name in ASKING_MODES if name in offered), None)
+        if asking and not self._agent.allow and asking != mode.current:
+            params = {"sessionId": self.session_id, "modeId": asking}
+            self.wait_for(self.follower.client.request("session/set_mode", params)).result()
 
-    def prompt(self, note: str, text: str) -> str:
-        """Run one turn, and give the answer. Raises ActpError."""
-        while self._lines or not self._events.empty():  # what others did in this session meanwhile
-            self.step()
-        if not self.conversation.running:
-            self.conversation = Conversation(self.session_id)  # earlier turns need no memory
+    def ask(self, note: str, text: str) -> str:
+        """Run one turn, and return the answer. Raises ActpError."""
+        self.catch_up()
+        self.follower.forget_history()
         # A leading slash would make the peer's words a command, such as /logout.
-        text = f"The message:\n{text}" if text.lstrip().startswith("/") else text
-        about: Json = {"type": "text", "text": note + "\n\n"}
-        if self._takes_context:
-            about = {"type": "resource", "resource": {"uri": "actp:peer", "text": note}}
-        params = {"sessionId": self.session_id, "prompt": [about, {"type": "text", "text": text}]}
-        replies: list[Json] = []
-        self._asking, self._turn = text, None
-        self.request("session/prompt", params, replies.append)
-        try:
-            while not replies:
-                self.step()
-        finally:
-            self._asking = None
-        if (reason := string(result_of(replies[0]).get("stopReason"))) != "end_turn":
-            raise ActpError(f"the turn stopped early: {one_line(reason)}")
-        return self._turn.answer if self._turn else ""
+        if text.lstrip().startswith("/"):
+            text = f"The message:\n{text}"
+        self._prompt = self.prompt([self._note_block(note), text_block(text)])
+        require_end_turn(self.wait_for(self._prompt))
+        turn = self.follower.turn_for(self._prompt.label)
+        if turn is None:
+            raise ActpError("the server did not mark the turn, so its answer is not known")
+        return turn.answer
+
+    def _note_block(self, note: str) -> Json:
+        if self.follower.client.agent.takes_embedded_context:
+            return {"type": "resource", "resource": {"uri": "actp:peer", "text": note}}
+        return text_block(note + "\n\n")
 
     def interrupt(self) -> None:
-        """From any thread."""
-        self._post(self.cancel_turn)
+        """Cancel the prompt that `ask` waits for. Safe to call from any thread."""
+        if prompt := self._prompt:
+            self.cancel_prompt(prompt)
 
-    def on_message(self, message: Json, line: bytes) -> None:
-        can = dig(message, "result", "agentCapabilities", "promptCapabilities", "embeddedContext")
-        self._takes_context |= can is True
-        self._modes = mapping(dig(message, "result", "modes")) or self._modes
-        super().on_message(message, line)
+    def on_status(self, text: str) -> None:
+        log.info("%s", one_line(text))
 
-    def on_change(self, change: Change) -> None:
-        # A person may join the session. Their turn is not our answer, nor ours to approve.
-        if change.kind == "prompt" and not change.subagent and change.text == self._asking:
-            self._turn = change.turn
-
-    def on_question(self, request: Json) -> None:
-        if self._asking is None or self._turn is None:
+    def on_question(self, question: Question) -> None:
+        if not self.follower.owns(question):
             return
-        if request["method"] == acp.PERMISSION:
-            verdict = "allowed" if self._agent.allow else "refused (--yes would allow it)"
-            log.info("%s: %s", verdict, one_line(self.tool_of(request).title))
-            kind = "allow_once" if self._agent.allow else "reject_once"
-            self.reply(request, questions.pick(mapping(request.get("params")), kind))
-        elif request["method"] == acp.ELICITATION:
-            self.reply(request, {"action": "decline"})
-        else:
-            self.refuse(request)
+        result = question.decline()
+        if isinstance(question, Permission):
+            title = one_line(question.tool.heading)
+            allow = question.option("allow_once")
+            if not self._agent.allow:
+                log.info("refused (--yes would allow it): %s", title)
+            elif allow is None:
+                log.info("refused (it cannot be allowed just once): %s", title)
+            else:
+                log.info("allowed: %s", title)
+                result = question.select(allow)
+        self.follower.answer(question, result)
