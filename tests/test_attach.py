@@ -81,3 +81,80 @@ def test_piped_prompts_run_in_order(server, typed):
     assert 'recall: ["echo a"]' in done.stdout
     wrong = server.client_actp("attach", "test")
     assert wrong.returncode == 1 and "AGENT@SERVER" in wrong.stderr
+
+
+def test_a_form_is_asked_again_until_it_follows_its_schema(server):
+    red = {"const": "r", "title": "Red", "description": "Like a rose"}
+    fields = {
+        "tags": {"type": "array", "items": {"type": "string"}, "maxItems": 2},
+        "colours": {"type": "array", "items": {"anyOf": [red]}},
+        "code": {"type": "string", "pattern": "^[A-Z]+$"},
+    }
+    schema = {"properties": fields, "required": list(fields)}
+    asks = f"call elicitation/create {json.dumps({'mode': 'form', 'requestedSchema': schema})}\n"
+    with attach(server) as terminal:
+        terminal.expect("New session")
+        terminal.type(asks)
+        terminal.expect("tags (with commas): ")
+        for keys, seen in (
+            ("", "needs an answer"),
+            ("a, b, c", "at most 2 items"),
+            ("a, b", "1. Red: Like a rose"),
+            ("2", "one of its choices"),
+            ("1", "code: "),
+            ("x", "must match"),
+            ("X", "Choose"),
+            ("1", '"content": {"tags": ["a", "b"], "colours": ["r"], "code": "X"}'),
+        ):
+            terminal.type(keys + "\n")
+            terminal.expect(seen)
+        terminal.type(asks)
+        terminal.expect("tags (with commas): ")
+        terminal.type("/decline\n")
+        terminal.expect('"action": "decline"')
+
+
+@pytest.mark.parametrize(
+    "typed, why",
+    [
+        ("fail 1 no credit\necho b\n", "1 of the piped prompts"),
+        ("permission\n", "did not answer"),
+    ],
+)
+def test_piped_prompts_that_do_not_end_normally_exit_1(server, typed, why):
+    done = server.client_actp("attach", f"test@{server.url}", input=typed)
+    assert done.returncode == 1 and why in done.stderr
+
+
+def test_leaving_names_the_prompts_that_were_not_sent(server):
+    editor = server.connect()
+    session = editor.new_session()
+    turn = editor.prompt(session, "echo begun\ngate go")
+    editor.wait_for_text("begun")
+    with attach(server) as terminal:
+        terminal.expect("Attached")
+        for text in ("echo one", "echo two"):
+            terminal.type(text + "\n")
+            terminal.expect("will be sent")
+        terminal.type(CTRL_D)
+        terminal.expect("queued on the server: echo one")
+        terminal.expect("not sent: echo two")
+        assert terminal.wait() == 0
+    server.open_gate("go")
+    turn.result()
+    recalled = editor.ask(session, "recall")
+    assert "echo one" in recalled and "echo two" not in recalled
+
+
+def test_cwd_picks_a_session_in_that_folder_and_moves_none(server):
+    (folder := server.workspace / "sub").mkdir()
+    editor = server.connect()
+    session = editor.new_session()
+    editor.ask(session, "echo at the top")
+    in_sub = "attach", f"test@{server.url}", "--cwd", "actp://project/sub"
+    first = server.client_actp(*in_sub, input="cwd", check=True)
+    assert "New session" in first.stdout and str(folder) in first.stdout
+    editor.ask(session, "echo newer")
+    assert str(folder) in server.client_actp(*in_sub, check=True).stdout
+    moved = server.client_actp(*in_sub, session, input="cwd")
+    assert moved.returncode == 1 and "keeps its folder" in moved.stderr

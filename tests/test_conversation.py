@@ -1,10 +1,14 @@
 """Folding notifications into turns."""
 
+import base64
+
 import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actp.acp.conversation import _HANDLERS, Conversation, Diff, Notice, Plan, PlanEntry
+from actp.acp.conversation import _HANDLERS, Conversation
+from actp.acp.parts import Diff, Notice, Plan, PlanEntry
+from actp.acp.settings import Command, Usage
 from actp.client.screen import Screen
 from actp.client.text import one_line, plain
 
@@ -143,6 +147,81 @@ def test_v2_turns_follow_state_updates():
     ]
 
 
+def whole(kind, message_id, *texts):
+    content = [{"type": "text", "text": text} for text in texts]
+    return update(kind, messageId=message_id, content=content)
+
+
+def test_v2_whole_messages_add_repeat_extend_and_replace():
+    conversation, changes = fold(
+        mark("started", time=1),
+        whole("user_message", "u", "hi"),
+        update("state_update", state="running"),
+        whole("user_message", "u", "hi"),
+        whole("agent_thought", "t", "hm"),
+        say("a", messageId="m"),
+        whole("agent_message", "m", "a"),
+        whole("agent_message", "m", "a", "b"),
+        update("agent_message", messageId="m"),
+        whole("agent_message", "n", "wrong"),
+        whole("agent_message", "n", "right"),
+        update("state_update", state="idle", stopReason="error", error={"message": "no credit"}),
+        mark("ended", time=2, stopReason="error"),
+    )
+    [turn] = conversation.turns
+    assert (turn.prompt_text, turn.answer, turn.parts[0].text) == ("hi", "abright", "hm")
+    assert (turn.error, turn.ended_at) == ("no credit", 2)
+    assert [(change.kind, change.text) for change in changes if change.text] == [
+        ("prompt", "hi"),
+        ("added", "hm"),
+        ("added", "a"),
+        ("updated", "b"),
+        ("added", "wrong"),
+        ("replaced", "right"),
+    ]
+
+
+def test_v2_terminals_belong_to_their_tool_call_or_get_one():
+    def output(terminal_id, data):
+        encoded = base64.b64encode(data).decode()
+        return update("terminal_output_chunk", terminalId=terminal_id, data=encoded)
+
+    conversation, _ = fold(
+        mark("started"),
+        output("a", b"\x1b[31mcaf\xc3"),
+        update(
+            "tool_call_update", toolCallId="1", content=[{"type": "terminal", "terminalId": "a"}]
+        ),
+        output("a", b"\xa9\r\n"),
+        output("b", b"dropped"),
+        update("terminal_update", terminalId="b", command="make", output={"data": "b2s="}),
+        update("terminal_update", terminalId="b", exitStatus={"exitCode": 2}),
+        mark("ended"),
+    )
+    named, alone = conversation.turns[0].parts
+    assert named.text == "café\n"
+    assert (alone.title, alone.text, alone.status) == ("make", "ok", "failed")
+
+
+def test_commands_usage_and_models_are_followed():
+    group = {"groupId": "g", "options": [{"value": "small"}, {"value": "large"}]}
+    model = {"configId": "m", "category": "model", "currentValue": "large", "options": [group]}
+    command = {"name": "review", "description": "Look", "input": {"hint": "what"}}
+    conversation, changes = fold(
+        update("available_commands_update", availableCommands=[command]),
+        update("usage_update", used=1, size=9, cost={"amount": 0.5, "currency": "USD"}),
+        update("usage_update", used=2),
+        update("config_option_update", configOptions=[model]),
+    )
+    settings = conversation.settings
+    assert settings.commands == [Command("review", "Look", "what")]
+    assert settings.usage == Usage(2, 9, 0.5, "USD")
+    assert (settings.model.current, settings.model.config_id) == ("large", "m")
+    assert [choice.id for choice in settings.model.choices] == ["small", "large"]
+    assert [change.kind for change in changes] == ["commands", "usage", "usage", "model"]
+    assert conversation.turns == []
+
+
 def test_a_character_cut_between_chunks_is_joined():
     conversation, _ = fold(say("\ud83d"), say("\ude00 \ud83d"))
     assert conversation.turns[0].answer == "😀 \ufffd"
@@ -154,7 +233,8 @@ def test_plain_keeps_text_and_drops_controls():
 
 
 KEYS = "content toolCallId title status entries plan planId type text sessionId state error code "
-KEYS += "time messageId rawInput rawOutput locations configOptions category stopReason"
+KEYS += "time messageId rawInput rawOutput locations configOptions category stopReason "
+KEYS += "terminalId data output exitStatus command currentValue options availableCommands cost used"
 WORDS = st.sampled_from(["text", "diff", "s", "started", "ended", "idle", "failed", "\x1b[2J", ""])
 FIELDS = st.sampled_from(KEYS.split())
 JUNK = st.recursive(

@@ -76,7 +76,8 @@ def test_the_demonstration_agent_is_ready(tmp_path):
     ],
 )
 def test_the_answer_is_found_among_other_output(tmp_path, answer, expected):
-    result = probe(f"""echo banner; echo '[]'; echo '{{"id":"actp-probe",{answer}}}'""", tmp_path)
+    reply = f"""head -n 1 | sed -E 's/.*("id":"[^"]*").*/{{\\1,{answer}}}/'"""
+    result = probe(f"echo banner; echo '[]'; {reply}", tmp_path)
     assert (result.status, result.auth_hint, result.error) == expected
 
 

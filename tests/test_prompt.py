@@ -1,6 +1,7 @@
 """`-p`, as scripts and people use it."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -94,6 +95,108 @@ def test_yes_does_not_approve_another_clients_turn(server):
         assert theirs.text() == "permission: reject"
         assert ours.process.communicate()[0] == b"mine"
         assert ours.wait() == 0 and "allowed" not in ours.screen
+
+
+def test_yes_does_not_take_another_clients_identical_prompt_for_its_own(server):
+    editor, rival = server.connect(), server.connect()
+    session = editor.new_session()
+    editor.prompt(session, "gate same-words")
+    editor.request("session/list")  # the first prompt has been routed by now
+    rival.load(session)
+    theirs = rival.prompt(session, "permission")
+    rival.request("session/list")
+    flags = "--yes", "--session", session
+    with at_terminal(server, "permission", *flags, stdout=subprocess.PIPE) as ours:
+        ours.expect("waiting for the turn")
+        server.open_gate("same-words")
+        ours.expect("another turn has a question")
+        rival.choose(rival.question(), "reject_once")
+        assert theirs.text() == "permission: reject"
+        assert ours.process.communicate()[0] == b"permission: allow"
+        assert ours.wait() == 0 and ours.screen.count("allowed") == 1
+
+
+def test_ctrl_c_withdraws_a_waiting_prompt_and_leaves_the_running_turn(server):
+    editor = server.connect()
+    session = editor.new_session()
+    theirs = editor.prompt(session, "permission")
+    question = editor.question()
+    with at_terminal(server, "echo withdrawn", "--session", session) as ours:
+        ours.expect("another turn has a question")
+        ours.type(CTRL_C)
+        ours.expect("cancelled")
+        assert ours.wait() == 130
+    editor.choose(question)
+    assert theirs.text() == "permission: allow"
+    assert "withdrawn" not in editor.ask(session, "recall")
+
+
+def test_a_subagents_permission_shows_the_call_that_it_names(server):
+    call = {"toolCallId": "t", "title": "Clean", "rawInput": {"run": "rm x"}}
+    params = {"sessionId": "child", "update": {"sessionUpdate": "tool_call", **call}}
+    request = {
+        "sessionId": "child",
+        "toolCall": {"toolCallId": "t"},
+        "options": [{"optionId": "y", "name": "Yes", "kind": "allow_once"}],
+    }
+    lines = [
+        {"jsonrpc": "2.0", "method": "session/update", "params": params},
+        {"jsonrpc": "2.0", "id": "q", "method": "session/request_permission", "params": request},
+    ]
+    raw = json.dumps("".join(json.dumps(line) + "\n" for line in lines))
+    script = [sends("subagent_update", sessionId="child"), f"raw {raw}", "gate never"]
+    with at_terminal(server, "\n".join(script)) as terminal:
+        terminal.expect("Permission needed: Clean")
+        terminal.expect("run: rm x")
+
+
+def test_continue_takes_the_newest_session_in_the_folder(server, tmp_path):
+    for name in ("a", "b", "unused"):
+        (server.workspace / name).mkdir()
+    prompt(server, "echo old", "--cwd", "actp://project/b", check=True)
+    in_b = prompt(server, "echo new", "--cwd", "actp://project/b", check=True).stderr.split()[1]
+    in_a = prompt(server, "echo other", "--cwd", "actp://project/a", check=True).stderr.split()[1]
+    (tmp_path / "b").mkdir()
+    mapped = "--map", f"{tmp_path}=actp://project"
+    for flags in (
+        ["--cwd", "actp://project/b/"],
+        ["--cwd", server.workspace / "b"],
+        ["--cwd", "actp://project/b", *mapped],
+        ["--cwd", tmp_path / "b", *mapped],
+        mapped,
+    ):
+        prompt(server, "echo newer", "--session", in_a, check=True)
+        done = prompt(server, "cwd", "--continue", *flags, cwd=tmp_path / "b", check=True)
+        assert done.stderr.split()[1] == in_b
+    for folder, why in (("unused", "no session in"), ("missing", "no folder")):
+        done = prompt(server, "echo x", "--continue", "--cwd", f"actp://project/{folder}")
+        assert done.returncode == 1 and why in done.stderr
+
+
+def test_a_session_is_not_moved_to_another_folder(server):
+    (server.workspace / "elsewhere").mkdir()
+    session = prompt(server, "echo one", check=True).stderr.split()[1]
+    moved = prompt(server, "cwd", "--session", session, "--cwd", "actp://project/elsewhere")
+    assert (moved.returncode, moved.stdout) == (1, "") and "keeps its folder" in moved.stderr
+    same = prompt(server, "cwd", "--session", session, "--cwd", "actp://project", check=True)
+    assert json.loads(same.stdout) == str(server.workspace)
+    assert prompt(server, "echo x", "--session", "").returncode == 1
+
+
+def test_json_in_a_joined_session_has_only_its_own_turn(server):
+    session = prompt(server, "echo history", check=True).stderr.split()[1]
+    done = prompt(server, "permission", "--json", "--yes", "--session", session, check=True)
+    messages = [json.loads(line) for line in done.stdout.splitlines()]
+    assert "session/request_permission" in [message.get("method") for message in messages]
+    assert not any(word in done.stdout for word in ("history", "user_message", "_actp/turn"))
+    assert messages[-1]["result"]["stopReason"] == "end_turn"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_an_answer_that_cannot_be_written_is_a_failure(server):
+    with open("/dev/full", "wb") as full, at_terminal(server, "echo hi", stdout=full) as terminal:
+        assert terminal.wait() == 1
+        assert "cannot write the output" in terminal.screen and "done in" not in terminal.screen
 
 
 def test_the_menu_asks_on_the_terminal_when_stdin_is_a_pipe(server):

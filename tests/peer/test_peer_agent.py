@@ -68,6 +68,29 @@ def test_one_session_for_each_peer_and_context(server, answering, make_node):
     assert not any(text.startswith("/") for text in prompts(server))
 
 
+def test_a_persons_turn_with_the_same_words_is_neither_approved_nor_passed_on(
+    server, answering, make_node
+):
+    a = answering("A", "--trust-peers", "--yes")
+    b = make_node("B", "--join", a.link)
+    b.client.ask("echo first")
+    [session] = [each["id"] for each in server.http("/api/v1/sessions").json()["sessions"]]
+    blocker, person = server.connect(), server.connect()
+    blocker.load(session)
+    blocker.prompt(session, "echo begun\ngate go")
+    blocker.wait_for_text("begun")
+    person.load(session)
+    theirs = person.prompt(session, "permission")
+    person.request("session/list")  # its prompt is queued by now
+    b.client.send("permission")
+    b.wait_for(queued=0)
+    server.open_gate("go")
+    person.choose(person.question(), "reject_once")
+    assert theirs.text() == "permission: reject"
+    [answer] = b.texts()
+    assert answer.endswith("permission: allow")
+
+
 def test_tasks_finish_fail_and_are_cancelled(server, answering, make_node):
     a = answering("A", "--trust-peers")
     b = make_node("B", "--join", a.link)

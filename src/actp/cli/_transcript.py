@@ -43,15 +43,19 @@ def _describe_usage(usage: Usage) -> str:
 def _with_chunks_joined(changes: Iterator[Change]) -> Iterator[Change]:
     """One change for each run of a text's chunks, since showing each chunk is slow."""
     for _, run in itertools.groupby(changes, key=lambda change: id(change.part)):
-        first = next(run)
-        if not isinstance(first.part, Text):
-            yield first
-            yield from run
-            continue
-        chunks = [first.text]
-        for change in run:
-            if change.kind == "replaced":
-                chunks.clear()
-            chunks.append(change.text)
-        first.text = "".join(chunks)
+        yield from _joined(run)
+
+
+def _joined(run: Iterator[Change]) -> Iterator[Change]:
+    first = next(run)
+    if not isinstance(first.part, Text):
         yield first
+        yield from run
+        return
+    chunks = [first.text]
+    for change in run:
+        if change.kind == "replaced":
+            chunks.clear()
+        chunks.append(change.text)
+    first.text = "".join(chunks)
+    yield first

@@ -17,10 +17,12 @@ sessions   the HTTP API's session routes
 admin      the server on this machine
 owners     whether a user has sessions on that server
 
-prompt     -p
-attach     a session in the terminal
-follower   what -p and attach share
-rpc        their JSON-RPC over a bridge
-screen     a conversation in a terminal
-questions  an agent's questions, in a terminal
+prompt       -p
+piped_input  what is piped into -p
+attach       a session in the terminal
+folders      the sessions in the folder that --cwd names
+terminal     what -p and attach share: a screen, a keyboard and signals
+follower     an ACP follower on a bridge, for a thread
+screen       a conversation in a terminal
+questions    an agent's questions, in a terminal
 """

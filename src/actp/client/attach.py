@@ -19,7 +19,6 @@ from actp.errors import ActpError
 
 CANCEL = "/cancel"
 _STDIN = 0
-_URGENCY = {"waiting": 0, "running": 1}
 _UNSHOWN_CHANGES = ("title", "commands", "usage")
 
 
@@ -27,18 +26,22 @@ def run_attach(
     target: Target, agent: str, prefix: str | None, *, new: bool, cwd: str | None, name: str | None
 ) -> int:
     """Returns the exit status. Raises ActpError, also if a piped prompt did not succeed."""
-    listed = [] if new else sessions.list_sessions(target, agent)
-    if prefix is not None:
-        known = sessions.match(listed, prefix)
-        listed = [known] if known else []
+    listed = [] if new else _candidates(target, agent, prefix, cwd)
     folder = cwd or ("" if listed else sessions.default_folder(target, agent))
     client = _Attach(target, agent, name or f"{socket.gethostname()} (actp attach)")
     return client.run(lambda: client.main(listed, prefix, folder))
 
 
-def _most_urgent(listed: list[sessions.Session]) -> sessions.Session | None:
-    """Picks a session that needs an answer. Failing that, a running one; otherwise the newest."""
-    return min(listed, key=lambda each: _URGENCY.get(each["state"], len(_URGENCY)), default=None)
+def _candidates(
+    target: Target, agent: str, prefix: str | None, cwd: str | None
+) -> list[sessions.Session]:
+    if prefix is not None:
+        known = sessions.find(target, agent, prefix)
+    elif cwd:  # which of them are in that folder is known only once the server has resolved it
+        return sessions.list_sessions(target, agent)
+    else:
+        known = sessions.most_urgent(target, agent)
+    return [known] if known else []
 
 
 class _Attach(TerminalFollower):
@@ -81,7 +84,7 @@ class _Attach(TerminalFollower):
             if prefix is not None:
                 folders.require_folder(folder, listed[0], agent)
             listed = folders.sessions_in(folder, listed, agent)
-        if known := _most_urgent(listed):
+        if known := min(listed, key=sessions.urgency, default=None):
             self.open(known["id"], known["cwd"])
             return True
         self.open(prefix, folder)
@@ -95,7 +98,7 @@ class _Attach(TerminalFollower):
 
     def _check_piped_input(self) -> None:
         if self.dialogues and (self._prompt or self._answer_unfinished):
-            self._report_unsent()
+            self._report_pending_prompts()
             raise ActpError(
                 "the agent asks a question that the input did not answer. "
                 "Run `actp attach` in a terminal to answer it."
@@ -150,26 +153,28 @@ class _Attach(TerminalFollower):
             self._submit(line)
 
     def on_interrupt(self) -> None:
-        self._report_unsent()
+        self._report_pending_prompts()
         if self.follower.conversation.running:
             self.screen.line("Left while the turn was running.", DIM)
         self.leave(EXIT_INTERRUPTED if self._piped and self._prompt else 0)
 
     def _cancel(self) -> None:
-        self._report_unsent()
-        self._failures += len(self._queued)
-        self._queued.clear()
         if self._prompt and not self.follower.owns():
             self.follower.cancel_prompt(self._prompt)
+        self._drop_queued_prompts()
         self.follower.cancel()
         self.drop_closed_questions()
 
-    def _report_unsent(self) -> None:
-        unsent = list(self._queued)
+    def _report_pending_prompts(self) -> None:
+        """Say what becomes of the prompts that have not begun, now that we leave."""
         if self._prompt and self.follower.conversation.running and not self.follower.owns():
-            unsent.insert(0, self._prompt_text)  # it waits on the server, behind that turn
-        for text in unsent:
-            self.screen.line(f"not sent: {one_line(text)}", YELLOW)
+            self.screen.line(f"queued on the server: {one_line(self._prompt_text)}", YELLOW)
+        self._drop_queued_prompts()
+
+    def _drop_queued_prompts(self) -> None:
+        while self._queued:
+            self._failures += 1
+            self.screen.line(f"not sent: {one_line(self._queued.popleft())}", YELLOW)
 
     # Prompts
 

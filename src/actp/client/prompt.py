@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Literal
 
 from actp.acp.client import Call, Request, capabilities
@@ -71,32 +72,31 @@ class _Destination:
     @classmethod
     def find(cls, target: Target, agent: str, options: PromptOptions) -> "_Destination":
         wanted = folders.mapped_folder(options.cwd, options.maps) or options.cwd
-        listed = _list_sessions(target, agent, options)
-        if listed and options.continues:
-            return cls(wanted or listed[0]["cwd"], listed, must_be_in_folder=bool(wanted))
         if options.continues:
-            raise ActpError(f"{agent} has no session on {target.name} yet. Leave out --continue.")
-        if listed and options.session and (known := sessions.match(listed, options.session)):
-            if options.cwd and wanted:
-                return cls(wanted, [known], must_be_in_folder=True)
+            return cls._newest(target, agent, wanted)
+        shared = True
+        try:
+            known = sessions.find(target, agent, options.session or "")
+        except Refused as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise
+            known = None
+            shared = False  # an actp.v1 server, which neither lists nor shares sessions
+        if known and options.cwd and wanted:
+            return cls(wanted, [known], must_be_in_folder=True)
+        if known:
             return cls(known["cwd"], [known])
         if not wanted:
             wanted = os.getcwd() if options.maps else sessions.default_folder(target, agent)
-        return cls(wanted, [], shared=listed is not None)
+        return cls(wanted, [], shared=shared)
 
-
-def _list_sessions(
-    target: Target, agent: str, options: PromptOptions
-) -> list[sessions.Session] | None:
-    """None if the list is not needed, or the server keeps none."""
-    if options.session is None and not options.continues:
-        return None
-    try:
-        return sessions.list_sessions(target, agent)
-    except Refused as refusal:
-        if refusal.status == 404 and options.session:  # an actp.v1 server
-            return None
-        raise
+    @classmethod
+    def _newest(cls, target: Target, agent: str, folder: str | None) -> "_Destination":
+        if folder and (listed := sessions.list_sessions(target, agent)):
+            return cls(folder, listed, must_be_in_folder=True)
+        if not folder and (newest := sessions.newest(target, agent)):
+            return cls(newest["cwd"], [newest])
+        raise ActpError(f"{agent} has no session on {target.name} yet. Leave out --continue.")
 
 
 class _Prompt(TerminalFollower):

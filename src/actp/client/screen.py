@@ -8,7 +8,18 @@ import time
 from typing import TextIO
 
 from actp.acp.conversation import Change
-from actp.acp.parts import Attachment, Diff, Notice, Plan, Subagent, Terminal, Text, ToolCall, Turn, label
+from actp.acp.parts import (
+    Attachment,
+    Diff,
+    Notice,
+    Plan,
+    Subagent,
+    Terminal,
+    Text,
+    ToolCall,
+    Turn,
+    label,
+)
 from actp.acp.shapes import Json
 from actp.client.text import one_line, plain
 

@@ -47,7 +47,12 @@ def most_urgent(target: Target, agent: str) -> Session | None:
     urgent = [session for session in live if session["state"] in _URGENCY]
     if not urgent:
         return newest(target, agent)
-    return min(urgent, key=lambda session: _URGENCY[session["state"]])
+    return min(urgent, key=urgency)
+
+
+def urgency(session: Session) -> int:
+    """A sort key: first the sessions that need an answer, then running ones, then the rest."""
+    return _URGENCY.get(session["state"], len(_URGENCY))
 
 
 def name_offline_hosts(answer: dict[str, Any]) -> None:

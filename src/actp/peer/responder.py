@@ -67,7 +67,7 @@ class Responder:
         finally:
             talks = [*self._idle.values(), *self._busy]
             for talk in self._busy:
-                talk.send(method="session/cancel", params={"sessionId": talk.session_id})
+                talk.interrupt()
             await asyncio.gather(*(_in_thread(talk.close) for talk in talks))
 
     def _session_key(self, event: Event) -> bytes:
@@ -142,7 +142,7 @@ class Responder:
             self._busy[talk] = event.task
             note = _preamble(event)
             words = _prompt_text(frames.parts_of(value(event.body)))
-            answer = await _in_thread(lambda: talk.prompt(note, words))
+            answer = await _in_thread(lambda: talk.ask(note, words))
         except ActpError as error:
             del self._busy[talk]
             await _in_thread(talk.close)

@@ -64,7 +64,10 @@ class Talk(BlockingFollower):
 
     def begin(self, session_id: str | None) -> None:
         """Open the session. If it has been removed, start a new one. Raises ActpError."""
-        listed = sessions.list_sessions(self._agent.target, self._agent.name) if session_id else []
+        target = self._agent.target
+        listed = []
+        if session_id:
+            listed = sessions.list_sessions(target, self._agent.name, prefix=session_id)
         known = next((session for session in listed if session["id"] == session_id), None)
         self.initialize("actp-peer", capabilities())
         if known:

@@ -62,8 +62,9 @@ class Translation:
         params = message.params
         key = "capabilities" if "info" in params else "clientCapabilities"  # ACP v2 and v1
         offered = members(params.get(key)) or {}
-        wanted = {FOLDERS_KEY: sorted({*self._maps.values()})}
-        meta = (members(offered.get("_meta")) or {}) | wanted
+        meta = members(offered.get("_meta")) or {}
+        asked_by_client = map(text, elements(meta.get(FOLDERS_KEY)))
+        meta[FOLDERS_KEY] = sorted({*self._maps.values(), *asked_by_client})
         params[key] = Raw(encode(offered | {"_meta": meta}))
         return True
 
