@@ -49,10 +49,12 @@ def _discard_unwritable_output() -> None:
 
 
 def _dispatch(argv: list[str]) -> int:
-    if argv and (argv[0] == "bridge" or ("@" in argv[0] and not argv[0].startswith("-"))):
+    first = argv[0] if argv else ""
+    is_address = "@" in first and not first.startswith("-")
+    if is_address or first == "bridge":
         from actp.cli import bridge
 
-        return bridge.main(argv[1:] if argv[0] == "bridge" else argv)
+        return bridge.main(argv if is_address else argv[1:])
     gc.disable()  # until the command is imported, which makes many objects and no garbage
     from actp.cli import _group
 

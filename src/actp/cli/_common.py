@@ -32,8 +32,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     table = [[one_line(str(cell)) for cell in row] for row in (headers, *rows)]
     widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
     for row in table:
-        cells = (cell + " " * (w - _width(cell)) for cell, w in zip(row, widths, strict=True))
-        click.echo("  ".join(cells).rstrip())
+        click.echo("  ".join(map(_padded, row, widths)).rstrip())
+
+
+def _padded(cell: str, width: int) -> str:
+    return cell + " " * (width - _width(cell))
 
 
 def _width(text: str) -> int:
@@ -45,5 +48,5 @@ def _width(text: str) -> int:
 
 
 def note(text: str) -> None:
-    """For the person, on stderr, so that stdout holds only the result."""
+    """Print to stderr, so that stdout holds only the result."""
     click.echo(text, err=True)

@@ -31,19 +31,20 @@ def fleet_options(*, required: bool) -> Callable[[Callable[..., None]], Callable
 
         options = [
             click.option("--fleet", metavar="URL", required=required, help="The fleet's NATS."),
-            *(
-                click.option(
-                    flag,
-                    f"nats_{key}",
-                    metavar=takes,
-                    default="",
-                    envvar=flag[2:].upper().replace("-", "_"),
-                    help=words,
-                )
-                for key, (flag, takes, words) in _FLAGS.items()
-            ),
+            *map(_nats_option, _FLAGS),
             click.option("--insecure", is_flag=True, help="Allow NATS without TLS off loopback."),
         ]
-        return functools.reduce(lambda inner, option: option(inner), reversed(options), run)
+        decorated: Callable[..., None] = run
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
 
     return decorate
+
+
+def _nats_option(key: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    flag, metavar, help_text = _FLAGS[key]
+    variable = flag.removeprefix("--").upper().replace("-", "_")
+    return click.option(
+        flag, f"nats_{key}", metavar=metavar, default="", envvar=variable, help=help_text
+    )

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import io
+import itertools
 import os
 import pkgutil
 import sys
@@ -39,7 +40,7 @@ def run(argv: list[str]) -> int:
         argv = [*argv[1:], "--help"]
     name = _ALIASES.get(argv[0], argv[0])
     command = _load(name)
-    gc.freeze()  # the modules need never be scanned, not even at the exit
+    gc.freeze()  # the collector then skips the imported modules, also at the exit
     gc.enable()
     args = _with_two_dashes(command, argv[1:])
     try:
@@ -55,8 +56,8 @@ def run(argv: list[str]) -> int:
 
 
 def _names() -> list[str]:
-    modules = pkgutil.iter_modules([os.path.dirname(__file__)])
-    return [m.name for m in modules if not m.name.startswith("_") and m.name != "bridge"]
+    names = [module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)])]
+    return [name for name in names if not name.startswith("_") and name != "bridge"]
 
 
 def _load(name: str) -> click.Command:
@@ -81,27 +82,30 @@ def _print_usage() -> None:
 
 def _flags(command: click.Command) -> dict[str, bool]:
     """Whether each flag of a command and its subcommands takes a value."""
-    options = [param for param in command.params if isinstance(param, click.Option)]
-    flags = {
-        f: not option.is_flag for option in options for f in option.opts + option.secondary_opts
-    }
-    for inner in command.commands.values() if isinstance(command, click.Group) else ():
-        flags |= _flags(inner)
-    return flags
+    takes_value: dict[str, bool] = {}
+    for param in command.params:
+        if isinstance(param, click.Option):
+            takes_value |= dict.fromkeys(param.opts + param.secondary_opts, not param.is_flag)
+    if isinstance(command, click.Group):
+        for subcommand in command.commands.values():
+            takes_value |= _flags(subcommand)
+    return takes_value
 
 
 def _with_two_dashes(command: click.Command, args: list[str]) -> list[str]:
     """Spell `-name` as `--name`, and leave alone a value that only looks like a flag."""
-    flags, rest, spelled = _flags(command), iter(args), []
-    for arg in rest:
+    takes_value = _flags(command)
+    remaining = iter(args)
+    spelled = []
+    for arg in remaining:
         flag, equals, value = arg.partition("=")
-        if flag.startswith("-") and f"-{flag}" in flags:
+        if flag.startswith("-") and f"-{flag}" in takes_value:
             flag = f"-{flag}"
         spelled.append("--help" if arg in _HELP_FLAGS else flag + equals + value)
         if arg == "--":
-            spelled += rest
-        elif flags.get(flag) and not equals and (following := next(rest, None)) is not None:
-            spelled.append(following)
+            spelled.extend(remaining)
+        elif takes_value.get(flag) and not equals:
+            spelled.extend(itertools.islice(remaining, 1))
     return spelled
 
 
@@ -109,8 +113,8 @@ def _report(error: click.UsageError) -> int:
     if isinstance(error, click.exceptions.NoArgsIsHelpError):
         raise ActpError(f"a subcommand is missing.\n\n{error.format_message()}")
     advice = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
-    print(
-        f"actp: {error.format_message().rstrip('.')}.{advice}".replace("?.", "?"), file=sys.stderr
-    )
+    message = error.format_message().rstrip(".")
+    full_stop = "" if message.endswith("?") else "."
+    print(f"actp: {message}{full_stop}{advice}", file=sys.stderr)
     unparsable = isinstance(error, click.NoSuchOption | click.BadOptionUsage | click.BadParameter)
     return USAGE_EXIT_CODE if unparsable and not isinstance(error, click.MissingParameter) else 1

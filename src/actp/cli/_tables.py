@@ -27,56 +27,53 @@ def print_rows(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def print_links(links: list[Row]) -> None:
-    print_rows(
-        ["LINK", "AGENT", "TOKEN", "CLIENT", "STATE", "FOR", "BACKLOG"],
-        (
-            [
-                *(link[key] for key in ("id", "agent", "token", "client")),
-                link["state"] + (", turn running" if link["running"] else ""),
-                age(link["since"]),
-                link["backlogBytes"] and f"{link['backlogBytes'] / 1024:,.1f} KB",
-            ]
-            for link in links
-        ),
-    )
+    headers = ["LINK", "AGENT", "TOKEN", "CLIENT", "STATE", "FOR", "BACKLOG"]
+    print_rows(headers, map(_link_row, links))
+
+
+def _link_row(link: Row) -> list[object]:
+    state = f"{link['state']}, turn running" if link["running"] else link["state"]
+    backlog = f"{link['backlogBytes'] / 1024:,.1f} KB" if link["backlogBytes"] else ""
+    since = age(link["since"])
+    return [link["id"], link["agent"], link["token"], link["client"], state, since, backlog]
 
 
 def print_sessions(sessions: list[Row], among: list[Row]) -> None:
     """Ids are cut short, but never so short that one could mean another of `among`."""
+    width = _unambiguous_width({session["id"] for session in among})
+    headers = ["SESSION", "AGENT", "USER", "STATE", "CLIENTS", "UPDATED", "FOLDER", "TITLE"]
+    if not any("user" in session for session in sessions):
+        headers.remove("USER")
+    rows = [_session_cells(session, width) for session in sessions]
+    print_rows(headers, ([row[header] for header in headers] for row in rows))
+
+
+def _unambiguous_width(ids: set[str]) -> int:
     width = SHORT_ID_CHARACTERS
-    ids = {session["id"] for session in among}
     while len({session_id[:width] for session_id in ids}) < len(ids):
         width += 1
-    user = ["user"] if any("user" in session for session in sessions) else []
-    print_rows(
-        [
-            "SESSION",
-            "AGENT",
-            *map(str.upper, user),
-            "STATE",
-            "CLIENTS",
-            "UPDATED",
-            "FOLDER",
-            "TITLE",
-        ],
-        (
-            [
-                session["id"][:width],
-                *(session.get(key) for key in ("agent", *user, "state", "watchers")),
-                f"{age(session['updatedAt'])} ago",
-                session["cwd"],
-                _shorten(session["title"] or ""),
-            ]
-            for session in sessions
-        ),
-    )
+    return width
+
+
+def _session_cells(session: Row, id_width: int) -> Row:
+    return {
+        "SESSION": session["id"][:id_width],
+        "AGENT": session.get("agent"),
+        "USER": session.get("user"),
+        "STATE": session.get("state"),
+        "CLIENTS": session.get("watchers"),
+        "UPDATED": f"{age(session['updatedAt'])} ago",
+        "FOLDER": session["cwd"],
+        "TITLE": _shorten(session["title"] or ""),
+    }
 
 
 def age(since: float) -> str:
     seconds = max(0, int(time.time() - since))
-    return next(
-        (f"{seconds // size}{unit}" for unit, size in _UNITS if seconds >= size), f"{seconds}s"
-    )
+    for unit, unit_seconds in _UNITS:
+        if seconds >= unit_seconds:
+            return f"{seconds // unit_seconds}{unit}"
+    return f"{seconds}s"
 
 
 def _shorten(title: str) -> str:

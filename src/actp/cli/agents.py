@@ -12,21 +12,18 @@ from actp.system.shell import command_line
 @click.command()
 @click.argument("server")
 @target_options
-def command(server: str, **how: Any) -> None:
+def command(server: str, **connection: Any) -> None:
     """List the agents and workspaces that a server offers.
 
     SERVER is a saved remote's name or a URL.
     """
-    offers = fetch_offers(server, **how)
-    flags = []
-    for key, value in how.items():
-        if value:
-            flags += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
+    offers = fetch_offers(server, **connection)
+    flags = _as_flags(connection)
     rows = [
         (
             offer.id,
             _status(offer),
-            ", ".join(w.name + "*" * w.default for w in offer.workspaces or []) or "-",
+            _workspaces(offer),
             command_line(["actp", f"{offer.id}@{server}", *flags]),
         )
         for offer in offers
@@ -34,6 +31,23 @@ def command(server: str, **how: Any) -> None:
     print_table(("AGENT", "STATUS", "WORKSPACES", "BRIDGE COMMAND"), rows)
     if not offers:
         note("This token may use no agent. Check `actp token list` on the server's machine.")
+
+
+def _as_flags(options: dict[str, Any]) -> list[str]:
+    flags = []
+    for key, value in options.items():
+        flag = "--" + key.replace("_", "-")
+        if value is True:
+            flags.append(flag)
+        elif value:
+            flags += [flag, value]
+    return flags
+
+
+def _workspaces(offer: Offer) -> str:
+    """A star marks the default one."""
+    names = [f"{each.name}*" if each.default else each.name for each in offer.workspaces or []]
+    return ", ".join(names) or "-"
 
 
 def _status(offer: Offer) -> str:

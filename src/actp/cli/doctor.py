@@ -32,7 +32,7 @@ CHECKS_AT_ONCE = 3
 Check = tuple[str, Callable[[], str]]
 
 
-class _Unready(ActpError):
+class _AgentNotReady(ActpError):
     """An agent's failure, which starts with its status in place of FAIL."""
 
 
@@ -48,11 +48,12 @@ def command(config: str | None) -> None:
     checks = [*_server_checks(settings), *_remote_checks(settings, config)]
     failed = []
     with ThreadPoolExecutor(CHECKS_AT_ONCE) as pool:
-        for label, outcome in [(label, pool.submit(check)) for label, check in checks]:
+        started = [(label, pool.submit(check)) for label, check in checks]
+        for label, outcome in started:
             try:
                 found = outcome.result()
             except ActpError as error:
-                found = str(error) if isinstance(error, _Unready) else f"FAIL {error}"
+                found = str(error) if isinstance(error, _AgentNotReady) else f"FAIL {error}"
                 failed.append(label)
             click.echo(one_line(f"{label}: {found}"))
     if failed:
@@ -128,13 +129,13 @@ def _check_agent(server: ServerSettings, agent: Agent, env: dict[str, str]) -> s
     except NotInstalled as error:
         return str(error)
     except ActpError as error:
-        raise _Unready(f"unavailable: {error}") from None
+        raise _AgentNotReady(f"unavailable: {error}") from None
     result = _probe(launch)
     found = f"{result.status} ({launch.argv[0]})"
     if result.status == "ready":
         return found
     reason = login_hint(agent) if result.status == "auth_required" else result.error
-    raise _Unready(f"{found}: {reason}")
+    raise _AgentNotReady(f"{found}: {reason}")
 
 
 def _probe(launch: Launch) -> Probe:
@@ -156,9 +157,10 @@ def _check_sandbox(server: ServerSettings, settings_path: str, env: dict[str, st
             except ActpError as error:
                 raise ActpError(f"token {token.name}: {error}") from None
             if agent.id not in tried and (launch := _located(server, agent, env)):
-                # Its workspaces are only read, and its home is no user's, so they stay as they are.
+                # Read-only workspaces and no user's home, so that the trial changes nothing.
                 reader = replace(agent, sandbox_read=agent.sandbox_read + folders)
-                _start_in(sandbox.confine(launch, server, settings_path, reader, "", ()), agent)
+                confined = sandbox.confine(launch, server, settings_path, reader, "", ())
+                _start_in(confined, agent)
                 tried.add(agent.id)
     return f"ok ({', '.join(sorted(tried)) or 'no agent'} started in it)"
 
@@ -179,5 +181,6 @@ def _start_in(confined: Launch, agent: Agent) -> None:
 
 
 def _check_remote(name: str, url: str, config: str | None) -> str:
-    offers = ", ".join(f"{o.id} {o.status}" for o in fetch_offers(name, config=config))
-    return f"ok {url} ({offers or 'no agents'})"
+    offers = fetch_offers(name, config=config)
+    agents = ", ".join(f"{offer.id} {offer.status}" for offer in offers)
+    return f"ok {url} ({agents or 'no agents'})"

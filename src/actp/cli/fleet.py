@@ -32,9 +32,12 @@ def status(as_json: bool, fleet: Nats) -> None:
 
 
 def _row(host: _tables.Row) -> list[object]:
+    state = "online" if host["online"] else "offline"
+    if host["drained"]:
+        state += ", drained"
     return [
         host["name"],
-        ("online" if host["online"] else "offline") + ", drained" * host["drained"],
+        state,
         *(host.get(key, "-") for key in ("users", "links", "turns", "version")),
         ",".join(host.get("agents", ())) or "-",
     ]
@@ -45,7 +48,7 @@ def _row(host: _tables.Row) -> list[object]:
 @click.option("--undo", is_flag=True, help="Let it take new users again.")
 @fleet_options(required=True)
 def drain(host: str, undo: bool, fleet: Nats) -> None:
-    """Give a host no new users. Those who keep it go on."""
+    """Give a host no new users. Its present users stay."""
     from actp.fleet import admin
 
     users = admin.drain(fleet, host, not undo)

@@ -29,11 +29,11 @@ def command(listen: str, tls_cert: str, tls_key: str, insecure_listen: bool, fle
         raise ActpError(f"--listen: {error}") from None
     if bool(tls_cert) != bool(tls_key):
         raise ActpError("pass both --tls-cert and --tls-key, or neither")
-    own = ServerSettings(
+    settings = ServerSettings(
         listen=listen, tls_cert=tls_cert, tls_key=tls_key, insecure_listen=insecure_listen
     )
     if not (tls_cert or insecure_listen or is_loopback(address[0])):
-        make_private_folder(own.state_dir)  # for a certificate of its own
+        make_private_folder(settings.state_dir)  # for a certificate of its own
     log_to_stderr()
     processes.allow_many_files()
-    processes.run_loop(serve(fleet, address, *tls_for(own)))
+    processes.run_loop(serve(fleet, address, *tls_for(settings)))

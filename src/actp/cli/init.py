@@ -78,23 +78,24 @@ def _print_next_steps(server: ServerSettings, url: str, config_flags: list[str])
     remote = short_name(server.name, "workstation")
     address = f"{server.agents[0].id}@{remote}"
     host, port = server.address
-    _step("1. On this machine, start the server:", [*actp, "serve", *config_flags])
+    _print_step("1. On this machine, start the server:", [*actp, "serve", *config_flags])
     if is_loopback(host):
         where = "In another terminal here"
     else:
-        where, actp = "On the other machine", ["actp"]
-    _step(
+        where = "On the other machine"
+        actp = ["actp"]
+    _print_step(
         f"2. {where}, save it (paste the token when asked) and try it:",
         [*actp, "remote", "add", remote, url, "--token-stdin"],
         [*actp, address, "-p", "What is in this folder?"],
     )
-    _step(
+    _print_step(
         "3. In an editor or any other ACP client, the agent's command is:",
         [*actp, address, "--cwd", f"actp://{server.workspaces[0].name}"],
     )
     if is_loopback(host):
         forward = f"{port}:{join_host(host, port)}"
-        _step(
+        _print_step(
             "The server listens on loopback only. For another machine, either set\n"
             f"`listen: 0.0.0.0:{port}` and use the URL that the server then prints, or run this\n"
             "on that machine before steps 2 and 3:",
@@ -104,7 +105,7 @@ def _print_next_steps(server: ServerSettings, url: str, config_flags: list[str])
         click.echo("\nIf the other machine knows this one by another address, put that in the URL.")
 
 
-def _step(title: str, *commands: list[str]) -> None:
+def _print_step(title: str, *commands: list[str]) -> None:
     click.echo(f"\n{title}\n")
     for argv in commands:
         click.echo(f"    {command_line(argv)}")

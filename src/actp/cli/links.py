@@ -1,3 +1,5 @@
+"""`actp links`: list the server's clients, or end one's link."""
+
 import click
 
 from actp.cli import _tables
@@ -31,7 +33,8 @@ def command(context: click.Context, as_json: bool, config: str | None) -> None:
 def end(group_config: str | None, link_id: str, config: str | None) -> None:
     """End the link whose id starts with ID. Its token still works."""
     admin = Admin.find(config or group_config)
-    found = [x["id"] for x in admin.status()["links"] if link_id and x["id"].startswith(link_id)]
+    ids = [link["id"] for link in admin.status()["links"]]
+    found = [each for each in ids if link_id and each.startswith(link_id)]
     if len(found) != 1:
         count = f"{len(found)} links start" if found else "no link starts"
         raise ActpError(f"{count} with {link_id!r}. `actp links` lists their ids.")

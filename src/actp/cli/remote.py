@@ -66,7 +66,8 @@ def _read_token() -> str:
 def list_remotes(config: str | None) -> None:
     """List the saved servers and where their tokens are."""
     remotes = load_remotes(load_settings(config)).values()
-    print_table(("NAME", "URL", "TOKEN"), [(r.name, r.url, r.token_source) for r in remotes])
+    rows = [(remote.name, remote.url, remote.token_source) for remote in remotes]
+    print_table(("NAME", "URL", "TOKEN"), rows)
     if not remotes:
         note("No remote is saved. Save one with `actp remote add NAME URL --token-stdin`.")
 

@@ -1,3 +1,5 @@
+"""`actp restart`: replace the server, and keep its agents."""
+
 import click
 
 from actp.cli._common import config_option

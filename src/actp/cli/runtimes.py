@@ -24,12 +24,12 @@ def _environment(config: str | None) -> dict[str, str]:
     return base_environment(load_settings(config).server or ServerSettings())
 
 
-def _in_use(name: str, env: dict[str, str]) -> str:
+def _program_in_use(name: str, env: dict[str, str]) -> str:
     return next((each.program for each in installing.runtimes(env) if each.name == name), "")
 
 
-def _show(words: str) -> None:
-    note(one_line(words))
+def _show_progress(message: str) -> None:
+    note(one_line(message))
 
 
 @command.command("list")
@@ -50,9 +50,9 @@ def install(names: tuple[str, ...], config: str | None) -> None:
     """Install runtimes now, ahead of their first use, and print their programs."""
     env = _environment(config)
     for name in names:
-        program = installing.install(name, env, _show)
+        program = installing.install(name, env, _show_progress)
         click.echo(one_line(program))
-        if (used := _in_use(name, env)) != program:
+        if (used := _program_in_use(name, env)) != program:
             note(one_line(f"The server will still use {used}, which is on its PATH."))
 
 
@@ -62,7 +62,7 @@ def install(names: tuple[str, ...], config: str | None) -> None:
 def login(name: str, config: str | None) -> None:
     """Run a runtime's own login, installing it first if need be."""
     env = _environment(config)
-    program = _in_use(name, env) or installing.install(name, env, _show)
+    program = _program_in_use(name, env) or installing.install(name, env, _show_progress)
     if not PRESETS[name].login_args:
         note(f"Starting {PRESETS[name].name}. Sign in there, and then leave it.")
     env["PATH"] = os.pathsep.join([env["PATH"], os.path.dirname(program)])

@@ -22,7 +22,7 @@ POLL_SECONDS = 0.1
 @click.argument("words", nargs=-1, metavar="[SERVER] [show|cancel|rm ID]")
 @_tables.json_option
 @target_options
-def command(words: tuple[str, ...], as_json: bool, **how: Any) -> None:
+def command(words: tuple[str, ...], as_json: bool, **connection: Any) -> None:
     """List sessions, or show, cancel or remove one.
 
     \b
@@ -34,12 +34,12 @@ def command(words: tuple[str, ...], as_json: bool, **how: Any) -> None:
     this machine's server; if none runs here, your sessions on the only saved remote.
     """
     server, action, prefix = _parse(list(words))
-    target = resolve(server, **how) if server else _default_target(how)
+    target = resolve(server, **connection) if server else _default_target(connection)
     sessions = list_sessions(target)
     if action:
         session = match(sessions, prefix)
         if session is None:
-            listing = " ".join(filter(None, ("actp sessions", server)))
+            listing = f"actp sessions {server}" if server else "actp sessions"
             raise ActpError(f"no session starts with {prefix!r}. `{listing}` lists them.")
         _ACTIONS[action](target, session, as_json)
     elif as_json:
@@ -61,21 +61,22 @@ def _parse(words: list[str]) -> tuple[str | None, str | None, str]:
         prefix = words.pop()
     if len(words) > 1:
         raise ActpError("use `actp sessions [SERVER] [show|cancel|rm ID]`.")
-    return (words[0] if words else None), action, prefix
+    server = words[0] if words else None
+    return server, action, prefix
 
 
-def _default_target(how: dict[str, Any]) -> Target:
+def _default_target(connection: dict[str, Any]) -> Target:
     from actp.client.admin import Admin, NoServer
     from actp.config.remote_store import load_remotes
     from actp.config.settings import load_settings
 
     try:
-        admin = Admin.find(how["config"])
+        admin = Admin.find(connection["config"])
         admin.status()
     except NoServer as error:
-        names = list(load_remotes(load_settings(how["config"])))
+        names = list(load_remotes(load_settings(connection["config"])))
         if len(names) == 1:
-            return resolve(names[0], **how)
+            return resolve(names[0], **connection)
         saved = f" (saved: {', '.join(names)})" if names else ""
         raise ActpError(
             f"{error} For another machine, use `actp sessions SERVER`{saved}."

@@ -1,3 +1,5 @@
+"""`actp setup`: print an editor's configuration."""
+
 import json
 import os
 import shlex
@@ -15,7 +17,7 @@ from actp.config.saved_remote import check_variable_name
 from actp.system.program import own_command
 
 
-class Launcher(NamedTuple):
+class BridgeCommand(NamedTuple):
     name: str
     argv: list[str]
     env: dict[str, str]
@@ -23,7 +25,7 @@ class Launcher(NamedTuple):
     def entry(self) -> dict[str, object]:
         return {"command": self.argv[0], "args": self.argv[1:], "env": self.env}
 
-    def words(self) -> list[str]:
+    def argv_with_env(self) -> list[str]:
         """For a client that takes no environment."""
         variables = [f"{name}={value}" for name, value in self.env.items()]
         return ["env", *variables, *self.argv] if variables else self.argv
@@ -34,24 +36,26 @@ def _json(content: object) -> str:
 
 
 # Each client: what to print, and where that goes.
-CLIENTS: dict[str, tuple[Callable[[Launcher], str], str]] = {
+CLIENTS: dict[str, tuple[Callable[[BridgeCommand], str], str]] = {
     "zed": (
-        lambda it: _json({"agent_servers": {it.name: {"type": "custom"} | it.entry()}}),
+        lambda bridge: _json({"agent_servers": {bridge.name: {"type": "custom"} | bridge.entry()}}),
         "Add this to Zed's settings.json, then choose {name} in the agent panel.",
     ),
     "jetbrains": (
-        lambda it: _json({"agent_servers": {it.name: it.entry()}}),
+        lambda bridge: _json({"agent_servers": {bridge.name: bridge.entry()}}),
         "Add this to ~/.jetbrains/acp.json, then choose {name} in AI Chat.",
     ),
     "acpx": (
-        lambda it: _json({"agents": {it.name: {"argv": it.words()}}}),
+        lambda bridge: _json({"agents": {bridge.name: {"argv": bridge.argv_with_env()}}}),
         "Add this to ~/.acpx/config.json, then try: acpx {name} exec hello",
     ),
     "toad": (
-        lambda it: shlex.join(["toad", "acp", shlex.join(it.words()), "--title", it.name]),
+        lambda bridge: shlex.join(
+            ["toad", "acp", shlex.join(bridge.argv_with_env()), "--title", bridge.name]
+        ),
         "Run this in your project's folder.",
     ),
-    "json": (lambda it: _json(it.entry()), ""),
+    "json": (lambda bridge: _json(bridge.entry()), ""),
 }
 
 
@@ -68,28 +72,32 @@ def command(
     cwd: str | None,
     maps: tuple[str, ...],
     offer_env: tuple[str, ...],
-    **how: Any,
+    **connection: Any,
 ) -> None:
     """Print the configuration that connects an editor to an agent.
 
     CLIENT is zed, jetbrains, acpx or toad, or json for any other.
     """
     agent, server = split_address(address)
-    flags = [("cwd", cwd), *(("map", "=".join(parse_map(entry))) for entry in maps)]
-    flags += [("token-env", how["token_env"]), ("token-file", _full(how["token_file"]))]
-    flags += [("config", _full(how["config"])), *(("offer-env", name) for name in offer_env)]
-    for flag, value in flags:
-        if value and flag.endswith("-env"):
-            check_variable_name(f"--{flag}", value)
-    # A variable may be set only where the client runs.
-    target = resolve(server, token="unchecked" if how["token_env"] else None, **how)
-    argv = [*own_command(), address, *(w for flag, x in flags if x for w in (f"--{flag}", x))]
-    argv += ["--insecure"] * how["insecure"]
-    saved = None if "://" in server else find_remote(server, how["config"])
+    values: dict[str, list[Any]] = {
+        "--cwd": [cwd],
+        "--map": ["=".join(parse_map(entry)) for entry in maps],
+        "--token-env": [connection["token_env"]],
+        "--token-file": [_absolute(connection["token_file"])],
+        "--config": [_absolute(connection["config"])],
+        "--offer-env": list(offer_env),
+    }
+    argv = [*own_command(), address, *_flags(values)]
+    if connection["insecure"]:
+        argv.append("--insecure")
+    # The token's variable may be set only where the client runs.
+    stand_in_token = "unchecked" if connection["token_env"] else None
+    target = resolve(server, token=stand_in_token, **connection)
+    saved = None if "://" in server else find_remote(server, connection["config"])
     name = f"{agent}@{server if saved else target.host}"
     render, advice = CLIENTS[client]
     env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
-    click.echo(render(Launcher(name, argv, env)))
+    click.echo(render(BridgeCommand(name, argv, env)))
     if advice:
         note(advice.format(name=name))
     if not (cwd or maps):
@@ -97,12 +105,23 @@ def command(
             "The editor will ask for its own folder, which is refused unless the server has it "
             f"too. If not, add --cwd actp://WORKSPACE; `actp agents {server}` lists them."
         )
-    if not (how["token_file"] or how["token_env"] or (saved and saved.token())):
+    if not (connection["token_file"] or connection["token_env"] or (saved and saved.token())):
         note(
             "The token comes from ACTP_TOKEN, which an editor may not have. To save it, run "
             "`actp remote add NAME URL --token-stdin`, and use NAME as the server."
         )
 
 
-def _full(path: str | None) -> str | None:
+def _flags(values_by_flag: dict[str, list[Any]]) -> list[str]:
+    """Empty values are left out. Raises ActpError for a secret in place of a variable's name."""
+    words = []
+    for flag, values in values_by_flag.items():
+        for value in filter(None, values):
+            if flag.endswith("-env"):
+                check_variable_name(flag, value)
+            words += [flag, value]
+    return words
+
+
+def _absolute(path: str | None) -> str | None:
     return path and absolute(path)

@@ -1,3 +1,5 @@
+"""`actp status`: what the server is doing."""
+
 import click
 
 from actp.cli import _tables
@@ -19,6 +21,13 @@ def command(as_json: bool, config: str | None) -> None:
     if as_json:
         _tables.print_json(status)
         return
+    _print_server(status)
+    _print_activity(status)
+    click.echo()
+    _print_questions(status["questions"])
+
+
+def _print_server(status: _tables.Row) -> None:
     click.echo(
         f"actp {status['version']} at {status['url']}, "
         f"process {status['pid']}, up {_tables.age(status['startedAt'])}"
@@ -30,6 +39,9 @@ def command(as_json: bool, config: str | None) -> None:
         click.echo(f"Fleet host {fleet['name']}: {one_line(fleet['problem'] or 'connected')}")
     if status["problem"]:
         click.secho(f"Problem: {one_line(status['problem'])}", fg="red")
+
+
+def _print_activity(status: _tables.Row) -> None:
     click.echo()
     _tables.print_rows(
         ["AGENT", "STATUS", "PROCESSES", "NOTE"],
@@ -41,22 +53,29 @@ def command(as_json: bool, config: str | None) -> None:
     if live := [session for session in status["sessions"] if session["state"] != "stopped"]:
         click.echo()
         _tables.print_sessions(live, status["sessions"])
-    click.echo()
-    if not status["questions"]:
+
+
+def _print_questions(questions: list[_tables.Row]) -> None:
+    if not questions:
         click.echo("Nothing is waiting for an answer.")
         return
     _tables.print_rows(
         ["WAITING", "AGENT", "SESSION", "QUESTION"],
-        (
-            [_tables.age(q["since"]), q["agent"], q["session"], q["title"] or q["method"]]
-            for q in status["questions"]
-        ),
+        map(_question_row, questions),
     )
     click.echo("Answer with `actp attach AGENT@SERVER SESSION`.")
 
 
+def _question_row(question: _tables.Row) -> list[object]:
+    title = question["title"] or question["method"]
+    return [_tables.age(question["since"]), question["agent"], question["session"], title]
+
+
 def _agent_row(agent: _tables.Row, runs: list[_tables.Row]) -> list[object]:
-    spares = [run["spare"] for run in runs if run["agent"] == agent["id"]]
-    processes = f"{spares.count(False)}" + (f" + {spares.count(True)} spare" if any(spares) else "")
+    own_runs = [run for run in runs if run["agent"] == agent["id"]]
+    spares = sum(run["spare"] for run in own_runs)
+    processes = str(len(own_runs) - spares)
+    if spares:
+        processes += f" + {spares} spare"
     hint = agent.get("authHint") if agent["status"] == "auth_required" else None
     return [agent["id"], agent["status"], processes, agent.get("error") or hint]

@@ -1,3 +1,5 @@
+"""`actp stop`: stop the server and its agents."""
+
 import click
 
 from actp.cli._common import config_option

@@ -9,7 +9,7 @@ import click
 from actp.cli._common import config_option, note, print_table
 from actp.cli._fleet import fleet_options
 from actp.config import last_run, tokens, values
-from actp.config.schema import Nats
+from actp.config.schema import Nats, ServerSettings
 from actp.config.settings import load_settings
 from actp.errors import ActpError
 from actp.system.shell import command_line
@@ -59,7 +59,8 @@ def create(
     config: str | None,
 ) -> None:
     """Make a token and print it, once."""
-    text, token = _creator(config, fleet, hosts)(
+    create_token = _creator(config, fleet, hosts)
+    text, token = create_token(
         name,
         agents=_names(agents),
         workspaces=_names(workspaces),
@@ -104,7 +105,13 @@ def _list_fleet(fleet: Nats) -> None:
     from actp.fleet import admin
 
     rows = [
-        (token.name, *map(",".join, (token.hosts, token.agents, token.workspaces)), *_terms(token))
+        (
+            token.name,
+            ",".join(token.hosts),
+            ",".join(token.agents),
+            ",".join(token.workspaces),
+            *_last_columns(token),
+        )
         for token in admin.list_tokens(fleet)
     ]
     print_table(("NAME", "HOSTS", "AGENTS", "WORKSPACES", "USER", "SANDBOX", "EXPIRES"), rows)
@@ -133,16 +140,21 @@ def list_tokens(config: str | None, fleet: Nats | None) -> None:
             token.name,
             ",".join(token.agents) or "-",
             ",".join(token.workspaces) or "-",
-            (token.parent and f"paired with {token.parent}")
-            or ("config" if token in server.tokens else "tokens file"),
-            *_terms(token),
+            _source(token, server),
+            *_last_columns(token),
         )
         for token in tokens.load_tokens(server).values()
     ]
     print_table(("NAME", "AGENTS", "WORKSPACES", "SOURCE", "USER", "SANDBOX", "EXPIRES"), rows)
 
 
-def _terms(token: tokens.Token) -> tuple[str, str, str]:
+def _source(token: tokens.Token, server: ServerSettings) -> str:
+    if token.parent:
+        return f"paired with {token.parent}"
+    return "config" if token in server.tokens else "tokens file"
+
+
+def _last_columns(token: tokens.Token) -> tuple[str, str, str]:
     return token.user, "yes" if token.sandboxed else "no", _expiry(token)
 
 

@@ -24,10 +24,10 @@ def command(no_open: bool, config: str | None) -> None:
     machine = Machine(config)
     if problem := _show_icon(machine, no_open):
         note(f"There is no tray icon: {problem}.")
-        show_until_interrupted(_begin(machine), no_open)
+        show_until_interrupted(_start_sharing(machine), no_open)
 
 
-def _begin(machine: "Machine") -> "Dashboard":
+def _start_sharing(machine: "Machine") -> "Dashboard":
     from actp.desktop.web import Dashboard
     from actp.system.threads import in_thread
 
@@ -50,10 +50,10 @@ def _show_icon(machine: "Machine", no_open: bool) -> str:
     except ImportError as error:
         return f"{error}; use the desktop build, or {install_extra('desktop')}"
 
-    def begin() -> Callable[[str], None]:
-        dashboard = _begin(machine)
+    def start() -> Callable[[str], None]:
+        dashboard = _start_sharing(machine)
         if not no_open:
             open_browser(dashboard.new_link())
         return lambda tab: open_browser(dashboard.new_link(tab))
 
-    return tray.run(machine, begin, at_login=no_open)
+    return tray.run(machine, start, at_login=no_open)

@@ -1,3 +1,5 @@
+"""`actp version`: print actp's version."""
+
 import click
 
 from actp import __version__

@@ -15,7 +15,8 @@ from actp.config.tokens import load_tokens
 from actp.config.writing import locked
 from actp.errors import ActpError
 
-_AGENTS, _WORKSPACES = ("server", "agents"), ("server", "workspaces")
+_AGENTS = ("server", "agents")
+_WORKSPACES = ("server", "workspaces")
 
 
 def known_preset(key: str) -> str:
@@ -36,13 +37,15 @@ def add_agent(path: str, preset: str) -> None:
 
 def remove_agent(path: str, agent_id: str) -> None:
     def change(text: str, server: ServerSettings) -> str:
-        return editing.removed(text, _AGENTS, _index([a.id for a in server.agents], agent_id))
+        ids = [agent.id for agent in server.agents]
+        return editing.removed(text, _AGENTS, _index(ids, agent_id))
 
     _change(path, change)
 
 
 def add_workspace(path: str, folder: str) -> None:
-    if not os.path.isdir(folder := absolute(folder)):
+    folder = absolute(folder)
+    if not os.path.isdir(folder):
         raise ActpError(f"{folder} is not a folder")
 
     def change(text: str, server: ServerSettings) -> str:
@@ -59,7 +62,8 @@ def add_workspace(path: str, folder: str) -> None:
 
 def remove_workspace(path: str, name: str) -> None:
     def change(text: str, server: ServerSettings) -> str:
-        return editing.removed(text, _WORKSPACES, _index([w.name for w in server.workspaces], name))
+        names = [workspace.name for workspace in server.workspaces]
+        return editing.removed(text, _WORKSPACES, _index(names, name))
 
     _change(path, change)
 

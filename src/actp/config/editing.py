@@ -1,10 +1,9 @@
 """Change one thing in a valid YAML text, and leave its comments and layout as they are.
 
 The text is spliced, because ruamel indents everything anew and drops comments near a change. Each
-result is read again, and given only if it differs in just the one thing. Otherwise: ActpError.
+result is parsed again. If anything but the intended value differs, the edit raises ActpError.
 """
 
-import functools
 import io
 import re
 from collections.abc import Callable, Sequence
@@ -20,28 +19,31 @@ from actp.errors import ActpError
 Keys = Sequence[str | int]  # from the root to a value
 _COMMA = re.compile(r"((?:\s|#[^\n]*\n)*), *")  # after an entry in [] or {}, and what is before it
 _DASH = re.compile(r"^ *-\s", re.MULTILINE)
+_NO_WRAP_COLUMNS = 2**20
 
 
 def assigned(text: str, keys: Keys, value: object) -> str:
-    """With the value at `keys` replaced or added, and sections on the way. None removes it."""
+    """Set the value at `keys`, adding any missing sections. None removes the key."""
     *section, key = keys
     if value is None:
         return removed(text, section, key)
-    return _edited(text, keys, lambda _: _meaning(value), lambda text: _put(text, keys, value))
+    return _edited(text, keys, lambda _: _parsed(value), lambda text: _put(text, keys, value))
 
 
 def appended(text: str, keys: Keys, entry: object) -> str:
-    """With one more entry in the list at `keys`."""
+    """Add an entry to the end of the list at `keys`."""
 
     def splice(text: str) -> str:
-        entries, rest = outline(text).find(keys)
-        return _put(text, keys, [entry]) if rest else _extended(text, entries, [entry])
+        entries, missing_keys = outline(text).find(keys)
+        if missing_keys:
+            return _put(text, keys, [entry])
+        return _extended(text, entries, [entry])
 
-    return _edited(text, keys, lambda old: [*(old or []), _meaning(entry)], splice)
+    return _edited(text, keys, lambda old: [*(old or []), _parsed(entry)], splice)
 
 
 def removed(text: str, keys: Keys, *entries: str | int) -> str:
-    """Without those entries, given in order, of the list or section at `keys`. Comments stay."""
+    """Remove `entries`, given in the text's order, from the list or section at `keys`."""
 
     def without(old: Any) -> object:
         new = old.copy()
@@ -51,9 +53,10 @@ def removed(text: str, keys: Keys, *entries: str | int) -> str:
 
     def splice(text: str) -> str:
         root = outline(text)
-        for entry in reversed(entries):  # so that the places of the others hold
-            node, rest = root.find([*keys, entry])
-            text = text if rest else _cut(text, node)
+        for entry in reversed(entries):  # last first, so that earlier offsets stay valid
+            node, missing_keys = root.find([*keys, entry])
+            if not missing_keys:
+                text = _cut(text, node)
         return text
 
     return _edited(text, keys, without, splice)
@@ -67,20 +70,26 @@ def _edited(
     text: str, keys: Keys, change: Callable[[Any], object], splice: Callable[[str], str]
 ) -> str:
     root = outline(text)
-    wanted = _changed(root.meaning, keys, change)
-    # An alias may hide the place, or repeat it elsewhere. As few as will do are then written out.
-    names = dict.fromkeys(node.alias for node in aliases(root))
-    for chosen in ([], *([name] for name in names), names):
-        draft = text
-        for node in reversed([node for node in aliases(root) if node.alias in chosen]):
-            draft = draft[: node.start] + _inline(node.meaning) + draft[node.end :]
+    wanted = _changed(root.value, keys, change)
+    # An alias may hide the place, or repeat it elsewhere. Try expanding none, each one, then all.
+    names = list(dict.fromkeys(node.alias for node in aliases(root)))
+    each_alone = [[name] for name in names]
+    for chosen in [[], *each_alone, names]:
         with suppress(YAMLError):
-            if outline(draft := splice(draft)).meaning == wanted:
+            draft = splice(_expand_aliases(text, root, chosen))
+            if outline(draft).value == wanted:
                 return draft
     place = ".".join(key for key in keys if isinstance(key, str))
     raise ActpError(
         f"nothing was changed: actp cannot edit `{place}` as it is written. Do so by hand."
     )
+
+
+def _expand_aliases(text: str, root: Node, names: list[str]) -> str:
+    for node in reversed(list(aliases(root))):
+        if node.alias in names:
+            text = text[: node.start] + _inline(node.value) + text[node.end :]
+    return text
 
 
 def _changed(data: Any, keys: Keys, change: Callable[[Any], object]) -> object:
@@ -93,23 +102,27 @@ def _changed(data: Any, keys: Keys, change: Callable[[Any], object]) -> object:
 
 
 def _put(text: str, keys: Keys, value: object) -> str:
-    node, rest = outline(text).find(keys)
-    if rest:
-        return _extended(text, node, functools.reduce(lambda v, k: {k: v}, reversed(rest), value))
-    return _replaced(text, node, _inline(value))
+    node, missing_keys = outline(text).find(keys)
+    if not missing_keys:
+        return _replaced(text, node, _inline(value))
+    for key in reversed(missing_keys):
+        value = {key: value}
+    return _extended(text, node, value)
 
 
-def _replaced(text: str, node: Node, words: str) -> str:
-    return text[: node.start].rstrip(" ") + (words and f" {words}") + text[node.end :]
+def _replaced(text: str, node: Node, replacement: str) -> str:
+    space = " " if replacement else ""
+    return text[: node.start].rstrip(" ") + space + replacement + text[node.end :]
 
 
 def _extended(text: str, node: Node, more: object) -> str:
-    """With the entries of `more` at the end of a list or section, which may be empty or absent."""
+    """Add the entries of `more` to the end of a list or section, which may be empty."""
     if node.children and node.flow:
         end = node.children[-1].end
         return f"{text[:end]}, {_inline(more)[1:-1]}{text[end:]}"
     if node.children:
-        return _inserted(text, node.end, _column(text, _entry_start(text, node.children[0])), more)
+        indent = _column(text, _entry_start(text, node.children[0]))
+        return _inserted(text, node.end, indent, more)
     if node.flow and "#" in text[node.start : node.end]:
         return text[: node.end - 1] + _inline(more)[1:-1] + text[node.end - 1 :]
     if node.in_flow:
@@ -123,7 +136,8 @@ def _extended(text: str, node: Node, more: object) -> str:
 
 def _cut(text: str, node: Node) -> str:
     start = _entry_start(text, node)
-    before, line_start = text[:start], start - _column(text, start)
+    before = text[:start]
+    line_start = start - _column(text, start)
     if node.in_flow and (comma := _COMMA.match(text, node.end)):
         return before + comma[1] + text[comma.end() :]
     if node.in_flow:
@@ -134,8 +148,9 @@ def _cut(text: str, node: Node) -> str:
 
 
 def _inserted(text: str, after: int, indent: int, data: object) -> str:
-    """With `data` on lines of its own, below the line that holds the position `after`."""
-    newline, place = newline_of(text), _next_line(text, after)
+    """Insert `data` on new lines, below the line that holds the offset `after`."""
+    newline = newline_of(text)
+    place = _next_line(text, after)
     margin = 2 if isinstance(data, list) else 0
     lines = [" " * indent + line[margin:] for line in _dumped(data, flow=False).split("\n")]
     if text[:place] and text[place - 1] != "\n":
@@ -144,7 +159,7 @@ def _inserted(text: str, after: int, indent: int, data: object) -> str:
 
 
 def _entry_start(text: str, node: Node) -> int:
-    """Where its key or its dash is."""
+    """The offset of the entry's key, or of its dash."""
     if node.key or node.in_flow:
         return (node.key or node).start
     return max((dash.end() - 2 for dash in _DASH.finditer(text, 0, node.start)), default=0)
@@ -158,8 +173,8 @@ def _next_line(text: str, position: int) -> int:
     return text.find("\n", position) + 1 or len(text)
 
 
-def _meaning(value: object) -> Any:
-    return outline(_inline(value)).meaning
+def _parsed(value: object) -> Any:
+    return outline(_inline(value)).value
 
 
 def _inline(value: object) -> str:
@@ -167,9 +182,11 @@ def _inline(value: object) -> str:
 
 
 def _dumped(data: object, *, flow: bool) -> str:
-    yaml, text = YAML(), io.StringIO()
-    yaml.width, yaml.default_flow_style = 2**20, flow
+    yaml = YAML()
+    yaml.width = _NO_WRAP_COLUMNS
+    yaml.default_flow_style = flow
     yaml.representer.ignore_aliases = lambda _: True
     yaml.indent(mapping=2, sequence=4, offset=2)
+    text = io.StringIO()
     yaml.dump(data, text)
     return text.getvalue().removesuffix("\n")

@@ -18,10 +18,10 @@ class FleetToken(Token, kw_only=True):
         return EVERY in self.hosts or host in self.hosts
 
     def on_host(self) -> Token:
-        """As a host knows it. No local token has its name or user, and no text has its hash."""
+        """A host's copy. Its prefix keeps it from matching any local name, user or secret."""
         fields = {key: getattr(self, key) for key in Token.__struct_fields__}
-        marked = {key: values.FLEET_PREFIX + fields[key] for key in ("name", "user", "hash")}
-        return Token(**fields | marked)
+        prefixed = {key: values.FLEET_PREFIX + fields[key] for key in ("name", "user", "hash")}
+        return Token(**fields | prefixed)
 
 
 class Membership(msgspec.Struct):
@@ -48,7 +48,7 @@ def load_membership(server: ServerSettings) -> Membership:
 
 
 def save_membership(server: ServerSettings, membership: Membership) -> None:
-    write_private(_path(server), msgspec.json.encode(membership).decode())
+    write_private(_path(server), msgspec.json.encode(membership))
 
 
 def fleet_tokens(server: ServerSettings) -> dict[str, Token]:

@@ -14,8 +14,16 @@ from actp.errors import ActpError
 CATALOG_VARIABLE = "AGENT_CONFIG_PATH"
 LARGEST_CATALOG_BYTES = 65_536
 MAX_CONNECTIONS = 64
-ALWAYS_INHERITED = {"PATH", "HOME", "USER", "LANG", "TMPDIR", "TERM"}
-ALWAYS_INHERITED |= {"SSL_CERT_FILE", "SSL_CERT_DIR"}
+ALWAYS_INHERITED = {
+    "PATH",
+    "HOME",
+    "USER",
+    "LANG",
+    "TMPDIR",
+    "TERM",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+}
 RESERVED_VARIABLES = ("ACTP_TOKEN", "ACTP_RUN", "KERNEL_ACP_BRIDGE_TOKEN")
 
 S = TypeVar("S")
@@ -37,7 +45,8 @@ class Harness(Agent, kw_only=True):
                 )
         if not os.path.isdir(self.cwd):
             raise ActpError(f"the cwd of harness {self.id}, {self.cwd}, is not a folder; create it")
-        return {k: v for k, v in environment.items() if k in (*ALWAYS_INHERITED, *self.inherit_env)}
+        names = ALWAYS_INHERITED | set(self.inherit_env)
+        return {name: value for name, value in environment.items() if name in names}
 
 
 class _Entry(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
@@ -91,7 +100,7 @@ def _decode(text: str | Raw, kind: type[S], where: str) -> S:
 
 
 def _not_json(text: str | Raw, problem: str) -> str:
-    """An editor shows lines, where msgspec counts bytes."""
+    """Reword a syntax error with a line number in place of msgspec's byte offset."""
     found = re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", problem)
     if not found:
         return "not valid JSON: it is empty or cut short" if "truncated" in problem else problem

@@ -26,7 +26,7 @@ def absolute(path: str) -> str:
 
 
 def stamp(path: str) -> list[int]:
-    """Changes whenever the file does."""
+    """A fingerprint that changes whenever the file does. Empty if there is no such file."""
     try:
         status = os.stat(path)
     except OSError:

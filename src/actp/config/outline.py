@@ -1,4 +1,4 @@
-"""Where each value of a valid YAML text is written, and what it means."""
+"""Where each value of a valid YAML text is written, and what it parses to."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 
 _CONTENT = (events.NodeEvent, events.CollectionEndEvent)
-_NOTHING = ("~", "null", "Null", "NULL")
+_NULLS = ("~", "null", "Null", "NULL")
 _COLON = re.compile(r"(?:\s*:)?")
 
 
@@ -16,7 +16,7 @@ _COLON = re.compile(r"(?:\s*:)?")
 class Node:
     start: int
     end: int
-    meaning: Any = None  # text, list or dict, with aliases and `<<` resolved; None if it is empty
+    value: Any = None  # text, list or dict, with aliases and `<<` resolved; None if it is empty
     alias: str = ""  # the name in `*name`
     flow: bool = False  # it is written with [] or {}
     in_flow: bool = False
@@ -30,15 +30,21 @@ class Node:
         return self, keys
 
     def _child(self, key: str | int) -> "Node | None":
-        named = {c.key.meaning if c.key else index: c for index, c in enumerate(self.children)}
-        if key in named or not (merged := named.get("<<")):
-            return named.get(key)
-        sources = merged.children if isinstance(merged.meaning, list) else [merged]
-        return next(filter(None, (source._child(key) for source in sources)), None)
+        by_key = {}
+        for index, child in enumerate(self.children):
+            by_key[child.key.value if child.key else index] = child
+        merged = by_key.get("<<")
+        if key in by_key or merged is None:
+            return by_key.get(key)
+        sources = merged.children if isinstance(merged.value, list) else [merged]
+        for source in sources:
+            if found := source._child(key):
+                return found
+        return None
 
 
 def aliases(node: Node) -> Iterator[Node]:
-    """In the order of the text."""
+    """Every alias at or below `node`, in the order of the text."""
     if node.alias:
         yield node
     for child in node.children:
@@ -47,53 +53,64 @@ def aliases(node: Node) -> Iterator[Node]:
 
 def outline(text: str) -> Node:
     """Raises YAMLError."""
-    stream = (e for e in YAML(typ="safe", pure=True).parse(text) if isinstance(e, _CONTENT))
+    parsed = YAML(typ="safe", pure=True).parse(text)
+    stream = (event for event in parsed if isinstance(event, _CONTENT))
     first = next(stream, None)
     return _Reader(text, stream).node(first) if first else Node(0, 0)
 
 
 class _Reader:
     def __init__(self, text: str, stream: Iterator[Any]) -> None:
-        self._text, self._stream = text, stream
+        self._text = text
+        self._stream = stream
         self._anchors: dict[str, Node] = {}
 
     def node(self, event: Any) -> Node:
         node = Node(event.start_mark.index, event.end_mark.index)
         if isinstance(event, events.AliasEvent):
-            # An alias whose anchor has gone means what nothing else does.
+            node.alias = event.anchor
             target = self._anchors.get(event.anchor)
-            node.alias, node.meaning = event.anchor, target.meaning if target else {node.end: ""}
+            # An alias whose anchor was removed gets a value that equals no real one.
+            node.value = target.value if target else {node.end: ""}
             return node
         if isinstance(event, events.ScalarEvent):
-            node.meaning = (
-                None if event.value in _NOTHING and not event.style else event.value or None
-            )
+            is_null = event.value in _NULLS and not event.style
+            if event.value and not is_null:
+                node.value = event.value
             node.end = node.start + len(self._text[node.start : node.end].rstrip())
         else:
-            self._fill(node, event)
+            self._read_children(node, event)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _fill(self, node: Node, opening: Any) -> None:
-        node.flow, parts = bool(opening.flow_style), []
+    def _read_children(self, node: Node, opening: Any) -> None:
+        node.flow = bool(opening.flow_style)
+        parts = []
         while not isinstance(event := next(self._stream), events.CollectionEndEvent):
-            parts.append(part := self.node(event))
+            part = self.node(event)
             part.in_flow = node.flow
+            parts.append(part)
         if isinstance(opening, events.SequenceStartEvent):
-            node.children, node.meaning = parts, [part.meaning for part in parts] or None
+            node.children = parts
+            node.value = [part.value for part in parts] or None
         else:
             node.children = parts[1::2]
-            for key, value in zip(parts[::2], node.children, strict=True):
-                value.key = key
-                if value.start == value.end and (colon := _COLON.match(self._text, key.end)):
-                    value.start = value.end = colon.end()  # ruamel puts it at the next key
-            node.meaning = _merged({str(c.key and c.key.meaning): c.meaning for c in node.children})
+            mapping = {}
+            for key, child in zip(parts[::2], node.children, strict=True):
+                child.key = key
+                mapping[str(key.value)] = child.value
+                if child.start == child.end and (colon := _COLON.match(self._text, key.end)):
+                    child.start = child.end = colon.end()  # ruamel puts it at the next key
+            node.value = _merged(mapping)
         node.end = event.end_mark.index if node.flow else parts[-1].end
 
 
 def _merged(own: dict[str, Any]) -> dict[str, Any] | None:
     sources = own.pop("<<", None)
-    for source in sources if isinstance(sources, list) else [sources]:
-        own = source | own if isinstance(source, dict) else own
+    if not isinstance(sources, list):
+        sources = [sources]
+    for source in sources:
+        if isinstance(source, dict):
+            own = source | own
     return own or None

@@ -77,8 +77,8 @@ class Document:
 
     def fail(self, struct: object, key: str, problem: str) -> NoReturn:
         """Refuse `key` of a struct that `read` made, or the struct itself if the key is absent."""
-        whole = self._lines.get((id(struct), ""), 1)
-        self._fail(self._lines.get((id(struct), key), whole), problem)
+        struct_line = self._lines.get((id(struct), ""), 1)
+        self._fail(self._lines.get((id(struct), key), struct_line), problem)
 
     def require_unique(self, structs: Iterable[object], key: str, what: str) -> None:
         seen = set()
@@ -91,16 +91,19 @@ class Document:
         raise ActpError(f"{self.path}:{line}: {problem}") from None
 
     def _fail_syntax(self, error: MarkedYAMLError) -> NoReturn:
-        problem, mark = str(error.problem), error.problem_mark or error.context_mark
+        problem = str(error.problem)
+        mark = error.problem_mark or error.context_mark
         if "\t" in self._text[mark.index - mark.column : mark.index + 1]:
             self._fail(mark.line + 1, "this line has a tab. YAML is indented with spaces only.")
-        space_line = self._text[: mark.index].rpartition("\xa0")[0].count("\n") + 1
-        if "\xa0" in self._text[: mark.index] and space_line >= mark.line:
+        before_space, no_break_space, _ = self._text[: mark.index].rpartition("\xa0")
+        space_line = before_space.count("\n") + 1
+        if no_break_space and space_line >= mark.line:
             self._fail(space_line, "this line has a no-break space. Replace it with a plain one.")
         if "alias" in f"{error.context} {problem}":
             advice = 'Put a value that starts with * in quotes: "*".'
         elif "quoted" in str(error.context) or "flow" in str(error.context):
-            mark, advice = error.context_mark, "Check the quotes and brackets that start here."
+            mark = error.context_mark
+            advice = "Check the quotes and brackets that start here."
         else:
             if "simple key" in str(error.context):
                 mark = error.context_mark
@@ -122,28 +125,33 @@ class Document:
             self._fail(_line(node), f"{where} takes a single value, not a list or a section")
         if "\0" in node.value:
             self._fail(_line(node), f"{where} must not hold a NUL character")
+        parse = self._resolve_path if parser == LOCATION else parser or _PARSERS[kind]
         try:
-            return (self._locate if parser == LOCATION else parser or _PARSERS[kind])(node.value)
+            return parse(node.value)
         except ValueError as error:
             self._fail(_line(node), f"{where}: {error}")
 
-    def _locate(self, text: str) -> str:
+    def _resolve_path(self, text: str) -> str:
         return os.path.normpath(os.path.join(os.path.dirname(self.path), os.path.expanduser(text)))
 
     def _struct(self, node: Node, kind: type[msgspec.Struct], where: str) -> Any:
-        entries, hints, fields = self._entries(node, where), _hints(kind), {}
+        entries = self._entries(node, where)
+        hints = _hints(kind)
+        fields = {}
         for key, (line, value_node) in entries.items():
             if key not in hints:
                 self._fail(line, self._explain_unknown(key, where))
             if _is_empty(value_node):
                 continue
             value = self._value(value_node, hints[key], _join(where, key))
-            if type(value) not in (int, float) or value != 0 or key == "expires":
-                fields[key] = value  # A zero leaves the default, unless it is a date.
+            is_zero = type(value) in (int, float) and value == 0
+            if not is_zero or key == "expires":  # A zero leaves the default, unless it is a date.
+                fields[key] = value
         for key in _required(kind):
             if key not in fields:
-                advice = "; YAML reads a bare ~ as nothing, so write ~/" if key == "path" else ""
-                advice = advice if key in entries else ""
+                advice = ""
+                if key == "path" and key in entries:
+                    advice = "; YAML reads a bare ~ as nothing, so write ~/"
                 what = f"this entry of {where[:-2]}" if where.endswith("[]") else where
                 self._fail(_line(node), f"{what} needs `{key}`{advice}")
         struct = kind(**fields)
@@ -164,7 +172,8 @@ class Document:
                 first = own[key.value][0]
                 self._fail(_line(key), f"{key.value!r} is already set on line {first}; keep one")
             if key.value == "<<":
-                for source in value.value if isinstance(value, SequenceNode) else [value]:
+                sources = value.value if isinstance(value, SequenceNode) else [value]
+                for source in sources:
                     merged = self._entries(source, where) | merged
             else:
                 own[key.value] = _line(key), value
@@ -177,12 +186,16 @@ class Document:
             return f"{name} is not supported: this actp has no relay and no orgs. Remove it."
         problem = f"unknown key {key!r} {_place(where)}."
         valid = list(_hints(self._sections[where]))
-        homes = [section for section, kind in self._sections.items() if key in _hints(kind)]
-        near = difflib.get_close_matches(key.lower(), valid, n=1, cutoff=0.85 if homes else 0.6)
+        other_sections = [
+            section for section, kind in self._sections.items() if key in _hints(kind)
+        ]
+        # A key that exists elsewhere is more likely misplaced than misspelled.
+        cutoff = 0.85 if other_sections else 0.6
+        near = difflib.get_close_matches(key.lower(), valid, n=1, cutoff=cutoff)
         if near:
             return f"{problem} Did you mean `{near[0]}`?"
-        if homes:
-            places = " or ".join(map(_place, homes))
+        if other_sections:
+            places = " or ".join(map(_place, other_sections))
             return f"{problem} It belongs {places}: check its indentation."
         return f"{problem} The keys here are {', '.join(valid)}."
 
@@ -217,8 +230,12 @@ def _required(kind: type[msgspec.Struct]) -> list[str]:
 
 def _unwrap(hint: Any) -> tuple[Any, Any]:
     """A field's type without `| None`, and its parser if it names one."""
-    kind, parser = get_args(hint) if get_origin(hint) is Annotated else (hint, None)
-    return get_args(kind)[0] if isinstance(kind, types.UnionType) else kind, parser
+    parser = None
+    if get_origin(hint) is Annotated:
+        hint, parser = get_args(hint)
+    if isinstance(hint, types.UnionType):
+        hint = get_args(hint)[0]
+    return hint, parser
 
 
 def _sections(hint: Any, where: str) -> Iterator[tuple[str, type]]:

@@ -59,12 +59,13 @@ def edit_remote(settings: Settings, wanted: SavedRemote, token: str | None = Non
         text = read_text(settings.remotes_file)
         for key, value in msgspec.structs.asdict(wanted).items():
             if value != getattr(old, key):
-                text = editing.assigned(
-                    text, ["remotes", index, key], None if value == "" else value
-                )
+                new_value = None if value == "" else value  # None removes the key
+                text = editing.assigned(text, ["remotes", index, key], new_value)
         write_edited(settings.remotes_file, text)
         if old.token_source != wanted.token_source:
-            with contextlib.suppress(ActpError):  # a keychain that failed is why the token moved
+            with contextlib.suppress(
+                ActpError
+            ):  # the token may have moved because the keychain fails
                 _delete_token(old)
 
 
@@ -104,7 +105,8 @@ def _checked(remote: SavedRemote, token: str | None) -> SavedRemote:
             f"{url} would carry your token in clear text. Use https://, or add --insecure if the "
             "network is private (a VPN, for example)."
         )
-    if sum((token is not None, bool(remote.token_env), bool(remote.token_file))) > 1:
+    sources = [token is not None, bool(remote.token_env), bool(remote.token_file)]
+    if sources.count(True) > 1:
         raise ActpError("give only one of --token-stdin, --token-env and --token-file")
     if remote.token_env:
         check_variable_name("--token-env", remote.token_env)

@@ -35,11 +35,13 @@ def _read_cache(config: str | None) -> _Cache | None:
             cache = msgspec.json.decode(file.read(), type=_Cache)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
-    if cache.version != __version__ or next(iter(cache.stamps), "") != settings_path(config):
+    cached_settings_path = next(iter(cache.stamps), "")
+    if cache.version != __version__ or cached_settings_path != settings_path(config):
         return None
     if config and not cache.stamps[settings_path(config)]:
         return None  # Only the default file may be missing.
-    return cache if all(stamp(path) == was for path, was in cache.stamps.items()) else None
+    is_current = all(stamp(path) == cached for path, cached in cache.stamps.items())
+    return cache if is_current else None
 
 
 def _refresh_cache(config: str | None) -> _Cache:
@@ -54,7 +56,7 @@ def _refresh_cache(config: str | None) -> _Cache:
     cache = _Cache(__version__, stamps, load_remotes(settings))
     if any(stamps.values()):
         try:  # noqa: SIM105 (contextlib is not on the bridge's start path)
-            write_private(_cache_path(), msgspec.json.encode(cache).decode())
+            write_private(_cache_path(), msgspec.json.encode(cache))
         except ActpError:
             pass  # A read-only home makes the start slower, and nothing else.
     return cache

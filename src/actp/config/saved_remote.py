@@ -51,7 +51,8 @@ class SavedRemote(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 def check_variable_name(flag: str, name: str) -> None:
     """Raises ActpError. What is not a name may be the secret itself, so it is not repeated."""
-    if flag == "--token-env" and name in os.environ:  # an offer's name goes into a header
+    # Any variable that exists may hold a token. An offered name must also fit in a header.
+    if flag == "--token-env" and name in os.environ:
         return
     if name.startswith("actp_") or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", name):
         raise ActpError(f"{flag} takes a variable's name, such as MY_SECRET, not its value")

@@ -13,7 +13,9 @@ from actp.errors import ActpError
 
 SETTINGS_VERSION = 1
 EVERY = "*"
-MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0
+MINUTE = 60.0
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
 GB = 2**30
 
 
@@ -103,7 +105,9 @@ class Token(msgspec.Struct, kw_only=True):
         return [agent for agent in server.agents if self.may_use(agent.id)]
 
     def granted(self, server: "ServerSettings") -> list[Workspace]:
-        return [each for each in server.workspaces if {EVERY, each.name} & {*self.workspaces}]
+        if EVERY in self.workspaces:
+            return list(server.workspaces)
+        return [workspace for workspace in server.workspaces if workspace.name in self.workspaces]
 
     def expired(self, now: float) -> bool:
         return self.expires is not None and now >= self.expires

@@ -1,4 +1,4 @@
-"""Read actp.yaml, and check what no single value shows."""
+"""Read actp.yaml, and check the rules that span several values."""
 
 import os
 import re
@@ -47,7 +47,7 @@ def parse_settings(document: Document) -> Settings:
 
 
 def unknown_references(server: ServerSettings, token: Token) -> Iterator[tuple[str, str]]:
-    """The key and a description of each agent or workspace that a token names in vain."""
+    """The key and a description of each agent or workspace that a token names but is absent."""
     agents = [agent.id for agent in server.agents]
     workspaces = [workspace.name for workspace in server.workspaces]
     for key, names, what, known in (
@@ -85,12 +85,15 @@ def parse_url(text: str) -> str:
         raise ValueError("the URL must hold no user, password or query")
     if pin and (parts.scheme != "https" or not re.fullmatch(r"sha256=[0-9a-fA-F]{64}", pin)):
         raise ValueError("only a whole pin can follow #, as in https://HOST:PORT#sha256=...")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}" + (f"#{pin}" if pin else "")
+    url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
+    return f"{url}#{pin}" if pin else url
 
 
 def _check_version(document: Document) -> None:
     # Before anything else, since a newer file's new keys would be reported as typing mistakes.
-    for key, value in document.root.value if isinstance(document.root, MappingNode) else []:
+    if not isinstance(document.root, MappingNode):
+        return
+    for key, value in document.root.value:
         text = str(value.value) if key.value == "version" else ""
         if re.fullmatch(r"[0-9]{1,18}", text) and int(text) > SETTINGS_VERSION:
             raise ActpError(

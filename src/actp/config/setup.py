@@ -62,7 +62,8 @@ def write_server_settings(
                 f"{path} already sets up a server, and was left as it is. Edit it to change "
                 "folders, agents or the address; `actp token create --name NAME` makes a token."
             )
-        text = before + ("\n" * bool(before) + section).replace("\n", editing.newline_of(before))
+        addition = "\n" + section if before else section
+        text = before + addition.replace("\n", editing.newline_of(before))
         try:
             settings = parse_settings(Document(path, text))
         except ActpError:
@@ -81,9 +82,11 @@ def _workspace_entries(folders: Sequence[str]) -> str:
     for folder in dict.fromkeys(map(absolute, folders)):
         if not os.path.isdir(folder):
             raise ActpError(f"{folder} is not a folder. Name the folders that agents may work in.")
-        named[unused_name(short_name(os.path.basename(folder), "workspace"), named)] = folder
+        name = unused_name(short_name(os.path.basename(folder), "workspace"), named)
+        named[name] = folder
     return "".join(
-        f"    - name: {_quoted(n)}\n      path: {_quoted(p)}\n" for n, p in named.items()
+        f"    - name: {_quoted(name)}\n      path: {_quoted(path)}\n"
+        for name, path in named.items()
     )
 
 

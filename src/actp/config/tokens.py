@@ -149,7 +149,9 @@ def revoke_token(server: ServerSettings, name: str) -> None:
     with locked(server.tokens_file):
         tokens = Document(server.tokens_file).read(TokensFile).tokens
         if any(token.name == name for token in tokens):
-            family = [at for at, token in enumerate(tokens) if name in (token.name, token.parent)]
+            family = [
+                index for index, token in enumerate(tokens) if name in (token.name, token.parent)
+            ]
             remove_entries(server.tokens_file, family, "tokens")
             _check_revoked(server, name)
         elif any(token.name == name for token in server.tokens):
@@ -171,7 +173,7 @@ def _check_revoked(server: ServerSettings, name: str) -> None:
 
 
 def check_token(token: Token) -> None:
-    """What holds for a new token on any server. Raises ActpError."""
+    """The checks on a new token that need no server's settings. Raises ActpError."""
     for label in (token.name, token.user):
         try:
             values.parse_label(label)

@@ -19,7 +19,8 @@ def parse_duration(text: str) -> float:
         return 0.0
     if not re.fullmatch(rf"\+?(?:{_DURATION_PART})+", text):
         raise ValueError(f"{text!r} is not a duration; write one like 90s, 10m, 1h30m or 30d")
-    seconds = sum(float(n) * _SECONDS[unit] for n, unit in re.findall(_DURATION_PART, text))
+    parts = re.findall(_DURATION_PART, text)
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
     if seconds > LONGEST_DURATION_SECONDS:
         raise ValueError(f"{text!r} is too long; the limit is 292 years")
     return seconds
@@ -62,7 +63,8 @@ def parse_address(text: str) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[([0-9A-Za-z:.%]+)\]|([\w.-]*)):([0-9]{1,5})", text)
     if not match or int(match[3]) > 65535:
         raise ValueError(f"{text!r} is not HOST:PORT; write one like 127.0.0.1:7860 or [::1]:7860")
-    return match[1] or match[2] or "0.0.0.0", int(match[3])
+    ipv6_host, other_host, port = match.groups()
+    return ipv6_host or other_host or "0.0.0.0", int(port)
 
 
 def parse_folder(text: str) -> str:

@@ -35,13 +35,13 @@ def action(function: Action) -> Action:
     return function
 
 
-def _one(form: Form, name: str) -> str:
+def _required(form: Form, name: str) -> str:
     if not (text := form.get(name, "")):
         raise ActpError(f"the {name} is missing")
     return text
 
 
-def _some(form: Form, name: str) -> list[str]:
+def _required_list(form: Form, name: str) -> list[str]:
     if not (chosen := [text for text in form.getall(name, []) if text]):
         raise ActpError(f"choose at least one {name}")
     return chosen
@@ -52,8 +52,8 @@ def _some(form: Form, name: str) -> list[str]:
 
 @action
 def set_up(machine: Machine, form: Form) -> None:
-    presets = [changes.known_preset(key) for key in _some(form, "agent")]
-    folders = [_folder(text) for text in _some(form, "folder")]
+    presets = [changes.known_preset(key) for key in _required_list(form, "agent")]
+    folders = [_folder(text) for text in _required_list(form, "folder")]
     listen, tunnel = _address(form, ServerSettings())
     setup.write_server_settings(
         machine.path, folders=folders, presets=presets, listen=listen, name=form.get("name", "")
@@ -64,7 +64,7 @@ def set_up(machine: Machine, form: Form) -> None:
 
 @action
 def start(machine: Machine, form: Form) -> None:
-    with suppress(ActpError):  # the page shows why, for as long as it is so
+    with suppress(ActpError):  # the page shows `machine.start_error`
         machine.start()
 
 
@@ -87,15 +87,18 @@ def change_address(machine: Machine, form: Form) -> None:
 
 
 def _address(form: Form, server: ServerSettings) -> tuple[str, Tunnel]:
-    reach, port = _one(form, "reach"), _one(form, "port")
+    reach = _required(form, "reach")
+    port = _required(form, "port")
     if not (port.isdecimal() and 0 < int(port) < 2**16):
         raise ActpError("the port must be a number from 1 to 65535")
     host = server.address[0]
-    if is_loopback(host) == (reach == "network"):
-        host = "0.0.0.0" if reach == "network" else "127.0.0.1"
+    if reach == "network" and is_loopback(host):
+        host = "0.0.0.0"
+    elif reach != "network" and not is_loopback(host):
+        host = "127.0.0.1"
     tunnel = Tunnel(mode=reach if reach in ("quick", "named") else "off")
     if reach == "named":
-        tunnel.token_env = values.parse_tunnel_variable(_one(form, "variable"))
+        tunnel.token_env = values.parse_tunnel_variable(_required(form, "variable"))
     return join_host(host, int(port)), tunnel
 
 
@@ -107,13 +110,13 @@ def _folder(text: str) -> str:
 
 @action
 def add_agent(machine: Machine, form: Form) -> None:
-    for key in _some(form, "agent"):
+    for key in _required_list(form, "agent"):
         changes.add_agent(machine.path, key)
 
 
 @action
 def remove_agent(machine: Machine, form: Form) -> None:
-    changes.remove_agent(machine.path, _one(form, "id"))
+    changes.remove_agent(machine.path, _required(form, "id"))
 
 
 @action
@@ -123,12 +126,12 @@ def check_agents(machine: Machine, form: Form) -> None:
 
 @action
 def add_folder(machine: Machine, form: Form) -> None:
-    changes.add_workspace(machine.path, _folder(_one(form, "folder")))
+    changes.add_workspace(machine.path, _folder(_required(form, "folder")))
 
 
 @action
 def remove_folder(machine: Machine, form: Form) -> None:
-    changes.remove_workspace(machine.path, _one(form, "name"))
+    changes.remove_workspace(machine.path, _required(form, "name"))
 
 
 # Installing
@@ -136,10 +139,13 @@ def remove_folder(machine: Machine, form: Form) -> None:
 
 @action
 def install_runtime(machine: Machine, form: Form) -> None:
-    preset = changes.known_preset(_one(form, "preset"))
+    preset = changes.known_preset(_required(form, "preset"))
 
     def work(job: Job) -> None:
-        install.install(preset, machine.environment(), lambda words: setattr(job, "note", words))
+        def progress(message: str) -> None:
+            job.note = message
+
+        install.install(preset, machine.environment(), progress)
         machine.check_agents()
 
     machine.jobs.start(preset, work)
@@ -149,7 +155,8 @@ def install_runtime(machine: Machine, form: Form) -> None:
 def install_cloudflared(machine: Machine, form: Form) -> None:
     def work(job: Job) -> None:
         def progress(done: int, total: int | None) -> None:
-            job.note, job.fraction = f"downloaded {done >> 20} MB", done / total if total else None
+            job.note = f"downloaded {done >> 20} MB"
+            job.fraction = done / total if total else None
 
         download.install(progress)
 
@@ -166,7 +173,7 @@ def install_command(machine: Machine, form: Form) -> str | None:
 
 @action
 def start_at_login(machine: Machine, form: Form) -> None:
-    autostart.turn(form.get("on") == "yes", machine.path)
+    autostart.set_enabled(form.get("on") == "yes", machine.path)
 
 
 # Tokens
@@ -174,27 +181,29 @@ def start_at_login(machine: Machine, form: Form) -> None:
 
 @action
 def create_token(machine: Machine, form: Form) -> str:
-    server, limited = machine.server(), form.get("access") != "all"
-    folders = _some(form, "folder") if limited else [w.name for w in server.workspaces]
-    unboxed = limited and "unboxed" in form
-    agents = _some(form, "agent")
-    if limited and not unboxed:
+    server = machine.server()
+    limited = form.get("access") != "all"
+    folders = _required_list(form, "folder") if limited else [w.name for w in server.workspaces]
+    no_sandbox = limited and "unboxed" in form
+    agents = _required_list(form, "agent")
+    if limited and not no_sandbox:
         _check_sandbox(machine.path, server, agents, folders)
     text, token = tokens.create_token(
         server,
-        _one(form, "name"),
+        _required(form, "name"),
         agents=[EVERY] if set(agents) == {agent.id for agent in server.agents} else agents,
         workspaces=folders if limited else [EVERY],
         default_workspace=next(iter(folders), ""),
         user=form.get("user", ""),
         lifetime_seconds=values.parse_duration(form["expires"]) if form.get("expires") else None,
-        sandbox=False if unboxed else None,
+        sandbox=False if no_sandbox else None,
         owns_sessions=partial(owns_sessions, machine.settings()),
     )
     new_user = not form.get("user") and token.user != token.name
     where = None
     with suppress(ActpError):  # nothing may keep the token from being shown
-        where = (status := machine.status()) and address(server, status)
+        if status := machine.status():
+            where = address(server, status)
     return render(
         "dialogs/new_token.html", text=text, token=token, address=where, new_user=new_user
     )
@@ -213,12 +222,12 @@ def _check_sandbox(path: str, server: ServerSettings, agents: list[str], names: 
 
 @action
 def revoke_token(machine: Machine, form: Form) -> None:
-    last_run.revoke_despite_mistakes(machine.path, _one(form, "name"))
+    last_run.revoke_despite_mistakes(machine.path, _required(form, "name"))
 
 
 @action
 def pair(machine: Machine, form: Form) -> str:
-    path = "/pair?" + urlencode({"token": _one(form, "name")})
+    path = "/pair?" + urlencode({"token": _required(form, "name")})
     offer = value(api.request(machine.admin().target, "POST", path))
     return render("dialogs/pair.html", offer=offer, qr=pages.qr_svg(offer["url"]))
 
@@ -228,7 +237,7 @@ def pair(machine: Machine, form: Form) -> str:
 
 @action
 def end_link(machine: Machine, form: Form) -> None:
-    machine.admin().end_link(_one(form, "id"))
+    machine.admin().end_link(_required(form, "id"))
 
 
 @action
@@ -242,7 +251,7 @@ def remove_session(machine: Machine, form: Form) -> None:
 
 
 def _session_path(form: Form) -> str:
-    return sessions.session_path({"agent": _one(form, "agent"), "id": _one(form, "id")})
+    return sessions.session_path({"agent": _required(form, "agent"), "id": _required(form, "id")})
 
 
 # Remotes
@@ -250,7 +259,7 @@ def _session_path(form: Form) -> str:
 
 @action
 def add_remote(machine: Machine, form: Form) -> None:
-    remote_store.add_remote(machine.settings(), _remote(form), _one(form, "token"))
+    remote_store.add_remote(machine.settings(), _remote(form), _required(form, "token"))
     machine.lookups.forget(("remote", form["name"]))
 
 
@@ -262,8 +271,10 @@ def edit_remote(machine: Machine, form: Form) -> None:
 
 @action
 def remove_remote(machine: Machine, form: Form) -> None:
-    remote_store.remove_remote(machine.settings(), _one(form, "name"))
+    remote_store.remove_remote(machine.settings(), _required(form, "name"))
 
 
 def _remote(form: Form) -> SavedRemote:
-    return SavedRemote(name=_one(form, "name"), url=_one(form, "url"), insecure="insecure" in form)
+    return SavedRemote(
+        name=_required(form, "name"), url=_required(form, "url"), insecure="insecure" in form
+    )

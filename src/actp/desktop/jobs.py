@@ -13,25 +13,34 @@ from actp.system.threads import in_thread
 T = TypeVar("T")
 
 
+@dataclass
+class _Lookup:
+    started_at: float
+    shown: Future[Any]  # the last that finished, or else the first
+    latest: Future[Any]
+
+
 class Lookups:
-    """Answers that are slow to get. An old one is given while a new one is fetched."""
+    """A cache of slow calls. A stale result is returned while a new one is fetched."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._known: dict[Hashable, tuple[float, Future[Any], Future[Any]]] = {}
+        self._known: dict[Hashable, _Lookup] = {}
 
     def get(self, key: Hashable, work: Callable[[], T], fresh_seconds: float) -> Future[T]:
         with self._lock:
-            if key in self._known:
-                asked_at, shown, latest = self._known[key]
-                shown = latest if latest.done() else shown
-                if latest.done() and time.monotonic() - asked_at > fresh_seconds:
-                    asked_at, latest = time.monotonic(), in_thread(work)
-            else:
-                asked_at, shown = time.monotonic(), in_thread(work)
-                latest = shown
-            self._known[key] = asked_at, shown, latest
-        return shown
+            now = time.monotonic()
+            lookup = self._known.get(key)
+            if lookup is None:
+                first = in_thread(work)
+                lookup = _Lookup(now, shown=first, latest=first)
+                self._known[key] = lookup
+            elif lookup.latest.done():
+                lookup.shown = lookup.latest
+                if now - lookup.started_at > fresh_seconds:
+                    lookup.started_at = now
+                    lookup.latest = in_thread(work)
+            return lookup.shown
 
     def forget(self, key: Hashable) -> None:
         self._known.pop(key, None)
@@ -52,17 +61,19 @@ class Jobs(dict[str, Job]):
         """Does nothing if a job of that name is running."""
         if name in self and self[name].running:
             return
-        self[name] = job = Job()
+        job = Job()
+        self[name] = job
 
         def ended(outcome: Future[object]) -> None:
-            job.error, job.running = str(outcome.exception() or ""), False
+            job.error = str(outcome.exception() or "")
+            job.running = False
 
         in_thread(lambda: work(job)).add_done_callback(ended)
 
 
-def outcome(lookup: Future[T], patience_seconds: float) -> tuple[T | None, str]:
-    """The answer or the error; neither if it takes longer."""
-    if not wait([lookup], patience_seconds).done:
+def outcome(lookup: Future[T], timeout_seconds: float) -> tuple[T | None, str]:
+    """The result and the error message. Both are empty if the timeout passes first."""
+    if not wait([lookup], timeout_seconds).done:
         return None, ""
     try:
         return lookup.result(), ""

@@ -123,7 +123,7 @@ class Machine:
     def environment(self) -> dict[str, str]:
         """What agents get. An app started from the desktop has a much shorter PATH itself."""
         server = self.settings().server or ServerSettings()
-        key = "env", server.tunnel.token_env  # which is left out of it
+        key = ("env", server.tunnel.token_env)  # the environment leaves that variable out
         found = self.lookups.get(key, lambda: base_environment(server), SYSTEM_FRESH_SECONDS)
         return found.result()
 
@@ -131,11 +131,13 @@ class Machine:
         return self.environment()["PATH"]
 
     def check_agents(self) -> None:
-        """A server starts each agent on trial whenever its settings file is touched."""
+        """Have the server probe its agents again, as it does when its settings file is touched."""
         os.utime(self.path)
 
 
 def shortened(path: str) -> str:
-    """With `~` for the user's home."""
+    """Abbreviate the user's home folder as `~`."""
     home = os.path.expanduser("~").rstrip(os.sep)
-    return "~" + path[len(home) :] if home and (path + os.sep).startswith(home + os.sep) else path
+    if home and (path + os.sep).startswith(home + os.sep):
+        return "~" + path.removeprefix(home)
+    return path

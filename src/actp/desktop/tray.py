@@ -21,14 +21,14 @@ from actp.system import autostart, program
 from actp.system.threads import in_thread
 
 REFRESH_MS = 1000
-KNOCK_MS = 1000  # for a tray that is already running to answer
+OTHER_TRAY_TIMEOUT_MS = 1000  # for a tray that is already running to answer
 LONGEST_ITEM_CHARS = 60
 ICON_PIXELS = 64
 _COLOURS = {"sharing": "#3d5bd9", "off": "#77777f", "waiting": "#d97706"}
 
 
 class Summary(NamedTuple):
-    look: str  # a key of _COLOURS
+    colour: str  # a key of _COLOURS
     state: str
     questions: str = ""
     url: str = ""
@@ -36,7 +36,8 @@ class Summary(NamedTuple):
 
 def summarize(machine: Machine) -> Summary:
     try:
-        server, status = machine.settings().server, machine.status()
+        server = machine.settings().server
+        status = machine.status()
     except ActpError:
         return Summary("off", "Something is wrong; open the dashboard")
     if not (server and status):
@@ -48,8 +49,10 @@ def summarize(machine: Machine) -> Summary:
     if asked := status["questions"]:
         questions = f"{count(len(asked), 'question')} waiting: {asked[0]['title'] or 'unnamed'}"
     where = address(server, status)
-    state += f", {working} working" if working else ""
-    state += f" ({where.label.lower()})" if where.tone not in ("", "ok") else ""
+    if working:
+        state += f", {working} working"
+    if where.tone not in ("", "ok"):
+        state += f" ({where.label.lower()})"
     return Summary("waiting" if asked else "sharing", state, questions, where.url)
 
 
@@ -59,7 +62,8 @@ class Tray:
         self._machine = machine
         self._summary = Summary("off", "Starting")
         self._next: Future[Summary] = in_thread(partial(summarize, machine))
-        self._menu = menu = QMenu()
+        menu = QMenu()
+        self._menu = menu
         self._state = menu.addAction("")
         self._state.setEnabled(False)
         self._questions = menu.addAction("", lambda: open_dashboard("activity"))
@@ -72,7 +76,9 @@ class Tray:
         self._quit = menu.addAction("", QApplication.quit)
         self._icon = QSystemTrayIcon(_icon("off"))
         self._icon.setContextMenu(menu)
-        self._icon.activated.connect(lambda how: open_dashboard("") if _opens(how) else None)
+        self._icon.activated.connect(
+            lambda how: open_dashboard("") if _opens_dashboard(how) else None
+        )
         self._timer = QTimer(interval=REFRESH_MS)
         self._timer.timeout.connect(self._refresh)
         self._timer.start()
@@ -82,11 +88,12 @@ class Tray:
     def _refresh(self) -> None:
         before = self._summary
         if self._next.done():
-            done, self._next = self._next, in_thread(partial(summarize, self._machine))
+            done = self._next
+            self._next = in_thread(partial(summarize, self._machine))
             self._summary = done.result()
         now = self._summary
-        if now.look != before.look:
-            self._icon.setIcon(_icon(now.look))
+        if now.colour != before.colour:
+            self._icon.setIcon(_icon(now.colour))
         self._icon.setToolTip(f"actp: {now.state}")
         self._state.setText(now.state)
         for item, text in (
@@ -95,52 +102,56 @@ class Tray:
         ):
             item.setText(_label(text))
             item.setVisible(bool(text))
-        self._login.setChecked(autostart.is_on())
-        self._quit.setText("&Quit" + " and stop sharing" * self._machine.started_the_server)
+        self._login.setChecked(autostart.is_enabled())
+        stops_server = self._machine.started_the_server
+        self._quit.setText("&Quit and stop sharing" if stops_server else "&Quit")
 
     def _switch_login(self) -> None:
         try:
-            autostart.turn(not autostart.is_on(), self._machine.path)
+            autostart.set_enabled(not autostart.is_enabled(), self._machine.path)
         except ActpError as error:
             self._icon.showMessage("actp", str(error), QSystemTrayIcon.MessageIcon.Warning)
 
 
-def _opens(how: QSystemTrayIcon.ActivationReason) -> bool:
+def _opens_dashboard(how: QSystemTrayIcon.ActivationReason) -> bool:
     return how == QSystemTrayIcon.ActivationReason.Trigger and not program.CLICK_OPENS_TRAY_MENU
 
 
 def _label(text: str) -> str:
-    """An agent's words as a menu item, in which & would mark a shortcut."""
+    """Shorten an agent's text for a menu item, and escape &, which would mark a shortcut."""
     line = one_line(text)
     cut = line if len(line) <= LONGEST_ITEM_CHARS else line[: LONGEST_ITEM_CHARS - 1] + "…"
     return cut.replace("&", "&&")
 
 
-def _icon(look: str) -> QIcon:
-    return QIcon(logo(ICON_PIXELS, look))
+def _icon(colour: str) -> QIcon:
+    return QIcon(logo(ICON_PIXELS, colour))
 
 
-def logo(pixels: int, look: str = "sharing") -> QPixmap:
-    picture = QPixmap(pixels, pixels)
-    picture.fill(Qt.GlobalColor.transparent)
-    with QPainter(picture) as painter:
+def logo(pixels: int, colour: str = "sharing") -> QPixmap:
+    pixmap = QPixmap(pixels, pixels)
+    pixmap.fill(Qt.GlobalColor.transparent)
+    with QPainter(pixmap) as painter:
         painter.setRenderHint(QPainter.RenderHint.Antialiasing)
         painter.scale(pixels / 32, pixels / 32)
         painter.setPen(Qt.PenStyle.NoPen)
-        painter.setBrush(QColor(_COLOURS[look]))
+        painter.setBrush(QColor(_COLOURS[colour]))
         painter.drawRoundedRect(0, 0, 32, 32, 8, 8)
-        start, end = QPointF(9, 21), QPointF(23, 11)
+        start = QPointF(9, 21)
+        end = QPointF(23, 11)
         wire = QPainterPath(start)
         wire.cubicTo(QPointF(14, 21), QPointF(18, 11), end)
         painter.strokePath(wire, QPen(QColor("white"), 2.5))
         painter.setBrush(QColor("white"))
         for point in (start, end):
             painter.drawEllipse(point, 3.5, 3.5)
-    return picture
+    return pixmap
 
 
-def run(machine: Machine, begin: Callable[[], Callable[[str], None]], at_login: bool) -> str:
-    """Show the icon until Quit. `begin` starts the rest, and gives what opens the dashboard.
+def run(
+    machine: Machine, start_sharing: Callable[[], Callable[[str], None]], at_login: bool
+) -> str:
+    """Show the icon until Quit. `start_sharing` returns a function that opens the dashboard.
 
     Returns at once with a reason if there can be no icon. At login it waits for a tray instead.
     """
@@ -151,39 +162,39 @@ def run(machine: Machine, begin: Callable[[], Callable[[str], None]], at_login: 
     if not (at_login or QSystemTrayIcon.isSystemTrayAvailable()):
         return "this desktop has no tray"
     name = "actp-tray-" + hashlib.sha256(machine.path.encode(errors="replace")).hexdigest()[:16]
-    if _knock(name, at_login):
+    if _activate_other_tray(name, at_login):
         return ""
-    open_dashboard = begin()
+    open_dashboard = start_sharing()
     QLocalServer.removeServer(name)
-    door = QLocalServer(socketOptions=QLocalServer.SocketOption.UserAccessOption)
-    door.listen(name)
+    listener = QLocalServer(socketOptions=QLocalServer.SocketOption.UserAccessOption)
+    listener.listen(name)
 
-    def knocked() -> None:
-        caller = door.nextPendingConnection()
-        if caller.bytesAvailable() or caller.waitForReadyRead(KNOCK_MS):
+    def on_connection() -> None:
+        caller = listener.nextPendingConnection()
+        if caller.bytesAvailable() or caller.waitForReadyRead(OTHER_TRAY_TIMEOUT_MS):
             open_dashboard("")
         caller.deleteLater()
 
-    door.newConnection.connect(knocked)
+    listener.newConnection.connect(on_connection)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: app.exit(1))
     tray = Tray(machine, open_dashboard)
     chose_quit = app.exec() == 0
     del tray
-    door.close()
+    listener.close()
     if chose_quit and machine.started_the_server:
         with suppress(ActpError):
             machine.admin().stop()
     return ""
 
 
-def _knock(name: str, quietly: bool) -> bool:
+def _activate_other_tray(name: str, quietly: bool) -> bool:
     """Whether a tray runs for these settings already. It is asked to open its dashboard."""
     other = QLocalSocket()
     other.connectToServer(name)
-    if not other.waitForConnected(KNOCK_MS):
+    if not other.waitForConnected(OTHER_TRAY_TIMEOUT_MS):
         return False
     if not quietly:
         other.write(b"\n")
-        other.waitForBytesWritten(KNOCK_MS)
+        other.waitForBytesWritten(OTHER_TRAY_TIMEOUT_MS)
     return True

@@ -26,7 +26,7 @@ from actp.wire.addresses import is_loopback
 
 PACKAGE = "actp.desktop"
 REMOTE_FRESH_SECONDS = 10.0
-REMOTE_PATIENCE_SECONDS = 0.2  # a slower remote is shown as being asked
+REMOTE_WAIT_SECONDS = 0.2  # a slower remote is shown as being asked
 SHOWN_SESSIONS = 50
 SUGGESTED_FOLDERS = 50
 _PROGRAMS = ("actp", "bwrap", "cloudflared", "npm")
@@ -51,12 +51,14 @@ def render(template: str, /, **values: object) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def span(seconds: float) -> str:
-    whole = (count(round(seconds / size), unit) for unit, size in _UNITS if seconds >= size)
-    return next(whole, "under a minute")
+    for unit, unit_seconds in _UNITS:
+        if seconds >= unit_seconds:
+            return count(round(seconds / unit_seconds), unit)
+    return "under a minute"
 
 
 def capitalized(message: str) -> str:
@@ -66,11 +68,13 @@ def capitalized(message: str) -> str:
 
 
 def ago(moment: float) -> str:
-    return f"{span(seconds)} ago" if (seconds := time.time() - moment) >= 60 else "Just now"
+    seconds = time.time() - moment
+    return f"{span(seconds)} ago" if seconds >= 60 else "Just now"
 
 
 def _page(machine: Machine, template: str, **values: object) -> str:
-    server, status = machine.settings().server, machine.status()
+    server = machine.settings().server
+    status = machine.status()
     where = address(server, status) if server and status else None
     return render(template, machine=machine, server=server, status=status, address=where, **values)
 
@@ -106,12 +110,13 @@ def remotes(machine: Machine, query: Query) -> str:
     settings = machine.settings()
     installed = program.installed_command(machine.search_path())
     saved = load_remotes(settings).values()
-    asked = [(remote, _ask(machine, remote.name)) for remote in saved]
-    deadline, cards = time.monotonic() + REMOTE_PATIENCE_SECONDS, []
+    asked = [(remote, _look_up_offers(machine, remote.name)) for remote in saved]
+    deadline = time.monotonic() + REMOTE_WAIT_SECONDS
+    cards = []
     for remote, lookup in asked:
         offers, error = outcome(lookup, max(0.0, deadline - time.monotonic()))
         usable = [offer for offer in offers or [] if _PLAIN_NAME.fullmatch(offer.id)]
-        agents = [_usage(machine, remote.name, offer, installed) for offer in usable]
+        agents = [_agent_card(machine, remote.name, offer, installed) for offer in usable]
         answer = {"answered": offers is not None, "error": error}
         own = all(remote.name != other.name for other in settings.remotes)
         cards.append({"remote": remote, "agents": agents, "editable": own} | answer)
@@ -121,7 +126,7 @@ def remotes(machine: Machine, query: Query) -> str:
 @view
 def settings(machine: Machine, query: Query) -> str:
     installed = program.installed_command(machine.search_path())
-    values = {"autostart": autostart.is_on(), "installed": installed, "version": __version__}
+    values = {"autostart": autostart.is_enabled(), "installed": installed, "version": __version__}
     return _page(machine, "settings.html", **values)
 
 
@@ -129,26 +134,28 @@ def _config(machine: Machine) -> str | None:
     return None if machine.path == settings_path() else machine.path
 
 
-def _ask(machine: Machine, remote: str) -> Future[list[Offer]]:
+def _look_up_offers(machine: Machine, remote: str) -> Future[list[Offer]]:
     def fetch() -> list[Offer]:
         return fetch_offers(remote, config=_config(machine))
 
     return machine.lookups.get(("remote", remote), fetch, REMOTE_FRESH_SECONDS)
 
 
-def _usage(machine: Machine, remote: str, offer: Offer, installed: str) -> dict[str, object]:
+def _agent_card(machine: Machine, remote: str, offer: Offer, installed: str) -> dict[str, object]:
     """A remote agent, and the command that an ACP client runs for it."""
     args = [f"{offer.id}@{remote}"]
-    folder = max(offer.workspaces, key=lambda w: w.default).name if offer.workspaces else ""
+    folder = ""
+    if offer.workspaces:  # the default one, or else the first
+        folder = max(offer.workspaces, key=lambda workspace: workspace.default).name
     if _PLAIN_NAME.fullmatch(folder):  # the folder that a client sends means nothing on the server
         args += ["--cwd", f"actp://{folder}"]
     if config := _config(machine):
         args += ["--config", config]
-    command, *first = [installed] if installed else program.own_command()
+    argv = [installed, *args] if installed else [*program.own_command(), *args]
     return {
         "offer": offer,
-        "command": command_line(["actp", *args] if installed else [command, *first, *args]),
-        "json": json.dumps({"command": command, "args": [*first, *args]}, indent=2),
+        "command": command_line(["actp", *args] if installed else argv),
+        "json": json.dumps({"command": argv[0], "args": argv[1:]}, indent=2),
     }
 
 
@@ -209,10 +216,14 @@ def remote(machine: Machine, query: Query) -> str:
 @view
 def folders(machine: Machine, query: Query) -> str:
     """The folders that complete a path as it is typed."""
-    parent, start = os.path.split(query.get("path") or os.path.join("~", ""))
+    parent, prefix = os.path.split(query.get("path") or os.path.join("~", ""))
     names = []
     with suppress(OSError, ValueError), os.scandir(absolute(parent)) as entries:
-        names = [e.name for e in entries if e.name.startswith(start) and e.is_dir()]
-    shown = sorted(name for name in names if parent and (start or not name.startswith(".")))
+        names = [
+            entry.name for entry in entries if entry.name.startswith(prefix) and entry.is_dir()
+        ]
+    if not prefix:
+        names = [name for name in names if not name.startswith(".")]
+    shown = sorted(names) if parent else []
     paths = [os.path.join(parent, name) for name in shown[:SUGGESTED_FOLDERS]]
     return render("folders.html", paths=paths)

@@ -1,7 +1,7 @@
 """The dashboard's listener, and who may use it.
 
-A one-time link buys a key, which the page keeps in its origin's storage and sends in a header. A
-cookie would not do: browsers send it to every port of 127.0.0.1, so to any other local server.
+A one-time link is exchanged for a key, which the page keeps in its origin's storage and sends in a
+header. A cookie would not do: browsers send it to every port of 127.0.0.1, so to any local server.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Dashboard:
-    """Serves from a thread of its own, from its making until the program ends."""
+    """Serves from a thread of its own, from its creation until the program ends."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -48,14 +48,16 @@ class Dashboard:
             settings = self.machine.settings()
             if not (tab or settings.server) and load_remotes(settings):
                 tab = "remotes"
-        self._links[code := secrets.token_hex(24)] = time.time() + LINK_SECONDS
-        return f"{self.url}/?t={code}" + (tab and f"#{tab}")
+        code = secrets.token_hex(24)
+        self._links[code] = time.time() + LINK_SECONDS
+        link = f"{self.url}/?t={code}"
+        return f"{link}#{tab}" if tab else link
 
     async def _serve(self, listening: Future[str]) -> None:
         app = web.Application(
             middlewares=[refusals, self._check], client_max_size=LARGEST_BODY_BYTES
         )
-        app.on_response_prepare.append(_secure)
+        app.on_response_prepare.append(_add_security_headers)
         app.router.add_get("/", _frame)
         app.router.add_get("/static/{name}", _asset)
         app.router.add_post("/enter", self._enter)
@@ -90,7 +92,8 @@ class Dashboard:
 
     async def _act(self, request: web.Request) -> web.Response:
         action = _named(actions.ACTIONS, request)
-        form = MultiDict((name, str(item).strip()) for name, item in (await request.post()).items())
+        posted = await request.post()
+        form = MultiDict((name, str(item).strip()) for name, item in posted.items())
         return await _answer(lambda: action(self.machine, form))
 
 
@@ -116,5 +119,5 @@ async def _asset(request: web.Request) -> web.Response:
     return pages.asset_response(views.PACKAGE, request.match_info["name"])
 
 
-async def _secure(request: web.Request, response: web.StreamResponse) -> None:
+async def _add_security_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(pages.HEADERS)

@@ -19,7 +19,7 @@ from actp.wire.jsontext import Json
 P = ParamSpec("P")
 R = TypeVar("R")
 
-RACED = "somebody else changed that just now; try again"
+CONFLICT_MESSAGE = "somebody else changed that just now; try again"
 
 
 def _command(
@@ -68,7 +68,8 @@ def create_token(
     check_token(token)
     if not hosts:
         raise ActpError('a token needs at least one host, or "*" for all')
-    if token.default_workspace and not {EVERY, token.default_workspace} & {*token.workspaces}:
+    has_default = EVERY in token.workspaces or token.default_workspace in token.workspaces
+    if token.default_workspace and not has_default:
         raise ActpError("the default workspace must be one of the token's workspaces")
     _add_token(settings, token, user_is_given=bool(scope.get("user")))
     return text, token
@@ -86,7 +87,7 @@ async def revoke_token(fleet: Directory, name: str) -> None:
             f"there is no token {name!r}; `actp token list --fleet URL` shows the names"
         )
     if not await fleet.store.tokens.put(key_for(name), None):
-        raise ActpError(RACED)
+        raise ActpError(CONFLICT_MESSAGE)
 
 
 async def _users_by_host(fleet: Directory) -> Users:
@@ -109,40 +110,46 @@ async def status(fleet: Directory) -> list[Json]:
 
 
 async def _require_host(fleet: Directory, host: str) -> None:
-    if host not in (hosts := await fleet.store.hosts.refresh()):
+    hosts = await fleet.store.hosts.refresh()
+    if host not in hosts:
         raise ActpError(f"there is no host {host!r} (the fleet has: {', '.join(hosts) or 'none'})")
 
 
 @_command
 async def drain(fleet: Directory, host: str, drained: bool) -> list[str]:
-    """Gives the users who keep it."""
+    """Returns the users who are assigned to the host."""
     await _require_host(fleet, host)
     await fleet.store.drained.refresh()
     if not await fleet.store.drained.put(host, drained or None):
-        raise ActpError(RACED)
-    return sorted((await _users_by_host(fleet))[host])
+        raise ActpError(CONFLICT_MESSAGE)
+    users = await _users_by_host(fleet)
+    return sorted(users[host])
 
 
 @_command
 async def move(fleet: Directory, user: str, host: str) -> list[str]:
-    """Gives the agents that moved: those that the user could put to work on `host`."""
+    """Returns the agents that moved, which are those that the user can use on `host`."""
     await _require_host(fleet, host)
     report = (await fleet.reports([host]))[host]
     if report is None:
         raise ActpError(f"host {host} is offline")
-    kept = (await fleet.store.users.refresh()).get(key_for(user))
-    if not kept:
+    users = await fleet.store.users.refresh()
+    assigned = users.get(key_for(user))
+    if not assigned:
         raise ActpError(f"user {user!r} keeps no host; `actp token list --fleet URL` shows users")
-    tokens = [t for t in (await fleet.store.tokens.refresh()).values() if t.user == user]
-    views = [report.seen_by(t) for t in tokens if t.may_reach(host)] if tokens else [report]
-    moved = {agent: host for agent in kept if any(view.offers(agent) for view in views)}
+    all_tokens = await fleet.store.tokens.refresh()
+    tokens = [token for token in all_tokens.values() if token.user == user]
+    views = [report]
+    if tokens:
+        views = [report.seen_by(token) for token in tokens if token.may_reach(host)]
+    moved = {agent: host for agent in assigned if any(view.offers(agent) for view in views)}
     if not moved:
         raise ActpError(
-            f"{user} could use none of their agents ({', '.join(kept)}) on {host}. Compare "
+            f"{user} could use none of their agents ({', '.join(assigned)}) on {host}. Compare "
             "`actp fleet status` with the hosts and workspaces in `actp token list --fleet URL`."
         )
-    if not await fleet.store.users.put(key_for(user), kept | moved):
-        raise ActpError(RACED)
+    if not await fleet.store.users.put(key_for(user), assigned | moved):
+        raise ActpError(CONFLICT_MESSAGE)
     return list(moved)
 
 

@@ -1,4 +1,4 @@
-"""A connection to NATS that is kept up for as long as it is wanted.
+"""A connection to NATS that reconnects by itself.
 
 A gateway writes to `actp.to.HOST.MACHINE.VERB`, and names `actp.from.HOST.GATEWAY.NUMBER` for the
 answers. A host needs nothing outside its own two prefixes, so NATS can keep hosts apart.
@@ -32,7 +32,9 @@ log = logging.getLogger(__name__)
 # The library's way of starting TLS makes asyncio say this, harmlessly, whenever NATS hangs up.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received" not in str(record.msg))
 
-OPEN, DATA, REPORT = "open", "data", "report"
+OPEN = "open"
+DATA = "data"
+REPORT = "report"
 CONNECT_SECONDS = 5
 REDIAL_SECONDS = 0.1
 MAX_REDIAL_SECONDS = 2.0
@@ -93,7 +95,8 @@ def _options(settings: Nats) -> dict[str, Any]:
             options["user_credentials"] = path
         if secure:
             path = settings.tls_ca
-            options["tls"] = context = ssl.create_default_context(cafile=path or None)
+            context = ssl.create_default_context(cafile=path or None)
+            options["tls"] = context
             if path := settings.tls_cert:
                 context.load_cert_chain(path, settings.tls_key or None, password="")
     except (OSError, ValueError) as error:
@@ -114,7 +117,9 @@ class Bus:
         check_settings(settings)
         self.problem = f"not yet connected to NATS at {settings.url}"  # empty while connected
         self.max_payload = 1 << 20
-        self._settings, self._subject, self._on_message = settings, subject, on_message
+        self._settings = settings
+        self._subject = subject
+        self._on_message = on_message
         self._client = Client()
         self._unsent: asyncio.Queue[tuple[str, bytes, str]] = asyncio.Queue()
         self._tried = asyncio.Event()
@@ -130,7 +135,7 @@ class Bus:
         return self._client.jetstream(prefix=prefix, timeout=timeout)
 
     def send(self, subject: str, data: bytes, reply: str = "") -> None:
-        """In order, and at most once."""
+        """Messages arrive in order, and at most once. While disconnected they are dropped."""
         if not self.problem and len(data) <= self.max_payload:
             self._unsent.put_nowait((subject, data, reply))
 
@@ -139,14 +144,14 @@ class Bus:
 
     @asynccontextmanager
     async def kept_up(self) -> AsyncIterator[None]:
-        async with in_background(self._keep_up()):
+        async with in_background(self._reconnect_forever()):
             try:
                 yield
             finally:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._unsent.join(), CLOSE_SECONDS)
 
-    async def _keep_up(self) -> None:
+    async def _reconnect_forever(self) -> None:
         # Each connection is a new client: the library's own reconnecting gives up for good on
         # some errors, and holds messages back while it is away.
         pause = REDIAL_SECONDS
@@ -166,12 +171,14 @@ class Bus:
 
     async def _use_connection(self) -> None:
         """Returns when it is lost. Raises ActpError if it cannot be made."""
-        self._client, lost = Client(), asyncio.Event()
+        self._client = Client()
+        lost = asyncio.Event()
         writer = asyncio.create_task(self._write())
         writer.add_done_callback(lambda _: lost.set())
         try:
             await self._connect(lost)
-            self.problem, self.max_payload = "", self._client.max_payload
+            self.problem = ""
+            self.max_payload = self._client.max_payload
             log.info("fleet: connected to NATS at %s", self._settings.url)
             self._tried.set()
             await lost.wait()

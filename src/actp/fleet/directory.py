@@ -36,8 +36,10 @@ class Report(msgspec.Struct):
         return bool(self.agents) if agent == ANY_AGENT else agent in self.agents
 
     def seen_by(self, token: FleetToken) -> "Report":
-        """With only the agents that `token` could put to work there."""
-        has_folder = EVERY in token.workspaces or {*token.workspaces} & {*self.workspaces}
+        """A copy with only the agents that `token` can use on that host."""
+        has_folder = EVERY in token.workspaces or any(
+            name in token.workspaces for name in self.workspaces
+        )
         usable = [agent for agent in self.agents if has_folder and token.may_use(agent)]
         return msgspec.structs.replace(self, agents=usable)
 
@@ -50,51 +52,57 @@ class Directory:
     """Its calls raise Refused."""
 
     def __init__(self, settings: Nats) -> None:
-        self._id, self._numbers = secrets.token_hex(8), itertools.count()
+        self._id = secrets.token_hex(8)
+        self._numbers = itertools.count()
         self.bus = Bus(settings, return_address("*", self._id), self._receive)
         self.store = Store(self.bus)
         self.streams = Streams()
-        self._questions: dict[str, asyncio.Future[bytes]] = {}
+        self._pending: dict[str, asyncio.Future[bytes]] = {}
         self._placing = asyncio.Lock()
 
     def _receive(self, message: Msg) -> None:
         if stream := self.streams.get(message.subject):
             stream.receive(message.data)
-        elif (answer := self._questions.get(message.subject)) and not answer.done():
+        elif (answer := self._pending.get(message.subject)) and not answer.done():
             answer.set_result(message.data)
 
     # Reaching a host
 
-    def _name_for(self, host: str) -> str:
+    def _new_reply_subject(self, host: str) -> str:
         return return_address(host, self._id, next(self._numbers))
 
     async def _ask(self, host: str, verb: str, data: bytes, name: str) -> bytes:
-        """Empty if it is offline, which NATS says at once if the host is not connected."""
+        """The host's reply, or b"" if it is offline. NATS reports a disconnected host at once."""
         machine = self.store.hosts.entries.get(host)
-        answer = self._questions[name] = asyncio.Future[bytes]()
+        if not machine:
+            return b""
+        answer = asyncio.Future[bytes]()
+        self._pending[name] = answer
         try:
-            for _ in range(ASK_TIMES if machine else 0):
-                self.bus.send(address(host, machine or "", verb), data, name)
-                if (await asyncio.wait([answer], timeout=ASK_SECONDS))[0]:
+            for _ in range(ASK_TIMES):
+                self.bus.send(address(host, machine, verb), data, name)
+                await asyncio.wait([answer], timeout=ASK_SECONDS)
+                if answer.done():
                     return answer.result()
                 self.bus.require()  # it is not the host's fault if NATS has gone
             return b""
         finally:
-            del self._questions[name]
+            del self._pending[name]
 
     async def reports(self, hosts: Iterable[str], token: FleetToken | None = None) -> Reports:
-        async def one(host: str) -> tuple[str, Report | None]:
-            answer = await self._ask(host, REPORT, b"", self._name_for(host))
+        async def fetch(host: str) -> tuple[str, Report | None]:
+            answer = await self._ask(host, REPORT, b"", self._new_reply_subject(host))
             with suppress(msgspec.DecodeError):
                 report = msgspec.json.decode(answer, type=Report)
                 return host, report.seen_by(token) if token else report
             return host, None
 
-        return dict(await asyncio.gather(*map(one, hosts)))
+        return dict(await asyncio.gather(*map(fetch, hosts)))
 
     async def open(self, token: FleetToken, host: str) -> Stream | None:
         """A stream on which the host takes one request as from `token`. None if it is offline."""
-        name, machine = self._name_for(host), self.store.hosts.entries.get(host, "")
+        name = self._new_reply_subject(host)
+        machine = self.store.hosts.entries.get(host, "")
         if not await self._ask(host, OPEN, token.name.encode(), name):
             return None
         return self.streams.add(name, Stream(self.bus, address(host, machine, DATA), name))
@@ -105,11 +113,12 @@ class Directory:
         return sorted(filter(token.may_reach, await self.store.hosts.refresh()))
 
     def users_by_host(self) -> Users:
-        """Who keeps each host and has a token for it, as of the last refresh of both.
+        """The users who are assigned to each host and have a token for it, as last refreshed.
 
-        A revoked user's choice stays in the store, so that a new token finds their files.
+        A revoked user's assignment stays in the store, so that their next token finds their files.
         """
-        users, now = Users(set), time.time()
+        users = Users(set)
+        now = time.time()
         for token in self.store.tokens.entries.values():
             for host in self.store.users.entries.get(key_for(token.user), {}).values():
                 if token.may_reach(host) and not token.expired(now):
@@ -118,14 +127,17 @@ class Directory:
 
     async def locate(self, token: FleetToken, name: str, host: str = "") -> tuple[str, str]:
         """The host and the agent for `HOST.AGENT`, for `AGENT`, or for either with a given host."""
-        hosts, agent = await self.hosts_of(token), name
+        hosts = await self.hosts_of(token)
+        agent = name
         first, dot, rest = name.partition(".")
         if dot and (first in self.store.hosts.entries or first == host):
-            host, agent = host or first, rest
+            host = host or first
+            agent = rest
         if not host:
             if not (agent == ANY_AGENT or token.may_use(agent)):
                 raise Refused(403, "forbidden", f"this token may not use agent {agent}")
-            host = (await self.kept_by(token)).get(agent) or await self._place(token, agent, hosts)
+            assigned = await self.kept_by(token)
+            host = assigned.get(agent) or await self._place(token, agent, hosts)
         if not token.may_reach(host):
             allowed = ", ".join(token.hosts)
             message = f"this token may not use host {host}; name one of {allowed}, as in HOST.AGENT"
@@ -133,16 +145,17 @@ class Directory:
         return host, agent
 
     async def kept_by(self, token: FleetToken) -> dict[str, str]:
-        """The host that its user keeps for each agent."""
+        """The host that the token's user is assigned to, for each agent."""
         return (await self.store.users.refresh()).get(key_for(token.user), {})
 
     async def _place(self, token: FleetToken, agent: str, hosts: list[str]) -> str:
-        reports, drained = await self.reports(hosts, token), await self.store.drained.refresh()
+        reports = await self.reports(hosts, token)
+        drained = await self.store.drained.refresh()
         async with self._placing:  # so that each choice counts the ones before it
-            while agent not in (kept := await self.kept_by(token)):
-                choice = _choose(agent, reports, kept.values(), drained, self.users_by_host())
-                await self.store.users.put(key_for(token.user), kept | {agent: choice})
-        return kept[agent]
+            while agent not in (assigned := await self.kept_by(token)):
+                choice = _choose(agent, reports, assigned.values(), drained, self.users_by_host())
+                await self.store.users.put(key_for(token.user), assigned | {agent: choice})
+        return assigned[agent]
 
     async def offline(self, token: FleetToken, host: str, agent: str) -> Refused:
         hosts = await self.hosts_of(token)
@@ -154,11 +167,12 @@ class Directory:
 
 
 def _offering(agent: str, reports: Reports) -> dict[str, Report]:
-    return {h: r for h, r in reports.items() if r and r.offers(agent)}
+    return {host: report for host, report in reports.items() if report and report.offers(agent)}
 
 
 def _offline(host: str, agent: str, reports: Reports) -> Refused:
-    names = [h if agent == ANY_AGENT else f"{h}.{agent}" for h in _offering(agent, reports)]
+    suffix = "" if agent == ANY_AGENT else f".{agent}"
+    names = [other + suffix for other in _offering(agent, reports)]
     others = f"Online, with other files and sessions: {', '.join(names)}"
     message = f"host {host} is offline. {others if names else 'No other host can stand in'}"
     return Refused(503, "host_offline", message)
@@ -167,14 +181,18 @@ def _offline(host: str, agent: str, reports: Reports) -> Refused:
 def _choose(
     agent: str, reports: Reports, own: Iterable[str], drained: Iterable[str], users: Users
 ) -> str:
-    """A host that the user keeps for another agent, else the least loaded."""
+    """Prefers a host that the user has for another agent. Otherwise picks the least loaded."""
     offering = _offering(agent, reports)
     for host in own:
         if host in offering:
             return host
         if host in reports and reports[host] is None:
             raise _offline(host, agent, reports)
-    loads = {h: r.links + len(users[h]) for h, r in offering.items() if h not in drained}
+    loads = {
+        host: report.links + len(users[host])
+        for host, report in offering.items()
+        if host not in drained
+    }
     if loads:
         return min(loads, key=loads.__getitem__)
     wanted = "any agent" if agent == ANY_AGENT else f"an agent named {agent}"

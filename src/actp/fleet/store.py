@@ -30,7 +30,7 @@ Machine = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 
 
 def key_for(name: str) -> str:
-    """Keys take few characters, and names take any."""
+    """Encode a name that has characters which NATS does not allow in a key."""
     if re.fullmatch(r"[A-Za-z0-9_-]+", name):
         return name
     return "=" + base64.urlsafe_b64encode(name.encode(errors="replace")).decode()
@@ -41,12 +41,16 @@ class Bucket(Generic[V]):
 
     def __init__(self, bus: Bus, name: str, kind: Any) -> None:
         self.entries: dict[str, V] = {}  # as of the last `refresh`
-        self._bus, self._name, self._kind = bus, name, kind
-        self._stream, self._prefix = f"KV_{name}", f"$KV.{name}."
+        self._bus = bus
+        self._name = name
+        self._kind = kind
+        self._stream = f"KV_{name}"
+        self._prefix = f"$KV.{name}."
         self._revisions: dict[str, int] = {}  # of deleted keys too
         self._created: object = None
         self._lock = asyncio.Lock()
-        self._clock, self._fresh_at = itertools.count(1), 0
+        self._clock = itertools.count(1)  # orders calls and reads
+        self._fresh_at = 0  # when the last complete read began
 
     @contextmanager
     def _jetstream(self, timeout: float = WRITE_SECONDS) -> Iterator[JetStreamContext]:
@@ -80,10 +84,10 @@ class Bucket(Generic[V]):
         asked_at = next(self._clock)
         async with self._lock:
             for timeout in READ_SECONDS:
-                if self._fresh_at >= asked_at:  # callers that queued up share one look
+                if self._fresh_at >= asked_at:  # callers that queued up share one read
                     break
-                again = () if timeout == READ_SECONDS[-1] else (TimeoutError,)
-                with self._jetstream(timeout) as jetstream, suppress(*again):
+                retry_on = () if timeout == READ_SECONDS[-1] else (TimeoutError,)
+                with self._jetstream(timeout) as jetstream, suppress(*retry_on):
                     started_at = next(self._clock)
                     await self._catch_up(jetstream)
                     self._fresh_at = started_at
@@ -100,7 +104,9 @@ class Bucket(Generic[V]):
         entries: dict[str, V] = {}
         revisions: dict[str, int] = {}
         await self._read(jetstream, entries, revisions, info.state.last_seq)
-        self.entries, self._revisions, self._created = entries, revisions, info.created
+        self.entries = entries
+        self._revisions = revisions
+        self._created = info.created
 
     async def _read(
         self, jetstream: JetStreamContext, entries: dict[str, V], seen: dict[str, int], last: int
@@ -116,7 +122,8 @@ class Bucket(Generic[V]):
                     return
                 raise
             key = str(found.subject).removeprefix(self._prefix)
-            seen[key] = seq = found.seq or last
+            seq = found.seq or last
+            seen[key] = seq
             entries.pop(key, None)
             with suppress(msgspec.DecodeError):  # a deletion has no value
                 entries[key] = msgspec.json.decode(found.data or b"", type=self._kind)
@@ -128,8 +135,11 @@ class Bucket(Generic[V]):
     async def put(self, key: str, value: V | None) -> bool:
         """Write, or with None delete. False if the key has changed since the last `refresh`."""
         headers = {"Nats-Expected-Last-Subject-Sequence": str(self._revisions.get(key, 0))}
-        headers |= {"KV-Operation": "DEL"} if value is None else {}
-        data = b"" if value is None else msgspec.json.encode(value)
+        if value is None:
+            headers["KV-Operation"] = "DEL"
+            data = b""
+        else:
+            data = msgspec.json.encode(value)
         with self._jetstream() as jetstream:
             try:
                 await jetstream.publish(self._prefix + key, data, headers=headers)
@@ -148,7 +158,7 @@ class Bucket(Generic[V]):
 class Store:
     def __init__(self, bus: Bus) -> None:
         self.tokens = Bucket[FleetToken](bus, "actp_tokens", FleetToken)
-        # A name belongs to the first machine that writes it, or a twin would run prompts twice.
+        # A name belongs to the first machine that writes it, or two hosts would run prompts twice.
         self.hosts = Bucket[str](bus, "actp_hosts", Machine)
         self.users = Bucket[dict[str, str]](bus, "actp_users", dict[str, str])  # host by agent
         self.drained = Bucket[bool](bus, "actp_drained", bool)

@@ -1,4 +1,4 @@
-"""Keeps short the files that take the server's stderr when the dashboard or a service starts it."""
+"""Rotates the files that take the server's stderr when the dashboard or a service starts it."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ async def keep_short(log_dir: str) -> None:
 
 
 def _rotate(log: Path) -> None:
-    """In place, since whoever started the server opened the file."""
+    """Copy and truncate, since whoever started the server holds the file open."""
     with suppress(OSError):
         if log.stat().st_size > ROTATE_BYTES:
             with suppress(OSError):  # on a full disk, cutting it short matters more

@@ -1,6 +1,6 @@
 """All that differs between Linux, macOS and Windows.
 
-child       a keeper's view of its agent: pipes, exit, descendants; `child_windows` is its twin
+child       a keeper's view of its agent: pipes, exit, descendants (and `child_windows`)
 shell       the login shell's environment, and quoting for it
 keyboard    the terminal that a person types into
 polling     waiting for descriptors
@@ -8,7 +8,7 @@ threads     work that must not keep a process from ending
 sockets     the private socket between the server and a keeper
 bubblewrap  the command for a sandbox; `confine` is the process that it starts with
 links       following, and not following, the links that a sandboxed agent can make
-processes   starting keepers, ending strays, restarting, and knowing that the host rebooted
+processes   starting keepers, ending leftovers, restarting, and knowing that the host rebooted
 files       whether a file is open for writing, or was replaced
 background  a task that lasts as long as a `with`
 pids        whether a process runs

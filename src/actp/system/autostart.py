@@ -27,19 +27,20 @@ def path() -> Path:
     return Path(base, "autostart/actp.desktop")
 
 
-def is_on() -> bool:
+def is_enabled() -> bool:
     return path().exists()
 
 
-def turn(on: bool, config: str) -> None:
+def set_enabled(on: bool, config: str) -> None:
     """Raises ActpError."""
-    if sys.platform == "win32" and on != is_on():
+    if sys.platform == "win32" and on != is_enabled():
         service.set_run_entry("actp-tray", str(path()) if on else None)
     if on:
         argv = [*own_command(), "tray", "--no-open", "--config", config]
-        return write_private(str(path()), _definition(argv, {"ACTP_HOME": home()}))
+        write_private(str(path()), _definition(argv, {"ACTP_HOME": home()}))
+        return
     try:
-        return path().unlink(missing_ok=True)
+        path().unlink(missing_ok=True)
     except OSError as error:
         raise ActpError(f"cannot remove {path()}: {error.strerror}") from None
 

@@ -22,8 +22,10 @@ SLIRP_NAME_SERVER = "10.0.2.3"
 _PINS = "/actp/pins"
 _WHOLE_FILE_LOCK = struct.Struct("h62x")  # a `struct flock` starts with its type
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from actp.system.confine import *; main()"
-_APART = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts")
-_APART_TOO = ("--unshare-cgroup-try", "--new-session", "--die-with-parent", "--cap-drop", "ALL")
+_ISOLATION = (
+    *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+    *("--new-session", "--die-with-parent", "--cap-drop", "ALL"),
+)
 
 
 @dataclass
@@ -44,16 +46,19 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
         raise ActpError("actp has a sandbox only on Linux")
     bwrap = _program("bwrap", "bubblewrap")
     slirp = "" if view.host_network else _program("slirp4netns", "slirp4netns")
-    uid, gid = (str(number or STAND_IN_FOR_ROOT) for number in (os.geteuid(), os.getegid()))
-    texts = {
+    uid = str(os.geteuid() or STAND_IN_FOR_ROOT)
+    gid = str(os.getegid() or STAND_IN_FOR_ROOT)
+    generated_files = {
         "/etc/passwd": f"root:x:0:0::/:/bin/sh\n{USER}:x:{uid}:{gid}::{HOME}:/bin/sh\n",
         "/etc/group": f"root:x:0:\n{USER}:x:{gid}:\n",
-    } | ({} if view.host_network else {"/etc/resolv.conf": _resolver()})
-    options = [*_APART, *_APART_TOO, "--uid", uid, "--gid", gid]
+    }
+    if not view.host_network:
+        generated_files["/etc/resolv.conf"] = _resolver()
+    options = [*_ISOLATION, "--uid", uid, "--gid", gid]
     options += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
     options += ["--bind-fd", view.home, HOME] if view.home else ["--dir", HOME]
     options += _mounts(view)
-    for path, text in texts.items():
+    for path, text in generated_files.items():
         if os.path.lexists(path):
             options += ["--ro-bind-data", text, os.path.realpath(path)]
     for folder in view.write:
@@ -81,42 +86,46 @@ def _resolver() -> str:
 
 def _mounts(view: View) -> list[str]:
     readable = [*filter(os.path.exists, SYSTEM), *view.read]
-    kinds = dict.fromkeys(filter(os.path.exists, [*view.hide, *_private("/etc")]), "hide")
+    hidden = [*view.hide, *_private("/etc")]
+    kinds = dict.fromkeys(filter(os.path.exists, hidden), "hide")
     kinds |= dict.fromkeys(map(os.path.realpath, readable), "read")
     kinds |= dict.fromkeys(view.write, "write")
-    made: dict[str, str] = {}
-    options, sealed = [], []
+    mounted: dict[str, str] = {}
+    options = []
+    remounts = []
 
-    def around(path: str) -> str:
-        while path not in made and path != os.sep:
+    def enclosing_kind(path: str) -> str:
+        while path not in mounted and path != os.sep:
             path = os.path.dirname(path)
-        return made.get(path, "hide")
+        return mounted.get(path, "hide")
 
     for path in sorted(kinds):  # so parents come first
         kind = kinds[path]
-        if kind == around(path) != "write":
-            continue
-        made[path] = kind
+        if kind == enclosing_kind(path) and kind != "write":
+            continue  # a writable folder always gets a mount, for its lock
+        mounted[path] = kind
         if kind == "write":
             options += ["--bind-fd", path, path, "--lock-file", path]  # the lock is for `in_use`
         elif kind == "read":
             options += ["--ro-bind-fd", path, path]
         elif os.path.isdir(path):
             options += ["--tmpfs", path]
-            sealed += ["--remount-ro", path]
+            remounts += ["--remount-ro", path]
         else:
             options += ["--ro-bind", os.devnull, path]
     for link in sorted({link for path in readable for link in links_to(path)}):
-        if around(link) == "hide":
+        if enclosing_kind(link) == "hide":
             options += ["--symlink", os.readlink(link), link]
-    return options + sealed
+    return options + remounts
 
 
 def _pins(folder: str, pinned: list[str]) -> list[str]:
-    """A mount point cannot be renamed, even if the mount is in another view of its folder.
+    """Options that keep the `pinned` folders from being renamed.
 
-    That view is then covered. The agent's own stays one mount, so files can be moved within it.
-    Each bind makes bubblewrap read the whole table of mounts, so these come last and are no binds.
+    The kernel refuses to rename a mount point, even one in a second mount of the same folder. So
+    `folder` is mounted again, each pin gets a tmpfs there, and that second mount is then hidden.
+    The agent's own mount stays whole, so files can be moved within it. Each bind mount makes
+    bubblewrap read the whole mount table, which is why these come last and are tmpfs mounts.
     """
     deepest_first = sorted({path for path in pinned if inside(path, folder)}, reverse=True)
     if not deepest_first:
@@ -140,12 +149,16 @@ def in_use(folder: str) -> bool:
 
 
 def _private(folder: str) -> Iterator[str]:
-    """What not every user may read. Root owns /etc/shadow, even with no capabilities."""
+    """The paths that we can read and other users cannot.
+
+    They must be hidden: root can read /etc/shadow as its owner, even with no capabilities.
+    """
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_symlink():
                 continue
             if not entry.stat().st_mode & stat.S_IROTH:
-                yield from [entry.path] * os.access(entry.path, os.R_OK)
+                if os.access(entry.path, os.R_OK):
+                    yield entry.path
             elif entry.is_dir():
                 yield from _private(entry.path)

@@ -22,7 +22,8 @@ else:
     def _pipe(mode: str) -> tuple[io.FileIO, int]:
         """Our end, and the descriptor of the other."""
         read, write = os.pipe()
-        ours, theirs = (read, write) if mode == "r" else (write, read)
+        ours = read if mode == "r" else write
+        theirs = write if mode == "r" else read
         os.set_blocking(ours, False)
         return io.FileIO(ours, mode), theirs
 
@@ -31,12 +32,17 @@ else:
         if sys.platform != "linux":
             with os.popen("exec /bin/ps -axo pid=,ppid=,stat=,comm=") as listing:
                 rows = [row.split() for row in listing]
-            return {int(r[0]): int(r[1]) for r in rows if "Z" not in r[2] and r[3:] != ["/bin/ps"]}
+            return {
+                int(pid): int(parent)
+                for pid, parent, state, *command in rows
+                if "Z" not in state and command != ["/bin/ps"]
+            }
         parents = {}
         for name in filter(str.isdigit, os.listdir("/proc")):
             try:
                 with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
-                    parents[int(name)] = int(file.read().rpartition(b")")[2].split()[1])
+                    fields_after_name = file.read().rpartition(b")")[2].split()
+                parents[int(name)] = int(fields_after_name[1])
             except (OSError, IndexError):
                 continue
         return parents
@@ -54,8 +60,10 @@ else:
             signal.signal(signal.SIGCHLD, lambda *_: None)
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 signal.signal(number, lambda *_: setattr(self, "interrupted", True))
-            ends = [_pipe(mode) for mode in "wrr"]
-            self.stdin, self.stdout, self.stderr = (ours for ours, _ in ends)
+            self.stdin, child_stdin = _pipe("w")
+            self.stdout, child_stdout = _pipe("r")
+            self.stderr, child_stderr = _pipe("r")
+            child_ends = (child_stdin, child_stdout, child_stderr)
             if sys.platform == "linux":
                 import ctypes
 
@@ -67,19 +75,24 @@ else:
                 argv[0],
                 argv,
                 os.environ,
-                file_actions=[(os.POSIX_SPAWN_DUP2, fd, n) for n, (_, fd) in enumerate(ends)],
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, end, stream) for stream, end in enumerate(child_ends)
+                ],
                 setpgroup=0,
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python ignores
             )
-            for _, theirs in ends:
-                os.close(theirs)
+            for end in child_ends:
+                os.close(end)
 
         def reap(self) -> None:
             """Collect the processes that have exited; the agent's own sets `exit_code`."""
             try:
-                while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                    if found[0] == self._pid and self.exit_code is None:
-                        self.exit_code = os.waitstatus_to_exitcode(found[1])
+                while True:
+                    pid, status = os.waitpid(-1, os.WNOHANG)
+                    if not pid:
+                        return
+                    if pid == self._pid and self.exit_code is None:
+                        self.exit_code = os.waitstatus_to_exitcode(status)
             except ChildProcessError:
                 self._childless = True
 
@@ -93,9 +106,9 @@ else:
             children: dict[int, list[int]] = {}
             for pid, parent in _parents().items():
                 children.setdefault(parent, []).append(pid)
-            family = children.pop(os.getpid(), [])
-            for pid in family:
-                family += children.pop(pid, [])
+            descendants = children.pop(os.getpid(), [])
+            for pid in descendants:
+                descendants += children.pop(pid, [])
                 try:  # noqa: SIM105 - contextlib is too heavy for a keeper
                     os.kill(pid, signal.SIGKILL if force else signal.SIGTERM)
                 except OSError:

@@ -52,15 +52,25 @@ class Child:
         self._kernel.SetInformationJobObject(
             self._job, JOB_EXTENDED_LIMITS, limits, ctypes.sizeof(limits)
         )
-        pipe, hidden = subprocess.PIPE, subprocess.CREATE_NO_WINDOW
-        self._process = process = subprocess.Popen(
-            argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, creationflags=hidden
+        process = subprocess.Popen(
+            argv,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            creationflags=subprocess.CREATE_NO_WINDOW,
         )
+        self._process = process
         self._kernel.AssignProcessToJobObject(self._job, ctypes.c_void_p(int(process._handle)))
         self.stdin = _through_socket(lambda far: _copy(far, process.stdin))
         self.stdout = _through_socket(lambda far: _copy(process.stdout, far))
         self.stderr = _through_socket(lambda far: _copy(process.stderr, far))
-        self.wake = _through_socket(lambda far: (process.wait(), far.write(b"x"), far.read(1)))
+        self.wake = _through_socket(self._signal_exit)
+
+    def _signal_exit(self, far: IO[bytes]) -> None:
+        self._process.wait()
+        far.write(b"x")
+        far.read(1)  # holds the socket open until the keeper closes its end
 
     def reap(self) -> None:
         self.exit_code = self._process.poll()

@@ -1,4 +1,4 @@
-"""Using paths in which a sandboxed agent may put links, even while we look. Linux only."""
+"""Race-free use of paths in which a sandboxed agent can plant symbolic links. Linux only."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -19,21 +19,21 @@ def links_to(path: str) -> Iterator[str]:
     """Each symbolic link on the way to `path`, which exists."""
     reached = os.sep
     for part in path.split(os.sep):
-        step = os.path.join(reached, part)
-        if part and os.path.islink(step):
-            yield step
-            yield from links_to(os.path.join(reached, os.readlink(step)))
-        reached = os.path.realpath(step)
+        candidate = os.path.join(reached, part)
+        if part and os.path.islink(candidate):
+            yield candidate
+            yield from links_to(os.path.join(reached, os.readlink(candidate)))
+        reached = os.path.realpath(candidate)
 
 
 def resolve(path: str, doubtful: Doubtful) -> str:
-    """Like os.path.realpath, but a doubtful link is not followed. Use the result `exactly`."""
+    """Like os.path.realpath, but leaves a link that an agent may have made. Open with `exactly`."""
     reached = os.sep
     for part in path.split(os.sep):
-        step = os.path.normpath(os.path.join(reached, part))
-        if not doubtful(step) and os.path.islink(step) and os.path.exists(step):
-            step = resolve(os.path.join(reached, os.readlink(step)), doubtful)
-        reached = step
+        candidate = os.path.normpath(os.path.join(reached, part))
+        if not doubtful(candidate) and os.path.islink(candidate) and os.path.exists(candidate):
+            candidate = resolve(os.path.join(reached, os.readlink(candidate)), doubtful)
+        reached = candidate
     return reached
 
 

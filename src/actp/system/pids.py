@@ -4,11 +4,12 @@ import sys
 
 
 def is_running(pid: int) -> bool:
-    """False also for one that has exited and has not been collected."""
+    """False also for a zombie."""
     if sys.platform == "linux":
         try:
             with open(f"/proc/{pid}/stat", "rb") as file:
-                return file.read().rpartition(b") ")[2][:1] not in (b"Z", b"X")
+                state = file.read().rpartition(b") ")[2][:1]
+            return state not in (b"Z", b"X")
         except OSError:
             return False
     import psutil

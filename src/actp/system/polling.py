@@ -6,7 +6,8 @@ costs a tenth of all that the bridge does with a short message.
 
 import select
 
-READ, WRITE = 1, 4  # POLLIN and POLLOUT
+READ = 1  # POLLIN
+WRITE = 4  # POLLOUT
 
 
 class Select:

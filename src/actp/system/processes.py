@@ -16,6 +16,7 @@ from actp.system.pids import is_running
 RUN_VARIABLE = "ACTP_RUN"  # in the environment of every process of a run
 TERM_GRACE_SECONDS = 2.0
 POLL_SECONDS = 0.01
+GRACE_POLLS = int(TERM_GRACE_SECONDS / POLL_SECONDS)
 WANTED_OPEN_FILES = 10240
 
 
@@ -44,20 +45,22 @@ def end_tagged(run_id: str) -> None:
         for process in found:
             with suppress(psutil.Error):
                 end(process)
-        for _ in range(int(TERM_GRACE_SECONDS / POLL_SECONDS)):
+        for _ in range(GRACE_POLLS):
             _, left = psutil.wait_procs(found, timeout=POLL_SECONDS)
             if not any(is_running(process.pid) for process in left):
                 break
 
 
 def tidy_after(run_id: str, keeper_pid: int) -> None:
-    """A run's keeper is exiting. Collect it if it is our child, as it can be after a restart."""
-    with suppress(ChildProcessError):
-        for _ in range(int(TERM_GRACE_SECONDS / POLL_SECONDS)):
-            if sys.platform == "win32" or not keeper_pid or os.waitpid(keeper_pid, os.WNOHANG)[0]:
-                break
-            time.sleep(POLL_SECONDS)
-    if sys.platform == "darwin":  # where orphans leave the keeper's family
+    """A run's keeper is exiting. Reap it if it is our child, which it can be after a restart."""
+    if sys.platform != "win32" and keeper_pid:
+        with suppress(ChildProcessError):
+            for _ in range(GRACE_POLLS):
+                reaped_pid, _status = os.waitpid(keeper_pid, os.WNOHANG)
+                if reaped_pid:
+                    break
+                time.sleep(POLL_SECONDS)
+    if sys.platform == "darwin":  # which has no subreaper to keep orphans under the keeper
         end_tagged(run_id)
 
 
@@ -76,10 +79,9 @@ def allow_many_files() -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = max(soft, min(hard, WANTED_OPEN_FILES))
         with suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (max(soft, min(hard, WANTED_OPEN_FILES)), hard)
-            )
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def on_signals(handlers: dict[str, Callable[[], object]]) -> None:
@@ -106,7 +108,7 @@ def run_loop(main: Any) -> Any:
 
 
 def start_again() -> NoReturn:
-    """Become a new copy of this command, with the code that is installed now."""
+    """Exec this command again, with the code that is installed now."""
     argv = [sys.executable, *sys.orig_argv[1:]]
     if sys.platform == "win32":
         subprocess.Popen(argv)

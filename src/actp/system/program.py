@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 
+from actp.config.writing import write_private
 from actp.errors import ActpError
 
 CLICK_OPENS_TRAY_MENU = sys.platform == "darwin"  # elsewhere it takes the other button
@@ -28,9 +29,9 @@ def own_command() -> list[str]:
 
 
 def windowless_python() -> str:
-    """On Windows, the twin of `sys.executable` that opens no console."""
-    twin = "actp-tray.exe" if getattr(sys, "frozen", False) else "pythonw.exe"
-    return os.path.join(os.path.dirname(sys.executable), twin)
+    """On Windows, the variant of `sys.executable` that opens no console."""
+    name = "actp-tray.exe" if getattr(sys, "frozen", False) else "pythonw.exe"
+    return os.path.join(os.path.dirname(sys.executable), name)
 
 
 def installed_command(search_path: str) -> str:
@@ -46,13 +47,14 @@ def install_command(search_path: str) -> str:
     """Make `actp` a command. Gives its path, whose folder may still have to be put on the PATH."""
     folders = [os.path.normpath(os.path.expanduser(folder)) for folder in _COMMAND_FOLDERS]
     listed = [os.path.normpath(folder) for folder in search_path.split(os.pathsep)]
-    usable = (f for f in folders if f in listed and (os.access(f, os.W_OK) or f == folders[0]))
-    path = os.path.join(next(usable, folders[0]), "actp.cmd" if _SUFFIX else "actp")
+    default = folders[0]  # which is made if it is missing
+    writable = [folder for folder in folders if folder == default or os.access(folder, os.W_OK)]
+    chosen = next((folder for folder in writable if folder in listed), default)
+    path = os.path.join(chosen, "actp.cmd" if _SUFFIX else "actp")
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if sys.platform == "win32":
-            with open(path, "wb") as file:
-                file.write(_batch_file())
+            write_private(path, _batch_file())
             return path
         if len(command := own_command()) > 1:
             raise ActpError("this copy has no `actp` script to link to; install it with pip")
@@ -88,7 +90,7 @@ def qt_arguments() -> list[str]:
 
 
 def open_browser(url: str) -> None:
-    """Does not wait for it. With no screen, a text browser would only spend a one-time link."""
+    """Does not wait for it. With no screen, a text browser would only use up a one-time link."""
     import threading
     import webbrowser
 

@@ -88,6 +88,7 @@ class Systemd(Service):
     def definition(self) -> str:
         # Through sh, because systemd refuses a program whose own path has a quote or a backslash.
         argv = ["/bin/sh", "-c", 'exec "$@"', "actp", *self.argv]
+        variables = [f"{name}={value}" for name, value in self.env.items()]
         lines = [
             "[Unit]",
             "Description=actp server",
@@ -95,7 +96,7 @@ class Systemd(Service):
             "[Service]",
             "ExecStart=" + " ".join(_systemd_word(word).replace("$", "$$") for word in argv),
             "ExecReload=/bin/sh -c 'kill -HUP $$MAINPID'",
-            *(f"Environment={_systemd_word(f'{k}={v}')}" for k, v in self.env.items()),
+            *("Environment=" + _systemd_word(variable) for variable in variables),
             "SyslogIdentifier=actp",
             "# Agents outlive the server, and one that runs out of memory does not stop it.",
             "KillMode=process",
@@ -209,11 +210,14 @@ def for_this_system(config: str, log_dir: str) -> Service:
 
 
 def _systemd_word(text: str) -> str:
-    escaped = (
-        c if c.isprintable() and c not in '"\\' else "".join(f"\\x{b:02x}" for b in os.fsencode(c))
-        for c in text.replace("%", "%%")
-    )
-    return f'"{"".join(escaped)}"'
+    escaped = "".join(map(_systemd_character, text.replace("%", "%%")))
+    return f'"{escaped}"'
+
+
+def _systemd_character(character: str) -> str:
+    if character.isprintable() and character not in '"\\':
+        return character
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
 
 
 def _run(*argv: str) -> None:
@@ -225,5 +229,5 @@ def _run(*argv: str) -> None:
     except subprocess.TimeoutExpired:
         raise ActpError(f"`{' '.join(argv)}` did not finish. {advice}") from None
     except subprocess.CalledProcessError as error:
-        said = error.stderr.decode(errors="replace").strip().rstrip(".")
-        raise ActpError(f"`{' '.join(argv)}` failed: {said}. {advice}") from None
+        reason = error.stderr.decode(errors="replace").strip().rstrip(".")
+        raise ActpError(f"`{' '.join(argv)}` failed: {reason}. {advice}") from None

@@ -15,7 +15,7 @@ def login_environment(own: dict[str, str]) -> dict[str, str]:
     """What a login shell makes of the environment `own`; on Windows or failure, `own` itself."""
     if sys.platform == "win32":
         return dict(own)
-    import logging  # not above, where commands that only quote would wait for them
+    import logging  # imported late, since most commands need only `command_line`
     import subprocess
     import tempfile
 
@@ -37,8 +37,8 @@ def login_environment(own: dict[str, str]) -> dict[str, str]:
             # What comes before the mark is the profile's own output, such as a greeting.
             listing = os.fsdecode(output.read()).partition(f"{_MARK}\n")[2]
     except (OSError, subprocess.SubprocessError) as error:
-        warn = logging.getLogger(__name__).warning
-        warn("agents get actp's own environment, as the login shell failed: %s", error)
+        log = logging.getLogger(__name__)
+        log.warning("agents get actp's own environment, as the login shell failed: %s", error)
         return dict(own)
     pairs = (entry.partition("=") for entry in listing.split("\0"))
     env = {name: value for name, equals, value in pairs if name and equals} or dict(own)

@@ -12,20 +12,21 @@ import sys
 
 WINDOWS_SECRET_BYTES = 32
 ACCEPT_SECONDS = 1.0
+SHORT_PATH_BYTES = 100
 
 
-def _in_folder_of(path: str, act: _Act) -> None:
+def _with_short_path(path: str, use: _UsePath) -> None:
     """Unix socket paths are limited to about 104 bytes, so a long one is used from its folder."""
-    if len(os.fsencode(path)) < 100:
-        return act(path)
+    if len(os.fsencode(path)) < SHORT_PATH_BYTES:
+        return use(path)
     folder = os.open(os.path.dirname(path), os.O_RDONLY)
     try:
         if sys.platform == "linux":
-            return act(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+            return use(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
         before = os.getcwd()
         os.fchdir(folder)
         try:
-            return act(os.path.basename(path))
+            return use(os.path.basename(path))
         finally:
             os.chdir(before)
     finally:
@@ -36,7 +37,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    _Act = Callable[[str], None]
+    _UsePath = Callable[[str], None]
 
 
 class Listener:
@@ -49,10 +50,11 @@ class Listener:
             self._socket.bind(("127.0.0.1", 0))
             self._secret = os.urandom(WINDOWS_SECRET_BYTES)
             with open(path, "xb") as file:
-                file.write(self._socket.getsockname()[1].to_bytes(2) + self._secret)
+                port = self._socket.getsockname()[1]
+                file.write(port.to_bytes(2) + self._secret)
         else:
             self._socket = _socket.socket(_socket.AF_UNIX)
-            _in_folder_of(path, self._socket.bind)
+            _with_short_path(path, self._socket.bind)
         self._socket.listen()
 
     def fileno(self) -> int:
@@ -82,7 +84,7 @@ def connect(path: str) -> int:
                 peer.connect(("127.0.0.1", int.from_bytes(file.read(2))))
                 peer.sendall(file.read())
         else:
-            _in_folder_of(path, peer.connect)
+            _with_short_path(path, peer.connect)
         return peer.detach()
     finally:
         peer.close()
