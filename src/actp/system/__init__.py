@@ -11,6 +11,7 @@ links       following, and not following, the links that a sandboxed agent can m
 processes   starting keepers, ending leftovers, restarting, and knowing that the host rebooted
 files       whether a file is open for writing, or was replaced
 background  a task that lasts as long as a `with`
+accounts    whether a connection within this machine comes from our own account
 pids        whether a process runs
 service     starting the server at login
 autostart   starting the tray at login
