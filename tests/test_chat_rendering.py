@@ -5,7 +5,9 @@ from html.parser import HTMLParser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actp.acp.conversation import Conversation, Diff
+from actp.acp.conversation import Conversation
+from actp.acp.parts import Diff
+from actp.acp.questions import read_question
 from actp.doors.chat import asking, markup
 from actp.doors.chat.log import Log
 from actp.wire import acp
@@ -32,6 +34,20 @@ class Harmless(HTMLParser):
         assert found.get("src", "data:image/").startswith("data:image/")
 
 
+class FedLog(Log):
+    def __init__(self):
+        super().__init__()
+        self.conversation = Conversation("s")
+
+    def feed(self, message):
+        for change in self.conversation.feed(message):
+            self.record(change)
+
+
+def form(method, params, conversation):
+    return asking.render(read_question(1, method, params, conversation), "1")
+
+
 def update(kind, /, **fields):
     body = {"toolCallId": "1", **fields, "sessionUpdate": kind}
     return {"method": "session/update", "params": {"sessionId": "s", "update": body}}
@@ -44,12 +60,12 @@ def chunk(text):
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(fields)
 def test_anything_renders_and_stays_text(body):
-    log = Log("s")
+    log = FedLog()
     for message in (chunk(TRAP), *(update(kind, **body) for kind in KINDS)):
         log.feed(message)
     params = body | {"requestedSchema": {"properties": {TRAP: body}}}
-    forms = [asking.Asked(1, "1", m, params).html(log.conversation) for m in asking.METHODS]
-    Harmless().feed("".join([*forms, *(html for _, _, html in log.news()["rows"])]))
+    forms = [form(m, params, log.conversation) for m in (acp.PERMISSION, acp.ELICITATION)]
+    Harmless().feed("".join([*forms, *(html for _, _, html in log.take_updates()["rows"])]))
 
 
 def test_input_nested_too_deeply_offers_nothing_to_approve():
@@ -57,18 +73,28 @@ def test_input_nested_too_deeply_offers_nothing_to_approve():
     for _ in range(100):
         deep = [deep]
     params = {"toolCall": {"rawInput": deep}, "options": [{"name": "Allow"}]}
-    html = asking.Asked(1, "1", acp.PERMISSION, params).html(Conversation())
+    html = form(acp.PERMISSION, params, Conversation())
     assert "too deeply" in html and "Allow" not in html
 
 
 def test_a_growing_message_resends_only_its_end():
-    log = Log("s")
+    log = FedLog()
     log.feed(chunk("A paragraph of **some** length.\n\n" * 1000))
-    last = log.news()["rows"][-1]
+    last = log.take_updates()["rows"][-1]
     log.feed(chunk("The end."))
-    [row] = log.news()["rows"]
+    [row] = log.take_updates()["rows"]
     assert row[:2] == last[:2] != (0, 0) and "The end." in row[2]
-    assert log.news() == {}
+    assert log.take_updates() == {}
+
+
+def test_a_message_that_is_rewritten_shorter_leaves_none_of_its_old_rows():
+    log = FedLog()
+    rows = {}
+    for text in ("An old paragraph.\n\n" * 1000, "New."):
+        log.feed(update("agent_message", messageId="m", content=[{"type": "text", "text": text}]))
+        rows |= {(entry, piece): html for entry, piece, html in log.take_updates()["rows"]}
+    page = "".join(rows.values())
+    assert len(rows) > 1 and "New." in page and "old" not in page
 
 
 def test_code_stays_code_across_pieces():

@@ -368,8 +368,8 @@ def test_nats_in_clear_text_is_refused_off_loopback():
 
 def test_one_machine_does_not_import_nats():
     code = (
-        "import sys, actp.cli.token, actp.cli.gateway, actp.cli.fleet, actp.server.app as app;"
-        "assert 'actp.fleet.host' in [m.__name__ for m in app.features()];"
+        "import sys, actp.cli.token, actp.cli.gateway, actp.cli.fleet, actp.features;"
+        "assert 'actp.fleet.host' in sys.modules;"
         "assert 'nats' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -17,6 +17,7 @@ LAYERS = [
     "doors",
     "addons",
     "desktop fleet peer",
+    "features",
     "cli",
     "__main__",
 ]

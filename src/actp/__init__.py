@@ -8,12 +8,15 @@ Each is imported on first use, because the bridge's start imports this package t
 
 The packages, each with its own map. Imports point towards `wire` and `config`.
 
-cli      the commands                         client   the bridge, -p and attach
-server   `actp serve` and its doors           core     switchboard, policy and journal
-agents   installs, starts and keeps agents    desktop  the dashboard and the tray
-peer     agents that message each other       fleet    many hosts behind one address
-pages    what the two web pages share         system   what differs by operating system
-wire     how messages travel                  config   settings, tokens and remotes
+cli       the commands                         features  composes the server's doors and add-ons
+client    the bridge, -p and attach            server    `actp serve` and its session API
+doors     outside protocols, as links          addons    audit log, notifications and tunnel
+core      switchboard and policy               store     the journal
+agents    installs, starts and keeps agents    desktop   the dashboard and the tray
+peer      agents that message each other       fleet     many hosts behind one address
+acp       ACP as a client sees it              net       dialling and listening
+pages     what the two web pages share         system    what differs by operating system
+wire      how messages travel                  config    settings, tokens and remotes
 """
 
 __version__ = "0.2.0"

@@ -3,12 +3,13 @@
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 
 from actp.core import events
 from actp.core.records import Link
 from actp.server.context import Context
+from actp.server.feature import Feature
 from actp.wire.jsontext import encode
 
 log = logging.getLogger(__name__)
@@ -80,12 +81,15 @@ class Audit:
         with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(line)
             full = file.tell() >= ROTATE_BYTES
-        for age in range(KEPT_FILES, 0, -1) if full else ():
+        if full:
+            self._rotate()
+
+    def _rotate(self) -> None:
+        paths = [self._path, *(f"{self._path}.{age}" for age in range(1, KEPT_FILES + 1))]
+        for age in range(KEPT_FILES, 0, -1):
             with suppress(FileNotFoundError):
-                os.replace(self._path + (f".{age - 1}" if age > 1 else ""), f"{self._path}.{age}")
+                os.replace(paths[age - 1], paths[age])
 
 
-@asynccontextmanager
-async def running(server: Context) -> AsyncIterator[None]:
-    server.control.listen(Audit(server.settings.log_dir))
-    yield
+def feature(server: Context) -> Feature:
+    return Feature(listener=Audit(server.settings.log_dir))

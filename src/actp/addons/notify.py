@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.util import find_spec
 
 from actp.core import events
@@ -17,11 +18,12 @@ from actp.core.records import Session
 from actp.doors.chat.address import chat_url
 from actp.errors import install_extra
 from actp.server.context import Context
+from actp.server.feature import Feature
 from actp.system.background import in_background
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.5
+POLL_SECONDS = 0.5
 THREAD_NAME = "actp-notify"
 MAX_DELIVERIES = 16  # under way at once for each URL; past that, a service that hangs loses some
 NOT_INSTALLED = f"a token has `notify`, but nothing is sent until you {install_extra('notify')}"
@@ -31,7 +33,7 @@ class Notifier:
     def __init__(self, server: Context) -> None:
         self._server = server
         self._announced: set[int] = set()  # open questions
-        self._room: dict[str, threading.Semaphore] = {}
+        self._slots: dict[str, threading.Semaphore] = {}
 
     def observe(self, event: events.Event) -> None:
         if isinstance(event, events.TurnEnded):
@@ -41,7 +43,7 @@ class Notifier:
 
     async def watch_questions(self) -> None:
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             asked_by = time.time() - self._server.settings.notify_after
             due = [each for each in self._server.sessions.questions() if each.since <= asked_by]
             waiting = {each.session for each in due if each.id not in self._announced}
@@ -55,11 +57,11 @@ class Notifier:
             agent = rules.server.agent(session.agent)
             title = f"{agent.name if agent else session.agent} on {rules.host} {news}"
             link = chat_url(self._server, agent=session.agent, session=session.name)
-            room = self._room.setdefault(url, threading.Semaphore(MAX_DELIVERIES))
-            if room.acquire(blocking=False):
+            slots = self._slots.setdefault(url, threading.Semaphore(MAX_DELIVERIES))
+            if slots.acquire(blocking=False):
                 # A daemon, so that a service which hangs cannot hold up a restart either.
-                arguments = url, title, link, room
-                threading.Thread(None, _deliver, THREAD_NAME, arguments, daemon=True).start()
+                delivery = partial(_deliver, url, title, link, slots)
+                threading.Thread(target=delivery, name=THREAD_NAME, daemon=True).start()
             else:
                 log.warning("dropped a notification: %s is not answering", _service(url))
 
@@ -70,12 +72,12 @@ def _service(url: str) -> str:
     return f"the {scheme}:// URL under `notify`" if found else "a URL under `notify`"
 
 
-def _keeps_secrets(record: logging.LogRecord) -> bool:
+def _is_safe_to_log(record: logging.LogRecord) -> bool:
     """Apprise, and the libraries under it, quote the URL in their lines."""
     return record.name == log.name or record.threadName != THREAD_NAME
 
 
-def _deliver(url: str, title: str, link: str, room: threading.Semaphore) -> None:
+def _deliver(url: str, title: str, link: str, slots: threading.Semaphore) -> None:
     try:
         import apprise
 
@@ -90,17 +92,20 @@ def _deliver(url: str, title: str, link: str, room: threading.Semaphore) -> None
     except Exception as error:  # its message may hold the URL
         log.warning("a notification to %s failed: %s", _service(url), type(error).__name__)
     finally:
-        room.release()
+        slots.release()
 
 
 @asynccontextmanager
-async def running(server: Context) -> AsyncIterator[None]:
+async def _running(server: Context, notifier: Notifier) -> AsyncIterator[None]:
     logging.getLogger("apprise").propagate = False  # also from threads of its own
     for handler in logging.getLogger().handlers:
-        handler.addFilter(_keeps_secrets)
+        handler.addFilter(_is_safe_to_log)
     if any(token.notify for token in server.rules.tokens.values()) and not find_spec("apprise"):
         log.warning(NOT_INSTALLED)
-    notifier = Notifier(server)
-    server.control.listen(notifier.observe)
     async with in_background(notifier.watch_questions()):
         yield
+
+
+def feature(server: Context) -> Feature:
+    notifier = Notifier(server)
+    return Feature(listener=notifier.observe, running=partial(_running, server, notifier))

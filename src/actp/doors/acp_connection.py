@@ -54,7 +54,7 @@ class Stream:
         self.woken.clear()
 
 
-class Connection:
+class HttpConnection:
     """Make it with `open` or `recover`, and `touch` it with each request."""
 
     def __init__(self, hub: Hub, link: Link, cursor: int | None) -> None:
@@ -106,7 +106,8 @@ class Connection:
                 if (batch := self._take()) is None:
                     await stream.wait()
                 elif answer := self._answer_in(batch):
-                    self._next, self._cursor = None, int(self._answered == 1)
+                    self._next = None
+                    self._cursor = int(self._answered == 1)
                     return answer
         return None
 
@@ -157,7 +158,8 @@ class Connection:
                 "Otherwise initialize again, and load the session."
             )
             raise Refused(409, "cursor_lost", message)
-        self._cursor, self._next = cursor, None
+        self._cursor = cursor
+        self._next = None
 
     async def events(self, stream: Stream, session: str) -> AsyncIterator[bytes]:
         # Even a client that is cut off before its first message needs an id to come back with.
@@ -183,7 +185,8 @@ class Connection:
 
     def _take(self) -> Batch | None:
         self._hub.flush(self.link.id)
-        batch, self._next = self._next, None
+        batch = self._next
+        self._next = None
         if batch:
             self._cursor = batch.last
             self._keep(batch)
@@ -210,7 +213,8 @@ class Connection:
                 stream.woken.set()
 
     def tick(self) -> None:
-        now, grace = time.monotonic(), self._hub.rules.server.reopen_grace
+        now = time.monotonic()
+        grace = self._hub.rules.server.reopen_grace
         for stream in self._streams.values():
             if not stream.open or now - stream.written_at >= KEEPALIVE_SECONDS:
                 stream.woken.set()

@@ -6,22 +6,25 @@ Split over several streams, a reply can overtake the updates that came before it
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from aiohttp import web
 
 from actp.doors import acp_websocket
-from actp.doors.acp_connection import DOOR, Connection, Stream
+from actp.doors.acp_connection import DOOR, HttpConnection, Stream
 from actp.doors.acp_messages import NO_BATCHES, client_name, is_batch, to_server
 from actp.errors import Refused
-from actp.server.auth import token_from
+from actp.server.auth import Routes
 from actp.server.context import Context, context, token_of
+from actp.server.feature import Feature
 from actp.server.links import Caller
 from actp.wire import lines, rpc
 from actp.wire.jsontext import text
 
-routes = web.RouteTableDef()
+routes = Routes()
 
-CONNECTION_HEADER, SESSION_HEADER = "Acp-Connection-Id", "Acp-Session-Id"
+CONNECTION_HEADER = "Acp-Connection-Id"
+SESSION_HEADER = "Acp-Session-Id"
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache, no-transform",
@@ -29,16 +32,22 @@ _STREAM_HEADERS = {
 }
 
 
+def feature(server: Context) -> Feature:
+    return Feature(routes=[routes], running=partial(_running, server))
+
+
 @asynccontextmanager
-async def running(server: Context) -> AsyncIterator[None]:
+async def _running(server: Context) -> AsyncIterator[None]:
     """Take up the last server's connections, so that those which nobody comes back for expire."""
     for link in server.links.detached(DOOR):
-        Connection.recover(server, link)
+        HttpConnection.recover(server, link)
     yield
 
 
-def _connection(request: web.Request) -> Connection:
-    server, token, agent = context(request), token_of(request), request.match_info["agent"]
+def _connection(request: web.Request) -> HttpConnection:
+    server = context(request)
+    token = token_of(request)
+    agent = request.match_info["agent"]
     server.links.require_agent(token, agent)
     if not (secret := request.headers.get(CONNECTION_HEADER)):
         message = f"send {CONNECTION_HEADER}, from the answer to a POST of `initialize`"
@@ -47,8 +56,8 @@ def _connection(request: web.Request) -> Connection:
     if link is None or (link.door, link.token, link.agent) != (DOOR, token.name, agent):
         raise _gone("")
     if link.state == "detached":
-        Connection.recover(server, link)
-    if not isinstance(connection := server.hub.ports.get(link.id), Connection):
+        HttpConnection.recover(server, link)
+    if not isinstance(connection := server.hub.ports.get(link.id), HttpConnection):
         raise _gone(link.ended)
     connection.touch(request)
     return connection
@@ -68,7 +77,8 @@ async def post(request: web.Request) -> web.StreamResponse:
         if CONNECTION_HEADER in request.headers:
             raise Refused(400, "bad_request", "this connection is initialized already")
         return await _initialize(request, message)
-    named, claimed = text(message.params, "sessionId"), request.headers.get(SESSION_HEADER)
+    named = text(message.params, "sessionId")
+    claimed = request.headers.get(SESSION_HEADER)
     if named and claimed and named != claimed:
         raise Refused(400, "bad_request", f"{SESSION_HEADER} is not the message's sessionId")
     connection = _connection(request)
@@ -96,9 +106,11 @@ async def _read_message(request: web.Request) -> rpc.Message:
 
 
 async def _initialize(request: web.Request, message: rpc.Message) -> web.Response:
-    server, agent, client = context(request), request.match_info["agent"], client_name(request)
+    server = context(request)
+    agent = request.match_info["agent"]
+    client = client_name(request)
     link = await server.links.open(Caller(token_of(request), agent, client))
-    connection = Connection.open(server, link)
+    connection = HttpConnection.open(server, link)
     connection.touch(request)
     answer = await connection.initialize(Stream(request), to_server(message.line, connection.paths))
     if answer is None or answer.failed:
@@ -110,14 +122,16 @@ async def _initialize(request: web.Request, message: rpc.Message) -> web.Respons
 
 
 @routes.get("/acp/{agent}", allow_head=False)
-@token_from(acp_websocket.protocol_token)
+@routes.token_from(acp_websocket.protocol_token)
 async def get(request: web.Request) -> web.StreamResponse:
     if request.headers.get("Upgrade", "").lower() == "websocket":
         return await acp_websocket.door(request, lines.MAX_MESSAGE_BYTES)
     if "text/event-stream" not in request.headers.get("Accept", "").lower():
         raise Refused(406, "not_acceptable", "open a WebSocket, or send Accept: text/event-stream")
-    connection, stream = _connection(request), Stream(request)
-    session, cursor = request.headers.get(SESSION_HEADER, ""), request.headers.get("Last-Event-ID")
+    connection = _connection(request)
+    stream = Stream(request)
+    session = request.headers.get(SESSION_HEADER, "")
+    cursor = request.headers.get("Last-Event-ID")
     if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 20):
         raise Refused(400, "bad_request", "Last-Event-ID must be the id of an event")
     response = web.StreamResponse(headers=_STREAM_HEADERS)

@@ -4,20 +4,22 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from aiohttp import web
 
 from actp.core.records import Link
 from actp.doors.acp_messages import NO_BATCHES, client_name, is_batch, to_server, translation
 from actp.net.socket import Socket, offered_protocols
-from actp.server.auth import token_from
+from actp.server.auth import Routes
 from actp.server.context import Context, context, token_of
+from actp.server.feature import Feature
 from actp.server.links import Caller
 from actp.wire import acp, lines, rpc, websocket
 from actp.wire.translation import Translation
 from actp.wire.websocket import PING, TEXT, Frame
 
-routes = web.RouteTableDef()
+routes = Routes()
 
 PROTOCOL = "acp.v1"
 TOKEN_PROTOCOL = "bearer."
@@ -33,13 +35,15 @@ def protocol_token(request: web.Request) -> str:
 
 
 @routes.get("/acp/{agent}/ws", allow_head=False)
-@token_from(protocol_token)
+@routes.token_from(protocol_token)
 async def acpremote_door(request: web.Request) -> web.StreamResponse:
     return await door(request, ACPREMOTE_MESSAGE_BYTES)
 
 
 async def door(request: web.Request, max_message: int) -> web.StreamResponse:
-    server, token, agent = context(request), token_of(request), request.match_info["agent"]
+    server = context(request)
+    token = token_of(request)
+    agent = request.match_info["agent"]
     server.links.require_agent(token, agent)
     offered_protocols(request)
     caller = Caller(token, agent, client_name(request), max_message, resumable=False)
@@ -48,7 +52,8 @@ async def door(request: web.Request, max_message: int) -> web.StreamResponse:
 
 async def carry(request: web.Request, link: Link) -> web.StreamResponse:
     """Serve a link that was opened just now, until its socket is gone."""
-    server, socket = context(request), Socket(lines.MAX_MESSAGE_BYTES)
+    server = context(request)
+    socket = Socket(lines.MAX_MESSAGE_BYTES)
     port = FramePort(server, link, socket, translation(request))
     try:
         offered = offered_protocols(request)
@@ -60,8 +65,12 @@ async def carry(request: web.Request, link: Link) -> web.StreamResponse:
         server.hub.detach(link, port)
 
 
+def feature(server: Context) -> Feature:
+    return Feature(routes=[routes], running=partial(_running, server))
+
+
 @asynccontextmanager
-async def running(server: Context) -> AsyncIterator[None]:
+async def _running(server: Context) -> AsyncIterator[None]:
     try:
         yield
     finally:
@@ -75,7 +84,10 @@ class FramePort:
 
     def __init__(self, server: Context, link: Link, socket: Socket, paths: Translation) -> None:
         self.link = link
-        self._server, self._hub, self._socket, self._paths = server, server.hub, socket, paths
+        self._server = server
+        self._hub = server.hub
+        self._socket = socket
+        self._paths = paths
         self._channel = self._hub.channel(link)
         self._pinged_at = 0.0
         socket.on_frames = self._receive
@@ -97,7 +109,8 @@ class FramePort:
         self._hub.flush(self.link.id)
 
     def flush(self) -> None:
-        channel, limit = self._channel, self.link.max_message
+        channel = self._channel
+        limit = self.link.max_message
         while self._socket.drained.is_set() and (batch := channel.take()):
             texts = self._paths.to_client(lines.split(websocket.as_text(batch.data)))
             if len(batch.data) > limit:

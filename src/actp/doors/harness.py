@@ -11,17 +11,24 @@ from actp.doors.acp_websocket import carry, protocol_token
 from actp.errors import Refused
 from actp.net.http import json_response
 from actp.net.socket import offered_protocols
-from actp.server.auth import token_from
+from actp.server.auth import Routes
 from actp.server.context import Context, context, token_of
+from actp.server.feature import Feature
 from actp.server.links import Caller
 
-routes = web.RouteTableDef()
+routes = Routes()
 
-_admitting = asyncio.Lock()  # no other connection comes between counting and opening
+# Held so that no other connection comes between counting and opening.
+_ADMITTING = web.AppKey("harness_admitting", asyncio.Lock)
+
+
+def feature() -> Feature:
+    return Feature(routes=[routes], state={_ADMITTING: asyncio.Lock()})
 
 
 def _harnesses(request: web.Request) -> list[str]:
-    settings, token = context(request).settings, token_of(request)
+    settings = context(request).settings
+    token = token_of(request)
     if not settings.harness_route:
         message = "the harness route is off; set `harness_route: true` in the server's settings"
         raise Refused(404, "not_found", message)
@@ -36,7 +43,7 @@ async def harnesses(request: web.Request) -> web.Response:
 
 
 @routes.route("*", "/agent/v1/acp")
-@token_from(protocol_token)
+@routes.token_from(protocol_token)
 async def attach(request: web.Request) -> web.StreamResponse:
     try:
         link = await _admit(request)
@@ -46,7 +53,9 @@ async def attach(request: web.Request) -> web.StreamResponse:
 
 
 async def _admit(request: web.Request) -> Link:
-    server, name, known = context(request), request.query.get("harness", ""), _harnesses(request)
+    server = context(request)
+    name = request.query.get("harness", "")
+    known = _harnesses(request)
     if name not in known:
         message = f"unknown harness; add ?harness=NAME, with one of: {', '.join(known) or 'none'}"
         raise Refused(404, "unknown_harness", message)
@@ -56,17 +65,19 @@ async def _admit(request: web.Request) -> Link:
         raise Refused(400, refusal.code, str(refusal)) from None
     if server.ending.done():
         raise Refused(503, "stopping", "the server is stopping; try again once it is back")
-    token, client = token_of(request), client_name(request)
-    async with _admitting:
-        _check_room(server)
+    token = token_of(request)
+    client = client_name(request)
+    async with request.app[_ADMITTING]:
+        _check_capacity(server)
         return await server.links.open(Caller(token, name, client, resumable=False, private=True))
 
 
-def _check_room(server: Context) -> None:
-    """A place is free again only once its processes are gone."""
+def _check_capacity(server: Context) -> None:
+    """Raises Refused at the limit. A connection counts until its processes have exited."""
     limit = next((a.max_links for a in server.settings.agents if isinstance(a, Harness)), 0)
     owners = server.links.process_owners()
-    taken = sum(k.private and (k.state != "left" or k.id in owners) for k in server.links.all())
+    private = [link for link in server.links.all() if link.private]
+    taken = sum(link.state != "left" or link.id in owners for link in private)
     if limit and taken >= limit:
         message = f"all {limit} connections are in use; close one, or raise maxConnections"
         raise Refused(429, "too_many_links", message)

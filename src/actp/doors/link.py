@@ -13,9 +13,11 @@ from actp.core.records import Link
 from actp.errors import Refused
 from actp.net.liveness import LinkLiveness
 from actp.net.socket import FrameSocket, Socket, offered_protocols
+from actp.server.auth import Routes
 from actp.server.context import context, token_of
 from actp.server.hub import Hub
 from actp.server.links import Caller
+from actp.server.startup_port import StartupPort
 from actp.wire import codecs, websocket
 from actp.wire.channel import Gap
 from actp.wire.connection import LinkProtocol
@@ -23,7 +25,7 @@ from actp.wire.jsontext import Json
 from actp.wire.websocket import Frame, Violation
 
 log = logging.getLogger(__name__)
-routes = web.RouteTableDef()
+routes = Routes()
 
 MAX_SEQ_DIGITS = 19
 
@@ -73,7 +75,7 @@ def choose_codec(offered: Container[str]) -> codecs.Codec:
     raise Refused(426, "no_common_version", f"offer one of: {', '.join(codecs.CODECS)}")
 
 
-class LinkPort:
+class LinkPort(StartupPort):
     """The server's end of a link, for one socket's life. It does its I/O through `socket` and
     reads the time from `clock`, so it runs in memory too."""
 

@@ -7,24 +7,20 @@ and quits after `reopen_grace`, unless something still depends on it.
 import asyncio
 import time
 
-from actp import __version__
+from actp.acp.client import capabilities, initialize_params
 from actp.core.records import Link
 from actp.server.context import Context
 from actp.server.links import Caller
-from actp.wire.jsontext import Json, encode
+from actp.wire.jsontext import encode
 
 REVIEW_SECONDS = 1.0
 
 
-def initialize(door: str, **capabilities: Json) -> bytes:
-    """The parameters to open such a link with."""
-    return encode(
-        {
-            "protocolVersion": 1,
-            "clientInfo": {"name": f"actp-{door}", "version": __version__},
-            "clientCapabilities": capabilities | {"session": {"notices": {}}},
-        }
-    )
+def initialize(door: str, *, forms: bool) -> bytes:
+    """The `initialize` parameters to open such a link with."""
+    offered = capabilities(forms=forms)
+    del offered["_meta"]  # that is addressed to the server, and these go straight to the agent
+    return encode(initialize_params(f"actp-{door}", offered))
 
 
 async def open_for(server: Context, caller: Caller, door: str) -> Link:

@@ -1,13 +1,13 @@
 """Joins the server to the fleet that `server.fleet` names. Without one, NATS is not imported."""
 
-from contextlib import AbstractAsyncContextManager, nullcontext
-
 from actp.server.context import Context
+from actp.server.feature import Feature
 
 
-def running(server: Context) -> AbstractAsyncContextManager[None]:
+def feature(server: Context, doors: list[Feature]) -> Feature:
+    """Gateways reach the HTTP API and `doors`. Raises ActpError for settings that cannot work."""
     if server.settings.fleet is None:
-        return nullcontext()
+        return Feature()
     from actp.fleet.member import Member
 
-    return Member(server, server.settings.fleet).running()
+    return Feature(running=Member(server, server.settings.fleet, doors).running)

@@ -24,6 +24,7 @@ from actp.fleet.stream import GONE_MESSAGE, Stream, Streams
 from actp.net.http import Handler
 from actp.server.app import make_app
 from actp.server.context import TOKEN, Context
+from actp.server.feature import Feature
 from actp.system.background import in_background
 from actp.wire.jsontext import Json, encode
 
@@ -35,8 +36,9 @@ FOLLOW_SECONDS = 0.5  # between looks at the fleet's tokens, and between claims 
 class Member:
     """Raises ActpError for settings that cannot work."""
 
-    def __init__(self, server: Context, settings: Fleet) -> None:
-        self._server, self._name = server, settings.name
+    def __init__(self, server: Context, settings: Fleet, doors: list[Feature]) -> None:
+        self._server = server
+        self._name = settings.name
         self._membership = load_membership(server.settings)
         save_membership(server.settings, self._membership)
         self._saved = self._membership.tokens
@@ -49,7 +51,7 @@ class Member:
         self._callers: dict[web.RequestHandler, str] = {}  # the name of each connection's token
         self._problems: dict[object, str] = {}  # by chore
         self._twin = ""
-        app = make_app(server)
+        app = make_app(server, doors)
         app.middlewares.insert(1, self._identify)  # inside the one that words refusals
         app.on_response_prepare.append(_close_afterwards)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
@@ -96,7 +98,8 @@ class Member:
         entries = await self._store.tokens.refresh()
         if entries != self._entries:
             ours = [t.on_host() for t in entries.values() if t.may_reach(self._name)]
-            self._entries, self._ours = dict(entries), {token.name: token for token in ours}
+            self._entries = dict(entries)
+            self._ours = {token.name: token for token in ours}
         rules = self._server.rules
         wanted = self._ours if rules.server.fleet else {}
         self._membership.tokens = wanted
@@ -155,10 +158,12 @@ class Member:
             if name not in self._streams:
                 await self._take_tokens()
                 assert self._runner.server
-                handler, stream = self._runner.server(), Stream(self._bus, name)
+                handler = self._runner.server()
+                stream = Stream(self._bus, name)
                 self._callers[handler] = FLEET_PREFIX + token.decode(errors="replace")
                 stream.ended.add_done_callback(lambda _: self._callers.pop(handler, None))
-                loop, (ours, theirs) = asyncio.get_running_loop(), socket.socketpair()
+                loop = asyncio.get_running_loop()
+                (ours, theirs) = socket.socketpair()
                 await loop.connect_accepted_socket(lambda: handler, theirs)
                 await loop.connect_accepted_socket(lambda: stream, ours)
                 self._streams.add(name, stream)

@@ -2,7 +2,7 @@
 
 app         starts and stops everything
 context     the running server, as routes, doors and add-ons see it
-features    the parts that plug in
+feature     what a door or an add-on gives the server
 
 Only these reach into the core on behalf of others:
 sessions    the session API: list, subscribe, prompt, answer, cancel, remove
@@ -21,6 +21,7 @@ preflight   whether a server could start
 launcher    decides how each agent process starts
 keepers     starts and adopts keepers
 starting    installs and credentials that a run awaits
+startup_port  a port's part in that
 readiness   whether each agent can start
 
 auth        tokens on HTTP requests

@@ -11,13 +11,13 @@ from aiohttp import web
 from actp.errors import Refused
 from actp.net.http import Handler, bearer, json_response, refusals
 from actp.server import api
-from actp.server.context import CONTEXT, Context, context
-from actp.server.features import features
+from actp.server.context import Context, context
+from actp.server.feature import Feature, install
 
 routes = web.RouteTableDef()
 
 
-def make_app(server: Context, secret: str) -> web.Application:
+def make_app(server: Context, features: list[Feature], secret: str) -> web.Application:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not hmac.compare_digest(bearer(request).encode(errors="replace"), secret.encode()):
@@ -25,10 +25,10 @@ def make_app(server: Context, secret: str) -> web.Application:
         return await handler(request)
 
     app = web.Application(middlewares=[refusals, check])
-    app[CONTEXT] = server
+    install(app, server, features)
     app.add_routes([*routes, *api.session_routes])
-    for feature in features():
-        app.add_routes(getattr(feature, "admin_routes", []))
+    for feature in features:
+        app.add_routes(feature.admin_routes)
     return app
 
 

@@ -9,29 +9,30 @@ from actp import __version__
 from actp.core.records import Session
 from actp.errors import Refused
 from actp.net.http import json_response
-from actp.server.auth import token_from
+from actp.server.auth import Routes
 from actp.server.context import TOKEN, context, token_of
 from actp.server.sessions import MISSING_BEGINNING, Cursor, Page, Query, Sessions
 from actp.server.status import describe_session
 from actp.wire import acp, codecs
 from actp.wire.jsontext import Json, encode
 
-routes = web.RouteTableDef()
-session_routes = web.RouteTableDef()  # the admin API serves these too, for every user
+routes = Routes()
+session_routes = Routes()  # the admin API serves these too, for every user
 _SESSION = "/api/v1/agents/{agent}/sessions/{id}"
 
 MAX_LIMIT = 1000  # sessions in one page
 
 
 @routes.get("/health")
-@token_from(None)
+@routes.token_from(None)
 async def health(request: web.Request) -> web.Response:
     return json_response({"ok": True})
 
 
 @routes.get("/api/v1/info")
 async def info(request: web.Request) -> web.Response:
-    settings, public_url = context(request).settings, context(request).public_url
+    settings = context(request).settings
+    public_url = context(request).public_url
     return json_response(
         ({"name": settings.name} if settings.name else {})
         | ({"publicUrl": public_url} if public_url else {})
@@ -46,7 +47,8 @@ async def info(request: web.Request) -> web.Response:
 
 @routes.get("/api/v1/agents")
 async def agents(request: web.Request) -> web.Response:
-    server, token = context(request), token_of(request)
+    server = context(request)
+    token = token_of(request)
     workspaces = [
         {"name": space.name} | ({"default": True} if space.name == token.default_workspace else {})
         for space in token.granted(server.settings)
@@ -57,7 +59,8 @@ async def agents(request: web.Request) -> web.Response:
 
 
 def _session(request: web.Request) -> Session:
-    agent, name = request.match_info["agent"], request.match_info["id"]
+    agent = request.match_info["agent"]
+    name = request.match_info["id"]
     return context(request).sessions.require(request.get(TOKEN), agent, name)
 
 
@@ -91,8 +94,10 @@ def _page_response(sessions: Sessions, page: Page) -> web.Response:
 
 @session_routes.get("/api/v1/sessions")
 async def list_sessions(request: web.Request) -> web.StreamResponse:
-    sessions, token = context(request).sessions, request.get(TOKEN)
-    query, limit = _query(request), page_limit(request)
+    sessions = context(request).sessions
+    token = request.get(TOKEN)
+    query = _query(request)
+    limit = page_limit(request)
     if request.query.get("live") == "true":
         live = sessions.live(token, query)
         cursor = Cursor.of(live[limit - 1]) if limit and len(live) > limit else None
@@ -124,7 +129,8 @@ async def _stream_list(request: web.Request, query: Query) -> web.StreamResponse
 
 @session_routes.get(_SESSION + "/transcript")
 async def transcript(request: web.Request) -> web.StreamResponse:
-    sessions, session = context(request).sessions, _session(request)
+    sessions = context(request).sessions
+    session = _session(request)
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
     await response.prepare(request)
     with suppress(ConnectionError, Refused):

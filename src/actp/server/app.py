@@ -17,9 +17,9 @@ from actp.config.writing import write_private
 from actp.net import listening
 from actp.net.http import refusals
 from actp.server import admin, api, auth, logs, storage
-from actp.server.context import CONTEXT, Context
+from actp.server.context import Context
 from actp.server.control import open_hub
-from actp.server.features import features
+from actp.server.feature import Feature, MakeFeatures, install
 from actp.server.keepers import Keepers
 from actp.server.reloading import make_rules
 from actp.system import processes
@@ -29,32 +29,40 @@ from actp.wire.jsontext import encode
 log = logging.getLogger(__name__)
 
 
-def make_app(server: Context) -> web.Application:
-    app = web.Application(middlewares=[refusals, auth.Gate().check])
-    app[CONTEXT] = server
-    app.add_routes([*api.routes, *api.session_routes])
-    for feature in features():
-        app.add_routes(getattr(feature, "routes", []))
+def make_app(server: Context, features: list[Feature]) -> web.Application:
+    tables = [api.routes, api.session_routes]
+    for feature in features:
+        tables += feature.routes
+    app = web.Application(middlewares=[refusals, auth.Gate(tables).check])
+    install(app, server, features)
+    for table in tables:
+        app.add_routes(table)
     return app
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, make_features: MakeFeatures) -> None:
     """Run until told to end. Raises ActpError if the server cannot start."""
     processes.allow_many_files()
     with storage.claim(settings.require_server().state_dir):
-        how = processes.run_loop(_run(settings))
+        how = processes.run_loop(_run(settings, make_features))
     if how == "restart":
         processes.start_again()
 
 
-async def _run(settings: Settings) -> str:
+async def _run(settings: Settings, make_features: MakeFeatures) -> str:
     rules = make_rules(settings.require_server())
     with open_hub(rules) as hub:
-        return await _serve(Context(hub, settings.path))
+        server = Context(hub, settings.path)
+        features = make_features(server)
+        for feature in features:
+            if feature.listener:
+                server.control.listen(feature.listener)
+        return await _serve(server, features)
 
 
-async def _serve(server: Context) -> str:
-    hub, settings = server.hub, server.settings
+async def _serve(server: Context, features: list[Feature]) -> str:
+    hub = server.hub
+    settings = server.settings
     hub.damage.add_done_callback(lambda _: server.end("restart"))
     processes.on_signals(
         {
@@ -68,18 +76,17 @@ async def _serve(server: Context) -> str:
     secret = secrets.token_hex(32)
     async with AsyncExitStack() as stack:
         context, pin = listening.tls_for(settings)
-        public = listening.listen(make_app(server), *settings.address, context)
+        public = listening.listen(make_app(server, features), *settings.address, context)
         server.url = await stack.enter_async_context(public) + (pin and f"#sha256={pin}")
-        private = listening.listen(admin.make_app(server, secret), "127.0.0.1", 0)
+        private = listening.listen(admin.make_app(server, features, secret), "127.0.0.1", 0)
         admin_url = await stack.enter_async_context(private)
         stack.callback(keepers.let_go)
         keepers.recover()
         for work in (hub.keep_time(), hub.fsync_periodically(), server.reloader.watch_files()):
             stack.callback(_vital(server, work).cancel)
         await stack.enter_async_context(in_background(logs.keep_short(settings.log_dir)))
-        for feature in features():
-            if hasattr(feature, "running"):
-                await stack.enter_async_context(feature.running(server))
+        for feature in features:
+            await stack.enter_async_context(feature.running())
         stack.enter_context(_announced(server, admin_url, secret))
         gc.freeze()  # the modules need never be scanned again
         how = await server.ending

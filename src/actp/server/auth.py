@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from aiohttp import web
 
@@ -18,17 +18,24 @@ MAX_DELAY_SECONDS = 4.0
 FORGIVE_SECONDS = 60.0
 MAX_ADDRESSES = 10_000
 
-_token_sources: dict[object, Callable[[web.Request], str] | None] = {}
+TokenSource = Callable[[web.Request], str]
 
 
-def token_from(source: Callable[[web.Request], str] | None) -> Callable[[Handler], Handler]:
-    """Marks a handler whose token may also come from `source`; with None, one that needs none."""
+class Routes(web.RouteTableDef):
+    """A route table that says where each handler's token may come from, besides the header."""
 
-    def mark(handler: Handler) -> Handler:
-        _token_sources[handler] = source
-        return handler
+    def __init__(self) -> None:
+        super().__init__()
+        self.token_sources: dict[object, TokenSource | None] = {}
 
-    return mark
+    def token_from(self, source: TokenSource | None) -> Callable[[Handler], Handler]:
+        """Marks a handler whose token may also come from `source`. With None, it needs no token."""
+
+        def mark(handler: Handler) -> Handler:
+            self.token_sources[handler] = source
+            return handler
+
+        return mark
 
 
 def find_token(server: Context, text: str) -> Token | None:
@@ -48,12 +55,15 @@ class Gate:
     let a stranger lock the owner out.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tables: Iterable[Routes] = ()) -> None:
+        self._token_sources: dict[object, TokenSource | None] = {}
+        for table in tables:
+            self._token_sources |= table.token_sources
         self._failures: dict[str | None, tuple[int, float]] = {}
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        source = _token_sources.get(request.match_info.handler, bearer)
+        source = self._token_sources.get(request.match_info.handler, bearer)
         if source and TOKEN not in request:  # a fleet's request has been given its token
             token = find_token(context(request), bearer(request) or source(request))
             if token is None:

@@ -8,14 +8,20 @@ download     installs the pinned release
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from actp.addons.tunnel.supervisor import Supervisor
 from actp.server.context import Context
+from actp.server.feature import Feature
 from actp.system.background import in_background
 
 
+def feature(server: Context) -> Feature:
+    return Feature(running=partial(_running, server))
+
+
 @asynccontextmanager
-async def running(server: Context) -> AsyncIterator[None]:
+async def _running(server: Context) -> AsyncIterator[None]:
     supervisor = Supervisor(server)
     server.status.add("tunnel", supervisor.describe)
     async with in_background(supervisor.follow_settings()):

@@ -5,20 +5,21 @@ Turns, cancels and answers are passed to the core, and echoed when the transcrip
 
 from collections.abc import Awaitable, Callable
 
-from actp.acp.conversation import mapping, objects
+from actp.acp.questions import Option
+from actp.acp.shapes import mapping, objects
 from actp.doors.ahp import content, protocol
 from actp.doors.ahp.client import Client, echo_key
 from actp.doors.ahp.links import Reply
 from actp.doors.ahp.protocol import field, invalid
 from actp.doors.ahp.view import View
 from actp.errors import Refused
-from actp.wire import rpc
 from actp.wire.jsontext import Json
 from actp.wire.rpc import RpcError
 
 
 async def dispatch(client: Client, params: Json) -> None:
-    channel, action = field(params, "channel", str), field(params, "action", dict)
+    channel = field(params, "channel", str)
+    action = field(params, "action", dict)
     origin = {"clientId": client.id, "clientSeq": field(params, "clientSeq", int)}
     unsupported = f"this host does not take {action.get('type')} on this channel"
     if channel == protocol.ROOT:  # among them VS Code's auto-approve settings
@@ -40,8 +41,12 @@ async def dispatch(client: Client, params: Json) -> None:
 
 class _Action:
     def __init__(self, client: Client, view: View, channel: str, body: Json, origin: Json) -> None:
-        self.client, self.view, self.session = client, view, view.session
-        self.channel, self.body, self.origin = channel, body, origin
+        self.client = client
+        self.view = view
+        self.session = view.session
+        self.channel = channel
+        self.body = body
+        self.origin = origin
         self.key = echo_key(channel, body)
 
     def expect_echo(self) -> None:
@@ -63,7 +68,8 @@ class _Action:
     # Turns
 
     async def start_turn(self) -> None:
-        view, id = self.view, protocol.chosen_id("turnId", field(self.body, "turnId", str))
+        view = self.view
+        id = protocol.chosen_id("turnId", field(self.body, "turnId", str))
         prompt = content.prompt(field(self.body, "message", dict))
         if id in view.sent or view.sent - view.cancelled:
             raise invalid("a turn is starting; wait for it or cancel it")
@@ -80,12 +86,14 @@ class _Action:
             view.sent.remove(id)
 
     async def _prompt(self, id: str, prompt: list[Json]) -> None:
-        client, view, session = self.client, self.view, self.session
+        client = self.client
+        view = self.view
+        session = self.session
         if not client.sessions.live_run(session):
             await client.links.credentials.require(session.agent, session)
         link = await client.links.get(session.agent, session)
         # Sent before the socket was lost, it may wait for the agent to start.
-        await self.until(lambda: not self._is_held(id))
+        await self.until(lambda: not self._is_queued(id))
         await view.catch_up(client.out.socket.drained)
         if id in view.chat.turn_ids:
             raise invalid("this turn has been sent already")
@@ -102,7 +110,7 @@ class _Action:
             raise reply.result() or invalid("the turn was cancelled before it began")
         reply.add_done_callback(self._turn_ended)
 
-    def _is_held(self, id: str) -> bool:
+    def _is_queued(self, id: str) -> bool:
         queued = self.client.sessions.queued_prompts(self.session)
         return any(prompt.label == id for prompt in queued)
 
@@ -118,17 +126,17 @@ class _Action:
             self.client.out.notify("auth/required", params)
 
     async def cancel_turn(self) -> None:
-        view, id = self.view, field(self.body, "turnId", str)
+        view = self.view
+        id = field(self.body, "turnId", str)
         if not id or id not in (view.active_turn, *view.sent):
             raise invalid("that turn is not running")
         self.expect_echo()
         view.cancelled.add(id)
         try:
-            await self.until(lambda: id not in view.sent or self._is_held(id))
+            await self.until(lambda: id not in view.sent or self._is_queued(id))
             if id in view.sent:  # it waits for an agent, which may never start
                 link = await self.client.links.get(self.session.agent, self.session)
-                cancel = rpc.notification("session/cancel", {"sessionId": self.session.name})
-                await link.send(cancel + b"\n")
+                await link.notify("session/cancel", {"sessionId": self.session.name})
                 await self.until(lambda: id not in view.sent)
             await view.catch_up(self.client.out.socket.drained)
             if view.active_turn == id:
@@ -142,20 +150,24 @@ class _Action:
     # Permissions
 
     async def confirm(self) -> None:
-        client, chat = self.client, self.view.chat
-        call, turn = field(self.body, "toolCallId", str), field(self.body, "turnId", str)
+        client = self.client
+        chat = self.view.chat
+        call = field(self.body, "toolCallId", str)
+        turn = field(self.body, "turnId", str)
         number = next((n for n, asked in chat.asked.items() if asked.call == call), 0)
         if not number or turn != self.view.active_turn:
             raise invalid("that tool call is not waiting for an answer")
-        outcome = self._outcome(objects(chat.asked[number].request.get("options")))
+        permission = chat.asked[number].permission
+        result = permission.select(self._chosen_option(permission.options))
         self.expect_echo()
         link = await client.links.watch(self.session)
-        await client.sessions.answer(link, number, {"outcome": outcome})
+        await client.sessions.answer(link, number, result)
         await self.until(lambda: number not in chat.asked)
         if not self.echoed:
             raise invalid("the question was answered otherwise first, or policy refused the answer")
 
-    def _outcome(self, options: list[Json]) -> Json:
+    def _chosen_option(self, options: list[Option]) -> Option | None:
+        """None stands for a denial that no option expresses."""
         approved = field(self.body, "approved", bool)
         if approved and self.body.get("confirmed") != "user-action":
             raise invalid("only a person approves a tool call here")
@@ -163,12 +175,12 @@ class _Action:
             raise invalid("an ACP agent cannot take an edited input; deny the call and say why")
         named = field(self.body, "selectedOptionId", str, "")
         for option in options:
-            meant = option.get("optionId") == named if named else content.holds_once(option)
-            if meant and content.approves(option) == approved:
-                return {"outcome": "selected", "optionId": option.get("optionId")}
+            meant = option.id == named if named else option.once
+            if meant and option.allows == approved:
+                return option
         if named or approved:
             raise invalid("name one of the call's options that fits the answer in selectedOptionId")
-        return {"outcome": "cancelled"}
+        return None
 
     # What only this client keeps
 
@@ -179,8 +191,11 @@ class _Action:
 
     async def mark_read(self) -> None:
         is_read = field(self.body, "isRead", bool)
-        (self.client.read.add if is_read else self.client.read.discard)(self.session.id)
-        self.view.state["status"] = protocol.IDLE | protocol.READ * is_read
+        if is_read:
+            self.client.read.add(self.session.id)
+        else:
+            self.client.read.discard(self.session.id)
+        self.view.state["status"] = protocol.IDLE | (protocol.READ if is_read else 0)
         self.echo()
         self.client.relist(self.session)
 

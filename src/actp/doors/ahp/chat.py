@@ -5,15 +5,16 @@ watched a turn, one that joins later and one that comes after a restart all have
 """
 
 from collections.abc import Callable
-from copy import copy
 from typing import NamedTuple
 
-from actp.acp.conversation import Change, Conversation, Text, ToolCall, Turn, mapping, string
+from actp.acp.conversation import Change, Conversation
+from actp.acp.parts import Text, ToolCall, Turn
+from actp.acp.questions import Permission, read_permission
+from actp.acp.shapes import mapping
 from actp.doors.ahp import content, protocol
 from actp.doors.ahp.reducer import OVER, PENDING, ChatState
 from actp.server.sessions import MISSING_BEGINNING, PERMISSION_MARK
-from actp.wire import acp
-from actp.wire.jsontext import Json, text
+from actp.wire.jsontext import Json
 
 OWN_PREFIX = "actp-"  # of the ids of turns and sessions that no AHP client named
 _DELTAS = {"markdown": "chat/delta", "reasoning": "chat/reasoning"}
@@ -21,7 +22,7 @@ _DELTAS = {"markdown": "chat/delta", "reasoning": "chat/reasoning"}
 
 class Asked(NamedTuple):
     call: str  # the tool call that shows it
-    request: Json
+    permission: Permission
 
 
 class Chat:
@@ -33,13 +34,11 @@ class Chat:
         self.state = state
         self.turn_ids: set[str] = set()
         self.asked: dict[int, Asked] = {}  # the active turn's open questions
-        self.outlived: dict[int, Json] = {}  # the requests of those still open when a turn ended
+        self.outlived: dict[int, Permission] = {}  # those still open when a turn ended
         self._conversation = Conversation(name)
         self._emit = emit
         self._preface = MISSING_BEGINNING if truncated else ""
-        self._label = ""
         self._turn: Turn | None = None  # the one that is active, or about to be
-        self._tools: dict[str, ToolCall] = {}  # by the id that they are shown under
         self._notes: dict[int, str] = {}
         self._text: Text | None = None  # the last part shown, while it is text
         self._text_part: Json = {}
@@ -51,26 +50,21 @@ class Chat:
         return self.state.active is not None and not self._conversation.running
 
     def feed(self, message: Json) -> None:
-        method = message.get("method")
-        if method == PERMISSION_MARK:
-            mark = mapping(message.get("params"))
-            if mark["state"] == "asked":
-                self.ask(mark["question"], mapping(mark["request"]))
-            else:
-                self._settle(mark["question"], mark["optionId"])
+        if message.get("method") == PERMISSION_MARK:
+            self._follow_permission(mapping(message.get("params")))
         for change in self._conversation.feed(message):
-            if change.part is self._text and change.text and change.part:
+            if change.kind == "updated" and change.part is self._text:
                 self._unsent.append(change.text)
             else:
                 self._follow(change)
-        if method == acp.TURN_MARK:
-            self._label = text(message, "params", "label")
 
     def flush(self, *, at_end: bool) -> None:
         """Send the text that has gathered. Only at the transcript's end is a prompt known whole."""
         if self._unsent:
-            kind, id = self._text_part["kind"], self._text_part["id"]
-            added, self._unsent = "".join(self._unsent), []
+            kind = self._text_part["kind"]
+            id = self._text_part["id"]
+            added = "".join(self._unsent)
+            self._unsent = []
             self._act(_DELTAS[kind], partId=id, content=added)
         if at_end and self._turn and self._turn.prompt:
             self._begin()
@@ -82,7 +76,8 @@ class Chat:
         self._emit(action)
 
     def _follow(self, change: Change) -> None:
-        part, turn = change.part, change.turn
+        part = change.part
+        turn = change.turn
         if isinstance(part, ToolCall):  # a subagent's too, since it may need approval
             if change.kind == "added" or part.id in self.state.calls:
                 self._show_tool(part.id, part)
@@ -96,7 +91,8 @@ class Chat:
         elif part is None:
             return
         elif isinstance(part, Text):
-            self._show_text(part, change.text)
+            if change.text:  # AHP cannot rewrite a part, so a replaced message is shown anew
+                self._show_text(part, change.text)
         elif (words := content.note(part)) and self._notes.get(id(part)) != words:
             self._show_note(words)
             self._notes[id(part)] = words
@@ -106,9 +102,10 @@ class Chat:
     def _begin(self) -> Json:
         """The active turn, started if need be."""
         if self.state.active is None:
-            turn, count = self._turn or Turn(0), len(self.state.turns)
-            fresh = self._label and self._label not in self.turn_ids
-            id = self._label if fresh else f"{OWN_PREFIX}{count + 1}"
+            turn = self._turn or Turn(0)
+            count = len(self.state.turns)
+            fresh = turn.label and turn.label not in self.turn_ids
+            id = turn.label if fresh else f"{OWN_PREFIX}{count + 1}"
             self.turn_ids.add(id)
             started = turn.started_at and protocol.timestamp(turn.started_at)
             action = {
@@ -128,20 +125,26 @@ class Chat:
     def end(self) -> None:
         turn = self._turn or Turn(0)
         if self.state.active or turn.prompt or turn.error:
-            start, end = map(protocol.milliseconds, (turn.started_at or 0, turn.ended_at or 0))
-            duration = max(0, end - start) if start else 0
-            if turn.error or turn.error_code is not None:
-                error = {"errorType": "agentError", "message": turn.error}
-                self._act("chat/error", duration=duration, part={"kind": "error", "error": error})
-            elif turn.stop_reason == "cancelled":
-                self._act("chat/turnCancelled", duration=duration)
-            else:
-                if turn.stop_reason not in ("", "end_turn"):
-                    self._show_note(f"The agent stopped early: {turn.stop_reason}")
-                self._act("chat/turnComplete", duration=duration)
-        self._turn = self._text = None
-        self.outlived |= {number: asked.request for number, asked in self.asked.items()}
-        self.asked, self._tools, self._notes = {}, {}, {}
+            self._show_outcome(turn)
+        self.outlived |= {number: asked.permission for number, asked in self.asked.items()}
+        self.asked = {}
+        self._turn = None
+        self._text = None
+        self._notes = {}
+
+    def _show_outcome(self, turn: Turn) -> None:
+        start = protocol.milliseconds(turn.started_at or 0)
+        end = protocol.milliseconds(turn.ended_at or 0)
+        duration = max(0, end - start) if start else 0
+        if turn.error or turn.error_code is not None:
+            error = {"errorType": "agentError", "message": turn.error}
+            self._act("chat/error", duration=duration, part={"kind": "error", "error": error})
+        elif turn.stop_reason == "cancelled":
+            self._act("chat/turnCancelled", duration=duration)
+        else:
+            if turn.stop_reason not in ("", "end_turn"):
+                self._show_note(f"The agent stopped early: {turn.stop_reason}")
+            self._act("chat/turnComplete", duration=duration)
 
     # Parts
 
@@ -152,7 +155,9 @@ class Chat:
         turn = self._begin()
         shown = {"kind": kind, "id": f"{turn['id']}/{len(turn['responseParts'])}", "content": ""}
         self._act("chat/responsePart", part=shown)
-        self._text, self._text_part, self._unsent = part, shown, [words]
+        self._text = part
+        self._text_part = shown
+        self._unsent = [words]
         return None
 
     def _show_note(self, words: str) -> None:
@@ -162,15 +167,15 @@ class Chat:
     def _call(self, id: str, tool: ToolCall) -> Json:
         """The tool call's state, started if need be."""
         if id not in self.state.calls:
-            title = content.tool_title(tool)
+            title = tool.heading
             names = {"toolName": tool.name or tool.kind, "displayName": tool.name or title}
             self._act("chat/toolCallStart", toolCallId=id, **names)
             self._text = None
-        self._tools[id] = tool
         return self.state.calls[id]
 
     def _show_tool(self, id: str, tool: ToolCall) -> None:
-        call, title = self._call(id, tool), content.tool_title(tool)
+        call = self._call(id, tool)
+        title = tool.heading
         if call["status"] == "streaming" and tool.status != "pending":
             ready = content.tool_input(tool) | {"confirmed": "not-needed"}
             self._act("chat/toolCallReady", toolCallId=id, invocationMessage=title, **ready)
@@ -185,33 +190,42 @@ class Chat:
 
     # Permissions
 
-    def ask(self, number: int, request: Json) -> None:
-        described = mapping(request.get("toolCall"))
-        id = string(described.get("toolCallId"))
-        tool = copy(self._tools.get(id)) or ToolCall(id, string(request.get("title")))
-        tool.patch(described)
+    def _follow_permission(self, mark: Json) -> None:
+        number = mark["question"]
+        if mark["state"] == "asked":
+            self.ask(number, read_permission(number, mapping(mark["request"]), self._conversation))
+        else:
+            self._settle(number, mark["optionId"])
+
+    def ask(self, number: int, permission: Permission) -> None:
+        tool = permission.tool
+        id = tool.id
         # A call takes one question at a time, and none once it is over.
         if not id or self.state.calls.get(id, {}).get("status") in (PENDING, *OVER):
             id = f"{id}#{number}"
         self._call(id, tool)
-        self.asked[number] = Asked(id, request)
-        title = content.tool_title(tool)
+        self.asked[number] = Asked(id, permission)
+        title = tool.heading
         self._act(
             "chat/toolCallReady",
             toolCallId=id,
             invocationMessage=title,
             confirmationTitle=title,
-            options=content.options(request),
+            options=content.options(permission),
             **content.tool_input(tool),
         )
 
     def _settle(self, number: int, option: str) -> None:
         asked = self.asked.pop(number, None)
-        if asked is None or (call := self.state.calls[asked.call])["status"] != PENDING:
+        if asked is None:
+            return
+        call = self.state.calls[asked.call]
+        if call["status"] != PENDING:
             return
         chosen = next((o for o in call["options"] if option and o["id"] == option), None)
         verdict: Json = {"approved": False, "reason": "denied" if chosen else "skipped"}
         if chosen and chosen["kind"] == "approve":
             verdict = {"approved": True, "confirmed": "user-action"}
-        verdict |= {"selectedOptionId": chosen["id"]} if chosen else {}
+        if chosen:
+            verdict["selectedOptionId"] = chosen["id"]
         self._act("chat/toolCallConfirmed", toolCallId=asked.call, **verdict)

@@ -1,4 +1,4 @@
-"""One AHP client: its subscriptions, and the loop that keeps them level with the core.
+"""One AHP client: its subscriptions, and the loop that keeps them up to date.
 
 It outlives its socket for a while, so that `reconnect` can go on from where it was.
 """
@@ -30,9 +30,10 @@ _STATUSES = {"waiting": protocol.NEEDS_INPUT, "running": protocol.WORKING}
 
 def echo_key(channel: str, action: Json) -> tuple[object, ...]:
     """Equal for a client's action and for the same one when the transcript shows it."""
-    answers = action.get("type") == "chat/toolCallConfirmed"
-    named = ("type", "turnId", *(("toolCallId", "approved") if answers else ()))
-    return channel, *(str(action.get(name)) for name in named)
+    names = ["type", "turnId"]
+    if action.get("type") == "chat/toolCallConfirmed":
+        names += ["toolCallId", "approved"]
+    return channel, *(str(action.get(name)) for name in names)
 
 
 class Client:
@@ -54,7 +55,7 @@ class Client:
         self._listed_at: object = None  # the revision of the whole list
         self._stale: set[Session | None] = set()  # entries of the list; None stands for all
         self._woken = asyncio.Event()
-        self._level = asyncio.Event()
+        self._synced = asyncio.Event()
 
     @property
     def token(self) -> Token:
@@ -79,16 +80,18 @@ class Client:
         # VS Code takes a session's scheme for its provider; other clients expect AHP's own.
         usual = session.agent if self._is_vscode else protocol.SESSION_SCHEME
         status = _STATUSES.get(self.sessions.state(session), protocol.IDLE)
+        if session.id in self.read:
+            status |= protocol.READ
         return describe(session) | {
             "resource": f"{self.schemes.get(id, usual)}:/{id}",
-            "status": status | protocol.READ * (session.id in self.read),
+            "status": status,
             "createdAt": protocol.timestamp(session.created_at),
             "modifiedAt": protocol.timestamp(session.updated_at),
         }
 
     @asynccontextmanager
     async def using(self, channel: str) -> AsyncIterator[View]:
-        """The view that a session's or a chat's channel belongs to, level with the transcript."""
+        """The view of a session's or a chat's channel, up to date with the transcript."""
         uri = protocol.session_uri(channel)
         if creating := self.creating.get(protocol.session_id(uri)):
             await creating.wait()
@@ -104,7 +107,7 @@ class Client:
         try:
             await view.catch_up(self.out.socket.drained)
             if is_new:
-                view.come_to_rest()
+                view.end_unmarked_turn()
             yield view
         finally:
             view.users -= 1
@@ -135,7 +138,7 @@ class Client:
         if ROOT in self.channels:
             self.out.notify(method, {"channel": ROOT, **params})
 
-    # Keeping level
+    # Keeping up to date
 
     def wake(self) -> None:
         self._woken.set()
@@ -146,8 +149,8 @@ class Client:
             self._stale.add(session)
         self.wake()
 
-    def look(self) -> None:
-        """For what no event announces."""
+    def poll(self) -> None:
+        """Check for the changes that no event announces."""
         self.links.unwatch_all_but({view.session.id for view in self._views.values()})
         if self._listed_at != self.server.sessions.revision():
             self.relist()
@@ -155,7 +158,7 @@ class Client:
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            await self._level.wait()
+            await self._synced.wait()
 
     async def follow(self, spawn: Callable[[Coroutine[Any, Any, None]], None]) -> None:
         """Runs while there is a socket. A slow client only falls behind in the transcript."""
@@ -171,12 +174,13 @@ class Client:
                         spawn(self._watch(view))
             if None in self._stale:
                 self._follow_root()
-            stale, self._stale = self._stale, set()
+            stale = self._stale
+            self._stale = set()
             for session in filter(None, stale):
                 if self.sessions.is_visible(self.token, session):
                     self._follow_entry(self.summary(session))
-            self._level.set()
-            self._level = asyncio.Event()
+            self._synced.set()
+            self._synced = asyncio.Event()
             await asyncio.sleep(0)
 
     def _keep(self, view: View) -> bool:
@@ -202,7 +206,8 @@ class Client:
             await self.links.watch(view.session)
 
     def _follow_root(self) -> None:
-        self._listed_at, self._stale = self.server.sessions.revision(), set()
+        self._listed_at = self.server.sessions.revision()
+        self._stale = set()
         agents = [
             {
                 "provider": agent.id,

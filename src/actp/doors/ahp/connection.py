@@ -26,20 +26,20 @@ from actp.wire.rpc import Message, RpcError
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 1.0  # between looks for what no event announces, such as a removed session
+POLL_SECONDS = 1.0  # between checks for what no event announces, such as a removed session
 PING_SECONDS = 20.0  # of silence
 SILENCE_SECONDS = 60.0
 RECONNECT_SECONDS = 120.0  # for which a client is remembered after its socket is lost
 MAX_REMEMBERED = 64  # clients with no socket
-MAX_UNDER_WAY = 1000  # of one client's messages
+MAX_IN_FLIGHT = 1000  # of one client's messages
 
 
 class Host:
     """The connections of one server, by token and client id: the open ones, and the lately lost."""
 
     def __init__(self) -> None:
-        self.connections: dict[tuple[str, str], Connection] = {}
-        self._lost: dict[Connection, asyncio.TimerHandle] = {}
+        self.connections: dict[tuple[str, str], AhpConnection] = {}
+        self._lost: dict[AhpConnection, asyncio.TimerHandle] = {}
 
     def observe(self, event: events.Event) -> None:
         session = event.session if isinstance(event, events.TurnEnded) else None
@@ -47,7 +47,7 @@ class Host:
             for client in filter(None, (each.client for each in self.connections.values())):
                 client.relist(session)
 
-    def remember(self, connection: "Connection") -> None:
+    def remember(self, connection: "AhpConnection") -> None:
         loop = asyncio.get_running_loop()
         self._lost[connection] = loop.call_later(RECONNECT_SECONDS, self.forget, connection.key)
         if len(self._lost) > MAX_REMEMBERED:
@@ -65,16 +65,18 @@ class Host:
             client.drop_views()
 
 
-class Connection:
+class AhpConnection:
     def __init__(self, server: Context, host: Host, token: Token) -> None:
         self.client: Client | None = None
         self.key = token.hash, ""
-        self._server, self._host, self._token = server, host, token
+        self._server = server
+        self._host = host
+        self._token = token
         self._socket = Socket(lines.MAX_MESSAGE_BYTES)
         self._socket.on_frames = self._receive
         self._tasks: set[asyncio.Task[None]] = set()
         self._in_order = asyncio.Lock()
-        self._over = False
+        self._closed = False
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         self._spawn(self._keep_time())
@@ -84,14 +86,14 @@ class Connection:
             self._stop()
 
     def close(self, code: int, reason: str) -> None:
-        if not self._over:
+        if not self._closed:
             self._stop()
             self._socket.close(code, reason)
 
     def _stop(self) -> None:
-        if self._over:
+        if self._closed:
             return
-        self._over = True
+        self._closed = True
         for task in self._tasks:
             task.cancel()
         if self.client:
@@ -100,7 +102,8 @@ class Connection:
             self._host.remember(self)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._finished)
 
     def _finished(self, task: asyncio.Task[None]) -> None:
@@ -116,7 +119,7 @@ class Connection:
             self.close(websocket.POLICY_VIOLATION, "the token was revoked or has expired")
         elif self.client:
             self.client.links.token = in_force[self._token.name]
-        return not self._over
+        return not self._closed
 
     async def _keep_time(self) -> None:
         while self._check_token():
@@ -126,17 +129,19 @@ class Connection:
             elif silence > PING_SECONDS:
                 self._socket.send([(websocket.PING, b"")])
             if self.client:
-                self.client.look()
-            await asyncio.sleep(LOOK_SECONDS)
+                self.client.poll()
+            await asyncio.sleep(POLL_SECONDS)
 
     # Messages
 
     def _receive(self, frames: list[websocket.Frame]) -> None:
-        if len(self._tasks) + len(frames) > MAX_UNDER_WAY:
+        if len(self._tasks) + len(frames) > MAX_IN_FLIGHT:
             self.close(
-                websocket.POLICY_VIOLATION, f"over {MAX_UNDER_WAY} messages wait for an answer"
+                websocket.POLICY_VIOLATION, f"over {MAX_IN_FLIGHT} messages wait for an answer"
             )
-        for _, data in frames if self._check_token() else ():
+        if not self._check_token():
+            return
+        for _, data in frames:
             self._spawn(self._answer(rpc.parse(data)))
 
     def _send(self, message: bytes) -> None:
@@ -151,18 +156,17 @@ class Connection:
         if message is None:
             self._send(rpc.error(b"null", RpcError(rpc.PARSE_ERROR, "this is not JSON-RPC")))
             return
-        id = message.id or b"null"
+        error = None
         try:
             # No `await` lies between taking a snapshot and queueing it.
             result = await self._call(message.method, value(message.fields.get("params")))
-            reply, code = rpc.result(id, result), 0
         except RpcError as problem:
-            reply, code = rpc.error(id, problem), problem.code
+            error = problem
         except Refused as refusal:
-            reply, code = rpc.error(id, RpcError(rpc.INTERNAL_ERROR, str(refusal))), 0
+            error = RpcError(rpc.INTERNAL_ERROR, str(refusal))
         if message.id and message.method:
-            self._send(reply)
-        if code == protocol.NO_VERSION:
+            self._send(rpc.error(message.id, error) if error else rpc.result(message.id, result))
+        if error and error.code == protocol.NO_VERSION:
             self.close(websocket.PROTOCOL_ERROR, "no common version")
 
     async def _call(self, method: str, params: object) -> object:
@@ -199,7 +203,8 @@ class Connection:
         return result | ({"defaultDirectory": folders.uri_of(home[0])} if home else {})
 
     async def _reconnect(self, params: Json) -> Json:
-        id, seen = field(params, "clientId", str), field(params, "lastSeenServerSeq", int)
+        id = field(params, "clientId", str)
+        seen = field(params, "lastSeenServerSeq", int)
         wanted = _channels(params, "subscriptions")
         client = self._host.take((self._token.hash, id))
         if client is None:
@@ -216,14 +221,16 @@ class Connection:
         return result
 
     def _begin(self, client: Client) -> Client:
-        self.client, self.key = client, (self._token.hash, client.id)
+        self.client = client
+        self.key = (self._token.hash, client.id)
         self._host.connections[self.key] = self
         return client
 
 
 def _channels(params: Json, name: str) -> list[str]:
-    if len(channels := field(params, name, list[str], [])) > MAX_UNDER_WAY:
-        raise protocol.invalid(f"`{name}` may name {MAX_UNDER_WAY} channels at most")
+    channels = field(params, name, list[str], [])
+    if len(channels) > MAX_IN_FLIGHT:
+        raise protocol.invalid(f"`{name}` may name {MAX_IN_FLIGHT} channels at most")
     return channels
 
 

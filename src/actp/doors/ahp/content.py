@@ -1,15 +1,8 @@
-"""Single things in both protocols' words: messages, notes, tool results and permission options."""
+"""Converts content between ACP and AHP: messages, notes, tool results and permission options."""
 
-from actp.acp.conversation import (
-    Attachment,
-    Notice,
-    Plan,
-    Subagent,
-    ToolCall,
-    mapping,
-    objects,
-    string,
-)
+from actp.acp.parts import Attachment, Notice, Plan, Subagent, ToolCall, text_block
+from actp.acp.questions import Permission
+from actp.acp.shapes import mapping, string
 from actp.doors.ahp.protocol import field, invalid
 from actp.wire.jsontext import Json, encode
 
@@ -23,11 +16,12 @@ def prompt(message: Json) -> list[Json]:
     attached = [_block(each) for each in field(message, "attachments", list[Json], [])]
     if not text and not attached:
         raise invalid("the message is empty")
-    return [{"type": "text", "text": text}] * bool(text) + attached
+    return [text_block(text), *attached] if text else attached
 
 
 def _block(attachment: Json) -> Json:
-    kind, label = attachment.get("type"), field(attachment, "label", str, "")
+    kind = attachment.get("type")
+    label = field(attachment, "label", str, "")
     if kind == "resource":
         return {"type": "resource_link", "uri": field(attachment, "uri", str), "name": label}
     if kind == "simple":
@@ -35,7 +29,8 @@ def _block(attachment: Json) -> Json:
         return {"type": "resource", "resource": {"uri": _ATTACHED + label, "text": text}}
     if kind != "embeddedResource":
         raise invalid(f"an ACP agent cannot take an attachment of type {kind}; remove it")
-    data, mime = field(attachment, "data", str), field(attachment, "contentType", str)
+    data = field(attachment, "data", str)
+    mime = field(attachment, "contentType", str)
     if (medium := mime.partition("/")[0]) in ("image", "audio"):
         return {"type": medium, "data": data, "mimeType": mime}
     resource = {"uri": _ATTACHED + label, "blob": data, "mimeType": mime}
@@ -74,10 +69,6 @@ def note(part: Attachment | Notice | Plan | Subagent) -> str:
     return f"Attachment: {_attachment(part.block)['label']}"
 
 
-def tool_title(tool: ToolCall) -> str:
-    return tool.title or tool.name or tool.kind
-
-
 def tool_input(tool: ToolCall) -> Json:
     """Some agents describe a call only in its content, and a person must see what they approve."""
     if tool.raw_input:
@@ -92,31 +83,18 @@ def tool_content(tool: ToolCall) -> list[Json]:
 
 
 def tool_result(tool: ToolCall) -> Json:
-    success, content = tool.status == "completed", tool_content(tool)
-    return (
-        {"success": success, "pastTenseMessage": tool_title(tool)}
-        | ({"content": content} if content else {})
-        | ({} if success else {"error": {"message": tool.text or f"the call {tool.status}"}})
-    )
+    success = tool.status == "completed"
+    result: Json = {"success": success, "pastTenseMessage": tool.heading}
+    if content := tool_content(tool):
+        result["content"] = content
+    if not success:
+        result["error"] = {"message": tool.text or f"the call {tool.status}"}
+    return result
 
 
-def options(request: Json) -> list[Json]:
-    """A permission request's options. Clients offer the first of each kind as the default, so
-    those that hold for this call alone come first."""
-    offered = sorted(objects(request.get("options")), key=lambda option: not holds_once(option))
+def options(permission: Permission) -> list[Json]:
+    """Clients offer the first of each kind as the default, so the one-time options come first."""
     return [
-        {
-            "id": string(option.get("optionId")),
-            "label": string(option.get("name")),
-            "kind": "approve" if approves(option) else "deny",
-        }
-        for option in offered
+        {"id": option.id, "label": option.name, "kind": "approve" if option.allows else "deny"}
+        for option in sorted(permission.options, key=lambda option: not option.once)
     ]
-
-
-def approves(option: Json) -> bool:
-    return not string(option.get("kind")).startswith("reject")
-
-
-def holds_once(option: Json) -> bool:
-    return option.get("kind") in ("allow_once", "reject_once")

@@ -44,9 +44,12 @@ class Credentials:
         return value != before
 
     def supplied(self, names: Iterable[str]) -> dict[str, str]:
-        now, wanted = time.monotonic(), (name for name in names if name in self._values)
-        found = ((name, *self._values[name]) for name in wanted)
-        return {name: value for name, value, expiry in found if value and now < expiry}
+        found = {}
+        for name in names:
+            value, expires_at = self._values.get(name, ("", 0.0))
+            if value and time.monotonic() < expires_at:
+                found[name] = value
+        return found
 
     def given(self, agent: str) -> dict[str, str]:
         return self.supplied(self.names(agent))
@@ -56,7 +59,8 @@ class Credentials:
 
         A preset's agent may have a login of its own, so only it can tell; see `explain`.
         """
-        offers, settings = self.given(agent), self._server.settings.agent(agent)
+        offers = self.given(agent)
+        settings = self._server.settings.agent(agent)
         missing = [name for name in (session.credentials if session else ()) if name not in offers]
         if settings and settings.credentials and not offers and not missing:
             inherited = await self._server.launcher.environment()

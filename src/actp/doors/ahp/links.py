@@ -7,10 +7,11 @@ Only credentials do not carry over: a process that has one client's takes no oth
 """
 
 import asyncio
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
 
+from actp.acp.client import Call, Client, Request
 from actp.config.tokens import Token
 from actp.core.records import Link, Session
 from actp.doors import own_links
@@ -18,20 +19,23 @@ from actp.doors.ahp.credentials import Credentials
 from actp.server.attachment import Attachment
 from actp.server.context import Context
 from actp.server.links import Caller
+from actp.server.startup_port import StartupPort
 from actp.wire import acp, rpc
-from actp.wire.jsontext import Json, dig, text
-from actp.wire.rpc import Message, RpcError
+from actp.wire.jsontext import Json
+from actp.wire.rpc import RpcError
 
 DOOR = "ahp"
 
 Reply = asyncio.Future[RpcError | None]
 
 
-class AgentLink(Attachment):
+class AgentLink(Attachment, StartupPort):
+    """The ACP client on one link. It skips session updates, which come from the transcript."""
+
     def __init__(self, links: "Links", link: Link) -> None:
         super().__init__(links.server.hub, link)
         self._links = links
-        self._replies: dict[str, Reply] = {}
+        self._client = Client()
         self._reader = asyncio.create_task(self._read())
 
     async def credentials(self, names: list[str]) -> dict[str, str]:
@@ -43,50 +47,50 @@ class AgentLink(Attachment):
 
     async def start(self, method: str, params: Json, label: str = "") -> Reply:
         """Send a request. The future gets its error, or None."""
-        id = secrets.token_hex(8) + (label and acp.LABEL_SIGN + label)
-        self._replies[id] = reply = asyncio.get_running_loop().create_future()
-        await self.send(rpc.request(id, method, params) + b"\n")
+        reply: Reply = asyncio.get_running_loop().create_future()
+        self._client.request(method, params, label).on_done = partial(_resolve, reply)
+        await self._send_output()
         if self.ended:
-            self._fail_replies()
+            self._fail_calls()
         return reply
+
+    async def notify(self, method: str, params: Json) -> None:
+        self._client.notify(method, params)
+        await self._send_output()
 
     async def call(self, method: str, params: Json, label: str = "") -> None:
         """Raises RpcError."""
-        if problem := await (await self.start(method, params, label)):
+        reply = await self.start(method, params, label)
+        if problem := await reply:
             raise problem
+
+    async def _send_output(self) -> None:
+        if data := self._client.take_output():
+            await self.send(data)
 
     async def _read(self) -> None:
         async for data in self:
-            for session, _, batch in rpc.scan(data):
-                for message in filter(None, map(rpc.parse, () if session else batch)):
-                    await self._take(message)
+            for updated_session, _, batch in rpc.scan(data):
+                if not updated_session:
+                    self._receive(batch)
+            await self._send_output()
             self._links.wake()
-        self._fail_replies()
+        self._fail_calls()
 
-    async def _take(self, message: Message) -> None:
-        if not message.method:
-            self._settle(text(message.id), _problem(message) if message.failed else None)
-        elif message.id is not None and message.method != acp.PERMISSION:
-            problem = RpcError(
-                rpc.METHOD_NOT_FOUND, f"an AHP client cannot answer {message.method}"
-            )
-            await self.send(rpc.error(message.id, problem) + b"\n")
+    def _receive(self, lines: list[bytes]) -> None:
+        for message in map(self._client.receive, lines):
+            if isinstance(message, Request) and message.method != acp.PERMISSION:
+                self._client.refuse(message)
 
-    def _settle(self, id: str, problem: RpcError | None) -> None:
-        if (reply := self._replies.pop(id, None)) and not reply.done():
-            reply.set_result(problem)
-
-    def _fail_replies(self) -> None:
-        reason = (self.ended and self.ended[1]) or "the link to the agent has ended; try again"
-        for id in list(self._replies):
-            self._settle(id, RpcError(rpc.INTERNAL_ERROR, reason))
+    def _fail_calls(self) -> None:
+        _, reason = self.ended or ("", "")
+        self._client.fail_calls(reason or "the link to the agent has ended; try again")
         self._links.wake()
 
 
-def _problem(message: Message) -> RpcError:
-    error = message.fields["error"]
-    code = dig(error, "code")
-    return RpcError(code if type(code) is int else rpc.INTERNAL_ERROR, text(error, "message"))
+def _resolve(reply: Reply, call: Call) -> None:
+    if not reply.done():
+        reply.set_result(RpcError(call.error.code, call.error.message) if call.error else None)
 
 
 class Links:
@@ -109,7 +113,8 @@ class Links:
             found = self._open.get(agent)
             if found is None or found.ended or not self._fits(found.link, session):
                 self._detach(agent)
-                found = self._open[agent] = AgentLink(self, await self._link(agent, session))
+                found = AgentLink(self, await self._link(agent, session))
+                self._open[agent] = found
             return found
 
     def _fits(self, link: Link, session: Session | None) -> bool:
@@ -117,7 +122,9 @@ class Links:
         if session and self._sessions.live_run(session):
             return True
         values = self.credentials.given(link.agent)
-        return self._given.get(link.agent) == (link.id, values) if values else not link.offers
+        if not values:
+            return not link.offers
+        return self._given.get(link.agent) == (link.id, values)
 
     async def _link(self, agent: str, session: Session | None) -> Link:
         watchers = self._sessions.watchers(session) if session else []
@@ -126,7 +133,7 @@ class Links:
             return self.server.links.take_up(self.token, link)
         self._drop_idle(agent)
         values = self.credentials.given(agent)
-        initialize = own_links.initialize(DOOR)
+        initialize = own_links.initialize(DOOR, forms=False)
         caller = Caller(self.token, agent, self._name, offers=tuple(values), initialize=initialize)
         link = await own_links.open_for(self.server, caller, DOOR)
         self._given[agent] = link.id, values

@@ -73,7 +73,8 @@ def _provider(client: Client, params: Json) -> str:
 
 async def create_session(client: Client, params: Json) -> None:
     """Answers once the agent has the session, so a failure is this request's error."""
-    uri, agent = field(params, "channel", str), _provider(client, params)
+    uri = field(params, "channel", str)
+    agent = _provider(client, params)
     id = protocol.chosen_id("the ID in a session's URI, scheme:/ID,", protocol.session_id(uri))
     if client.find(uri) or id in client.creating or id.startswith(OWN_PREFIX):
         raise _Taken(uri)
@@ -82,7 +83,8 @@ async def create_session(client: Client, params: Json) -> None:
     if not paths:
         raise RpcError(protocol.DENIED, "this token has no workspace; add one on the host")
     setup: Json = {"cwd": paths[0], "mcpServers": []}
-    setup |= {"additionalDirectories": paths[1:]} if paths[1:] else {}
+    if len(paths) > 1:
+        setup["additionalDirectories"] = paths[1:]
     client.creating[id] = asyncio.Event()
     try:
         with _reporting(client, field(params, "progressToken", str, "")):
@@ -95,7 +97,8 @@ async def create_session(client: Client, params: Json) -> None:
 
 
 async def _create(client: Client, agent: str, uri: str, setup: Json) -> None:
-    id, links = protocol.session_id(uri), client.links
+    id = protocol.session_id(uri)
+    links = client.links
     await links.credentials.require(agent)
     link = await links.get(agent)
     # Another client may have asked first; or this one, before its socket was lost.
@@ -150,7 +153,8 @@ async def dispose_session(client: Client, params: Json) -> None:
 
 
 async def authenticate(client: Client, params: Json) -> Json:
-    resource, secret = field(params, "resource", str), field(params, "token", str)
+    resource = field(params, "resource", str)
+    secret = field(params, "token", str)
     name = resource.removeprefix(credentials.SCHEME)
     agents = [a.id for a in client.agents() if name in client.links.credentials.names(a.id)]
     if not agents or name == resource:

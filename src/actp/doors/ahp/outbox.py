@@ -31,7 +31,9 @@ class Outbox:
             self.flush()
 
     def flush(self) -> None:
-        frames, self._frames, self._frame_bytes = self._frames, [], 0
+        frames = self._frames
+        self._frames = []
+        self._frame_bytes = 0
         self.socket.send(frames)
 
     def notify(self, method: str, params: object) -> None:

@@ -25,7 +25,10 @@ AUTH_REQUIRED = -32007
 NOT_FOUND = -32008
 DENIED = -32009
 
-IDLE, FAILED, WORKING, NEEDS_INPUT = 1, 2, 8, 24
+IDLE = 1
+FAILED = 2
+WORKING = 8
+NEEDS_INPUT = 24
 READ = 32  # a flag on top of those
 
 _EPOCH = datetime.fromtimestamp(0, UTC)

@@ -35,7 +35,8 @@ class ChatState:
         return self.summary | {"turns": self.turns} | present
 
     def apply(self, action: Json) -> None:
-        kind, turn = action["type"], self.active
+        kind = action["type"]
+        turn = self.active
         if kind == "chat/draftChanged":
             self.draft = action.get("draft")
         elif kind == "chat/turnStarted":
@@ -76,7 +77,10 @@ class ChatState:
         )
         self.summary["status"] = protocol.FAILED if failed else protocol.IDLE
         self.summary["modifiedAt"] = protocol.later(turn["startedAt"], action["duration"])
-        self.active, self.calls, self._texts, self._pending = None, {}, {}, set()
+        self.active = None
+        self.calls = {}
+        self._texts = {}
+        self._pending = set()
 
 
 def _changed(call: Json, action: Json) -> Json:

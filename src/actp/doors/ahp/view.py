@@ -1,4 +1,4 @@
-"""One session as one client sees it: its two channels, kept level with the core's transcript."""
+"""One session as one client sees it: its two channels, kept up to date with the transcript."""
 
 import asyncio
 import re
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from actp.acp.conversation import mapping
+from actp.acp.shapes import mapping
 from actp.config.tokens import Token
 from actp.core.records import Session
 from actp.doors.ahp import folders, protocol
@@ -94,12 +94,12 @@ class View:
         if data:
             self._grew_at = time.monotonic()
         elif time.monotonic() - self._grew_at >= QUIET_SECONDS:
-            self.come_to_rest()
-        self._follow_record()
+            self.end_unmarked_turn()
+        self._sync_summary()
         return bool(data)
 
-    def come_to_rest(self) -> None:
-        """What happens between turns has no marks, and AHP has no place for it but a turn."""
+    def end_unmarked_turn(self) -> None:
+        """End the turn that shows what the agent said between turns, which has no end mark."""
         chat = self.chat
         still_open = {question.id for question in self._sessions.questions(self.session)}
         working = self._sessions.is_working(self.session)
@@ -108,9 +108,9 @@ class View:
         for number in sorted(chat.outlived.keys() & still_open):
             chat.ask(number, chat.outlived[number])
         chat.outlived.clear()
-        self._follow_record()
+        self._sync_summary()
 
-    def _follow_record(self) -> None:
+    def _sync_summary(self) -> None:
         if self.state["title"] != self.session.title:
             self.state["title"] = self.session.title
             self._emit(self.uri, {"type": "session/titleChanged", "title": self.session.title})

@@ -2,6 +2,8 @@
 
 from contextlib import AbstractAsyncContextManager
 
+from actp.acp.client import Client, Request
+from actp.acp.shapes import string
 from actp.config.tokens import Token
 from actp.core.records import Link, Session
 from actp.doors import own_links
@@ -10,11 +12,12 @@ from actp.server.attachment import Attachment
 from actp.server.context import Context
 from actp.server.links import Caller
 from actp.system.background import in_background
-from actp.wire import acp, lines, rpc
-from actp.wire.jsontext import text
+from actp.wire import acp, lines
+from actp.wire.jsontext import encode, text
 
-DOOR, CLIENT = "chat", "chat page"
-_INITIALIZE = own_links.initialize(DOOR, elicitation={"form": {}, "url": {}})
+DOOR = "chat"
+CLIENT = "chat page"
+_INITIALIZE = own_links.initialize(DOOR, forms=True)
 
 
 async def _open(server: Context, token: Token, agent: str) -> Link:
@@ -62,16 +65,19 @@ async def start_session(server: Context, token: Token, agent: str, cwd: str) -> 
 
 
 async def _ask_for_session(attachment: Attachment, cwd: str) -> str:
-    await attachment.send(rpc.request(0, "session/new", {"cwd": cwd, "mcpServers": []}) + b"\n")
+    client = Client()
+    call = client.request("session/new", {"cwd": cwd, "mcpServers": []})
+    await attachment.send(client.take_output())
     async for data in attachment:
-        for message in filter(None, map(rpc.parse, lines.split(data))):
-            if message.method and message.id:
-                await attachment.send(acp.unanswered(message.id, message.method) + b"\n")
-            elif name := text(message.fields.get("result"), "sessionId"):
+        for message in map(client.receive, lines.split(data)):
+            if isinstance(message, Request):  # there is no page yet that could show it
+                await attachment.send(acp.unanswered(encode(message.id), message.method) + b"\n")
+        if call.error:
+            raise Refused(409, "not_started", call.error.message)
+        if call.done:
+            if name := string(call.result().get("sessionId")):
                 return name
-            elif not message.method:
-                reason = text(message.fields.get("error"), "message")
-                raise Refused(409, "not_started", reason or "the agent named no session")
+            raise Refused(409, "not_started", "the agent named no session")
     raise Refused(409, "not_started", attachment.link.ended)
 
 

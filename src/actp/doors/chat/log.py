@@ -2,84 +2,108 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from actp.acp.conversation import Conversation, Part, Text, Turn
+from actp.acp.conversation import Change
+from actp.acp.parts import Part, Text, Turn
 from actp.doors.chat.markup import pieces, show
 from actp.wire.jsontext import Json
 
 PAGE_ROWS = 60  # shown at first, and added by "Show earlier"
 PAGE_CHARACTERS = 60_000  # of HTML, if that comes first
 
-Place = tuple[int, int]  # an entry, and a piece of it
+Row = tuple[int, int, str]  # its position, and its HTML
+
+
+class Position(NamedTuple):
+    entry: int
+    piece: int  # only a long message has more than one
+
+
+_START = Position(0, 0)
 
 
 @dataclass
 class _Entry:
     macro: str
     subject: Turn | Part
-    nested: bool  # a subagent's
+    nested: bool  # whether it is a subagent's
 
 
 class Log:
-    def __init__(self, session: str) -> None:
-        self.conversation = Conversation(session)
+    def __init__(self) -> None:
         self._entries: list[_Entry] = []
-        self._numbers: dict[tuple[str, int], int] = {}  # by macro and id(subject)
+        self._numbers: dict[tuple[str, int], int] = {}  # of entries, by macro and id(subject)
         self._changed: set[int] = set()
-        self._first: Place | None = None  # of what the page has
-        self._shown: dict[Place, str] = {}  # the pieces of text that it has
+        self._first: Position | None = None  # of the rows that the page has
+        self._shown: dict[Position, str] = {}  # the pieces of text that the page has
+        self._piece_counts: dict[int, int] = {}  # the most that each entry has had
 
     @property
     def empty(self) -> bool:
         return not self._entries
 
-    def feed(self, message: object) -> None:
-        for change in self.conversation.feed(message):
-            subject = change.part or change.turn
-            macro = str(change.part.__struct_config__.tag) if change.part else change.kind
-            if subject and macro != "started":
-                number = self._numbers.setdefault((macro, id(subject)), len(self._entries))
-                if number == len(self._entries):
-                    self._entries.append(_Entry(macro, subject, bool(change.subagent)))
-                self._changed.add(number)
+    def record(self, change: Change) -> None:
+        subject = change.part or change.turn
+        if subject is None or change.kind == "started":
+            return
+        macro = str(change.part.__struct_config__.tag) if change.part else change.kind
+        number = self._numbers.setdefault((macro, id(subject)), len(self._entries))
+        if number == len(self._entries):
+            self._entries.append(_Entry(macro, subject, bool(change.subagent)))
+        self._changed.add(number)
 
-    def news(self) -> Json:
-        """What the page lacks. The first answer is `whole`: it replaces what the page had."""
-        changed, self._changed = sorted(self._changed), set()
+    def take_updates(self) -> Json:
+        """The rows that the page lacks. The first result is `whole`: it replaces the page's."""
+        changed = sorted(self._changed)
+        self._changed = set()
         if self._first is None:
-            self._first = len(self._entries), 0
+            self._first = Position(len(self._entries), 0)
             return self.earlier() | {"whole": True}
         rows = [
-            self._row(place, piece)
+            self._row(position, piece)
             for number in changed
-            if number >= self._first[0]
-            for place, piece in self._pieces(number)
-            if place >= self._first and (not piece or self._shown.get(place) != piece)
+            if number >= self._first.entry
+            for position, piece in self._pieces(number)
+            if position >= self._first and (not piece or self._shown.get(position) != piece)
         ]
         return {"rows": rows} if rows else {}
 
     def earlier(self) -> Json:
-        rows: list[tuple[int, int, str]] = []
-        size = 0
-        for place, piece in self._before(self._first or (0, 0)):
-            if len(rows) >= PAGE_ROWS or size >= PAGE_CHARACTERS:
+        """One more page of the rows before those that the page has."""
+        rows: list[Row] = []
+        characters = 0
+        for position, piece in self._before(self._first or _START):
+            if len(rows) >= PAGE_ROWS or characters >= PAGE_CHARACTERS:
                 break
-            rows.append(self._row(place, piece))
-            self._first, size = place, size + len(rows[-1][2])
-        return {"rows": rows[::-1], "earlier": self._first != (0, 0)}
+            row = self._row(position, piece)
+            rows.append(row)
+            characters += len(row[2])
+            self._first = position
+        return {"rows": rows[::-1], "earlier": self._first != _START}
 
-    def _before(self, end: Place) -> Iterator[tuple[Place, str]]:
-        for number in range(end[0] - (end[1] == 0), -1, -1):
-            yield from (pair for pair in reversed(self._pieces(number)) if pair[0] < end)
+    def _before(self, end: Position) -> Iterator[tuple[Position, str]]:
+        """The pieces before `end`, last first."""
+        last_entry = end.entry if end.piece else end.entry - 1
+        for number in range(last_entry, -1, -1):
+            for position, piece in reversed(self._pieces(number)):
+                if position < end:
+                    yield position, piece
 
-    def _pieces(self, number: int) -> list[tuple[Place, str]]:
+    def _pieces(self, number: int) -> list[tuple[Position, str]]:
         subject = self._entries[number].subject
         found = pieces(subject.text) if isinstance(subject, Text) else [""]
-        return [((number, index), piece) for index, piece in enumerate(found)]
+        # A message that was rewritten shorter must empty the rows that it no longer needs.
+        found += [""] * (self._piece_counts.get(number, 0) - len(found))
+        self._piece_counts[number] = len(found)
+        return [(Position(number, index), piece) for index, piece in enumerate(found)]
 
-    def _row(self, place: Place, piece: str) -> tuple[int, int, str]:
-        entry = self._entries[place[0]]
-        if piece:
-            self._shown[place] = piece
-        html = show(entry.macro, entry.subject, *[piece] * bool(piece))
-        return *place, f'<div class="{"nested" if entry.nested else ""}">{html.strip()}</div>'
+    def _row(self, position: Position, piece: str) -> Row:
+        entry = self._entries[position.entry]
+        if isinstance(entry.subject, Text):
+            self._shown[position] = piece
+            html = show(entry.macro, entry.subject, piece) if piece else ""
+        else:
+            html = show(entry.macro, entry.subject)
+        style = "nested" if entry.nested else ""
+        return *position, f'<div class="{style}">{html.strip()}</div>'

@@ -7,7 +7,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from actp import pages
-from actp.acp.conversation import Json, label, string
+from actp.acp.parts import label
+from actp.acp.shapes import Json, string
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -85,14 +86,17 @@ def _readable(item: object) -> str:
 
 def _image(block: Json) -> str:
     """The address of an image that came inside its message; empty for any other block."""
-    kind, data = block.get("mimeType"), string(block.get("data"))
+    kind = block.get("mimeType")
+    data = string(block.get("data"))
     usable = kind in ("image/png", "image/jpeg", "image/gif", "image/webp")
     return f"data:{kind};base64,{data}" if usable and 0 < len(data) <= IMAGE_CHARACTERS else ""
 
 
 def pieces(text: str) -> list[str]:
     """Markdown in parts that can be rendered alone. As the text grows, only the last changes."""
-    found, piece, fence = [], "", ""
+    found = []
+    piece = ""
+    fence = ""
     for line in _LINE.findall(text):
         if len(piece) >= PIECE_CHARACTERS:
             at_paragraph = not fence and piece.endswith("\n\n") and not line[0].isspace()
@@ -102,5 +106,8 @@ def pieces(text: str) -> list[str]:
         piece += line
         if mark := _FENCE.match(line):
             closes = fence and mark[1].startswith(fence) and not line[mark.end() :].strip()
-            fence = "" if closes else fence or mark[1]
+            if closes:
+                fence = ""
+            elif not fence:
+                fence = mark[1]
     return [*found, piece]

@@ -31,17 +31,20 @@ def describe(server: Context, token: Token, session: Session) -> Json:
 
 class Overview:
     def __init__(self, server: Context, token: Token) -> None:
-        self.stirred = asyncio.Event()  # never set: looking now and then is enough
-        self._server, self._token = server, token
-        self._picture: Json = {}
-        self._drawn_at: object = None
+        self.changed = asyncio.Event()  # never set: polling is enough for the list
+        self._server = server
+        self._token = token
+        self._state: Json = {}
+        self._revision: object = None  # that `_state` shows
 
-    async def picture(self) -> Json:
-        if (revision := self._server.sessions.revision()) != self._drawn_at:
-            self._picture, self._drawn_at = self._draw(), revision
-        return self._picture
+    async def render_state(self) -> Json:
+        revision = self._server.sessions.revision()
+        if revision != self._revision:
+            self._state = self._render()
+            self._revision = revision
+        return self._state
 
-    def _draw(self) -> Json:
+    def _render(self) -> Json:
         server = self._server
         token = server.rules.tokens[self._token.name]
         recent = server.sessions.recent(token, LISTED_SESSIONS)
@@ -63,7 +66,7 @@ class Overview:
         return _URGENCY.get(self._server.sessions.state(session), len(_URGENCY))
 
     async def act(self, action: Json) -> None:
-        """The list asks for nothing."""
+        """The list has no actions."""
 
     async def close(self) -> None:
-        """It holds no link."""
+        """The list holds no link."""

@@ -11,46 +11,46 @@ from contextlib import suppress
 from aiohttp import WSMsgType, web
 
 from actp import pages
-from actp.acp.conversation import mapping
+from actp.acp.shapes import mapping
 from actp.config.tokens import Token
 from actp.doors import viewers
 from actp.doors.acp_websocket import protocol_token
 from actp.doors.chat import links
-from actp.doors.chat.follower import Follower
 from actp.doors.chat.overview import Overview
+from actp.doors.chat.session_view import SessionView
 from actp.errors import Refused
 from actp.net.http import json_response
 from actp.net.socket import offered_protocols
-from actp.server.auth import token_from
+from actp.server.auth import Routes
 from actp.server.context import Context, context, token_of
 from actp.wire.folders import WORKSPACE_SCHEME
 from actp.wire.jsontext import Json, encode, text, value
 
-routes = web.RouteTableDef()
+routes = Routes()
 
 PROTOCOL = "actp.chat"
-LOOK_SECONDS = 0.5  # between looks at what no line announces
+POLL_SECONDS = 0.5  # between checks for changes that no line announces
 FRAME_SECONDS = 0.06  # the least time between two frames
 REST_FACTOR = 4  # rendering takes at most one part in this many of the server's time
-SIGN_OF_LIFE_SECONDS = 4.0  # the script redials after three of these in silence
+KEEPALIVE_SECONDS = 4.0  # the script redials after three of these in silence
 HEARTBEAT_SECONDS = 10.0
 MAX_ACTION_BYTES = 4 << 20  # the script refuses a prompt that could pass it
 
 
 @routes.get("/chat")
-@token_from(None)
+@routes.token_from(None)
 async def page(request: web.Request) -> web.Response:
     return pages.html_response(pages.render(__package__, "chat.html", static="chat/static/"))
 
 
 @routes.get("/chat/")
-@token_from(None)
+@routes.token_from(None)
 async def page_with_slash(request: web.Request) -> web.Response:
     return web.Response(status=308, headers={"Location": "../chat"})
 
 
 @routes.get("/chat/static/{name}")
-@token_from(None)
+@routes.token_from(None)
 async def asset(request: web.Request) -> web.Response:
     return pages.asset_response(__package__, request.match_info["name"])
 
@@ -64,7 +64,8 @@ async def new_session(request: web.Request) -> web.Response:
     )
     try:
         while request.transport:  # an agent that hangs must not hold a link for nobody
-            if (await asyncio.wait([starting], timeout=LOOK_SECONDS))[0]:
+            await asyncio.wait([starting], timeout=POLL_SECONDS)
+            if starting.done():
                 return json_response({"session": starting.result()})
     finally:
         starting.cancel()
@@ -72,7 +73,7 @@ async def new_session(request: web.Request) -> web.Response:
 
 
 @routes.get("/chat/socket", allow_head=False)
-@token_from(protocol_token)
+@routes.token_from(protocol_token)
 async def follow(request: web.Request) -> web.StreamResponse:
     if PROTOCOL not in offered_protocols(request):
         raise Refused(426, "no_common_version", f"offer the subprotocol {PROTOCOL}")
@@ -85,7 +86,7 @@ async def follow(request: web.Request) -> web.StreamResponse:
     with suppress(ConnectionError):
         await socket.prepare(request)
         try:
-            with viewers.counted(context(request), token_of(request)):
+            with request.app[viewers.VIEWERS].counted(token_of(request)):
                 await _serve(socket, request)
         except Refused as refusal:
             ended = {"code": refusal.code, "message": str(refusal)}
@@ -94,14 +95,17 @@ async def follow(request: web.Request) -> web.StreamResponse:
 
 
 async def _serve(socket: web.WebSocketResponse, request: web.Request) -> None:
-    server, token, query = context(request), token_of(request), request.query
-    view: Follower | Overview
+    server = context(request)
+    token = token_of(request)
+    query = request.query
+    view: SessionView | Overview
     if "session" in query:
-        agent, sending = query.get("agent", ""), query.get("sending", "")
-        view = await Follower.open(server, token, agent, query["session"], sending)
+        agent = query.get("agent", "")
+        sending = query.get("sending", "")
+        view = await SessionView.open(server, token, agent, query["session"], sending)
     else:
         view = Overview(server, token)
-    work = _listen(socket, view), _paint(socket, view, server, token)
+    work = _listen(socket, view), _send_changes(socket, view, server, token)
     tasks = [asyncio.create_task(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -112,32 +116,34 @@ async def _serve(socket: web.WebSocketResponse, request: web.Request) -> None:
         await view.close()
 
 
-async def _listen(socket: web.WebSocketResponse, view: Follower | Overview) -> None:
+async def _listen(socket: web.WebSocketResponse, view: SessionView | Overview) -> None:
     async for frame in socket:
         if frame.type == WSMsgType.TEXT:
             await view.act(mapping(value(frame.data.encode())))
 
 
-async def _paint(
-    socket: web.WebSocketResponse, view: Follower | Overview, server: Context, token: Token
+async def _send_changes(
+    socket: web.WebSocketResponse, view: SessionView | Overview, server: Context, token: Token
 ) -> None:
-    """Send the keys of the view's picture that have changed, and whatever is under `once`."""
+    """Send the keys of the view's state that have changed, and whatever is under `once`."""
     shown: Json = {}
     sent_at = time.monotonic()
     while viewers.is_in_force(token, server.rules.tokens, time.time()):
-        view.stirred.clear()
+        view.changed.clear()
         began = time.monotonic()
-        picture = await view.picture()
+        state = await view.render_state()
         spent = time.monotonic() - began
-        news = picture.pop("once", {}) | {k: v for k, v in picture.items() if shown.get(k) != v}
-        if news or began - sent_at >= SIGN_OF_LIFE_SECONDS:
-            await _send(socket, news)
-            shown, sent_at = picture, began
-            await asyncio.sleep(min(max(FRAME_SECONDS, spent * REST_FACTOR), LOOK_SECONDS))
+        changes = state.pop("once", {})
+        changes |= {key: item for key, item in state.items() if shown.get(key) != item}
+        if changes or began - sent_at >= KEEPALIVE_SECONDS:
+            await _send(socket, changes)
+            shown = state
+            sent_at = began
+            await asyncio.sleep(min(max(FRAME_SECONDS, spent * REST_FACTOR), POLL_SECONDS))
         with suppress(TimeoutError):
-            await asyncio.wait_for(view.stirred.wait(), LOOK_SECONDS)
+            await asyncio.wait_for(view.changed.wait(), POLL_SECONDS)
     raise Refused(401, "unauthorized", "the token was revoked or has expired")
 
 
-async def _send(socket: web.WebSocketResponse, news: Json) -> None:
-    await socket.send_frame(encode(news), WSMsgType.TEXT)
+async def _send(socket: web.WebSocketResponse, message: Json) -> None:
+    await socket.send_frame(encode(message), WSMsgType.TEXT)

@@ -7,7 +7,6 @@ import asyncio
 import secrets
 import time
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
@@ -19,11 +18,11 @@ from actp.doors.chat.address import chat_url, obstacle
 from actp.doors.viewers import is_in_force
 from actp.errors import ActpError, Refused
 from actp.net.http import json_response
-from actp.server.auth import token_from
+from actp.server.auth import Routes
 from actp.server.context import Context, context, token_of
 from actp.wire.jsontext import Json, text
 
-routes = web.RouteTableDef()
+routes = Routes()
 admin_routes = web.RouteTableDef()
 
 CODE_SECONDS = 300.0
@@ -67,10 +66,10 @@ class Codes:
         return offer.parent
 
 
-_codes: WeakKeyDictionary[Context, Codes] = WeakKeyDictionary()
+CODES = web.AppKey("pairing_codes", Codes)
 
 
-def offer(server: Context, name: str = "") -> Json:
+def _offer(server: Context, codes: Codes, name: str) -> Json:
     """A pairing link for the token `name`, or for the only one. Raises Refused."""
     server.reloader.refresh()
     now = time.time()
@@ -86,7 +85,7 @@ def offer(server: Context, name: str = "") -> Json:
         message = f"{problem}. Choose one with --token: {', '.join(usable)}"
         raise Refused(400, "choose_token", message)
     return {
-        "url": chat_url(server, pair=_codes.setdefault(server, Codes()).make(parent, now)),
+        "url": chat_url(server, pair=codes.make(parent, now)),
         "expiresAt": now + CODE_SECONDS,
         "token": parent.name,
         "warning": obstacle(server),
@@ -95,15 +94,17 @@ def offer(server: Context, name: str = "") -> Json:
 
 @admin_routes.post("/pair")
 async def make_code(request: web.Request) -> web.Response:
-    return json_response(offer(context(request), request.query.get("token", "")))
+    name = request.query.get("token", "")
+    return json_response(_offer(context(request), request.app[CODES], name))
 
 
 @routes.post("/chat/pair")
-@token_from(None)
+@routes.token_from(None)
 async def pair(request: web.Request) -> web.Response:
-    server, body = context(request), await request.read()
+    server = context(request)
+    body = await request.read()
     server.reloader.refresh()
-    codes = _codes.setdefault(server, Codes())
+    codes = request.app[CODES]
     parent = codes.spend(text(body, "code"), server.rules.tokens, time.time())
     try:
         secret, name = await asyncio.to_thread(
@@ -117,7 +118,8 @@ async def pair(request: web.Request) -> web.Response:
 
 @routes.delete("/chat/pair")
 async def unpair(request: web.Request) -> web.Response:
-    server, token = context(request), token_of(request)
+    server = context(request)
+    token = token_of(request)
     if not token.parent:
         raise Refused(403, "forbidden", "this is no paired device; use `actp token revoke`")
     try:

@@ -1,0 +1,28 @@
+"""Composes the doors and add-ons of `actp serve`. The server itself imports none of them."""
+
+from actp.addons import audit, notify, tunnel
+from actp.doors import acp_http, acp_websocket, ahp, chat, harness, link
+from actp.doors.viewers import Viewers
+from actp.fleet import host
+from actp.server.context import Context
+from actp.server.feature import Feature
+
+
+def make_features(server: Context) -> list[Feature]:
+    """In the order in which they start. They end in the reverse order."""
+    viewers = Viewers(server)
+    doors = [
+        Feature(routes=[link.routes]),
+        acp_websocket.feature(server),
+        acp_http.feature(server),
+        harness.feature(),
+        ahp.feature(server, viewers),
+        chat.feature(server, viewers),
+    ]
+    return [
+        audit.feature(server),
+        *doors,
+        notify.feature(server),
+        tunnel.feature(server),
+        host.feature(server, doors),
+    ]
