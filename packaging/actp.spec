@@ -11,7 +11,7 @@ import actp
 icon = sys.argv[2] if sys.argv[1:2] == ["--tray"] else None
 source = Path(actp.__file__).parent
 
-# Commands and features are imported by name, so PyInstaller cannot find them by itself.
+# Commands are imported by name, so PyInstaller cannot find them by itself.
 modules = [
     ".".join(path.relative_to(source.parent).with_suffix("").parts).removesuffix(".__init__")
     for path in source.rglob("*.py")

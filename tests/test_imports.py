@@ -9,9 +9,9 @@ from support import ROOT
 LAYERS = [
     "errors",
     "wire",
-    "config",
+    "acp config",
     "system",
-    "acp agents core net pages",
+    "agents core net pages",
     "store",
     "client server",
     "doors",

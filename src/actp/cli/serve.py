@@ -22,6 +22,7 @@ def command(dashboard: bool, check: bool, config: str | None) -> None:
     """Run the server on this machine."""
     from actp.config import last_run
     from actp.config.settings import load_settings
+    from actp.features import make_features
     from actp.server.app import serve
 
     if check:
@@ -33,7 +34,7 @@ def command(dashboard: bool, check: bool, config: str | None) -> None:
         settings = load_settings(config)
         if dashboard:
             _add_dashboard(config, set_up=settings.server is not None)
-        serve(settings)
+        serve(settings, make_features)
     except (ActpError, OSError) as error:
         # For `actp restart` and `actp service install`, which cannot see this stderr.
         last_run.record_failure(settings_path(config), str(error))

@@ -9,7 +9,7 @@ import click
 from actp.cli import _tables
 from actp.cli._common import target_options
 from actp.client import api
-from actp.client.sessions import Session, list_sessions, match, session_path
+from actp.client.sessions import Session, find, list_sessions, session_path
 from actp.client.target import Target, resolve
 from actp.client.text import one_line
 from actp.errors import ActpError, Refused
@@ -35,14 +35,15 @@ def command(words: tuple[str, ...], as_json: bool, **connection: Any) -> None:
     """
     server, action, prefix = _parse(list(words))
     target = resolve(server, **connection) if server else _default_target(connection)
-    sessions = list_sessions(target)
     if action:
-        session = match(sessions, prefix)
+        session = find(target, None, prefix)
         if session is None:
             listing = f"actp sessions {server}" if server else "actp sessions"
             raise ActpError(f"no session starts with {prefix!r}. `{listing}` lists them.")
         _ACTIONS[action](target, session, as_json)
-    elif as_json:
+        return
+    sessions = list_sessions(target)
+    if as_json:
         _tables.print_json({"sessions": sessions})
     elif sessions:
         _tables.print_sessions(sessions, sessions)
@@ -116,7 +117,7 @@ def _wait_until_cancelled(target: Target, session: Session) -> None:
 def _is_working(target: Target, session: Session) -> bool:
     return any(
         listed["id"] == session["id"] and listed["state"] in ("running", "waiting")
-        for listed in list_sessions(target, session["agent"])
+        for listed in list_sessions(target, session["agent"], prefix=session["id"])
     )
 
 
