@@ -155,6 +155,7 @@ def test_a_revocation_that_the_server_cannot_apply_is_no_success(server):
     replace(path, path.read_text() + "- {name: laptop, hash: 'sha256:0'}\n")
     done = server.actp("token", "revoke", "bot")
     assert done.returncode == 1 and "accepts it until" in done.stderr
+    assert "already a token" in server.actp("status", check=True).stdout
 
 
 def test_restart_leaves_the_server_running_if_the_next_could_not_start(server):
@@ -190,6 +191,7 @@ def test_status_says_which_change_waits_for_a_restart(server):
     holder, port = reserve_port()
     with holder:
         server.configure(listen=f"127.0.0.1:{port}")
+        assert "listen applies after `actp restart`" in server.actp("status").stdout
         assert str(port) in server.actp("restart", check=True).stdout
     assert server.status()["problem"] is None
 
