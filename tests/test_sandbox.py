@@ -428,9 +428,9 @@ def test_a_missing_folder_of_the_path_is_not_left_for_the_agent_to_make(unstarte
 
 def test_clearing_up_takes_nothing_of_the_users(tmp_path):
     workspace = str(tmp_path.resolve())
-    guarded.hold_places(workspace, [".opencode", ".claude", ".github/hooks"])
+    guarded.create_placeholders(workspace, [".opencode", ".claude", ".github/hooks"])
     edited = write(tmp_path / ".opencode/.gitignore", "mine")
-    guarded.free_places(workspace)
+    guarded.remove_placeholders(workspace)
     assert os.listdir(workspace) == [".opencode"] and edited.read_text() == "mine"
     assert not (edited.stat().st_mode | edited.parent.stat().st_mode) & stat.S_ISVTX
 

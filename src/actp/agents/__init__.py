@@ -3,8 +3,11 @@
 `launch` works out an agent's command, environment and folder, and `probe` checks that it starts.
 A keeper owns a running one. `demo` is an agent that needs no account.
 
-install   the catalog's packages, in actp's own folder    homes     its own settings and login
-sandbox   what a confined agent gets to see               programs  the files that its program needs
+install   installs the catalog's packages in actp's own folder
+homes     an agent's own settings folder, or its home in a sandbox
+offered   makes an agent use the key that a client offered
+overlay   files that stand in for an agent's settings
+sandbox   what a confined agent can see
+programs  the files that an agent's program needs
 guarded   what stays read-only in a workspace
-offered   making it use a client's key                    overlay   stand-ins for its settings
 """

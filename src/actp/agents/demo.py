@@ -56,7 +56,7 @@ class Cancelled(Exception):
     """Unwinds a turn after `session/cancel`."""
 
 
-class Connection:
+class StdioPeer:
     """JSON-RPC output, from any thread, and the replies to our own requests."""
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ class Connection:
         self.send(id=request_id, method=method, params=params)
         return request_id, reply
 
-    def settle(self, reply: Json) -> None:
+    def receive_reply(self, reply: Json) -> None:
         if waiting := self._waiting.pop(reply.get("id", -1), None):
             waiting.put(reply)
 
@@ -93,7 +93,7 @@ class Connection:
 class Session:
     """One conversation. Its file holds a line with the folder and title, then one an update."""
 
-    def __init__(self, connection: Connection, session_id: str, cwd: str) -> None:
+    def __init__(self, connection: StdioPeer, session_id: str, cwd: str) -> None:
         self.connection = connection
         self.id = session_id
         self.cwd = cwd
@@ -155,7 +155,7 @@ class DemoAgent:
     MODES: tuple[tuple[str, str], ...] = (("default", "Ask first"), ("plan", "Plan only"))
 
     def __init__(self) -> None:
-        self.connection = Connection()
+        self.connection = StdioPeer()
         self.sessions: dict[str, Session] = {}
 
     def serve(self) -> None:
@@ -171,7 +171,7 @@ class DemoAgent:
         if "method" in message:
             self.answer(message, lambda: self.handle(message["method"], message.get("params", {})))
         else:
-            self.connection.settle(message)
+            self.connection.receive_reply(message)
 
     def answer(self, request: Json, work: Callable[[], Any]) -> None:
         """Reply with what `work` returns. If that is a function, a thread runs it and replies."""

@@ -21,12 +21,12 @@ def real_home() -> str:
 
 
 def _login_files(preset: Preset, env: dict[str, str]) -> dict[str, str]:
-    """Each one's usual place under a home folder, and where it really is."""
+    """Maps each login file's usual name under a home folder to its real path."""
     moved = env.get(preset.config_variable)
+    if not moved:
+        return {name: os.path.join(real_home(), name) for name in preset.login_files}
     return {
         name: os.path.join(moved, os.path.relpath(name, preset.config_folder))
-        if moved
-        else os.path.join(real_home(), name)
         for name in preset.login_files
     }
 
@@ -39,7 +39,8 @@ def has_login(agent: Agent, env: dict[str, str]) -> bool:
 def isolate(agent: Agent, env: dict[str, str]) -> dict[str, str]:
     """The variables that give an agent with `isolate_config` its own settings. Raises ActpError."""
     preset = preset_of(agent)
-    if not (preset.isolate_config if agent.isolate_config is None else agent.isolate_config):
+    wanted = preset.isolate_config if agent.isolate_config is None else agent.isolate_config
+    if not wanted:
         return {}
     if not preset.config_variable:
         raise ActpError(
@@ -70,28 +71,36 @@ def user_folder(user: str) -> str:
     return in_home("homes", f"{short_name(user, 'user')}-{digest}")
 
 
-def sandbox_home(user: str, agent: Agent, env: dict[str, str], doubtful: Doubtful) -> str:
+def sandbox_home(user: str, agent: Agent, env: dict[str, str], untrusted: Doubtful) -> str:
     """Make or refresh a user's lasting home for one agent. Raises OSError."""
     home = os.path.join(user_folder(user), agent.id)
     make_private_folder(home)
-    home, logins = os.path.realpath(home), _login_files(preset_of(agent), env)
+    home = os.path.realpath(home)
+    logins = _login_files(preset_of(agent), env)
     shown = [path for path in agent.sandbox_read if Path(real_home()) in Path(path).parents]
     links = {os.path.relpath(path, real_home()): path for path in filter(os.path.exists, shown)}
-    folders = {home / above for name in [*logins, *links] for above in Path(name).parents}
+    folders = {home / parent for name in [*logins, *links] for parent in Path(name).parents}
     for folder in sorted({Path(home), *folders}):
-        with suppress(OSError), exactly(str(folder)) as found:  # the agent may have closed it
+        with (
+            suppress(OSError),
+            exactly(str(folder)) as found,
+        ):  # the agent may have changed its mode
             if os.path.isdir(found):
                 os.chmod(found, 0o700)
     for name, source in logins.items():
-        _carry_login(home, name, resolve(os.path.abspath(source), doubtful))
+        _copy_login(home, name, resolve(os.path.abspath(source), untrusted))
     for name, path in links.items():
         with suppress(IsADirectoryError):  # the agent has made its own
             put_link(home, name, path)
     return home
 
 
-def _carry_login(home: str, name: str, source: str) -> None:
-    """A copy, since agents replace the file. It never goes back: the agent could forge it."""
+def _copy_login(home: str, name: str, source: str) -> None:
+    """Copies the owner's login into a sandbox's home, unless the copy there is newer.
+
+    A link would not do, since agents replace the file. It is never copied back, since the agent
+    could forge it.
+    """
     with _parent(home, name) as (folder, leaf):
         with suppress(OSError):  # the slash makes it move only a folder, which is in the way
             os.rename(
@@ -128,20 +137,20 @@ def put_link(home: str, name: str, target: str) -> None:
     """Creates or replaces a link under `home`, following no link. Raises OSError."""
     if os.symlink not in os.supports_dir_fd:  # Windows, where only `login_variable` carries it
         return
-    with _parent(home, name) as (folder, leaf), _replacing(folder, leaf) as aside:
-        os.symlink(target, aside, dir_fd=folder)
+    with _parent(home, name) as (folder, leaf), _replacing(folder, leaf) as temporary:
+        os.symlink(target, temporary, dir_fd=folder)
 
 
 @contextmanager
 def _replacing(folder: int, leaf: str) -> Iterator[str]:
-    """A name for the caller to make, which then becomes `leaf` or is removed."""
-    aside = f".{secrets.token_hex(8)}"
+    """Yields a temporary name to create. It is renamed to `leaf`, or removed on an error."""
+    temporary = f".{secrets.token_hex(8)}"
     try:
-        yield aside
-        os.replace(aside, leaf, src_dir_fd=folder, dst_dir_fd=folder)
+        yield temporary
+        os.replace(temporary, leaf, src_dir_fd=folder, dst_dir_fd=folder)
     finally:
         with suppress(FileNotFoundError):
-            os.unlink(aside, dir_fd=folder)
+            os.unlink(temporary, dir_fd=folder)
 
 
 @contextmanager

@@ -1,14 +1,15 @@
 """Install the catalog's agents into actp's own folder, with the user's npm and its settings.
 
-A runtime's folder is named for its pinned packages. It is built aside and renamed, so it is whole
-or absent. Every function takes a preset's name, blocks, and raises ActpError. `env` is
-`launch.base_environment`.
+A runtime's folder is named for its pinned packages. It is built in a staging folder and renamed,
+so it is whole or absent. Every function takes a preset's name, blocks, and raises ActpError.
+`env` is `launch.base_environment`.
 """
 
 import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -28,7 +29,7 @@ POLL_SECONDS = 0.1
 PROGRESS_SECONDS = 5
 REASON_CHARACTERS = 600
 
-Progress = Callable[[str], None]  # gets words for a person
+Progress = Callable[[str], None]  # receives a message for the user
 
 
 class Runtime(NamedTuple):
@@ -67,14 +68,15 @@ def installed(name: str) -> str:
 
 
 def check(name: str, env: dict[str, str]) -> str:
-    """Raises ActpError, with the fix, if `install` cannot even begin. Gives npm's path."""
+    """Raises ActpError, with the fix, if `install` cannot even begin. Returns npm's path."""
     preset = _preset(name)
     if not preset.packages:
         raise ActpError(
             f"{preset.name} has no package that actp can install. Get it from "
             f"{preset.source or 'its maker'}, and put `{preset.command}` on the server's PATH."
         )
-    node, npm = (shutil.which(program, path=env.get("PATH", "")) for program in ("node", "npm"))
+    node = shutil.which("node", path=env.get("PATH", ""))
+    npm = shutil.which("npm", path=env.get("PATH", ""))
     if not (node and npm):
         raise ActpError(
             f"installing {preset.name} needs Node.js, and `{'npm' if node else 'node'}` is not on "
@@ -90,19 +92,20 @@ def install(
     progress: Progress = lambda words: None,
     cancelled: Callable[[], bool] = lambda: False,
 ) -> str:
-    """Gives the agent's program. Does nothing if it is installed; waits for another install."""
+    """Returns the agent's program. Does nothing if it is installed; waits for another install."""
     if program := installed(name):
         return program
-    preset, npm = _preset(name), check(name, env)
+    preset = _preset(name)
+    npm = check(name, env)
     with _locked(preset, progress, cancelled):
         if not installed(name):
             progress(f"installing {preset.name} ({' '.join(preset.packages)})")
-            aside = _make_aside(preset)
-            _run_npm(preset, npm, aside, env, progress, cancelled)
-            if not _program_in(aside, preset):
+            staging = _make_staging_folder(preset)
+            _run_npm(preset, npm, staging, env, progress, cancelled)
+            if not _program_in(staging, preset):
                 raise ActpError(f"npm installed {preset.name}, but no program {preset.command}")
             shutil.rmtree(_folder(preset), ignore_errors=True)  # one that has lost its program
-            os.rename(aside, _folder(preset))
+            os.rename(staging, _folder(preset))
             progress(f"installed {preset.name}")
     return installed(name)
 
@@ -115,7 +118,7 @@ def remove(name: str) -> bool:
     with _locked(preset, lambda words: None, lambda: False):
         versions = glob.glob(glob.escape(_stem(preset)) + "@*")
         for folder in versions:
-            os.rename(folder, os.path.join(_make_aside(preset), "old"))
+            os.rename(folder, os.path.join(_make_staging_folder(preset), "old"))
     return bool(versions)
 
 
@@ -142,7 +145,7 @@ def _program_in(folder: str, preset: Preset) -> str:
     return shutil.which(preset.command, path=os.path.join(folder, "node_modules", ".bin")) or ""
 
 
-def _make_aside(preset: Preset) -> str:
+def _make_staging_folder(preset: Preset) -> str:
     return tempfile.mkdtemp(prefix=f"{preset.command}.aside-", dir=in_home("runtimes"))
 
 
@@ -152,44 +155,45 @@ def _tag(preset: Preset) -> str:
 
 @contextmanager
 def _locked(preset: Preset, progress: Progress, cancelled: Callable[[], bool]) -> Iterator[None]:
-    """One change at a time, across processes. What is aside is cleared before and after it."""
+    """Holds the runtime's lock across processes, and removes staging folders before and after."""
     import filelock
 
     lock = filelock.FileLock(f"{_stem(preset)}.lock", mode=0o600)
     try:
         make_private_folder(in_home("runtimes"))
-        for _ in _waiting(f"waiting for another install of {preset.name}", progress, cancelled):
+        for _ in _poll(f"waiting for another install of {preset.name}", progress, cancelled):
             with suppress(filelock.Timeout):
                 lock.acquire(timeout=POLL_SECONDS)
                 break
         try:
-            _clear_aside(preset)
+            _remove_staging_folders(preset)
             yield
         finally:
-            _clear_aside(preset)
+            _remove_staging_folders(preset)
             lock.release()
     except OSError as error:
         where = error.filename or in_home("runtimes")
         raise ActpError(f"cannot change {preset.name}: {where}: {error.strerror}") from None
 
 
-def _clear_aside(preset: Preset) -> None:
+def _remove_staging_folders(preset: Preset) -> None:
     if folders := glob.glob(glob.escape(_stem(preset)) + ".aside-*"):
         processes.end_tagged(_tag(preset))  # npm outlives an actp that was killed
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _waiting(doing: str, progress: Progress, cancelled: Callable[[], bool]) -> Iterator[None]:
-    """Rounds of a wait, which is reported now and then. Raises ActpError to end it."""
-    started = told_at = time.monotonic()
+def _poll(doing: str, progress: Progress, cancelled: Callable[[], bool]) -> Iterator[None]:
+    """Yields once for each poll, and reports progress. Raises ActpError on timeout or cancel."""
+    started = time.monotonic()
+    reported_at = started
     while not cancelled():
         yield
         now = time.monotonic()
         if now - started > INSTALL_TIMEOUT_SECONDS:
             raise ActpError(f"gave up {doing} after {INSTALL_TIMEOUT_SECONDS // 60} minutes")
-        if now - told_at >= PROGRESS_SECONDS:
-            told_at = now
+        if now - reported_at >= PROGRESS_SECONDS:
+            reported_at = now
             progress(f"still {doing} ({now - started:.0f} s)")
     raise ActpError(f"stopped {doing}")
 
@@ -203,7 +207,7 @@ def _run_npm(
     cancelled: Callable[[], bool],
 ) -> None:
     # A package.json marks the folder as the project. --prefix would hide the global npmrc.
-    wanted = {name: version for name, _, version in (p.rpartition("@") for p in preset.packages)}
+    wanted = dict(package.rsplit("@", 1) for package in preset.packages)
     with open(os.path.join(folder, "package.json"), "w", encoding="utf-8") as file:
         json.dump({"private": True, "dependencies": wanted}, file)
     flags = ["--no-audit", "--no-fund", "--no-update-notifier", "--no-color", "--loglevel=warn"]
@@ -217,18 +221,18 @@ def _run_npm(
             stderr=output,
         )
         try:
-            for _ in _waiting(f"installing {preset.name}", progress, cancelled):
+            for _ in _poll(f"installing {preset.name}", progress, cancelled):
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(POLL_SECONDS)
                     break
         finally:
             process.kill()
             process.wait()
-        said = _read(output)
+        npm_output = _read(output)
     if process.returncode:
-        reason = _reason(said) or f"it exited with code {process.returncode}"
+        reason = _reason(npm_output) or f"it exited with code {process.returncode}"
         raise ActpError(f"npm could not install {preset.name}: {reason}")
-    if "EBADENGINE" in said:
+    if "EBADENGINE" in npm_output:
         progress(f"{preset.name} asks for another version of Node; if it fails, install Node 22")
 
 
@@ -237,6 +241,8 @@ def _read(output: IO[bytes]) -> str:
     return output.read().decode(errors="replace")
 
 
-def _reason(said: str) -> str:
-    errors = [line[9:] for line in said.splitlines() if line.startswith(("npm error", "npm ERR! "))]
-    return " ".join(" ".join(errors or [said]).split())[:REASON_CHARACTERS]
+def _reason(npm_output: str) -> str:
+    """npm's error lines, or else all that it printed, as one short line."""
+    errors = re.findall(r"^npm (?:error|ERR! )(.*)", npm_output, re.MULTILINE)
+    reason = " ".join(errors) if errors else npm_output
+    return " ".join(reason.split())[:REASON_CHARACTERS]

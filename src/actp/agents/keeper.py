@@ -31,8 +31,8 @@ ORPHAN_SECONDS = 600.0  # with no server for this long, the agent is stopped
 CLOSE_GRACE_SECONDS = 3.0  # from closing stdin to TERM
 TERM_GRACE_SECONDS = 2.0  # from TERM to KILL
 KILL_AGAIN_SECONDS = 0.2  # a process may have forked since the last KILL
-KILL_ROUNDS = 25  # then what is left is beyond us, such as a process of another user
-GATHER_SECONDS = 0.001  # between the reads of a fast stream
+KILL_ROUNDS = 25  # then give up: a process of another user cannot be killed
+BATCH_SECONDS = 0.001  # between the reads of a fast stream
 STDERR_TAIL_BYTES = 8 << 10
 REMAINS_SUFFIX = ".remains"  # a file of the frames that no server came to read
 
@@ -51,12 +51,13 @@ class Keeper:
         self.signals_sent = 0
         self.finished = False  # the processes are gone, and all their output is in the channel
         self.released = False
-        self.gathering = False  # a fast stream is read by the clock, so that its lines share frames
+        self.batching = False  # a fast stream is read on a timer, so that its lines share frames
         self.next_read_at = 0.0  # output that comes before this is a fast stream
         self.server: _socket.socket | None = None
         self.reader = frames.Reader(self.channel)
         self.to_server = bytearray()
-        self.greeted = self.told_exit = False
+        self.greeted = False
+        self.exit_sent = False
         self.stdout = child.stdout.fileno()
         self.readers: dict[int, Callable[[], object]] = {
             listener.fileno(): self.accept,
@@ -69,7 +70,7 @@ class Keeper:
         """Returns when the server has released us, or the agent is gone and so is the server."""
         while not self.released and not (self.finished and self.abandoned):
             self.wait()
-            # Each condition only spares a message the call that would find nothing to do.
+            # The conditions are only an optimisation: they skip calls with nothing to do.
             if self.stop_at is not None or self.child.interrupted or not self.server:
                 self.supervise()
             if self.channel.settled < self.channel.received or self.stop_at is not None:
@@ -82,16 +83,17 @@ class Keeper:
 
     def wait(self) -> None:
         """Sleep until there is something to read or write, or a deadline; then do the reading."""
-        channel, readers = self.channel, self.readers
+        channel = self.channel
+        readers = self.readers
         due = None if self.server else self.orphaned_at
         if self.stop_at is not None and not self.finished:
             due = self.stop_at
         # Not reading is what makes the agent wait for a server that cannot keep up.
         many_frames = self.server and len(channel.flight) >= frames.WINDOW_FRAMES
-        lagging = many_frames and channel.flight_bytes < READ_BYTES  # full ones cannot gather more
+        lagging = many_frames and channel.flight_bytes < READ_BYTES  # full ones cannot grow
         has_room = channel.outbox.size < WINDOW_BYTES and not lagging
         watched = list(readers)
-        if self.stdout in readers and (self.gathering or not has_room):
+        if self.stdout in readers and (self.batching or not has_room):
             watched.remove(self.stdout)
             due = self.next_read_at if has_room else due
         writers: list[Any] = [self.child.stdin] if self.to_agent else []
@@ -101,8 +103,8 @@ class Keeper:
         for source in select.select(watched, writers, [], timeout)[0]:
             if read := readers.get(source):
                 read()
-        if self.gathering and has_room and time.monotonic() >= self.next_read_at:
-            self.gathering = self.read_stdout() and self.gathering
+        if self.batching and has_room and time.monotonic() >= self.next_read_at:
+            self.batching = self.read_stdout() and self.batching
 
     def close(self, source: Any) -> None:
         self.readers.pop(source.fileno(), None)
@@ -118,9 +120,9 @@ class Keeper:
         elif chunk and (whole := self.splitter.feed(chunk)):
             self.channel.queue(whole)
             now = time.monotonic()
-            fast = self.gathering or now < self.next_read_at
-            self.gathering = fast and len(chunk) < READ_BYTES // 2
-            self.next_read_at = now + GATHER_SECONDS
+            fast = self.batching or now < self.next_read_at
+            self.batching = fast and len(chunk) < READ_BYTES // 2
+            self.next_read_at = now + BATCH_SECONDS
         return bool(chunk)
 
     def read_stderr(self) -> bool:
@@ -165,14 +167,19 @@ class Keeper:
             self.stop_at = time.monotonic() + pause
             self.signals_sent += 1
         if child.gone or self.signals_sent > KILL_ROUNDS:
-            for pipe, read in ((child.stdout, self.read_stdout), (child.stderr, self.read_stderr)):
-                while not pipe.closed and read():
-                    pass
-                if not pipe.closed:
-                    self.close(pipe)
+            self.drain(child.stdout, self.read_stdout)
+            self.drain(child.stderr, self.read_stderr)
             if last := self.splitter.finish():
                 self.channel.queue(last)
-            self.finished, self.gathering = True, False
+            self.finished = True
+            self.batching = False
+
+    def drain(self, pipe: Any, read: Callable[[], bool]) -> None:
+        """Reads what is left in one of the agent's pipes, and closes it."""
+        while not pipe.closed and read():
+            pass
+        if not pipe.closed:
+            self.close(pipe)
 
     def exit_frame(self) -> bytes:
         code = -1 if self.child.exit_code is None else self.child.exit_code
@@ -183,7 +190,8 @@ class Keeper:
     def accept(self) -> None:
         if server := self.listener.accept():
             self.drop_server()
-            self.server, self.readers[server.fileno()] = server, self.read_server
+            self.server = server
+            self.readers[server.fileno()] = self.read_server
             self.to_server += frames.hello(self.channel)
 
     def drop_server(self) -> None:
@@ -192,7 +200,8 @@ class Keeper:
         self.server = None
         self.reader = frames.Reader(self.channel)
         self.to_server.clear()
-        self.greeted = self.told_exit = False
+        self.greeted = False
+        self.exit_sent = False
         self.orphaned_at = time.monotonic() + self.orphan_seconds
 
     def read_server(self) -> None:
@@ -207,7 +216,9 @@ class Keeper:
         lines, others = self.reader.feed(data)
         if lines:
             self.to_agent += lines
-            self.gathering, self.next_read_at = False, 0.0  # an answer must not wait
+            # The agent's answer must not wait for a batch.
+            self.batching = False
+            self.next_read_at = 0.0
         for kind, _, _ in others:
             self.greeted |= kind == frames.HELLO
             self.released |= kind == frames.RELEASE
@@ -218,9 +229,9 @@ class Keeper:
     def write_server(self) -> None:
         if self.greeted:
             self.to_server += frames.outgoing(self.channel)
-            if self.finished and not self.told_exit and self.channel.sent == self.channel.queued:
+            if self.finished and not self.exit_sent and self.channel.sent == self.channel.queued:
                 self.to_server += self.exit_frame()
-                self.told_exit = True
+                self.exit_sent = True
         try:
             if self.server and self.to_server:
                 del self.to_server[: self.server.send(self.to_server)]
@@ -239,7 +250,7 @@ class Keeper:
         return b"".join([*parts, self.exit_frame()])
 
 
-def _leave(path: str, remains: bytes) -> None:
+def _write_remains(path: str, remains: bytes) -> None:
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
     with open(os.open(path + REMAINS_SUFFIX, flags, 0o600), "wb") as file:
         file.write(remains)
@@ -248,21 +259,22 @@ def _leave(path: str, remains: bytes) -> None:
 def main() -> None:
     path, orphan_seconds, locale, *argv = sys.argv[1:]
     os.environ.pop("LC_CTYPE", None)  # which Python sets in a C locale
-    os.environ.update({"LC_CTYPE": locale} if locale else {})
+    if locale:
+        os.environ["LC_CTYPE"] = locale
     listener = Listener(path)
     try:
         try:
             child = Child(argv)
         except OSError as error:
             reason = f"cannot run {argv[0]}: {error.strerror}".encode(errors="replace")
-            return _leave(path, frames.exited(frames.CANNOT_RUN, reason))
+            return _write_remains(path, frames.exited(frames.CANNOT_RUN, reason))
         quiet = os.open(os.devnull, os.O_WRONLY)
         os.dup2(quiet, 1)
         os.dup2(quiet, 2)
         keeper = Keeper(listener, child, float(orphan_seconds))
         keeper.run()
         if not keeper.released:
-            _leave(path, keeper.remains())
+            _write_remains(path, keeper.remains())
     finally:
         os.unlink(path)
     return None

@@ -40,7 +40,7 @@ def base_environment(server: ServerSettings) -> dict[str, str]:
 def prepare(
     server: ServerSettings, agent: Agent, token: Token | None, base_env: dict[str, str]
 ) -> Launch:
-    """The agent with no sandbox. Raises NotInstalled, or ActpError if it cannot start."""
+    """How to start the agent with no sandbox. Raises NotInstalled, or ActpError."""
     launch = locate(server, agent, token, base_env)
     launch.env |= homes.isolate(agent, launch.env)
     return launch
@@ -49,7 +49,7 @@ def prepare(
 def locate(
     server: ServerSettings, agent: Agent, token: Token | None, base_env: dict[str, str]
 ) -> Launch:
-    """What `prepare` and a sandbox both start from. It raises the same, and writes nothing."""
+    """Finds the agent's program, environment and folder. Writes nothing; raises as `prepare`."""
     base_env = agent.inherited(base_env) if isinstance(agent, Harness) else base_env
     env = {name: value for name, value in base_env.items() if name not in agent.env_remove}
     env |= agent.env

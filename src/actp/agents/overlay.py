@@ -59,18 +59,18 @@ class Overlay:
 class SandboxOverlay(Overlay):
     """For a sandboxed agent. It lies in the agent's home, where no link can be trusted."""
 
-    def __init__(self, agent: Agent, home: str, doubtful: Doubtful) -> None:
+    def __init__(self, agent: Agent, home: str, untrusted: Doubtful) -> None:
         self._home = bubblewrap.HOME
         self._root = home
         self._root_for_agent = bubblewrap.HOME
         self._folder = ".actp-offered"
         self._shown = agent.sandbox_read
-        self._doubtful = doubtful
+        self._untrusted = untrusted
 
     def read(self, path: str) -> bytes:
         owners = os.path.join(homes.real_home(), path)
         if owners in self._shown and os.path.exists(owners):
-            return read_exactly(resolve(owners, self._doubtful)) or b""
+            return read_exactly(resolve(owners, self._untrusted)) or b""
         return read_exactly(self._on_host(path)) or b""
 
     def _entries(self, source: str, history: str) -> list[str]:

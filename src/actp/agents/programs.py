@@ -13,28 +13,31 @@ FIRST_LINE_BYTES = 512
 
 
 def needed_by(
-    argv: list[str], search_path: str, doubtful: Doubtful = lambda path: False
+    argv: list[str], search_path: str, untrusted: Doubtful = lambda path: False
 ) -> set[str]:
-    """Paths that exist: the command's, and those of the files that its arguments name in full."""
+    """The paths needed to run the command, and each file that an argument names in full."""
     named = (word if os.path.isabs(word) else word.partition("=")[2] for word in argv)
     waiting = [word for word in named if os.path.isabs(word) and os.path.isfile(word)]
     seen: set[str] = set()
     found: set[str] = set()
     while waiting:
-        if (file := waiting.pop()) not in seen and is_sound(file, doubtful):
+        file = waiting.pop()
+        if file not in seen and is_trusted(file, untrusted):
             seen.add(file)
-            found |= {file, *_surroundings(Path(file), doubtful)}
+            found |= {file, *_support_files(Path(file), untrusted)}
             waiting += _interpreter(file, search_path)
-    return {path for path in found if is_sound(path, doubtful)}
+    return {path for path in found if is_trusted(path, untrusted)}
 
 
-def is_sound(path: str, doubtful: Doubtful) -> bool:
+def is_trusted(path: str, untrusted: Doubtful) -> bool:
     """Whether it exists, and no agent can have chosen where it leads."""
-    return os.path.isabs(path) and os.path.exists(path) and not any(map(doubtful, links_to(path)))
+    return os.path.isabs(path) and os.path.exists(path) and not any(map(untrusted, links_to(path)))
 
 
 def _interpreter(file: str, search_path: str) -> list[str]:
-    line = (read_exactly(os.path.realpath(file), FIRST_LINE_BYTES) or b"").partition(b"\n")[0]
+    """The program that a script's `#!` line names, if any."""
+    start = read_exactly(os.path.realpath(file), FIRST_LINE_BYTES) or b""
+    line = start.partition(b"\n")[0]
     words = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
     if words and os.path.basename(words[0]) == "env":
         words = [word for word in words[1:] if not word.startswith("-") and "=" not in word]
@@ -42,7 +45,8 @@ def _interpreter(file: str, search_path: str) -> list[str]:
     return [program] if program and os.path.isabs(program) else []
 
 
-def _surroundings(file: Path, doubtful: Doubtful) -> Iterator[str]:
+def _support_files(file: Path, untrusted: Doubtful) -> Iterator[str]:
+    """What a program loads from around it: its npm tree, libraries or virtual environment."""
     real = file.resolve()
     if "node_modules" in real.parts:
         yield str(Path(*real.parts[: real.parts.index("node_modules") + 1]))
@@ -52,12 +56,10 @@ def _surroundings(file: Path, doubtful: Doubtful) -> Iterator[str]:
         yield from (str(real.with_name(name)) for name in ("npm", "npx"))
     if getattr(sys, "frozen", False) and real == Path(sys.executable).resolve():
         yield str(real.parent)
-    if (
-        file.parent.name == "bin"
-        and (environment := file.parents[1]).joinpath("pyvenv.cfg").is_file()
-    ):
+    environment = file.parent.parent
+    if file.parent.name == "bin" and (environment / "pyvenv.cfg").is_file():
         yield str(environment)
-        if not doubtful(str(environment.resolve())):
+        if not untrusted(str(environment.resolve())):
             yield from _editable_sources(environment)
 
 

@@ -30,14 +30,14 @@ WAY_OUT = "or make a token with `--no-sandbox`, which is as good as a shell"
 def problem(*, host_network: bool = False) -> str:
     """Why no sandbox works on this machine, or "". Blocks while it tries one."""
     try:
-        _try(host_network)
+        _run_trial(host_network)
     except ActpError as error:
         return str(error)
     return ""
 
 
-@cache  # which keeps no failure, so a repair needs no restart
-def _try(host_network: bool) -> None:
+@cache  # Failures are not cached, so a repair needs no restart.
+def _run_trial(host_network: bool) -> None:
     argv = bubblewrap.command(View(host_network=host_network), ["/bin/sh", "-c", ":"], "/")
     try:
         done = subprocess.run(
@@ -46,8 +46,8 @@ def _try(host_network: bool) -> None:
     except (OSError, subprocess.SubprocessError) as error:
         raise ActpError(f"a trial sandbox failed: {type(error).__name__}") from None
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().splitlines()
-        raise ActpError("; ".join(said[-3:]) or f"bwrap exited with code {done.returncode}")
+        lines = done.stderr.decode(errors="replace").strip().splitlines()
+        raise ActpError("; ".join(lines[-3:]) or f"bwrap exited with code {done.returncode}")
 
 
 def check(
@@ -63,16 +63,17 @@ def check(
             f"this token's agents must run in a sandbox, and none works on the server: {reason}. "
             f"Fix that, {WAY_OUT}."
         )
-    own, doubtful = _own_paths(server, settings_path), _doubtful(server, settings_path)
+    own = _own_paths(server, settings_path)
+    untrusted = _agent_writable(server, settings_path)
     granted = token.granted(server) if token else server.workspaces
-    meant = [resolve(workspace.path, doubtful) for workspace in granted]
+    configured = [resolve(workspace.path, untrusted) for workspace in granted]
     for folder in folders:
-        if reason := _unfit(folder, server, own):
+        if reason := _why_not_writable(folder, server, own):
             raise ActpError(
                 f"no sandbox can confine an agent to {folder}, since that {reason}. "
                 f"Give the token a narrower workspace, {WAY_OUT}."
             )
-        if not _in_any(folder, meant):
+        if not _in_any(folder, configured):
             raise ActpError(
                 f"the way to {folder} has changed, or passes a link inside another workspace, "
                 "which an agent could have made. If you mean that folder, give the workspace its "
@@ -80,29 +81,37 @@ def check(
             )
 
 
-def _unfit(folder: str, server: ServerSettings, own: list[str]) -> str:
+def _why_not_writable(folder: str, server: ServerSettings, own: list[str]) -> str:
     """Why no sandbox may write there, or ""."""
     links = [link for path in filter(os.path.exists, own) for link in links_to(path)]
     for path in [*map(os.path.realpath, own), *links]:
         if inside(path, folder):
             return f"holds {path}"
-    closed = map(os.path.realpath, [server.state_dir, *map(in_home, AGENTS_FOLDERS)])
-    return next((f"lies in {path}" for path in closed if inside(folder, path)), "")
+    private = [server.state_dir, *map(in_home, AGENTS_FOLDERS)]
+    for path in map(os.path.realpath, private):
+        if inside(folder, path):
+            return f"lies in {path}"
+    return ""
 
 
 def _workspaces(server: ServerSettings) -> list[str]:
     return [os.path.realpath(workspace.path) for workspace in server.workspaces]
 
 
-def _doubtful(server: ServerSettings, settings_path: str) -> Doubtful:
-    """Some workspaces, such as the home folder, are never given to a sandbox."""
+def _agent_writable(server: ServerSettings, settings_path: str) -> Doubtful:
+    """A test of whether a sandboxed agent could have written a path.
+
+    That is any path in a workspace, except in those that no sandbox gets, such as the home folder.
+    """
     own = _own_paths(server, settings_path)
-    written = [folder for folder in _workspaces(server) if not _unfit(folder, server, own)]
+    written = [
+        folder for folder in _workspaces(server) if not _why_not_writable(folder, server, own)
+    ]
     return lambda real: _in_any(real, written)
 
 
 def _own_paths(server: ServerSettings, settings_path: str) -> list[str]:
-    """Whoever can write to one of these, or replace a link on the way, can get out."""
+    """The paths that must stay out of reach: changing one, or a link to it, escapes a sandbox."""
     paths = homes.real_home(), home(), server.state_dir, server.log_dir, server.tokens_file
     fleet = server.fleet  # its login lets whoever reads it act as any of the fleet's tokens here
     login = [fleet.password_file, fleet.credentials_file, fleet.tls_key] if fleet else []
@@ -120,9 +129,9 @@ def confine(
     token: Token | None = None,
     credentials: dict[str, str] | None = None,
 ) -> Launch:
-    """The same agent, able to write only in `folders`. Blocks. Raises ActpError."""
+    """Wraps `launch` in a sandbox that can write only in `folders`. Blocks. Raises ActpError."""
     check(server, settings_path, agent, folders, token)
-    doubtful = _doubtful(server, settings_path)
+    untrusted = _agent_writable(server, settings_path)
     env = _environment(agent, launch.env)
     present = list(filter(os.path.isdir, folders))
     start = os.path.realpath(launch.cwd)
@@ -130,12 +139,12 @@ def confine(
     try:
         view = View(write=present)
         view.hide += map(os.path.realpath, _own_paths(server, settings_path))
-        _add_readable(view, server, agent, launch.argv, env, doubtful)
+        _add_readable(view, server, agent, launch.argv, env, untrusted)
         _guard(view, server, env.get("PATH", ""))
         view.host_network = agent.sandbox_network == "host"
-        view.home = homes.sandbox_home(user, agent, launch.env, doubtful)
+        view.home = homes.sandbox_home(user, agent, launch.env, untrusted)
         confined = Launch(list(launch.argv), env, start)
-        overlay = SandboxOverlay(agent, view.home, doubtful)
+        overlay = SandboxOverlay(agent, view.home, untrusted)
         offered.apply(confined, agent, credentials or {}, overlay)
         return Launch(bubblewrap.command(view, confined.argv, start), confined.env, os.sep)
     except (OSError, RuntimeError) as error:  # the second is a loop of links
@@ -148,23 +157,25 @@ def _add_readable(
     agent: Agent,
     argv: list[str],
     env: dict[str, str],
-    written: Doubtful,
+    agent_writable: Doubtful,
 ) -> None:
+    """Adds the agent's program and its `sandbox_read` to `view`, and hides other workspaces."""
     path = env.get("PATH", "")
     workspaces = _workspaces(server)
     ours = [own for own in _our_code(path) if not any(inside(w, own) for w in workspaces)]
 
-    def doubtful(real: str) -> bool:
-        return written(real) and not _in_any(real, ours)
+    def untrusted(real: str) -> bool:
+        return agent_writable(real) and not _in_any(real, ours)
 
     view.hide += [workspace for workspace in workspaces if not _in_any(workspace, view.write)]
-    needed = programs.needed_by([*argv, *_commands(agent, path)], path, doubtful)
+    needed = programs.needed_by([*argv, *_commands(agent, path)], path, untrusted)
     view.read += [each for each in needed if os.path.realpath(each) not in view.hide]
     named = [*agent.sandbox_read, *(env.get(name, "") for name in CERTIFICATE_VARIABLES)]
-    view.read += [each for each in named if programs.is_sound(each, doubtful)]
+    view.read += [each for each in named if programs.is_trusted(each, untrusted)]
 
 
 def _guard(view: View, server: ServerSettings, path: str) -> None:
+    """Makes read-only whatever in the writable folders could later run outside the sandbox."""
     commands = [word for agent in server.agents for word in _commands(agent, path)]
     run_outside = [*_our_code(path), *programs.needed_by(commands, path), *path.split(os.pathsep)]
     settings = {name for agent in server.agents for name in preset_of(agent).project_settings}
@@ -176,10 +187,10 @@ def _guard(view: View, server: ServerSettings, path: str) -> None:
             )
     mounts: set[str] = set()
     for folder in view.write:
-        guarded.hold_places(folder, settings)
+        guarded.create_placeholders(folder, settings)
         read_only = guarded.find(folder, filter(os.path.isabs, run_outside))
         view.read += read_only
-        view.pin += guarded.above(folder, read_only)
+        view.pin += guarded.ancestors(folder, read_only)
         mounts.update(read_only, view.pin)
     if len(mounts) > guarded.MAX_MOUNTS:
         raise ActpError(

@@ -28,6 +28,7 @@ class Launcher:
         hub.listeners += [self.readiness.observe, self._observe]
 
     def read_environment(self) -> None:
+        """Reads the agents' environment again in the background, then probes every agent."""
         self._environment = asyncio.ensure_future(
             asyncio.to_thread(base_environment, self._hub.rules.server)
         )
@@ -38,7 +39,10 @@ class Launcher:
         return await asyncio.shield(self._environment)
 
     async def launch(self, run: Run) -> Launch:
-        """How to start a run, in the run's own sandbox whatever its token's. Raises ActpError."""
+        """Works out how to start a run. Raises ActpError.
+
+        It uses the sandbox that the run records, even if the token has changed since.
+        """
         environment = await self.environment()
         settings = self._hub.rules.server
         grant = self._grant(run.token, run.agent)
@@ -68,17 +72,17 @@ class Launcher:
         )
 
     def clear_up(self, ended: Run) -> None:
-        """After a run: take our placeholders out of the workspaces that no sandbox has now."""
+        """Removes our placeholders from the ended run's workspaces, unless a sandbox uses them."""
         in_use = {folder for run in self._hub.board.runs.values() for folder in run.sandbox or ()}
         for folder in set(ended.sandbox or ()) - in_use:
-            guarded.free_places(folder)
+            guarded.remove_placeholders(folder)
 
     def _observe(self, event: events.Event) -> None:
         if isinstance(event, events.AgentNeedsLogin):
             asyncio.get_running_loop().call_soon(self._drop_spares, event.agent)
 
     def _drop_spares(self, agent: str) -> None:
-        """They started before the login that is about to be made."""
+        """Stops an agent's spare processes, which would not see a new login."""
         with self._hub.step() as board:
             board.spares_wanted -= {k.id for k in board.links.values() if k.agent == agent}
             for run in runs.spares(board):
@@ -94,11 +98,18 @@ class Launcher:
     async def check(self, token: Token, agent: str) -> Agent:
         """The agent's settings. Raises ActpError if it could not start for this token."""
         environment = await self.environment()
-        settings, grant = self._hub.rules.server, self._grant(token.name, agent)
+        settings = self._hub.rules.server
+        grant = self._grant(token.name, agent)
         if grant.sandbox is not None:
-            where = settings, self._settings_path
-            await asyncio.to_thread(sandbox.check, *where, grant.agent, grant.sandbox, grant.token)
-            grant = self._grant(token.name, agent)
+            await asyncio.to_thread(
+                sandbox.check,
+                settings,
+                self._settings_path,
+                grant.agent,
+                grant.sandbox,
+                grant.token,
+            )
+            grant = self._grant(token.name, agent)  # The settings may have changed meanwhile.
         with suppress(NotInstalled):
             locate(settings, grant.agent, token, environment)
         return grant.agent

@@ -53,8 +53,9 @@ class Installs:
             raise ActpError(failure)
 
     async def _install(self, name: str, env: dict[str, str]) -> str:
-        """Gives the reason if it failed, which is logged even if no run waits any more."""
-        loop, cancelled = asyncio.get_running_loop(), threading.Event()
+        """Returns why it failed, or "". A failure is logged, since no run may be waiting."""
+        loop = asyncio.get_running_loop()
+        cancelled = threading.Event()
 
         def progress(words: str) -> None:
             loop.call_soon_threadsafe(self._report, name, words)
@@ -93,7 +94,8 @@ async def gather_credentials(hub: Hub, run: Run, agent: Agent) -> dict[str, str]
     while run.link and names:
         links = _who_may_answer(hub, run, needed)
         for link in links:
-            if needed <= (values := await _ask(hub, link, names)).keys():
+            values = await _ask(hub, link, names)
+            if needed <= values.keys():
                 return values
         may_return = any(needed <= set(link.offers) for link in links)
         if not may_return or run.state != "starting" or time.monotonic() > deadline:
@@ -111,8 +113,11 @@ async def gather_credentials(hub: Hub, run: Run, agent: Agent) -> dict[str, str]
 def _who_may_answer(hub: Hub, run: Run, needed: set[str]) -> list[Link]:
     """The run's own link, then the watchers of the sessions that wait for the run."""
     board = hub.board
-    waiting = [board.sessions.get(held.session) for held in board.held_for(run.id) if needed]
-    ids = [run.link, *(id for session in waiting if session for id in session.watchers)]
+    ids = [run.link]
+    if needed:
+        for held in board.held_for(run.id):
+            if session := board.sessions.get(held.session):
+                ids += session.watchers
     links = (board.links.get(id) for id in dict.fromkeys(ids))
     return [link for link in links if link and link.user == run.user and link.state != "left"]
 
@@ -134,6 +139,7 @@ async def _ask(hub: Hub, link: Link, names: list[str]) -> dict[str, str]:
 
 
 def fits_an_environment(value: object) -> bool:
+    """Whether `value` can be a variable: short, valid text with no NUL."""
     if not isinstance(value, str) or not 0 < len(value) <= MAX_CREDENTIAL_CHARACTERS:
         return False
     return "\0" not in value and value.encode(errors="replace").decode() == value
