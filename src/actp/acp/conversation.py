@@ -30,6 +30,7 @@ from actp.acp.parts import (
 from actp.acp.settings import Settings
 from actp.acp.shapes import Json, mapping, number, objects, string
 from actp.wire.acp import TURN_MARK
+from actp.wire.jsontext import dig
 
 __all__ = [
     "Attachment",
@@ -50,6 +51,8 @@ __all__ = [
     "objects",
     "string",
 ]
+
+UNREPORTED_FAILURE = "the agent met an error and did not finish; its answer says more"
 
 TurnChange = Literal["started", "ended", "prompt", "added", "updated", "replaced"]
 SessionChange = Literal["title", "mode", "model", "commands", "usage"]
@@ -98,6 +101,7 @@ class Conversation:
         self._terminal_calls: dict[str, _Location] = {}  # the tool call that shows each
         self._unshown_terminals: dict[str, Terminal] = {}
         self._prompt_id = ""
+        self._agent_failed = False
         self._changes: list[Change] = []
 
     @property
@@ -208,6 +212,9 @@ class Conversation:
         turn.state = "ended"
         turn.stop_reason = string(outcome.get("stopReason"))
         turn.error = string(error.get("message"))
+        if self._agent_failed and turn.stop_reason == "end_turn":
+            turn.error = UNREPORTED_FAILURE
+        self._agent_failed = False
         turn.error_code = error["code"] if isinstance(error.get("code"), int) else None
         self._changes.append(Change("ended", turn))
 
@@ -412,7 +419,11 @@ class Conversation:
             if self.running:
                 self._subagent_turns[session_id] = self.turns[-1]
 
-    def _title(self, update: Json) -> None:
+    def _session_info(self, update: Json) -> None:
+        # When its model fails, Codex answers with the error's text and still says `end_turn`.
+        status = dig(update, "_meta", "codex", "threadStatus", "type")
+        if status in ("systemError", "active") and self.running:
+            self._agent_failed = status == "systemError"
         title = update.get("title")
         if isinstance(title, str) and title != self.title:
             self.title = title
@@ -454,7 +465,7 @@ _HANDLERS: dict[str, Callable[[Conversation, Json], None]] = {
     "notice": Conversation._notice,
     "subagent_update": Conversation._subagent,
     "state_update": Conversation._state_update,
-    "session_info_update": Conversation._title,
+    "session_info_update": Conversation._session_info,
     "current_mode_update": Conversation._settings,
     "config_option_update": Conversation._settings,
     "available_commands_update": Conversation._settings,

@@ -77,6 +77,15 @@ class Follower:
         turns = reversed(self.conversation.turns)
         return next((turn for turn in turns if turn.label == label), None)
 
+    def require_success(self, prompt: Call) -> None:
+        """Raises ActpError unless the finished prompt's turn ran to its end without an error."""
+        reason = string(prompt.result().get("stopReason"))
+        if reason != "end_turn":
+            raise ActpError(f"the turn stopped early: {reason or 'the agent gave no reason'}")
+        turn = self.turn_for(prompt.label)
+        if turn and turn.error:
+            raise ActpError(turn.error)
+
     def owns(self, subject: Change | Question | Request | None = None) -> bool:
         """Whether something belongs to a turn of ours. By default, asks that of the running turn.
 
@@ -185,10 +194,3 @@ class Follower:
             self.conversation.session_id = self.session_id
         if call.method in (*_OPENING_METHODS, "session/set_config_option"):
             self.conversation.settings.read(call.result())
-
-
-def require_end_turn(prompt: Call) -> None:
-    """Raises ActpError unless the finished prompt's turn ran to its end."""
-    reason = string(prompt.result().get("stopReason"))
-    if reason != "end_turn":
-        raise ActpError(f"the turn stopped early: {reason or 'the agent gave no reason'}")

@@ -6,7 +6,6 @@ from collections import deque
 
 from actp.acp.client import Call, capabilities
 from actp.acp.conversation import Change
-from actp.acp.follower import require_end_turn
 from actp.acp.parts import text_block
 from actp.acp.questions import Permission, Question
 from actp.client import folders, questions, sessions
@@ -193,7 +192,7 @@ class _Attach(TerminalFollower):
     def _prompt_done(self, prompt: Call) -> None:
         self._prompt = None
         try:
-            require_end_turn(prompt)
+            self.follower.require_success(prompt)
         except ActpError as error:
             self._failures += 1
             turn = self.follower.turn_for(prompt.label)

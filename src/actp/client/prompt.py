@@ -10,7 +10,7 @@ from typing import Literal
 
 from actp.acp.client import Call, Request, capabilities
 from actp.acp.conversation import Change
-from actp.acp.follower import Asked, Event, Withdrawn, require_end_turn
+from actp.acp.follower import Asked, Event, Withdrawn
 from actp.acp.parts import Notice, text_block
 from actp.acp.questions import Permission, Question
 from actp.client import folders, questions, sessions
@@ -126,7 +126,7 @@ class _Prompt(TerminalFollower):
         if self._interrupted:
             self.screen.line(_outcome_of_cancel(self._prompt), YELLOW)
             return EXIT_INTERRUPTED
-        require_end_turn(self._prompt)
+        self.follower.require_success(self._prompt)
         stdin.check_nothing_missed()
         self._note(f"done in {time.monotonic() - started_at:.1f} s")
         return 0

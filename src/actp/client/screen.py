@@ -22,6 +22,7 @@ from actp.acp.parts import (
 )
 from actp.acp.shapes import Json
 from actp.client.text import one_line, plain
+from actp.errors import ActpError
 
 DETAIL_LINES = 40  # of a diff or of a tool's output; a command to approve is always shown whole
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
@@ -36,6 +37,8 @@ class Screen:
     """
 
     def __init__(self, *, answer_only: bool = False) -> None:
+        if sys.stdout is None or sys.stderr is None:
+            raise ActpError("stdout or stderr is closed. Redirect it to a file instead.")
         self._activity = sys.stderr if answer_only else sys.stdout  # for all but the answer
         self._exact = answer_only and not sys.stdout.isatty()
         self._merged = self._exact and os.path.sameopenfile(1, 2)  # as in `2>&1`

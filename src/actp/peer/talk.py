@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass
 
 from actp.acp.client import Call, capabilities
-from actp.acp.follower import require_end_turn
 from actp.acp.parts import text_block
 from actp.acp.questions import Permission, Question
 from actp.acp.shapes import Json
@@ -90,7 +89,7 @@ class Talk(BlockingFollower):
         if text.lstrip().startswith("/"):
             text = f"The message:\n{text}"
         self._prompt = self.prompt([self._note_block(note), text_block(text)])
-        require_end_turn(self.wait_for(self._prompt))
+        self.follower.require_success(self.wait_for(self._prompt))
         turn = self.follower.turn_for(self._prompt.label)
         if turn is None:
             raise ActpError("the server did not mark the turn, so its answer is not known")

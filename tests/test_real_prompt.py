@@ -1,0 +1,19 @@
+"""`-p` and `attach` with unmodified Claude Code and Codex."""
+
+import pytest
+from support import real_agents
+from support.scripted_model import ScriptedModel
+
+
+@pytest.mark.parametrize("agent", [real_agents.claude, real_agents.codex], ids=["claude", "codex"])
+def test_a_failure_of_the_model_is_no_success(make_server, agent):
+    with ScriptedModel() as model:
+        server = make_server(start=False)
+        entry = agent(server.home.parent, model.url)
+        server.configure(agents=[entry])
+        address = f"{entry['id']}@{server.start().url}"
+        failed = server.client_actp(address, "-p", "do:fail 400")
+        assert failed.returncode == 1 and "done in" not in failed.stderr
+        piped = server.client_actp(address, "--continue", "-p", "Review", input="do:echo fine")
+        assert (piped.returncode, piped.stdout) == (0, "fine")
+        assert server.client_actp("attach", address, input="do:fail 400").returncode == 1
