@@ -17,17 +17,24 @@ from actp.errors import ActpError
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
 @target_options
 def command(
-    address: str, session: str | None, new: bool, cwd: str | None, name: str | None, **how: Any
+    address: str,
+    session: str | None,
+    new: bool,
+    cwd: str | None,
+    name: str | None,
+    **target_flags: Any,
 ) -> None:
     """Follow a session, answer its questions and send it prompts.
 
-    SESSION is an id, or the start of one. Without it you get the session that waits for an
-    answer, else the one that is running, else the newest. Leaving does not stop the turn.
+    SESSION is an id, or the start of one. Without it you get a session that needs an answer.
+    If there is none, a running one; otherwise the newest. Leaving does not stop the turn.
     """
     agent, _, server = address.partition("@")
     if not agent or not server:
         raise ActpError(f"{address!r} is not AGENT@SERVER, as in `actp attach claude@workstation`.")
     if new and session:
         raise ActpError("give a SESSION or --new, not both.")
-    status = run_attach(resolve(server, **how), agent, session, new=new, cwd=cwd, name=name)
+    status = run_attach(
+        resolve(server, **target_flags), agent, session, new=new, cwd=cwd, name=name
+    )
     raise SystemExit(status)

@@ -27,7 +27,7 @@ ONLY_WITH_PROMPT = ("yes", "no", "json", "session", "continue")
 
 
 class _Usage(Exception):
-    pass
+    """Holds the text to print for `--help`, or for flags that cannot be parsed."""
 
 
 def help_text() -> str:
@@ -49,12 +49,14 @@ def _parse(argv: list[str]) -> tuple[list[str], dict[str, list[str]]]:
             continue
         written, equals, item = argument.partition("=")
         name = written.removeprefix("-").removeprefix("-")
-        name = "prompt" if name == "p" else name
+        if name == "p":
+            name = "prompt"
         if name in ("h", "help"):
             raise _Usage(help_text())
         if name not in FLAGS or (equals and not FLAGS[name][0]):
             raise _Usage(f"actp: there is no flag {written}{equals}\n\n{help_text()}")
-        given = item if equals or not FLAGS[name][0] else next(rest, None)
+        value_follows = FLAGS[name][0] and not equals
+        given = next(rest, None) if value_follows else item
         if given is None:
             raise _Usage(f"actp: {written} needs a value: {written} {FLAGS[name][0]}")
         flags.setdefault(name, []).append(given)

@@ -26,8 +26,8 @@ class _Answer(msgspec.Struct):
     agents: list[Offer] | None
 
 
-def fetch_offers(server: str, **how: Any) -> list[Offer]:
-    resolved = target.resolve(server, **how)
+def fetch_offers(server: str, **target_flags: Any) -> list[Offer]:
+    resolved = target.resolve(server, **target_flags)
     answer = api.get_json(resolved, "/api/v1/agents")
     sessions.name_offline_hosts(answer)
     try:
