@@ -10,10 +10,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from actp.acp.fields import Field
 from actp.acp.parts import (
     Attachment,
-    Diff,
     Notice,
     Part,
     Plan,
@@ -24,33 +22,12 @@ from actp.acp.parts import (
     Text,
     ToolCall,
     Turn,
-    label,
     text_block,
 )
 from actp.acp.settings import Settings
 from actp.acp.shapes import Json, mapping, number, objects, string
 from actp.wire.acp import TURN_MARK
 from actp.wire.jsontext import dig
-
-__all__ = [
-    "Attachment",
-    "Change",
-    "Conversation",
-    "Diff",
-    "Json",
-    "Notice",
-    "Part",
-    "Plan",
-    "PlanEntry",
-    "Subagent",
-    "Text",
-    "ToolCall",
-    "Turn",
-    "label",
-    "mapping",
-    "objects",
-    "string",
-]
 
 UNREPORTED_FAILURE = "the agent met an error and did not finish; its answer says more"
 
@@ -471,8 +448,3 @@ _HANDLERS: dict[str, Callable[[Conversation, Json], None]] = {
     "available_commands_update": Conversation._settings,
     "usage_update": Conversation._usage,
 }
-
-
-def field_choices(spec: Json) -> list[tuple[str, Any]]:
-    """The titles and values that a field of an agent's form offers; none if it is typed in."""
-    return [(choice.title, choice.value) for choice in Field("", spec).choices]
