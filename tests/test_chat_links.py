@@ -4,7 +4,8 @@ from contextlib import closing
 
 from support.chat_socket import visit_chat
 
-from actp.store.journal import Journal, encode_record
+from actp.store.archive import ArchiveJournal
+from actp.store.journal import encode_record
 
 
 def test_a_link_from_an_older_journal_is_taken_up(server):
@@ -16,7 +17,7 @@ def test_a_link_from_an_older_journal_is_taken_up(server):
 
     before = look()
     server.stop()
-    with closing(Journal(str(server.home / "state/journal.db"))) as journal, journal:
+    with closing(ArchiveJournal(str(server.home / "state/journal.db"))) as journal, journal:
         [link] = [record for record in journal.records() if getattr(record, "door", "") == "chat"]
         link.door = ""
         journal.put_record(link.id, encode_record(link))

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from actp.core.records import Output, Session
-from actp.store.journal import VERSION, Journal, Unwritable, encode_record, salvage_sessions
+from actp.core.effects import Output
+from actp.core.records import Session
+from actp.core.states import State
+from actp.store.archive import VERSION, ArchiveJournal, salvage_sessions
+from actp.store.journal import Unwritable, encode_record
 from actp.store.steps import LOG_SUFFIX, Step, StepJournal
 
 LINK, OTHER, SESSION = 1, 2, 3
@@ -107,7 +110,8 @@ def test_a_journal_of_format_1_opens_whole(reopen, tmp_path):
         db.executescript(Path(__file__).with_name("journal-1.sql").read_text())
     journal = reopen()
     records = {type(record).__name__: record for record in journal.records()}
-    link, session = records["Link"], records["Session"]
+    link, [session] = records["Link"], journal.sessions_in_use()
+    assert (session.state, session.turns[0].link) == (State.RUNNING, link.id)
     assert (session.name, session.user, records["Request"].method) == ("s", "ann", "session/prompt")
     journal.append(Step(1.0, 9, {}, {}, [Output((link.id,), [b"after"], session.id)]))
     at = reopen().stored_position(link.id)
@@ -123,7 +127,9 @@ def test_owners_are_salvaged_whatever_the_folder_is_called(tmp_path, folder):
     (tmp_path / folder).mkdir()
     path = str(tmp_path / folder / "journal.db")
     names = dict.fromkeys(("agent", "name", "alias", "token", "cwd"), "x")
-    session = Session(id=SESSION, user="owner", created_at=0, updated_at=0, **names)
-    with closing(Journal(path)) as journal, journal:
+    session = Session(
+        id=SESSION, user="owner", state=State.STOPPED, created_at=0, updated_at=0, **names
+    )
+    with closing(ArchiveJournal(path)) as journal, journal:
         journal.put_record(SESSION, encode_record(session))
     assert [found.user for found in salvage_sessions(path)] == ["owner"]

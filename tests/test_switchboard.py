@@ -4,95 +4,14 @@ import json
 import os
 
 import pytest
+from support.script import CAN_LOAD, Script
 
-from actp.config.schema import Agent, ServerSettings, Token, Workspace
 from actp.core import lifecycle
 from actp.core.policy import Rules
-from actp.server.engine import MAX_OPEN_REQUESTS, Engine
-from actp.store.steps import StepJournal
+from actp.server.engine import MAX_OPEN_REQUESTS
 
 DAY = 86400
-CAN_LOAD = {"protocolVersion": 1, "agentCapabilities": {"loadSession": True}}
 PERMISSION = "session/request_permission"
-
-
-class Script:
-    """Ann's `link` has session `s` open on `run`."""
-
-    def __init__(self, folder, **settings):
-        self.folder = str(folder)
-        spaces, agents = [Workspace("w", self.folder)], [Agent(id="a", command="a", spare=False)]
-        self.settings = ServerSettings(workspaces=spaces, agents=agents, **settings)
-        everything = {"hash": "h", "agents": ["*"], "workspaces": ["*"]}
-        self.tokens = {name: Token(name=name, **everything) for name in ("ann", "bob")}
-        self.journal = StepJournal(":memory:")
-        self.start("a boot", 1e9)
-        self.link = self.connect()
-        self.call(self.link, "session/new", cwd=self.folder)
-        self.reply({"sessionId": "s", "modes": {"currentModeId": "default"}})
-        self.read(self.link)
-
-    def start(self, boot, now):
-        self.engine = Engine(self.journal, Rules(self.settings, self.tokens), now, boot)
-        self.board = self.engine.board
-        self.engine.commit()
-
-    @property
-    def run(self):
-        return self.board.runs[self.link.home]
-
-    def connect(self, user="ann"):
-        link = lifecycle.open_link(self.board, lifecycle.Caller(self.tokens[user], "a", ""))
-        self.call(link, "initialize", protocolVersion=1)
-        self.reply(CAN_LOAD, self.board.runs[link.home])
-        self.read(link)
-        return link
-
-    def write(self, source, commit=True, **message):
-        self.engine.receive(source, json.dumps(message).encode() + b"\n")
-        if commit:
-            self.engine.commit()
-
-    def call(self, source, method, /, **params):
-        self.write(source, id=7, method=method, params=params)
-
-    def update(self, kind, session="s", **fields):
-        params = {"sessionId": session, "update": {"sessionUpdate": kind, **fields}}
-        self.write(self.run, method="session/update", params=params)
-
-    def read(self, end):
-        channel, data = self.engine.channels[end.id], b""
-        while batch := channel.take():
-            channel.acknowledge(batch.last)
-            data += batch.data
-        return [json.loads(line) for line in data.splitlines()]
-
-    def methods(self, end):
-        return [message.get("method") for message in self.read(end)]
-
-    def reply(self, result, run=None, **options):
-        run = run or self.run
-        self.write(run, id=self.read(run)[-1]["id"], result=result, **options)
-
-    def prompt(self):
-        self.call(self.link, "session/prompt", sessionId="s", prompt=[])
-
-    def join(self):
-        other = self.connect()
-        self.call(other, "session/load", sessionId="s", cwd=self.folder)
-        return other
-
-    def crash_after_a_turn(self):
-        self.prompt()
-        self.reply({"stopReason": "end_turn"})
-        lifecycle.run_exited(self.board, self.run, 1, "")
-        self.read(self.link)
-
-    def wait(self, seconds=0.5):
-        for _ in range(2):
-            self.board.now += seconds
-            self.engine.tick()
-            self.engine.commit()
 
 
 @pytest.fixture
@@ -106,10 +25,10 @@ def test_a_name_that_is_not_utf8_is_refused_and_could_not_stop_a_commit(script):
     os.symlink(b"caf\xe9", f"{script.folder}/cafe")
     script.call(script.link, "session/new", cwd="actp://w", additionalDirectories=["actp://w/cafe"])
     assert "not allowed" in script.read(script.link)[0]["error"]["message"]
-    script.board.save(script.board.named("a", "s")).folders = ["\udce9"]
+    script.board.named("a", "s").folders = ("\udce9",)
     script.engine.commit()
     script.start("a boot", script.board.now)
-    assert script.board.named("a", "s").folders == ["?"]
+    assert script.board.named("a", "s").folders == ("?",)
 
 
 @pytest.mark.parametrize("extra", [{"mcpServers": []}, {"cwd": None}, {"mode_id": "default"}])
@@ -184,7 +103,7 @@ def test_revoking_stops_a_run_whose_editor_was_reopened(script):
     script.prompt()
     lifecycle.leave(script.board, script.link)
     script.join()
-    lifecycle.apply_rules(script.board, Rules(script.settings, {}))
+    lifecycle.apply_rules(script.board, Rules(script.settings, {}, {}))
     assert {run.state for run in script.board.runs.values()} == {"stopping"}
 
 
@@ -273,7 +192,7 @@ def test_a_load_that_fails_does_not_leave_its_link_watching(script):
     script.crash_after_a_turn()
     other = script.join()
     lifecycle.run_exited(script.board, script.board.runs[other.home], 1, "")
-    assert script.board.named("a", "s").watchers == [script.link.id]
+    assert script.board.named("a", "s").watchers == (script.link.id,)
 
 
 def test_updates_from_before_a_sessions_answer_are_in_its_history(script):

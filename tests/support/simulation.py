@@ -1,26 +1,30 @@
-"""The switchboard and the journal among simulated clients and agents, where any step can fail.
+"""The real hub, journal and bridges among simulated clients and agents, where any step can fail.
 
-python tests/support/simulation.py 5000    runs that many seeds
+cd tests; python -m support.simulation 5000    runs that many seeds
 """
 
+import asyncio
 import io
-import json
+import itertools
 import random
 import sys
-from collections import Counter, defaultdict, deque
-from contextlib import suppress
+from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 from actp.config.schema import Agent, ServerSettings, Token, Workspace
-from actp.core import lifecycle
+from actp.core import states
+from actp.core.folders import Found
 from actp.core.policy import Rules
+from actp.core.tables import MAX_ID
 from actp.server.engine import Engine
-from actp.store.journal import Unwritable
-from actp.store.steps import StepJournal
-from actp.wire.channel import Channel, Gap
+from actp.server.hub import Hub
+from actp.store.journal import Unwritable, encode_record
+from actp.store.steps import StepJournal, read_log
+
+from .simulated_peers import Editor, Process
 
 USERS = ("ann", "ann", "ann", "bob", "bob")
-FAULTY_STEPS = 600
-SETUP = {"cwd": "/w", "mcpServers": []}
+FAULTY_STEPS = 800
 
 
 class BadLog(io.BytesIO):
@@ -57,160 +61,56 @@ class BadJournal(StepJournal):
             io.BytesIO.truncate(self._log, self.committed)
         self.committed = self._log.tell()
 
+    def what_a_restart_reads(self):
+        rows = self._run("SELECT id, body FROM record UNION ALL SELECT id, body FROM session")
+        stored = dict(rows)
+        for step in read_log(self._log.getvalue(), self.facts()["log_key"]):
+            stored |= step.records
+        return {id: body for id, body in stored.items() if body}
 
-class Crash(Exception):
+
+class Crash(BaseException):
     pass
 
 
-class Peer:
-    """The far end of a channel, and the frames on their way to and from it."""
+class CheckedHub(Hub):
+    """Can crash around each commit, and compares memory with the disk after each."""
 
-    def __init__(self, world, id):
-        self.world, self.id, self.channel = world, id, Channel()
-        self.connected, self.up, self.down = False, deque(), deque()
+    def __init__(self, engine, world):
+        super().__init__(engine, world.clock)
+        self.world = world
+        self.soon = []
+        self._loop = SimpleNamespace(call_soon=self.soon.append)
+        self.lookups = []
+        self.look_up_folders = self.lookups.append
+        self.start_run = world.start_process
 
-    def write(self, **message):
-        self.channel.queue(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
-
-    def read(self):
-        batch, ack = self.down.popleft()
-        self.channel.acknowledge(ack)
-        for line in self.channel.accept(*filter(None, [batch])).splitlines():
-            self.handle(json.loads(line))
-        self.channel.settle()
-
-
-def transmit(channel, wire):
-    wire.extend((batch, channel.ack()) for batch in iter(channel.take, None))
-    if channel.owes_ack():
-        wire.append((None, channel.ack()))
-
-
-class Editor(Peer):
-    def __init__(self, world, id, user):
-        super().__init__(world, id)
-        self.user, self.asked, self.open, self.questions = user, 0, {}, []
-        self.seen = {}  # the number of the next chunk, for each session
-        self.request("initialize", protocolVersion=1)
-
-    def request(self, method, **params):
-        self.asked += 1
-        self.open[self.asked] = method, params
-        self.write(id=self.asked, method=method, params=params)
-
-    def act(self, rng):
-        busy = {params.get("sessionId") for _, params in self.open.values()}
-        mine = [name for name in self.seen if name not in busy]
-        others = [name for name in self.world.announced if name not in {*self.seen, *busy}]
-        choice = rng.random()
-        if choice < 0.5 and mine:
-            text = f"{self.id}/{self.asked}"
-            self.request(
-                "session/prompt",
-                sessionId=rng.choice(mine),
-                prompt=[{"type": "text", "text": text}],
-            )
-        elif choice < 0.8 and others:
-            self.request("session/load", sessionId=rng.choice(others), **SETUP)
-        elif choice < 0.85 and self.seen:
-            self.write(method="session/cancel", params={"sessionId": rng.choice(list(self.seen))})
-        elif len(self.seen) + len(self.open) < 3:
-            self.request("session/new", **SETUP)
-
-    def answer(self):
-        self.write(
-            id=self.questions.pop(0), result={"outcome": {"outcome": "selected", "optionId": "a"}}
-        )
-
-    def handle(self, message):
-        world, params = self.world, message.get("params", {})
-        if "method" not in message:
-            assert message["id"] in self.open, "a request was answered twice"
-            return self.answered(*self.open.pop(message["id"]), message.get("result"))
-        if name := params.get("sessionId"):
-            assert world.owners[name] == self.user, "a user saw another's traffic"
-        if "id" in message:
-            self.questions.append(message["id"])
-        elif params.get("update", {}).get("sessionUpdate") == "agent_message_chunk":
-            number = int(params["update"]["content"]["text"])
-            assert number == self.seen.get(name, 0), "a chunk was lost, repeated or out of order"
-            self.seen[name] = number + 1
-        return None
-
-    def answered(self, method, params, result):
+    def _commit(self):
         world = self.world
-        if method == "session/new" and result:
-            world.owners[result["sessionId"]] = self.user
-            world.announced.append(result["sessionId"])
-            self.seen[result["sessionId"]] = 0
-        elif method == "session/load" and result is not None:
-            assert world.owners[params["sessionId"]] == self.user, "a user loaded another's session"
-            self.seen.setdefault(params["sessionId"], 0)
-        elif method == "session/load":
-            self.seen.pop(params["sessionId"], None)
-        elif method == "session/prompt" and result and result["stopReason"] == "end_turn":
-            assert world.prompts[params["prompt"][0]["text"]] == 1, "an answered prompt never ran"
-        world.outcomes[method, result is not None] += 1
+        world.maybe_crash()
+        world.committing = True
+        try:
+            super()._commit()
+        finally:
+            world.committing = False
+        assert not self.damage.done(), f"stored lines were lost: {self.damage.result()}"
+        world.maybe_crash()
+        world.journal.finish("COMMIT")
+        if not self.engine.stalled:
+            self.check_memory()
 
-
-class Process(Peer):
-    """An agent under its keeper."""
-
-    def __init__(self, world, id):
-        super().__init__(world, id)
-        self.turns, self.questions, self.asked, self.dead = [], set(), 0, False
-
-    def handle(self, message):
-        world, method, params = self.world, message.get("method"), message.get("params", {})
-        name = params.get("sessionId")
-        if self.dead or method == "session/cancel":
-            return
-        if method is None:
-            assert message["id"] in self.questions, "a question was answered twice"
-            self.questions.remove(message["id"])
-            world.outcomes["answer", True] += 1
-        elif method == "session/prompt":
-            text = params["prompt"][0]["text"]
-            world.prompts[text] += 1
-            assert world.prompts[text] == 1, "a prompt ran twice"
-            self.turns.append(self.turn(name, message["id"]))
-        else:
-            self.write(id=message["id"], result=self.result(method, name))
-
-    def result(self, method, name):
-        world = self.world
-        if method == "initialize":
-            resume = {"sessionCapabilities": {"resume": {}}} if self.id % 2 else {}
-            return {"protocolVersion": 1, "agentCapabilities": {"loadSession": True, **resume}}
-        if method == "session/new":
-            world.made += 1
-            return {"sessionId": f"s{world.made}"}
-        for number in range(world.chunks[name]) if method == "session/load" else ():
-            self.say(name, number)
-        return {}
-
-    def say(self, name, number):
-        update = {"sessionUpdate": "agent_message_chunk", "content": {"text": str(number)}}
-        self.write(method="session/update", params={"sessionId": name, "update": update})
-
-    def turn(self, name, id):
-        for _ in range(self.world.rng.randrange(1, 5)):
-            self.say(name, self.world.chunks[name])
-            self.world.chunks[name] += 1
-            yield
-            if self.world.rng.random() < 0.3:
-                self.asked = question = self.asked + 1
-                self.questions.add(question)
-                self.write(
-                    id=question, method="session/request_permission", params={"sessionId": name}
-                )
-                while question in self.questions:
-                    yield
-        self.write(id=id, result={"stopReason": "end_turn"})
-
-    def work(self):
-        if not self.dead:
-            self.turns = [turn for turn in self.turns if next(turn, "done") != "done"]
+    def check_memory(self):
+        board, stored = self.board, self.world.journal.what_a_restart_reads()
+        for table in board._tables.values():
+            for id, record in table.items():
+                assert stored.pop(id, None) == encode_record(record), f"not stored: {record}"
+        for id in stored:
+            dormant = self.world.journal.by_id(id)
+            assert dormant and not dormant.run and not dormant.watchers, "memory lacks a record"
+            self.world.outcomes["dormant", True] += 1
+        for session in board.sessions.values():
+            assert bool(session.run) == (session.state != states.State.STOPPED)
+            assert session.state not in states.OPEN or session.state == board.open_state(session)
 
 
 class World:
@@ -219,30 +119,46 @@ class World:
         self.owners, self.announced, self.made = {}, [], 0
         self.chunks, self.prompts, self.outcomes = defaultdict(int), Counter(), Counter()
         agent = Agent(id="a", command="a", max_links=99, spare=seed % 2 == 0)
-        server = ServerSettings(workspaces=[Workspace("w", "/w")], agents=[agent], reopen_grace=5)
+        server = ServerSettings(
+            workspaces=[Workspace("w", "/w")], agents=[agent], reopen_grace=2, prompt_timeout=10
+        )
         tokens = {
             u: Token(name=u, hash=u, agents=["*"], workspaces=["*"], max_links=99) for u in USERS
         }
-        self.rules = Rules(server, tokens, real_path=str, is_folder=bool)
+        self.rules = Rules(server, tokens, {"w": "/w"})
         self.journal, self.commit_late = BadJournal(self.disk_fails), commit_late
-        self.editors, self.processes, self.committing = [], {}, False
-        self.start_server()
-        self.editors = [self.open_editor(user) for user in USERS]
+        if seed % 3 == 0:  # the ids start again from 1 on the way
+            with self.journal:
+                self.journal.put_fact("reserved_id", MAX_ID - self.rng.randrange(60))
+        self.numbers, self.processes, self.committing = itertools.count(), {}, False
+        self.editors = [Editor(self, user) for user in USERS]
+        self.hub = None
+
+    def clock(self):
+        return self.now
+
+    def peers(self):
+        return [*self.editors, *self.processes.values()]
 
     # The server
 
     def start_server(self):
         self.journal.finish("ROLLBACK")
         self.journal.late = False
-        for peer in self.peers():
-            peer.connected = False
-        self.engine = Engine(self.journal, self.rules, self.now, "one boot")
-        self.board = self.engine.board
-        self.commit(safe=True)
+        self.hub = CheckedHub(Engine(self.journal, self.rules, self.now, "one boot"), self)
+        self.journal.finish("COMMIT")
         self.journal.late = self.commit_late
+        for run in self.hub.board.runs.values():
+            self.start_process(run)
+        self.hub.tick()
 
-    def maybe_crash(self, safe):
-        if self.faults and not safe and self.rng.random() < 0.02:
+    def start_process(self, run):
+        process = self.processes.setdefault(run.id, Process(self, run.id))
+        process.dead |= run.state == "stopping"
+        self.hub.ports[run.id] = process
+
+    def maybe_crash(self):
+        if self.faults and self.rng.random() < 0.007:
             self.outcomes["crash", True] += 1
             raise Crash
 
@@ -251,143 +167,71 @@ class World:
         self.outcomes[how, True] += failed
         return failed
 
-    def commit(self, safe=False):
-        self.maybe_crash(safe)
-        self.committing = True
-        self.engine.commit()
-        while self.engine.stalled:
-            self.engine.commit()
-        self.committing = False
-        self.maybe_crash(safe)
-        for run in self.board.runs.values():
-            if run.id not in self.processes:
-                self.processes[run.id] = Process(self, run.id)
-            self.processes[run.id].dead |= run.state == "stopping"
-        for peer in self.peers():
-            if peer.connected:
-                transmit(self.engine.channels[peer.id], peer.down)
-            self.engine.sent(peer.id)
-        self.maybe_crash(safe)
-        self.journal.finish("COMMIT")
-
-    def server_reads(self, peer):
-        channel, source = self.engine.channels[peer.id], self.record(peer)
-        frames = [peer.up.popleft() for _ in range(self.rng.randint(1, len(peer.up)))]
-        channel.acknowledge(max(ack for _, ack in frames))
-        if data := channel.accept(*(batch for batch, _ in frames if batch)):
-            self.engine.receive(source, data)
-        self.commit()
-
-    def record(self, peer):
-        record = self.board.links.get(peer.id) or self.board.runs.get(peer.id)
-        assert record, "the server forgot a link or a run"
-        return record
+    def finish_loop_turn(self, choice):
+        hub = self.hub
+        while hub.soon:
+            hub.soon.pop()()
+        if hub.lookups and self.rng.random() < 0.5:
+            lookup = hub.lookups.pop(self.rng.randrange(len(hub.lookups)))
+            hub.folders_found(lookup.waiter, {path: Found(path, True) for path in lookup.paths})
+        if choice > 0.95 or (hub.engine.stalled and choice > 0.5):
+            hub.tick()
+            for editor in self.editors:
+                editor.bridge.tick(self.now)
 
     # The peers
 
-    def peers(self):
-        return [*self.editors, *self.processes.values()]
-
-    def open_editor(self, user):
-        link = lifecycle.open_link(self.board, lifecycle.Caller(self.rules.tokens[user], "a", ""))
-        self.commit(safe=True)
-        return Editor(self, link.id, user)
-
-    def connect(self, peer):
-        record, ours = self.record(peer), self.engine.channels[peer.id]
-        for one, other in ((ours, peer.channel), (peer.channel, ours)):
-            assert one.can_resume_from(other.ack()), "acknowledged lines were lost"
-            one.rewind(other.ack())
-        peer.connected, peer.up, peer.down = True, deque(), deque()
-        if isinstance(peer, Editor):
-            lifecycle.attach(self.board, record)
-        self.commit()
-
-    def drop(self, peer):
-        peer.connected = False
-        if isinstance(peer, Editor):
-            lifecycle.detach(self.board, self.record(peer))
-            self.commit()
-
-    def carry(self, peer):
-        """Move some of one peer's traffic."""
-        if not peer.connected:
-            return self.connect(peer)
-        try:
-            for _ in range(self.rng.randint(0, len(peer.down))):
-                peer.read()
-            transmit(peer.channel, peer.up)
-            if peer.up:
-                self.server_reads(peer)
-        except Gap:
-            return self.drop(peer)
-        if (
-            getattr(peer, "dead", False)
-            and self.engine.channels[peer.id].received == peer.channel.queued
-        ):
-            try:
-                lifecycle.run_exited(self.board, self.record(peer), 1, "")
-                peer.connected = False
-                self.commit()
-            finally:
-                if not any(record.id == peer.id for record in self.journal.records()):
-                    del self.processes[peer.id]
-        return None
-
     def disturb(self, peer, choice):
-        wire = self.rng.choice([peer.up, peer.down])
+        wire = self.rng.choice(peer.wires())
         if choice < 0.03:
-            self.drop(peer)
+            peer.cut()
         elif choice < 0.05 and wire:
             wire.popleft()
         elif choice < 0.09 and wire:
             wire.append(self.rng.choice(wire))
-        elif choice < 0.10 and isinstance(peer, Process):
+        elif 0.09 <= choice < 0.10 and isinstance(peer, Process):
             peer.dead = True
-        elif choice < 0.105 and isinstance(peer, Editor):
-            lifecycle.leave(self.board, self.record(peer))
-            self.editors.remove(peer)
-            self.editors.append(self.open_editor(peer.user))
+        elif 0.09 <= choice < 0.10:
+            peer.quit()
         elif choice < 0.4 and isinstance(peer, Editor):
             peer.act(self.rng)
 
     def step(self, peer):
         choice = self.rng.random()
-        self.board.now = self.now = self.now + 0.05
+        self.now += 0.02
         try:
+            if self.hub is None:
+                self.start_server()
             if self.faults:
                 self.disturb(peer, choice)
-            if peer not in self.peers():
-                return
-            if isinstance(peer, Process):
-                peer.work()
-            elif peer.questions and choice > 0.5:
-                peer.answer()
-            self.carry(peer)
-            if choice > 0.95:
-                self.engine.tick()
-                self.commit()
+            if peer in self.peers():
+                if isinstance(peer, Process):
+                    peer.work()
+                elif peer.questions and choice > 0.5:
+                    peer.answer()
+                peer.carry(self.hub, self.rng)
+            self.finish_loop_turn(choice)
         except Crash:
-            for each in self.peers():  # what had been sent still arrives
-                with suppress(Gap):
-                    while each.connected and each.down:
-                        each.read()
-            self.start_server()
+            self.hub = None
+            for each in self.peers():
+                each.server_died()
 
     def quiet(self):
-        channels = [peer.channel for peer in self.peers()] + [
-            self.engine.channels[p.id] for p in self.peers()
-        ]
-        idle = not any(editor.open for editor in self.editors)
-        return idle and not self.board.requests and all(c.acked == c.queued for c in channels)
+        channels = self.hub.engine.channels
+        ends = [channels[id] for id in self.hub.ports if id in channels]
+        ends += [editor.bridge.channel for editor in self.editors]
+        ends += [process.channel for process in self.processes.values()]
+        idle = all(editor.bridge.online and not editor.open for editor in self.editors)
+        return idle and not self.hub.board.requests and all(c.acked == c.queued for c in ends)
 
-    def run(self):
+    async def _run(self):
         for _ in range(FAULTY_STEPS):
             self.step(self.rng.choice(self.peers()))
         self.faults = False
+        self.step(self.editors[0])
         for peer in self.peers():
-            peer.connected = False  # a frame lost last of all shows only on a new socket
-        for _ in range(300):
+            peer.cut()  # a frame lost last of all shows only on a new socket
+        for _ in range(500):
             for peer in self.peers():
                 self.step(peer)
             if self.quiet():
@@ -395,8 +239,14 @@ class World:
         assert self.quiet(), "a request was never answered"
         for editor in self.editors:
             for name, seen in editor.seen.items():
-                assert seen == self.chunks[self.board.named("a", name).alias], "a chunk never came"
-        self.journal.close()
+                alias = self.hub.board.named("a", name).alias
+                assert seen == self.chunks[alias], "a chunk never came"
+
+    def run(self):
+        try:
+            asyncio.run(self._run())  # the hub wants a loop, though nothing here awaits
+        finally:
+            self.journal.close()
         return self.outcomes
 
 

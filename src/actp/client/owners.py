@@ -6,7 +6,7 @@ from actp.agents.homes import user_folder
 from actp.client.admin import Admin, NoServer
 from actp.client.sessions import fetch_sessions
 from actp.config.schema import Settings
-from actp.store.journal import salvage_sessions
+from actp.store.archive import salvage_sessions
 
 
 def owns_sessions(settings: Settings, user: str) -> bool:

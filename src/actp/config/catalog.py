@@ -36,6 +36,7 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True):
     mode_answers: tuple[tuple[str, str], ...] = ()  # Permission options, and the modes they enter.
     unsafe_modes: tuple[str, ...] = ()  # Modes in which the agent stops asking for permission.
     unsafe_options: tuple[tuple[str, str], ...] = ()  # Option ids and values that do the same.
+    unsafe_commands: tuple[str, ...] = ()  # Slash commands that do the same.
 
     @property
     def credentials(self) -> tuple[str, ...]:
@@ -106,6 +107,7 @@ _COPILOT = Preset(
     asking_modes=(f"{_COPILOT_MODE}agent", f"{_COPILOT_MODE}plan"),
     unsafe_modes=(f"{_COPILOT_MODE}autopilot",),
     unsafe_options=(("allow_all", "on"),),
+    unsafe_commands=("/allow-all", "/yolo", "/autopilot"),
 )
 
 # Where two presets have one command, the first is the one that `actp init` writes.
@@ -182,6 +184,7 @@ PRESETS = {
         always_asks=True,
         mode_answers=(("enable-always-approve", "always-approve"),),
         unsafe_modes=("always-approve",),
+        unsafe_commands=("/always-approve", "/yolo"),
     ),
     "kimi": Preset(
         name="Kimi",

@@ -58,6 +58,7 @@ class Agent(msgspec.Struct, kw_only=True):
     max_unattended: Duration = HOUR
     keep_session_meta: list[str] = []
     allowed_modes: list[str] = []
+    asking_modes: list[str] = []
     spare: bool = True
     isolate_config: bool | None = None  # None defers to the preset.
     credentials: list[str] = []

@@ -1,111 +1,104 @@
-"""The switchboard's records in memory, and what the current step has changed and sent."""
+"""The switchboard's records, with what the current step has sent and commanded."""
 
 import secrets
 from collections.abc import Iterable
-from typing import Any, TypeVar
 
-from actp.core import events
-from actp.core.policy import Grant, Rules
-from actp.core.records import (
-    AnyRecord,
-    Command,
-    Erase,
-    Held,
-    Link,
-    Output,
-    Question,
-    Replay,
-    Request,
-    Run,
-    Session,
-)
+from actp.core import events, states
+from actp.core.effects import Command, Erase, LookUpFolders, Output, Replay
+from actp.core.policy import Denied, Grant, Rules
+from actp.core.records import AnyRecord, Held, Link, Question, Run, Session
+from actp.core.states import State
+from actp.core.tables import Archive, Tables
 from actp.wire import acp, rpc
+from actp.wire.jsontext import text
 from actp.wire.rpc import Message, RpcError
 
 MAX_HELD_MESSAGES = 256  # for each link
 MAX_HELD_BYTES = 128 << 20
 
-R = TypeVar("R", bound=AnyRecord)
+# How far the step had got: its changes, its outputs, the last one's lines, and its commands.
+Savepoint = tuple[int, int, int, int]
 
 
-class Board:
-    def __init__(self, rules: Rules, records: Iterable[AnyRecord] = (), last_id: int = 0) -> None:
+class Board(Tables):
+    def __init__(
+        self, rules: Rules, archive: Archive, records: Iterable[AnyRecord], last_id: int
+    ) -> None:
+        super().__init__(archive, records, last_id)
         self.rules = rules
-        self.now = self.ticked_at = 0.0
-        self.last_id = last_id
-        self.links: dict[int, Link] = {}
-        self.runs: dict[int, Run] = {}
-        self.sessions: dict[int, Session] = {}
-        self.requests: dict[int, Request] = {}
-        self.questions: dict[int, Question] = {}
-        self.held: dict[int, Held] = {}
-        self._tables: dict[type, dict[int, Any]] = {
-            Link: self.links,
-            Run: self.runs,
-            Session: self.sessions,
-            Request: self.requests,
-            Question: self.questions,
-            Held: self.held,
-        }
-        self._by_name: dict[tuple[str, str], Session] = {}
-        self._by_alias: dict[tuple[str, str], Session] = {}
+        self.now = 0.0
         # The step
-        self.changed: dict[int, AnyRecord | None] = {}
         self.outputs: list[Output | Replay | Erase] = []
         self.commands: list[Command | events.Event] = []
-        self.woken: list[int] = []  # runs and sessions whose held messages can go on
+        self.woken: list[int] = []  # the ids that held messages need no longer wait for
         # Forgotten at a restart
         self.closing = False
+        self.needed_at: dict[int, float] = {}  # when each run last had work or an attached link
         self.clogged: set[int] = set()  # runs that have stopped reading or answering
         # For each agent and user: the exits in a row, when it may start again, and the last error.
         self.crashes: dict[tuple[str, str], tuple[int, float, RpcError]] = {}
         self.spares_wanted: set[int] = set()  # links that the next tick starts a spare for
-        for record in records:
-            self.save(record)
-        self.changed.clear()
-
-    # Records
-
-    def new_id(self) -> int:
-        self.last_id += 1
-        return self.last_id
 
     def new_secret(self, size: int) -> str:
         return secrets.token_hex(size)
 
-    def save(self, record: R) -> R:
-        """Add `record`, or note that it changes in this step."""
-        self._tables[type(record)][record.id] = self.changed[record.id] = record
-        if isinstance(record, Session):
-            self._by_name[record.agent, record.name] = record
-            if record.alias != record.name:
-                self._by_alias[record.agent, record.alias] = record
-        return record
+    # The step
 
-    def delete(self, record: AnyRecord) -> None:
-        del self._tables[type(record)][record.id]
-        self.changed[record.id] = None
-        if isinstance(record, Session):
-            del self._by_name[record.agent, record.name]
+    def savepoint(self) -> Savepoint:
+        last = self.outputs[-1] if self.outputs else None
+        lines = len(last.lines) if type(last) is Output else 0
+        return len(self.undo_log), len(self.outputs), lines, len(self.commands)
 
-    def named(self, agent: str, name: str) -> Session | None:
-        return self._by_name.get((agent, name))
+    def roll_back(self, savepoint: Savepoint) -> None:
+        """Take back all that was changed, sent and commanded since then."""
+        changes, outputs, lines, commands = savepoint
+        self.undo(changes)
+        del self.outputs[outputs:]
+        if self.outputs and type(last := self.outputs[-1]) is Output:
+            del last.lines[lines:]
+        del self.commands[commands:]
 
-    def aliased(self, agent: str, alias: str) -> Session | None:
-        return self._by_alias.get((agent, alias))
+    def committed(self) -> None:
+        self.changed = {}
+        self.outputs = []
+        self.undo_log.clear()
 
-    def root(self, session: Session) -> Session:
-        return self.sessions.get(session.parent, session)
+    # Reading
 
     def live_on(self, run: Run) -> list[Session]:
-        return [s for id in run.sessions.values() if not (s := self.sessions[id]).parent]
+        """Its root sessions."""
+        sessions = (self.sessions[id] for id in run.sessions.values())
+        return [session for session in sessions if not session.parent]
 
     def watchers(self, session: Session) -> list[Link]:
         return [self.links[id] for id in session.watchers]
 
+    def questions_in(self, session: Session) -> list[Question]:
+        return [question for question in self.questions.values() if question.session == session.id]
+
     def grant(self, holder: Link | Session) -> Grant:
         """Raises RpcError if the token or the agent is gone."""
         return self.rules.grant(holder.token, holder.agent)
+
+    # A session's state
+
+    def move(self, session: Session, state: State) -> None:
+        """Raises IllegalMove. Held messages go on when a transition ends."""
+        states.check_move(session.state, state)
+        if session.in_transition and state not in states.IN_TRANSITION:
+            self.wake(session.id)
+        session.state = state
+
+    def open_state(self, session: Session) -> State:
+        """Which of the open states its turns and questions amount to."""
+        if self.questions and self.questions_in(session):
+            return State.WAITING
+        return State.RUNNING if session.working else State.IDLE
+
+    def follow_activity(self, session: Session) -> None:
+        """Call this when a turn or a question begins or ends."""
+        if session.state in states.OPEN:
+            self.move(session, self.open_state(session))
 
     # Output
 
@@ -116,8 +109,9 @@ class Board:
     def output(
         self, channels: Iterable[int], lines: list[bytes], transcript: int = 0, mark: bool = False
     ) -> None:
-        """Takes `lines` for its own."""
-        output, outputs = Output(tuple(channels), lines, transcript, mark), self.outputs
+        """Keeps and mutates `lines`; pass a copy."""
+        output = Output(tuple(channels), lines, transcript, mark)
+        outputs = self.outputs
         if outputs and isinstance(last := outputs[-1], Output) and last.goes_with(output):
             last.lines += lines
         elif lines and (transcript or output.channels):
@@ -126,36 +120,50 @@ class Board:
     def notify(self, link: Link, session: Session, title: str) -> None:
         self.send(link, acp.notice(session.name, title, understood=link.notices))
 
+    def notify_watchers(self, session: Session, title: str) -> None:
+        for link in self.watchers(session):
+            self.notify(link, session, title)
+
     def report(self, event: events.Event) -> None:
         self.commands.append(event)
 
     def refuse(self, link: Link | None, client_id: bytes | None, problem: RpcError) -> None:
+        if link and isinstance(problem, Denied):
+            self.report(events.RequestRefused(link, problem.event, problem.details))
         if client_id:
             self.send(link, rpc.error(client_id, problem))
 
     # Messages that wait
 
-    def hold(self, link: Link, message: Message, on: Run | Session, session: int = 0) -> None:
-        """Keep `message` until `on` is woken, then route it afresh."""
+    def hold(self, link: Link, message: Message, waits_for: int) -> Held:
+        """Keep `message` until that id is woken, then route it afresh. Raises Denied."""
         sizes = [len(held.line) for held in self.held_by(link)]
         if len(sizes) >= MAX_HELD_MESSAGES or sum(sizes) + len(message.line) > MAX_HELD_BYTES:
-            self.report(events.RequestRefused(link, "held_overflow", {}))
-            raise RpcError(
-                rpc.INTERNAL_ERROR,
+            problem = Denied(
+                "held_overflow",
                 f"session busy: {len(sizes)} messages already wait for it; "
                 "send this one again after an answer",
             )
-        self.save(
-            Held(
-                id=self.new_id(),
-                waits_for=on.id,
-                link=link.id,
-                line=message.line,
-                method=message.method,
-                client_id=message.id,
-                session=session,
-            )
+            problem.code = rpc.INTERNAL_ERROR  # nothing is wrong with the parameters
+            raise problem
+        name = text(message.params.get("sessionId"))
+        session = self.named(link.agent, name) if name else None
+        held = Held(
+            id=self.new_id(),
+            waits_for=waits_for,
+            link=link.id,
+            line=message.line,
+            method=message.method,
+            client_id=message.id,
+            session=self.root(session).id if session else 0,
+            session_name=name,
         )
+        return self.add(held)
+
+    def hold_for_lookup(self, link: Link, message: Message, paths: list[str]) -> None:
+        held = self.hold(link, message, 0)
+        held.waits_for = held.id
+        self.commands.append(LookUpFolders(held.id, paths))
 
     def held_by(self, link: Link) -> list[Held]:
         return [held for held in self.held.values() if held.link == link.id]
@@ -167,8 +175,9 @@ class Board:
         for held in self.held_by(link):
             self.delete(held)
 
-    def wake(self, record: Run | Session) -> None:
-        self.woken.append(record.id)
+    def wake(self, id: int) -> None:
+        if self.held:
+            self.woken.append(id)
 
     def fail_held(self, record: Run | Session, problem: RpcError) -> None:
         for held in self.held_for(record.id):

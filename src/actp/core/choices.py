@@ -1,126 +1,133 @@
-"""A session's mode, model and options: following them, and setting them again on a new run."""
+"""Reads and updates a session's mode, model and options, in ACP v1's and v2's shapes."""
 
-from collections.abc import Callable
 from typing import Any
 
-from actp.core.records import Choices
+from msgspec.structs import replace
+
+from actp.core.records import Choices, SetupRequest
 from actp.wire.jsontext import Json, Members, dig, encode, objects, text, value
 
 FIELDS = ("modes", "models", "configOptions")
-SETTERS = frozenset(("session/set_mode", "session/set_model", "session/set_config_option"))
+SET_MODE = "session/set_mode"
+SET_MODEL = "session/set_model"
+SET_OPTION = "session/set_config_option"
+SETTERS = frozenset((SET_MODE, SET_MODEL, SET_OPTION))
 
-Step = tuple[str, bytes]  # a method, and its parameters but for the session
+
+def option_id(option: Json) -> str:
+    return text(option, "configId") or text(option, "id")  # v2, then v1
 
 
-def _mode_options(offered: Json) -> list[Json]:
-    options = objects(offered, "configOptions")
-    return [o for o in options if o.get("id") == "mode" or o.get("category") == "mode"]
+def _is_mode(option: Json) -> bool:
+    return option_id(option) == "mode" or option.get("category") == "mode"
+
+
+def _mode_options(offered: Any) -> list[Json]:
+    return list(filter(_is_mode, objects(offered, "configOptions")))
 
 
 def mode_options(choices: Choices) -> set[str]:
     """The ids of the options that stand for the mode."""
-    return {text(option, "id") for option in _mode_options(value(choices.offered))}
+    return set(map(option_id, _mode_options(choices.offered)))
 
 
-def _mode(offered: Json) -> str:
-    first = next(iter(_mode_options(offered)), None)
-    return text(offered, "modes", "currentModeId") or text(first, "currentValue")
+def other_options(choices: Choices) -> list[Json]:
+    return [option for option in objects(choices.offered, "configOptions") if not _is_mode(option)]
 
 
-def _put_mode(offered: Json, mode: str) -> None:
-    if isinstance(offered.get("modes"), dict):
-        offered["modes"]["currentModeId"] = mode
-    for option in _mode_options(offered):
-        option["currentValue"] = mode
+def offered_modes(choices: Choices) -> list[str]:
+    modes = [text(mode, "id") for mode in objects(choices.offered, "modes", "availableModes")]
+    for option in _mode_options(choices.offered):
+        for entry in objects(option, "options"):
+            group = objects(entry, "options") or [entry]
+            modes += [text(each, "value") for each in group]
+    return list(filter(None, modes))
 
 
-def _mode_step(offered: Json, mode: str) -> Step:
-    options = _mode_options(offered)
-    if options and not offered.get("modes"):
-        return "session/set_config_option", encode(
-            {"configId": options[0].get("id"), "value": mode}
-        )
-    return "session/set_mode", encode({"modeId": mode})
+def _current_mode(offered: Json) -> str:
+    option = next(iter(_mode_options(offered)), None)
+    return text(offered, "modes", "currentModeId") or text(option, "currentValue")
 
 
-def _allowed_mode(offered: Json, allows: Callable[[str], bool]) -> str:
-    modes = [text(mode, "id") for mode in objects(offered, "modes", "availableModes")]
-    modes += [text(o, "value") for m in _mode_options(offered) for o in objects(m, "options")]
-    modes.sort(key=lambda mode: mode != "default")
-    return next(filter(allows, filter(None, modes)), "default")
+# Requests
 
 
-def opened(choices: Choices, result: Members, allows: Callable[[str], bool]) -> list[Step]:
-    """The requests that bring a newly opened session to `choices`, in an allowed mode.
-
-    `result`, the agent's answer, is changed to show the session as it will be after them.
-    """
-    offered = {key: value(result[key]) for key in FIELDS if key in result}
-    steps = [("session/set_config_option", params) for params in choices.options.values()]
-    for option in objects(offered, "configOptions"):
-        if params := choices.options.get(text(option, "id")):
-            option["currentValue"] = dig(params, "value")
-    if choices.model:
-        steps.insert(0, ("session/set_model", encode({"modelId": choices.model})))
-        _put_model(offered, choices.model)
-    actual = _mode(offered)
-    wanted = choices.mode if choices.mode and allows(choices.mode) else actual
-    if wanted and not allows(wanted):
-        wanted = _allowed_mode(offered, allows)
-    if wanted != actual or (wanted and not allows(wanted)):
-        steps.append(_mode_step(offered, wanted))
-        _put_mode(offered, wanted)
-    if steps:
-        result.update(offered)
-    choices.mode = wanted
-    if offered:
-        choices.offered = encode(offered)
-    return steps
+def option_request(option: Json, chosen: object) -> SetupRequest:
+    params = {"configId": option_id(option), "value": chosen}
+    if isinstance(chosen, bool):
+        params["type"] = "boolean"
+    elif "configId" in option:
+        params["type"] = "id"  # which only v2 requires
+    return SET_OPTION, encode(params)
 
 
-def _put_model(offered: Json, model: str) -> None:
-    if isinstance(offered.get("models"), dict):
-        offered["models"]["currentModelId"] = model
+def mode_request(choices: Choices, mode: str) -> SetupRequest:
+    options = _mode_options(choices.offered)
+    if options and not dig(choices.offered, "modes"):
+        return option_request(options[0], mode)
+    return SET_MODE, encode({"modeId": mode})
 
 
 def sets_mode(choices: Choices, method: str, params: Any) -> str:
     """The mode that this request switches to, if it does."""
-    if method == "session/set_config_option":
+    if method == SET_OPTION:
         is_mode = text(params, "configId") in mode_options(choices) | {"mode"}
         return text(params, "value") if is_mode else ""
     return text(params, "modeId")
 
 
-def chosen(choices: Choices, method: str, params: bytes, result: Any) -> None:
-    """The agent has accepted a client's request from SETTERS."""
+# Each of these gives the choices after something has happened
+
+
+def after_opening(choices: Choices, result: Members) -> Choices:
+    """The agent has opened the session, with its own defaults."""
+    offered = {key: value(result[key]) for key in FIELDS if key in result}
+    choices = replace(choices, mode=_current_mode(offered), restore=None)
+    return replace(choices, offered=encode(offered)) if offered else choices
+
+
+def after_request(choices: Choices, request: SetupRequest) -> Choices:
+    """A request from SETTERS has taken effect."""
+    method, params = request
+    if mode := sets_mode(choices, method, params):
+        return after_update(choices, {"currentModeId": mode})
+    if method == SET_MODEL:
+        return after_update(replace(choices, model=text(params, "modelId")), {})
+    options = objects(choices.offered, "configOptions")
+    for option in options:
+        if option_id(option) == text(params, "configId"):
+            option["currentValue"] = dig(params, "value")
+    return _showing(choices, options, choices.mode)
+
+
+def after_client_request(choices: Choices, request: SetupRequest, result: Any) -> Choices:
+    """The same for a client's, which is sent again whenever the session is revived."""
+    method, params = request
     mode = sets_mode(choices, method, params)
-    if method == "session/set_model":
-        choices.model = text(params, "modelId")
-    elif not mode:
-        choices.options.pop(text(params, "configId"), None)  # so that the latest is set last
-        choices.options[text(params, "configId")] = params
-    announced(choices, {"currentModeId": mode, "configOptions": dig(result, "configOptions")})
+    if method == SET_OPTION and not mode:
+        name = text(params, "configId")
+        others = {key: item for key, item in choices.options.items() if key != name}
+        choices = replace(choices, options=others | {name: params})  # the latest is set last
+    update = {"currentModeId": mode, "configOptions": dig(result, "configOptions")}
+    return after_update(after_request(choices, request), update)
 
 
-def announced(choices: Choices, update: Any) -> None:
-    """Follow a `current_mode_update` or a `config_option_update`."""
+def after_update(choices: Choices, update: Any) -> Choices:
+    """The agent has sent a `current_mode_update` or a `config_option_update`."""
+    options = objects(update, "configOptions")
+    mode = text(update, "currentModeId") or _current_mode({"configOptions": options})
+    return _showing(choices, options, mode or choices.mode)
+
+
+def _showing(choices: Choices, options: list[Json], mode: str) -> Choices:
     offered = value(choices.offered)
-    mode = text(update, "currentModeId")
-    if options := objects(update, "configOptions"):
+    if options:
         offered["configOptions"] = options
-        mode = mode or _mode({"configOptions": options})
     if mode:
-        choices.mode = mode
-        _put_mode(offered, mode)
-    if choices.model:
-        _put_model(offered, choices.model)
-    choices.offered = encode(offered)
-
-
-def retreat(choices: Choices, allows: Callable[[str], bool]) -> Step:
-    """The request that takes a session out of a mode that is not allowed."""
-    offered = value(choices.offered)
-    choices.mode = _allowed_mode(offered, allows)
-    _put_mode(offered, choices.mode)
-    choices.offered = encode(offered)
-    return _mode_step(offered, choices.mode)
+        if isinstance(offered.get("modes"), dict):
+            offered["modes"]["currentModeId"] = mode
+        for option in _mode_options(offered):
+            option["currentValue"] = mode
+    if choices.model and isinstance(offered.get("models"), dict):
+        offered["models"]["currentModelId"] = choices.model
+    return replace(choices, mode=mode, offered=encode(offered))

@@ -1,51 +1,44 @@
 """An agent's requests to people. Every watcher is asked, and the first answer wins."""
 
-from contextlib import suppress
-
-from actp.core import events
+from actp.core import checks, choices, configuring, events
 from actp.core.board import Board
-from actp.core.policy import Grant
+from actp.core.modes import ModePolicy
 from actp.core.records import Link, Question, Run, Session
 from actp.wire import acp, rpc
-from actp.wire.jsontext import members, text
+from actp.wire.jsontext import Json, members, objects, text
 from actp.wire.rpc import Message, RpcError
 
 PERMISSION_MARK = "_actp/permission"
-
-
-def of(board: Board, session: Session) -> list[Question]:
-    return [question for question in board.questions.values() if question.session == session.id]
+_AUTOMATIC_KINDS = {"auto_allow": "allow_once", "auto_deny": "reject_once"}
 
 
 def title(question: Question) -> str:
-    places = ("toolCall", "title"), ("title",), ("message",)
+    places = [("toolCall", "title"), ("title",), ("message",)]
     found = (text(question.line, "params", *place) for place in places)
     return next(filter(None, found), question.method)
 
 
 def _audience(board: Board, question: Question) -> list[Link]:
-    if question.session:
-        return board.watchers(board.sessions[question.session])
-    link = board.links.get(question.link)
-    return [link] if link and link.state != "left" else []
+    """The links that may answer. Nobody else may allow what a refusal's turn asks for."""
+    if not question.session:
+        link = board.links.get(question.link)
+        return [link] if link and link.state != "left" else []
+    session = board.sessions[question.session]
+    refusers = [turn.link for turn in session.turns if turn.refuses]
+    if refusers and question.method == acp.PERMISSION:
+        return [link for link in board.watchers(session) if link.id in refusers]
+    return board.watchers(session)
 
 
-def _askers(board: Board, question: Question) -> list[Link]:
+def _owners(board: Board, question: Question) -> list[Link]:
     """The links whose turn this is; with no turn, all who could answer."""
-    turns = board.sessions[question.session].turns if question.session else []
-    links = [board.links[board.requests[turn].link] for turn in turns]
-    return links or _audience(board, question)
-
-
-def _grant(board: Board, link: Link) -> Grant | None:
-    with suppress(RpcError):
-        return board.grant(link)
-    return None
+    turns = board.sessions[question.session].turns if question.session else ()
+    return [board.links[turn.link] for turn in turns] or _audience(board, question)
 
 
 def ask(board: Board, run: Run, message: Message, session: Session | None, link: int) -> None:
     assert message.id is not None
-    question = board.save(
+    question = board.add(
         Question(
             id=board.new_id(),
             run=run.id,
@@ -57,45 +50,92 @@ def ask(board: Board, run: Run, message: Message, session: Session | None, link:
             link=link,
         )
     )
+    if session:
+        board.follow_activity(session)
     audience = _audience(board, question)
-    if message.method == acp.PERMISSION and audience:
-        asker = _askers(board, question)[0]
-        grant = _grant(board, asker)
-        if grant and (outcome := grant.automatic_answer(message.params)):
-            _report(board, question, asker, outcome, by="policy", policy=grant.permissions)
-            return _settle(board, question, rpc.result(message.id, {"outcome": outcome}))
+    if message.method == acp.PERMISSION and audience and _answer_by_policy(board, question):
+        return
     if audience and len(message.line) > (limit := max(link.max_message for link in audience)):
-        return _settle(board, question, rpc.error(message.id, rpc.why_unfit(message.line, limit)))
+        _settle(board, question, rpc.error(message.id, rpc.why_unfit(message.line, limit)))
+        return
     _mark(board, question, state="asked", request=message.params)
     for watcher in audience:
         _offer(board, question, watcher)
     review(board, question)
-    return None
+
+
+def _answer_by_policy(board: Board, question: Question) -> bool:
+    owner = _owners(board, question)[0]
+    grant = board.rules.find_grant(owner.token, owner.agent)
+    if grant is None or grant.permissions not in _AUTOMATIC_KINDS:
+        return False
+    options = objects(question.line, "params", "options")
+    fitting = (o for o in options if o.get("kind") == _AUTOMATIC_KINDS[grant.permissions])
+    allowed = (o for o in fitting if not _refusal(board, question, owner, text(o, "optionId")))
+    outcome: Json = {"outcome": "cancelled"}
+    if option := next(allowed, None):
+        outcome = {"outcome": "selected", "optionId": option.get("optionId")}
+    elif grant.permissions != "auto_deny":
+        return False
+    _report(board, question, owner, outcome, by="policy", policy=grant.permissions)
+    _settle(board, question, rpc.result(question.agent_id, {"outcome": outcome}))
+    return True
+
+
+def _refusal(board: Board, question: Question, link: Link, option: object) -> RpcError | None:
+    """Some answers switch the session's mode, and that mode may not be allowed."""
+    policy = ModePolicy(board.grant(link), refusing=configuring.refuses(board, link))
+    if not isinstance(option, str):
+        return None if option is None else policy.refusal(option)
+    mode = _mode_entered(board, question, policy, option)
+    return policy.refusal(mode) if mode and not policy.allows(mode) else None
+
+
+def _mode_entered(board: Board, question: Question, policy: ModePolicy, option: str) -> str:
+    session = board.sessions.get(question.session)
+    if session and _is_rejection(question, option) and option == session.choices.mode:
+        return ""
+    offered = choices.offered_modes(session.choices) if session else []
+    return policy.mode_entered_by(option, _tool_kind(question), offered)
+
+
+def _is_rejection(question: Question, option: str) -> bool:
+    options = objects(question.line, "params", "options")
+    return any(o.get("optionId") == option and o.get("kind") == "reject_once" for o in options)
+
+
+def _tool_kind(question: Question) -> str:
+    return text(question.line, "params", "toolCall", "kind")
 
 
 def _offer(board: Board, question: Question, link: Link) -> None:
-    grant = _grant(board, link)
+    grant = board.rules.find_grant(link.token, link.agent)
     barred = question.method == acp.PERMISSION and (not grant or grant.permissions == "auto_deny")
     message = rpc.parse(question.line)
     if message and not barred and len(question.line) <= link.max_message:
         id = board.new_id()
-        board.save(question).asked[id] = link.id
+        question.asked = {**question.asked, id: link.id}
         board.send(link, message.changed(id=id))
+
+
+def _stop_asking(question: Question, id: int) -> None:
+    question.asked = {other: link for other, link in question.asked.items() if other != id}
 
 
 def ask_again(board: Board, session: Session, link: Link) -> None:
     """Put the session's open questions to a link that has just joined it."""
-    for question in of(board, session):
+    for question in board.questions_in(session):
         withdraw(board, question, link)
-        _offer(board, question, link)
+        if link in _audience(board, question):
+            _offer(board, question, link)
         review(board, question)
 
 
 def withdraw(board: Board, question: Question, only: Link | None = None) -> None:
     """Tell those who were asked that their answer is no longer wanted."""
-    for id, link in list(question.asked.items()):
+    for id, link in question.asked.items():
         if only is None or link == only.id:
-            del board.save(question).asked[id]
+            _stop_asking(question, id)
             cancel = rpc.notification(acp.CANCEL_REQUEST, {"requestId": id})
             board.send(board.links.get(link), cancel)
 
@@ -106,24 +146,34 @@ def answer(board: Board, link: Link, message: Message) -> None:
     question = next((q for q in board.questions.values() if q.asked.get(id) == link.id), None)
     if question is None:
         return
-    del board.save(question).asked[id]
+    _stop_asking(question, id)
     if message.failed and question.asked:
         return  # this client cannot answer, and another still may
     message.fields.pop("result" if message.failed else "error", None)  # an agent might read either
-    line = message.changed(id=question.agent_id)
     if question.method == acp.PERMISSION and not message.failed:
-        result = members(message.fields.get("result")) or {}
-        choice = {key: text(result, "outcome", key) for key in ("outcome", "optionId")}
-        if board.grant(link).check_answer(result):
-            line = message.changed(id=question.agent_id, result=result)
-        else:
-            board.report(events.RequestRefused(link, "mode_refused", {"mode": choice["optionId"]}))
-            choice, line = (
-                {"outcome": "cancelled"},
-                acp.unanswered(question.agent_id, acp.PERMISSION),
-            )
-        _report(board, question, link, choice, by="client", token=link.token, client=link.client)
-    _settle(board, question, line)
+        _answer_permission(board, question, link, message)
+    else:
+        _settle(board, question, message.changed(id=question.agent_id))
+
+
+def _answer_permission(board: Board, question: Question, link: Link, message: Message) -> None:
+    result = members(message.fields.get("result")) or {}
+    option = checks.chosen_option(result)
+    session = board.sessions.get(question.session)
+    if refusal := _refusal(board, question, link, option):
+        board.refuse(link, None, refusal)
+        if session:
+            board.notify(link, session, f"That answer was not passed on: {refusal}")
+        result = {"outcome": {"outcome": "cancelled"}}
+    elif session and isinstance(option, str) and _tool_kind(question) == "edit":
+        # Gemini does not announce the mode that "always allow" puts it in.
+        policy = ModePolicy(board.grant(link), refusing=False)
+        mode = _mode_entered(board, question, policy, option)
+        if mode in choices.offered_modes(session.choices):
+            session.choices = choices.after_update(session.choices, {"currentModeId": mode})
+    who = {"by": "client", "token": link.token, "client": link.client}
+    _report(board, question, link, result["outcome"], **who)
+    _settle(board, question, message.changed(id=question.agent_id, result=result))
 
 
 def cancelled_by_agent(board: Board, run: Run, agent_id: bytes) -> None:
@@ -139,15 +189,25 @@ def cancel(board: Board, question: Question) -> None:
     _settle(board, question, acp.unanswered(question.agent_id, question.method))
 
 
+def cancel_all(board: Board, session: Session) -> None:
+    for question in board.questions_in(session):
+        cancel(board, question)
+
+
+def review_all(board: Board) -> None:
+    for question in list(board.questions.values()):
+        review(board, question)
+
+
 def review(board: Board, question: Question) -> None:
     """Cancel the question if nobody is going to answer it."""
     asked = question.asked.values()
     if any(link.state == "attached" and link.id in asked for link in _audience(board, question)):
-        if question.alone_at or not question.seen:
-            board.save(question).alone_at, question.seen = 0.0, True
+        question.alone_at = 0.0
+        question.seen = True
         return
     if not question.alone_at:
-        board.save(question).alone_at = board.now
+        question.alone_at = board.now
     if board.now - question.alone_at >= _patience(board, question):
         cancel(board, question)
 
@@ -155,7 +215,7 @@ def review(board: Board, question: Question) -> None:
 def _patience(board: Board, question: Question) -> float:
     """How long a question waits with no client attached."""
     settings = board.rules.server
-    away = any(link.state == "detached" for link in _askers(board, question))
+    away = any(link.state == "detached" for link in _owners(board, question))
     # Whoever lost their connection in front of the question is waited for too.
     away |= any(link.since > question.since for link in _audience(board, question))
     session = board.sessions.get(question.session)
@@ -177,6 +237,8 @@ def _settle(board: Board, question: Question, line: bytes) -> None:
     withdraw(board, question)
     board.delete(question)
     board.send(board.runs[question.run], line)
+    if question.session:
+        board.follow_activity(board.sessions[question.session])
 
 
 def _report(

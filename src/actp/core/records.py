@@ -1,19 +1,35 @@
-"""What the switchboard remembers, and the commands that it gives.
+"""What the switchboard remembers.
 
-Records are the journal's format: add fields with defaults, and never rename or reuse one. All share
-one series of ids, which are also the JSON-RPC ids that agents and clients see. 0 means none.
+Records are the journal's format: add fields with defaults, and never change or reuse a stored name.
+All share one series of ids, which are also the JSON-RPC ids that agents and clients see. 0 is none.
+
+Every field holds an immutable value, so assignment is the only way to change a record, and the
+board sees every assignment. That is why a change cannot miss the journal.
 """
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from collections.abc import Mapping
+from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import force_setattr
+
+from actp.core.states import IN_TRANSITION, State
 
 Sandbox = tuple[str, ...] | None  # the folders that a run is confined to; None for no sandbox
+SetupRequest = tuple[str, bytes]  # a method, and its parameters without the session's id
+
+OBSERVER = "observer"  # in a record's `__dict__`: is called before each assignment
 
 
-class Record(Struct, tag=True, kw_only=True, omit_defaults=True, eq=False):
+class Record(Struct, tag=True, kw_only=True, omit_defaults=True, eq=False, dict=True, weakref=True):
     id: int
+
+    def __setattr__(self, name: str, value: object) -> None:
+        before = getattr(self, name)
+        if value != before:
+            if observer := self.__dict__.get(OBSERVER):
+                observer(self, name, before)
+            force_setattr(self, name, value)
 
 
 class Link(Record, kw_only=True):
@@ -29,14 +45,15 @@ class Link(Record, kw_only=True):
     resumable: bool = True  # otherwise a lost socket is a client that quit
     private: bool = False  # its one run is its own: never joined or revived, and ended with it
     door: str = ""  # names a door that takes its links up again after a restart
-    exposed: bool = True  # its latest traffic may not have reached the disk yet
+    maybe_unsynced: bool = field(default=True, name="exposed")  # a power cut may lose its traffic
     ended: str = ""  # why, for a client that tries to resume
     home: int = 0
-    sessions: list[int] = []
+    sessions: tuple[int, ...] = ()
     initialize: bytes = b""  # the parameters, for the next run
     version: int = 1
     marks: bool = False  # wants `_actp/turn`
     notices: bool = False  # understands `notice` updates
+    refuses: bool = False  # its client refuses every permission, so its turns must ask
     offers: tuple[str, ...] = ()  # the names of the credentials that its client has for the agent
 
     @property
@@ -50,61 +67,91 @@ class Run(Record, kw_only=True):
     token: str
     user: str
     since: float
-    needed_at: float  # when it last had work or an attached link
     sandbox: Sandbox = None
     credentials: tuple[str, ...] = ()  # the names of those that it gets from a client
     link: int = 0  # that it was started for; none for a spare
     state: Literal["starting", "live", "stopping"] = "starting"
     keeper_pid: int = 0  # shown and reaped, never signalled
     ready: bool = True  # false while our own `initialize` is open
-    abilities: list[str] = []  # of load, resume, close and delete
-    sessions: dict[str, int] = {}  # by the agent's name for each
+    abilities: tuple[str, ...] = ()  # of load, resume, close and delete
+    sessions: Mapping[str, int] = {}  # by the agent's id for each
     stop_reason: str = ""
 
 
-class Choices(Struct, omit_defaults=True):
+class Choices(Struct, omit_defaults=True, frozen=True):
     offered: bytes = b"{}"  # `modes`, `models` and `configOptions`, as a client should see them now
     mode: str = ""
     model: str = ""
-    options: dict[str, bytes] = {}  # the parameters of each `session/set_config_option`
+    options: Mapping[str, bytes] = {}  # the parameters of each `session/set_config_option`
+    # While the session is made to ask for a refusal's turn: the requests that undo that.
+    restore: tuple[SetupRequest, ...] | None = None
+
+
+class Outcome(Struct, omit_defaults=True, frozen=True):
+    """How a turn ended: with the agent's stop reason, or with an error."""
+
+    stop_reason: str = ""
+    error_code: int = 0
+    error: str = ""
+
+
+class Turn(Struct, kw_only=True, omit_defaults=True, frozen=True):
+    id: int  # that of its prompt's Request
+    link: int  # its owner
+    token: str
+    label: str = ""  # its owner's name for it
+    refuses: bool = False  # it runs in a mode that asks, and only its owner is asked
+    outcome: Outcome | None = None  # an open turn has one if we have already failed its prompt
 
 
 class Session(Record, kw_only=True):
     agent: str
     name: str  # its id, to clients
     alias: str  # its id, to the agent: another if it was made anew, or its id was taken
-    user: str
-    token: str
-    cwd: str
-    folders: list[str] = []
-    sandbox: Sandbox = None
-    credentials: tuple[str, ...] = ()  # as its first run's; no later run may do without them
+    state: State  # only `board.move` changes it
     created_at: float
     updated_at: float
     version: int = 1
     parent: int = 0  # a subagent's session shares its root's watchers and transcript
     title: str = ""
     label: str = ""  # of the request that made it
+
+    # Who may use it
+    user: str
+    token: str  # that last opened or prompted it
+    cwd: str
+    folders: tuple[str, ...] = ()
+    sandbox: Sandbox = None
+
+    # What revives it
+    credentials: tuple[str, ...] = ()  # as its first run's; no later run may do without them
     setup: bytes = b"{}"
-    choices: Choices = field(default_factory=Choices)
-    run: int = 0
-    watchers: list[int] = []
-    turns: list[int] = []  # open prompts
-    activity: str = "idle"  # ACP v2 follows turns by `state_update`
+    choices: Choices = Choices()
     prompted: bool = False
     stored: bool = False  # the agent is known to have saved it
-    adopting: bool = False  # started outside actp, and not yet known to exist
-    opening: bool = False  # being loaded, set up or closed; clients' messages wait
-    replay_to: list[int] | None = None  # the only links that get the agent's replay
-    steps: list[tuple[str, bytes]] = []  # requests still to make before it is open
     truncated: bool = False  # the transcript lacks its beginning
-    removed: bool = False  # kept so that its id stays owned
-    unattended_at: float = 0.0
+
+    # While it opens
+    adopting: bool = False  # started outside actp, and not yet known to exist
+    replay_to: tuple[int, ...] | None = None  # the only links that get the agent's replay
+    setup_requests: tuple[SetupRequest, ...] = field(default=(), name="steps")  # still to send
+
+    # While it is live
+    run: int = 0
+    watchers: tuple[int, ...] = ()
+    turns: tuple[Turn, ...] = field(default=(), name="open_turns")
+    last_turn: Turn | None = None
+    activity: str = "idle"  # ACP v2 follows turns by `state_update`
+    unattended_at: float = 0.0  # since when it has worked with no watcher and no question
     cancelled_at: float = 0.0
 
     @property
     def working(self) -> bool:
         return bool(self.turns) or self.activity != "idle"
+
+    @property
+    def in_transition(self) -> bool:
+        return self.state in IN_TRANSITION
 
 
 class Request(Record, kw_only=True):
@@ -117,8 +164,10 @@ class Request(Record, kw_only=True):
     session: int = 0
     params: bytes = b""  # kept where the answer needs them
     joins: bool = False  # made its link a watcher, which a failure undoes
-    notes: list[str] = []  # what policy dropped, to tell the client afterwards
-    early: list[bytes] = []  # updates for the session that it makes, from before its answer
+    notes: tuple[str, ...] = ()  # what policy dropped, to tell the client afterwards
+    early: tuple[bytes, ...] = ()  # updates for the session that it makes, from before its answer
+    folders: Mapping[str, str] = {}  # the real paths that `initialize` asked about
+    answer: bytes = b""  # the agent's, while the folders that it names are looked up
 
 
 class Question(Record, kw_only=True):
@@ -131,74 +180,25 @@ class Question(Record, kw_only=True):
     since: float
     session: int = 0
     link: int = 0  # whom to ask, if it belongs to no session
-    asked: dict[int, int] = {}  # each id that it was asked under, and the link
+    asked: Mapping[int, int] = {}  # each id that it was asked under, and the link
     seen: bool = False  # an attached client has had it
     alone_at: float = 0.0  # since when no attached client has
 
 
 class Held(Record, kw_only=True):
-    """A client's message that waits for a run or a session."""
+    """A client's message that waits for a run, a session, or a look-up of folders."""
 
-    waits_for: int
+    waits_for: int  # for a look-up, the id of the message that needs it: maybe this one
     link: int
     line: bytes
     method: str
     client_id: bytes | None
     session: int = 0
+    session_name: str = ""  # as the message spells it, also where the session is unknown
 
 
 AnyRecord = Link | Run | Session | Request | Question | Held
 
 
-# What a step adds to the journal
-
-
-class Output(Struct, tag=0, array_like=True, gc=False):
-    channels: tuple[int, ...]
-    lines: list[bytes]
-    transcript: int = 0  # the session whose transcript also gets them
-    mark: bool = False
-
-    def goes_with(self, other: "Output") -> bool:
-        same_place = self.transcript == other.transcript and self.channels == other.channels
-        return same_place and self.mark == other.mark
-
-
-class Replay(Struct, tag=1, array_like=True):
-    session: int
-    link: int
-    marks: bool
-    count: int = 0  # its lines and bytes, once the journal has queued it
-    size: int = 0
-
-    @property
-    def channels(self) -> tuple[int, ...]:
-        return (self.link,)
-
-
-class Erase(Struct, tag=2, array_like=True):
-    session: int
-    channels: ClassVar[tuple[int, ...]] = ()
-
-
-# Commands, carried out after their step's commit
-
-
-@dataclass(slots=True)
-class StartRun:
-    run: Run
-
-
-@dataclass(slots=True)
-class StopRun:
-    run: Run
-
-
-@dataclass(slots=True)
-class CloseLink:
-    link: Link
-    code: str
-    message: str
-
-
-Command = StartRun | StopRun | CloseLink
+def without(ids: tuple[int, ...], id: int) -> tuple[int, ...]:
+    return tuple(each for each in ids if each != id)

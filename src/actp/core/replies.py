@@ -1,18 +1,26 @@
 """An agent's answers: what each changes in its session, and what the client that asked gets."""
 
+import logging
 import re
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
 from actp.config import catalog
-from actp.core import choices, events, policy, runs, sessions
+from actp.core import choices, configuring, events, folders, policy, runs, sessions, turns
 from actp.core.board import Board
-from actp.core.records import Link, Request, Run, Session
+from actp.core.effects import LookUpFolders
+from actp.core.folders import Found, Lookups
+from actp.core.modes import ModePolicy
+from actp.core.records import Link, Outcome, Request, Run, Session
+from actp.core.states import State
 from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, Members, dig, encode, members, objects, text, value
 from actp.wire.rpc import Message, RpcError
-from actp.wire.translation import FOLDERS_KEY, MAX_FOLDERS
+from actp.wire.translation import FOLDERS_KEY
 
+log = logging.getLogger(__name__)
+
+_OPENERS = ("session/new", "session/load", "session/resume")
 _NEEDS_LOGIN = re.compile(
     rb"auth(entication|orization)? required|not (logged|signed) in|unauthenticated"
     rb"|please (log|sign) ?in",
@@ -22,153 +30,187 @@ _NEEDS_LOGIN = re.compile(
 
 def receive(board: Board, run: Run, message: Message) -> None:
     request = board.requests.get(rpc.own_id(message.id))
-    if request is None or request.run != run.id:
-        if message.id == b"null":  # the agent could not read something
-            board.send(board.links.get(run.link), message.line)
-        return
-    board.delete(request)
-    reply = _Reply(board, run, request)
-    if message.failed:
-        error = reply.failed(message.fields["error"])
-        reply.deliver(message.changed(id=request.client_id, error=error))
-        return
-    result = message.fields.get("result")
+    if request and request.run == run.id:
+        _handle(board, request, message, {})
+    elif message.id == b"null":  # the agent could not read something
+        board.send(board.links.get(run.link), message.line)
+
+
+def handle_again(board: Board, request: Request, known: Mapping[str, Found]) -> None:
+    """The folders that the request's answer names have been looked up."""
+    if message := rpc.parse(request.answer):
+        _handle(board, request, message, known)
+
+
+def _handle(board: Board, request: Request, message: Message, known: Mapping[str, Found]) -> None:
+    savepoint = board.savepoint()
+    lookups = Lookups(known)
     try:
-        changed = reply.succeeded(result)
-    except RpcError as problem:  # its token went while the agent worked
-        fail(board, run, board.save(request), problem)
+        _Reply(board, request, lookups).take(message)
+    except RpcError as problem:  # such as a token that went while the agent worked
+        board.roll_back(savepoint)
+        fail(board, request, problem)
     except Exception:
-        fail(board, run, board.save(request), RpcError(rpc.INTERNAL_ERROR, rpc.OUR_FAULT))
-        raise
+        log.exception("could not route the answer to %s", request.method)
+        board.roll_back(savepoint)
+        fail(board, request, RpcError(rpc.INTERNAL_ERROR, rpc.OUR_FAULT))
     else:
-        reply.deliver(message.changed(id=request.client_id, result=changed or result))
+        if lookups.guessed:
+            board.roll_back(savepoint)
+            request.answer = message.line
+            board.commands.append(LookUpFolders(request.id, lookups.asked))
 
 
-def fail(board: Board, run: Run, request: Request, problem: RpcError) -> None:
+def fail(board: Board, request: Request, problem: RpcError) -> None:
     """Answer a request that the agent never will."""
-    board.delete(request)
-    reply = _Reply(board, run, request)
+    reply = _Reply(board, request, Lookups({}))
     reply.undo(problem)
-    reply.deliver(rpc.error(request.client_id or 0, problem))
+    board.refuse(reply.link, request.client_id, problem)
 
 
 class _Reply:
-    """What one answer from the agent changes."""
+    """What one answer from the agent changes. Making it ends the request."""
 
-    def __init__(self, board: Board, run: Run, request: Request) -> None:
-        self.board, self.run, self.request, self.method = board, run, request, request.method
+    def __init__(self, board: Board, request: Request, lookups: Lookups) -> None:
+        board.delete(request)
+        self.board = board
+        self.request = request
+        self.method = request.method
+        self.lookups = lookups
+        self.run = board.runs[request.run]
         self.link = board.links.get(request.link)
-        self.session = board.sessions.get(request.session)
+        self.session = board.session(request.session)
         self.opened: Session | None = None
-        self.live = bool(self.session and self.session.run == run.id)
-        opening = bool(self.live and self.session and self.session.opening)
-        self.opens = opening and self.method in ("session/new", "session/load", "session/resume")
 
-    def deliver(self, line: bytes) -> None:
-        self.board.send(self.link, line)
-        if self.link and self.opened:
+    def _live_session(self, state: State | None = None) -> Session | None:
+        """The request's session, if that is a root, still on this run, and in `state`."""
+        session = self.session
+        if session is None or session.parent or session.run != self.run.id:
+            return None
+        return session if state in (None, session.state) else None
+
+    def _opening_session(self) -> Session | None:
+        return self._live_session(State.OPENING) if self.method in _OPENERS else None
+
+    def take(self, message: Message) -> None:
+        if message.failed:
+            outcome = {"error": self._failed(message.fields["error"])}
+        else:
+            result = message.fields.get("result")
+            outcome = {"result": self._succeeded(result) or result}
+        if self.link is None:
+            return
+        self.board.send(self.link, message.changed(id=self.request.client_id, **outcome))
+        if self.opened:
             self.board.report(events.SessionOpened(self.link, self.opened, self.method))
             for note in self.request.notes:
                 self.board.notify(self.link, self.opened, note)
 
     # Success
 
-    def succeeded(self, raw: Any) -> Members | None:
+    def _succeeded(self, raw: Any) -> Members | None:
         """The result for the client, if it is not the agent's own."""
-        board, session, method = self.board, self.session, self.method
+        method = self.method
         if method == "initialize":
             return self._initialized(members(raw) or {})
         if method == "session/list" and self.link:
             return self._listed(self.link, members(raw) or {})
-        if session and self.opens:
+        if session := self._opening_session():
             return self._reopened(session, members(raw) or {})
         if method in ("session/new", "session/fork") and self.link:
             return self._created(self.link, members(raw) or {})
-        if session is None or session.parent:
-            return None
-        if method == "session/prompt" and self.request.id in session.turns:
-            board.crashes.pop((self.run.agent, self.run.user), None)
-            session.turns.remove(self.request.id)
-            session.stored = True
-            sessions.end_turn(board, session, {"stopReason": text(raw, "stopReason")})
-        elif method in choices.SETTERS and self.link:
-            choices.chosen(board.save(session).choices, method, self.request.params, raw)
-            self._tell_others(session, raw)
-        elif method in choices.SETTERS and self.live:
-            sessions.next_step(board, session)
-        elif method == "session/close" and self.live:
-            self._closed(session)
-        elif method == "session/delete" and self.link:
-            self._closed(session)
-            sessions.remove(board, session)
+        if self.session and not self.session.parent:
+            self._in_session(self.session, raw)
         return None
 
+    def _in_session(self, session: Session, raw: Any) -> None:
+        board = self.board
+        method = self.method
+        if method == "session/prompt":
+            self._prompt_answered(session, text(raw, "stopReason"))
+        elif method in choices.SETTERS and self.link:
+            before = session.choices
+            request = (method, self.request.params)
+            session.choices = choices.after_client_request(before, request, raw)
+            others = [id for id in session.watchers if id != self.link.id]
+            configuring.announce(board, session, before, others)
+            configuring.reset_to_allowed(board, session)  # a refusal's turn may have begun since
+        elif method in choices.SETTERS and self._live_session(State.CONFIGURING):
+            configuring.send_next(board, session)
+        elif method == "session/close" and self._live_session():
+            self._closed(session)
+        elif method == "session/delete" and self.link:
+            sessions.remove(board, session)
+
+    def _prompt_answered(self, session: Session, stop_reason: str) -> None:
+        turn = turns.find(session, self.request.id)
+        if turn and session.version == 1:  # in v2 the answer only says that the turn has begun
+            self.board.crashes.pop((self.run.agent, self.run.user), None)
+            session.stored = True
+            turns.end(self.board, session, turn, Outcome(stop_reason))
+            configuring.restore_if_due(self.board, session)
+
     def _initialized(self, result: Members) -> Members | None:
-        board, link, request = self.board, self.link, self.request
-        board.save(self.run).abilities, self.run.ready = runs.abilities(result), True
-        board.wake(self.run)
+        self.run.abilities = runs.abilities(result)
+        self.run.ready = True
+        self.board.wake(self.run.id)
+        link = self.link
         if link is None:
             return None
-        board.save(link).initialize = request.params
+        request = self.request
+        link.initialize = request.params
         version = value(result.get("protocolVersion"))
         link.version = version if type(version) is int and 0 < version < 1 << 16 else 1
         offered = dig(request.params, "clientCapabilities")
         link.marks = dig(offered, "_meta", acp.WANTS_MARKS) is True
         link.notices = link.version > 1 or dig(offered, "session", "notices") is not None
-        board.spares_wanted.add(link.id)
-        ours = {"actp/droppedCapabilities": request.notes, FOLDERS_KEY: self._folders(link)}
+        self.board.spares_wanted.add(link.id)
+        ours = {
+            "actp/droppedCapabilities": request.notes,
+            FOLDERS_KEY: request.folders,
+            acp.REFUSES: link.refuses,
+        }
         if ours := {key: item for key, item in ours.items() if item}:
             result["_meta"] = (members(result.get("_meta")) or {}) | ours
         return result if acp.remove_terminal_logins(result) or ours else None
-
-    def _folders(self, link: Link) -> dict[str, str]:
-        """The real path of each folder that the client asks about, and may use."""
-        found, params = {}, self.request.params
-        offered = dig(params, "clientCapabilities") or dig(params, "capabilities")
-        asked = dig(offered, "_meta", FOLDERS_KEY)
-        for folder in asked[:MAX_FOLDERS] if isinstance(asked, list) else ():
-            with suppress(RpcError):
-                found[folder] = self.board.grant(link).folder(folder, extra=True)
-        return found
 
     def _created(self, link: Link, result: Members) -> Members | None:
         alias = text(result.get("sessionId"))
         if not alias or alias in self.run.sessions:
             return None
-        self.board.grant(link)  # raises before anything is made
+        grant = self.board.grant(link)
         setup = members(self.request.params) or {}
-        self.opened = session = sessions.create(self.board, link, self.run, alias, setup)
-        session.label = sessions.label(self.request)
+        session = sessions.create(self.board, link, self.run, alias, setup)
+        if not grant.may_use(session):
+            raise RpcError(rpc.INTERNAL_ERROR, f"this token can no longer use {session.cwd}")
+        session.label = turns.label(self.request)
         if self.method == "session/fork":
-            session.prompted = session.stored = session.truncated = True
+            session.prompted = True
+            session.stored = True
+            session.truncated = True
         early = [u for u in self.request.early if text(u, "params", "sessionId") == session.name]
         self.board.output((), early, session.id)  # its client has had them
         sessions.watch(self.board, session, link)
-        self.board.report(events.AgentReady(session.agent))
         result["sessionId"] = session.name
-        changed = sessions.opened(self.board, session, result)
+        # Nobody else has chosen its mode, so auto_deny need not wait for a turn to change it.
+        modes = ModePolicy(grant, refusing=grant.permissions == "auto_deny")
+        changed = self._configure(session, result, modes)
         return result if changed or alias != session.name else None
 
     def _reopened(self, session: Session, result: Members) -> Members | None:
         if self.method == "session/new":
-            sessions.rename(self.board, session, self.run, text(result.get("sessionId")))
+            sessions.rename(session, self.run, text(result.get("sessionId")))
         elif self.link:
             sessions.keep_setup(session, members(self.request.params) or {})
-        self.opened = session
-        self.board.report(events.AgentReady(session.agent))
-        return result if sessions.opened(self.board, session, result) else None
+        modes = ModePolicy(self.board.grant(session), refusing=False)
+        return result if self._configure(session, result, modes) else None
 
-    def _tell_others(self, session: Session, result: Any) -> None:
-        """An agent need not announce a change to the client that asked for it."""
-        others = [id for id in session.watchers if id != self.request.link]
-        if self.method == "session/set_mode":
-            line = acp.update(
-                session.name, "current_mode_update", currentModeId=session.choices.mode
-            )
-            self.board.output(others, [line])
-        elif options := dig(result, "configOptions"):
-            line = acp.update(session.name, "config_option_update", configOptions=options)
-            self.board.output(others, [line])
+    def _configure(self, session: Session, result: Members, modes: ModePolicy) -> bool:
+        self.opened = session
+        session.replay_to = None
+        session.adopting = False
+        self.board.report(events.AgentReady(session.agent))
+        return configuring.after_opening(self.board, session, result, modes)
 
     def _closed(self, session: Session) -> None:
         sessions.take_off(self.board, session)
@@ -176,81 +218,84 @@ class _Reply:
             sessions.unwatch(self.board, session, self.link)
 
     def _listed(self, link: Link, result: Members) -> Members:
-        """Only the sessions that this token may use, under the names that clients know."""
-        board, grant, shown = self.board, self.board.grant(link), []
-        resolved, given = (dig(self.request.params, key) for key in ("cwd", "given"))
+        """Only the sessions that this token may use, under the ids that clients know."""
+        board = self.board
+        grant = board.grant(link)
+        shown = []
         for entry in objects(result.get("sessions")):
-            name, cwd = text(entry, "sessionId"), text(entry, "cwd")
-            known = board.aliased(link.agent, name) or board.named(link.agent, name)
-            usable = known and grant.may_use(board.root(known)) and not known.removed
-            if usable or (not known and grant.may_see_outside(cwd)):
-                renamed = {"sessionId": known.name} if known else {}
-                shown.append(entry | renamed | ({"cwd": given} if cwd == resolved else {}))
+            name = text(entry, "sessionId")
+            cwd = text(entry, "cwd")
+            if known := board.aliased(link.agent, name) or board.named(link.agent, name):
+                entry["sessionId"] = known.name
+                visible = known.state != State.EXPIRED and grant.may_use(board.root(known))
+            else:
+                visible = folders.may_see_outside(grant, self.lookups, cwd)
+            if cwd == dig(self.request.params, "cwd"):
+                entry["cwd"] = dig(self.request.params, "given")
+            if visible:
+                shown.append(entry)
         return result | {"sessions": shown}
 
     # Failure
 
-    def failed(self, error: Any) -> Any:
+    def _failed(self, error: Any) -> Any:
         """The error for the client."""
-        board, session = self.board, self.session
-        code, words = dig(error, "code"), text(error, "message")
+        opening = self._opening_session()
+        code = dig(error, "code")
         if sessions.is_not_found(error):
-            if session and self.opens and not session.stored and self.method != "session/new":
-                # It died in its first turn, before the agent had saved anything.
-                for link in board.watchers(session):
-                    board.notify(
-                        link, session, "The agent had not saved this session; it starts afresh."
-                    )
-                sessions.make_anew(board, session, self.run, members(session.setup) or {})
+            if opening and not opening.stored and self.method != "session/new":
+                self._start_afresh(opening)
                 return error
-            unknown = session.adopting if session else self.method.startswith("session/")
+            unknown = self.session.adopting if self.session else self.method.startswith("session/")
             if unknown and (name := text(self.request.params, "sessionId")):
                 error = policy.unknown_session(name).body()  # just as for another user's
-        elif code == rpc.LOGIN_NEEDED or _NEEDS_LOGIN.search(encode(error)):
-            error = self._with_login_hint(error, words)
-        problem = RpcError(
-            code if type(code) is int else rpc.INTERNAL_ERROR,
-            text(error, "message"),
-            dig(error, "data"),
-        )
-        if not self.link and session and self.opens:
-            problem = RpcError(
-                problem.code,
-                f"could not bring session {session.name} back: {problem}",
-                problem.data,
-            )
-        self.undo(problem)
+        elif _NEEDS_LOGIN.search(encode(error)):
+            error = self._with_login_hint(error)
+        words = text(error, "message")
+        if opening and not self.link:
+            words = f"could not bring session {opening.name} back: {words}"
+        code = code if type(code) is int else rpc.INTERNAL_ERROR
+        self.undo(RpcError(code, words, dig(error, "data")))
         return error
 
-    def _with_login_hint(self, error: Any, words: str) -> Json:
-        rules, agent = self.board.rules, self.board.rules.server.agent(self.run.agent)
+    def _start_afresh(self, session: Session) -> None:
+        """Its agent died in its first turn, before it had saved anything."""
+        words = "The agent had not saved this session; it starts afresh."
+        self.board.notify_watchers(session, words)
+        sessions.make_anew(self.board, session, self.run, members(session.setup) or {})
+
+    def _with_login_hint(self, error: Any) -> Json:
+        rules = self.board.rules
+        agent = rules.server.agent(self.run.agent)
         body = members(error) or {}
-        if agent is None or not _NEEDS_LOGIN.search(encode(error)):
+        if agent is None:
             return body
         self.board.report(events.AgentNeedsLogin(agent.id))
         hint = f"Agent {agent.id} must be logged in on {rules.host}: {catalog.login_hint(agent)}."
-        return body | {"message": f"{words.rstrip('.')}. {hint}"}
+        return body | {"message": f"{text(error, 'message').rstrip('.')}. {hint}"}
 
     def undo(self, problem: RpcError) -> None:
-        board, session, method = self.board, self.session, self.method
-        if self.request.joins and session and self.link:
-            sessions.unwatch(board, session, self.link)
-        if method == "initialize" and not self.link:
+        """Take back what was done in the hope that the request would succeed."""
+        board = self.board
+        if self.request.joins and self.session and self.link:
+            sessions.unwatch(board, self.session, self.link)
+        if self.method == "initialize" and not self.link:
             board.fail_held(self.run, problem)
             runs.stop(board, self.run, "it refused to initialize")
-        elif session is None or not self.live or session.parent:
-            return
-        elif self.opens:
-            sessions.failed_to_open(board, session, problem)
-        elif method == "session/prompt":
-            if self.request.id in session.turns:
-                session.turns.remove(self.request.id)
-            elif session.activity == "prompted":
-                session.activity = "idle"
-            sessions.end_turn(board, session, sessions.failure(problem))
-        elif method in choices.SETTERS and not self.link:
-            sessions.step_failed(board, session, self.request, str(problem))
-        elif method == "session/close" and self.link:
-            sessions.next_step(board, session)
-        elif method == "session/close":
+        elif opening := self._opening_session():
+            sessions.failed_to_open(board, opening, problem)
+        elif session := self._live_session():
+            self._undo_in_session(session, problem)
+
+    def _undo_in_session(self, session: Session, problem: RpcError) -> None:
+        board = self.board
+        if turn := turns.find(session, self.request.id):
+            turns.end(board, session, turn, turns.failure(problem))
+            configuring.restore_if_due(board, session)
+        elif self.method in choices.SETTERS and not self.link:
+            if session.state == State.CONFIGURING:
+                sessions.failed_to_configure(board, session, self.request, str(problem))
+        elif self.method == "session/close" and self.link:
+            board.move(session, board.open_state(session))
+        elif self.method == "session/close":
             self._closed(session)

@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import Raw
 
 from actp.core.board import Board
-from actp.core.records import Link, Request, Run, Sandbox, Session, StartRun, StopRun
+from actp.core.effects import StartRun, StopRun
+from actp.core.records import Link, Request, Run, Sandbox, Session
 from actp.wire import rpc
 from actp.wire.jsontext import dig
 from actp.wire.rpc import RpcError
@@ -24,7 +25,8 @@ def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
     A session keeps its sandbox and its need for credentials, so it gets a run of its own where the
     home run's differ.
     """
-    own, home = board.rules.grant(link.token, link.agent).sandbox, board.runs.get(link.home)
+    own = board.grant(link).sandbox
+    home = board.runs.get(link.home)
     if home and not session and home.sandbox == own and home.state != "stopping":
         return home
     sandbox = session.sandbox if session else own
@@ -37,10 +39,12 @@ def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
     _check_may_start(board, link)
     spare = None if link.private or credentials else _take_spare(board, link, sandbox)
     run = spare or _start(board, link, sandbox)
-    board.save(run).link = link.id
-    run.credentials, run.since, run.needed_at = credentials, board.now, board.now
+    run.link = link.id
+    run.credentials = credentials
+    run.since = board.now
+    board.needed_at[run.id] = board.now
     if (sandbox, credentials) == (own, link.offers):
-        board.save(link).home = run.id
+        link.home = run.id
     if link.initialize:
         run.ready = False
         ask(board, run, "initialize", Raw(link.initialize))
@@ -73,10 +77,10 @@ def _start(board: Board, link: Link, sandbox: Sandbox) -> Run:
         user=link.user,
         sandbox=sandbox,
         since=board.now,
-        needed_at=board.now,
     )
     board.commands.append(StartRun(run))
-    return board.save(run)
+    board.needed_at[run.id] = board.now
+    return board.add(run)
 
 
 def spares(board: Board) -> list[Run]:
@@ -102,27 +106,26 @@ def keep_spare(board: Board, link: Link) -> None:
 def stop(board: Board, run: Run, reason: str) -> None:
     """Its sessions stay on it until it has exited, so that its last output is delivered."""
     if run.state != "stopping":
-        board.save(run).state = "stopping"
+        run.state = "stopping"
         run.stop_reason = reason
         board.commands.append(StopRun(run))
 
 
 def ask(board: Board, run: Run, method: str, params: Any, session: int = 0) -> Request:
     """Send a request of our own. No client sees its answer."""
-    request = board.save(Request(id=board.new_id(), run=run.id, method=method, session=session))
+    request = board.add(Request(id=board.new_id(), run=run.id, method=method, session=session))
     board.send(run, rpc.request(request.id, method, params))
     return request
 
 
-def abilities(result: Any) -> list[str]:
+def abilities(result: Any) -> tuple[str, ...]:
     """What an answer to `initialize` says that the agent can do with sessions."""
     offered = dig(result, "agentCapabilities")
     found = ["load"] if dig(offered, "loadSession") else []
-    return found + [
-        name
-        for name in ("resume", "close", "delete")
-        if dig(offered, "sessionCapabilities", name) not in (None, False)
-    ]
+    for name in ("resume", "close", "delete"):
+        if dig(offered, "sessionCapabilities", name) not in (None, False):
+            found.append(name)
+    return tuple(found)
 
 
 def exit_error(board: Board, run: Run, code: int | None, stderr: str) -> RpcError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from actp.config.tokens import Token
 from actp.core import events, lifecycle
@@ -39,7 +40,7 @@ class Control:
     def set_tokens(self, tokens: dict[str, Token]) -> None:
         """Put these in force, and end the links of any others."""
         with self._hub.step() as board:
-            lifecycle.apply_rules(board, Rules(board.rules.server, tokens, board.rules.host))
+            lifecycle.apply_rules(board, replace(board.rules, tokens=tokens))
 
     def stop_agents(self, reason: str) -> None:
         with self._hub.step() as board:

@@ -7,10 +7,12 @@ step either whole or never taken.
 
 from collections import Counter
 
-from actp.core import events, from_agent, from_client, lifecycle
+from actp.core import events, from_agent, from_client, lifecycle, timers
 from actp.core.board import Board
+from actp.core.effects import CloseLink, Command, Output, Replay, StopRun
 from actp.core.policy import Rules
-from actp.core.records import CloseLink, Command, Link, Output, Replay, Run, Session, StopRun
+from actp.core.records import Link, Run
+from actp.server import pruning
 from actp.store.journal import JournalOutbox, Unwritable, encode_record
 from actp.store.steps import Step, StepJournal
 from actp.wire import lines
@@ -19,8 +21,6 @@ from actp.wire.channel import Channel
 MAX_OPEN_REQUESTS = 10_000  # on one run
 LARGE_BATCH_BYTES = 16 << 10  # such a one goes straight to the tables, and is not written twice
 PRUNE_EVERY_SECONDS = 20.0
-PRUNE_BYTES = 16 << 20  # in one step
-PRUNE_SESSIONS = 20  # likewise
 
 _ENDS = Link, Run  # the records that have a channel
 
@@ -34,8 +34,10 @@ class Engine:
             journal.check()
         journal.recover()
         last_id = int(str(journal.facts().get("reserved_id", 0)))
-        self.board = Board(rules, journal.records(), last_id)
-        self.board.now = self._prune_at = now
+        records = [*journal.records(), *journal.sessions_in_use()]
+        self.board = Board(rules, journal, records, last_id)
+        self.board.now = now
+        self._prune_at = now
         self.channels: dict[int, Channel] = {}
         self.stalled = ""  # why the journal cannot be written, while it cannot
         self._tidy_due = False
@@ -47,7 +49,7 @@ class Engine:
         with journal:
             journal.put_fact("running_on", boot)
         journal.sync()
-        lifecycle.recover(self.board, power_cut=self.power_cut)
+        timers.recover(self.board, power_cut=self.power_cut)
 
     def close(self) -> None:
         """Mark the journal as whole, whatever happens to the machine next."""
@@ -60,7 +62,8 @@ class Engine:
             self.journal.close()
 
     def _open_channel(self, id: int) -> None:
-        at, outbox = self.journal.stored_position(id), JournalOutbox(self.journal, id)
+        at = self.journal.stored_position(id)
+        outbox = JournalOutbox(self.journal, id)
         self.channels[id] = Channel(outbox, received=at.received, queued=at.queued, acked=at.acked)
 
     def backlog_bytes(self, id: int) -> int:
@@ -86,6 +89,8 @@ class Engine:
         board = self.board
         if board.woken:
             from_client.release(board)
+        if self.journal.damage:
+            raise self.journal.damage
         touched: set[int] = set()
         try:
             if self._sources or board.outputs or board.changed:
@@ -103,7 +108,8 @@ class Engine:
 
     def _write(self) -> set[int]:
         # Nothing in memory changes before the commit, so that a failed one can be tried again.
-        board, channels = self.board, self.channels
+        board = self.board
+        channels = self.channels
         step = Step(board.now, board.last_id, {}, {}, board.outputs)
         small = not self.stalled  # it may go to the log: short Outputs, and no link or run changed
         for id, channel in self._sources.items():
@@ -124,7 +130,13 @@ class Engine:
             self._fold(step)
         for channel in self._sources.values():
             channel.settle()
-        board.changed, board.outputs, self._sources = {}, [], {}
+        board.committed()
+        self._sources = {}
+        return self._queue(step, batches)
+
+    def _queue(self, step: Step, batches: list[bytes]) -> set[int]:
+        """Give a committed step's lines to their channels. Gives those channels."""
+        channels = self.channels
         touched = set()
         for item, data in zip(step.outputs, batches, strict=True):
             for id in item.channels:
@@ -167,12 +179,13 @@ class Engine:
             channel = self.channels.get(link.id) if link.ended else None
             if channel and channel.acked == channel.queued:
                 lifecycle.leave(board, link, "agent_exited", link.ended)
-        lifecycle.tick(board)
+        timers.tick(board)
         self._tidy_due = True
 
     def _tidy(self) -> set[int]:
         """Fold the log, delete what is acknowledged or old, and see what is over a limit."""
-        board, journal = self.board, self.journal
+        board = self.board
+        journal = self.journal
         moved = {
             id: (channel.settled, channel.acked)
             for id, channel in self.channels.items()
@@ -180,18 +193,20 @@ class Engine:
         }
         if moved or journal.unfolded.count:
             journal.fold(Step(board.now, board.last_id, moved, {}, []))
+        board.evict()
         for id in self.channels:
             self.sent(id)
         if board.now >= self._prune_at:
-            with journal:
-                self._prune()
+            more = pruning.prune(board, journal)
+            self._prune_at = board.now + (0 if more else PRUNE_EVERY_SECONDS)
         self._limit_backlogs()
         touched = self._write() if board.changed else set()
         self._tidy_due = False
         return touched
 
     def _limit_backlogs(self) -> None:
-        board, limit = self.board, self.board.rules.server.spool_limit
+        board = self.board
+        limit = board.rules.server.spool_limit
         counts = Counter(request.run for request in board.requests.values())
         board.clogged = {run for run, count in counts.items() if count > MAX_OPEN_REQUESTS}
         self._replayed = {k: min(v, self.backlog_bytes(k)) for k, v in self._replayed.items() if v}
@@ -206,24 +221,3 @@ class Engine:
                     "Connect again and load the session."
                 )
                 lifecycle.leave(board, board.links[id], "spool_full", reason)
-
-    def _prune(self) -> None:
-        """Keep transcripts within their age and size, oldest first, a little in each step."""
-        board, settings = self.board, self.board.rules.server
-        before = board.now - settings.transcript_age
-        limit = settings.transcript_limit
-        excess = self.journal.transcript_bytes(limit) - limit
-        kept = (s for s in board.sessions.values() if not s.parent and not s.removed)
-        due: list[Session] = [s for s in kept if excess > 0 or s.created_at < before]
-        self._prune_at = board.now + PRUNE_EVERY_SECONDS
-        budget = PRUNE_BYTES
-        for session in sorted(due, key=lambda s: s.updated_at):
-            if freed := self.journal.prune(session.id, before, min(excess, budget)):
-                session.truncated = True
-                if session.updated_at < before and not session.run:
-                    session.choices.offered = b"{}"  # most of the record, and only joining needs it
-                self.journal.put_record(session.id, encode_record(session))
-                self._prune_at = board.now
-                excess, budget = excess - freed, budget - max(freed, PRUNE_BYTES // PRUNE_SESSIONS)
-                if budget <= 0:
-                    break

@@ -2,17 +2,21 @@
 
 import asyncio
 import logging
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from actp.config.tokens import Token
 from actp.core import events, lifecycle
 from actp.core.board import Board
+from actp.core.effects import CloseLink, Command, LookUpFolders, StartRun, StopRun
+from actp.core.folders import Found
 from actp.core.policy import Rules
-from actp.core.records import CloseLink, Command, Link, Run, StartRun, StopRun
+from actp.core.records import Link, Run
 from actp.errors import Refused
+from actp.server import paths
 from actp.server.engine import Engine
 from actp.store.journal import Damaged, Unwritable
 from actp.wire import lines
@@ -40,14 +44,18 @@ class Port(Protocol):
 
 
 class Hub:
-    def __init__(self, engine: Engine) -> None:
+    """Its owner may replace `start_run` and `look_up_folders`, as the simulation does."""
+
+    def __init__(self, engine: Engine, clock: Callable[[], float] = time.time) -> None:
         self.engine = engine
         self.board = engine.board
         self.ports: dict[int, Port] = {}
         self.listeners: list[Callable[[events.Event], None]] = []
         self.start_run: Callable[[Run], None] = lambda run: None
+        self.look_up_folders: Callable[[LookUpFolders], None] = self._look_up_in_thread
         self.writable = asyncio.Event()  # clear while the engine is stalled
         self.writable.set()
+        self._clock = clock
         self._closed = False
         self._loop = asyncio.get_running_loop()
         self._sources: set[int] = set()  # of the lines in the open step
@@ -68,10 +76,17 @@ class Hub:
 
     @contextmanager
     def step(self) -> Iterator[Board]:
-        """Change the board, then commit and send. Must not span an `await`."""
-        self.board.now = time.time()
+        """Change the board, then commit and send. Must not span an `await`.
+
+        An exception takes back all that was done inside the `with`.
+        """
+        self.board.now = self._clock()
+        savepoint = self.board.savepoint()
         try:
             yield self.board
+        except BaseException:
+            self.board.roll_back(savepoint)
+            raise
         finally:
             self._commit()
 
@@ -86,7 +101,7 @@ class Hub:
     def receive_soon(self, source: Link | Run, data: bytes) -> None:
         """Lines that the channel of `source` has accepted. All that is read in one turn of the
         event loop shares a commit."""
-        self.board.now = time.time()
+        self.board.now = self._clock()
         self.engine.receive(source, data)
         if not self._sources:
             self._loop.call_soon(self._commit)
@@ -95,7 +110,8 @@ class Hub:
     def _commit(self) -> None:
         if self._closed or self.damage.done():
             return
-        sources, self._sources = self._sources, set()
+        sources = self._sources
+        self._sources = set()
         try:
             touched, commands = self.engine.commit()
         except Damaged as error:
@@ -159,6 +175,8 @@ class Hub:
                 self.ports[run.id].end("", run.stop_reason)
             case CloseLink(link, code, message) if link.id in self.ports:
                 self.ports.pop(link.id).end(code, message)
+            case LookUpFolders():
+                self.look_up_folders(command)
             case events.Event():
                 for listener in self.listeners:
                     try:
@@ -166,18 +184,37 @@ class Hub:
                     except Exception:
                         log.exception("a listener failed on %s", type(command).__name__)
 
+    def _look_up_in_thread(self, command: LookUpFolders) -> None:
+        """In a daemon thread of its own: one that hangs must delay neither another nor the exit."""
+
+        def look_up() -> None:
+            found = paths.look_up(command.paths)
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self.folders_found, command.waiter, found)
+
+        threading.Thread(target=look_up, name="actp-folders", daemon=True).start()
+
+    def folders_found(self, waiter: int, found: Mapping[str, Found]) -> None:
+        if not self._closed:
+            with self.step() as board:
+                lifecycle.folders_found(board, waiter, found)
+
+    def tick(self) -> None:
+        with self.step():
+            self.engine.tick()
+        for port in list(self.ports.values()):
+            with self.reading():
+                port.tick()
+
     async def keep_time(self) -> None:
         while True:
-            with self.step():
-                self.engine.tick()
-            for port in list(self.ports.values()):
-                with self.reading():
-                    port.tick()
+            self.tick()
             await asyncio.sleep(TICK_SECONDS)
 
     async def fsync_periodically(self) -> None:
         """Sync from another thread, so that a checkpoint finds little to wait for."""
-        journal, commits = self.engine.journal, 0
+        journal = self.engine.journal
+        commits = 0
         while True:
             await asyncio.sleep(SYNC_SECONDS)
             if commits != journal.commits:
@@ -216,7 +253,7 @@ class Hub:
             raise Refused(410, "link_gone", f"the link cannot go on from message {their_ack}")
         if older := self.ports.pop(link.id, None):
             older.end("replaced", "a newer socket took this link")
-        was_safe = not link.exposed
+        was_safe = not link.maybe_unsynced
         with self.step() as board:
             lifecycle.attach(board, link)
         if was_safe:

@@ -166,9 +166,10 @@ class KeeperPort(asyncio.Protocol):
                 raise ActpError("it had not started yet")
             pid = await asyncio.to_thread(spawn, self._path, launch)
         # Committed before any line is sent, so that no second process ever gets the same ones.
-        with self._hub.step() as board:
-            board.save(run).keeper_pid = pid
-            run.state = "live" if run.state == "starting" else run.state
+        with self._hub.step():
+            run.keeper_pid = pid
+            if run.state == "starting":
+                run.state = "live"
 
     async def _talk(self) -> bool:
         """One socket's worth. False if no keeper answers."""

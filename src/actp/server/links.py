@@ -48,8 +48,8 @@ class Links:
 
         A door that is the ACP client itself gets turn marks and notices.
         """
-        with self._hub.step() as board:
-            board.save(link).door = door
+        with self._hub.step():
+            link.door = door
             if door_is_client:
                 link.marks = True
                 link.notices = True

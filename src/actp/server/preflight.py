@@ -12,7 +12,7 @@ from actp.errors import ActpError
 from actp.net import listening
 from actp.server import storage
 from actp.server.reloading import make_rules
-from actp.store.journal import VERSION
+from actp.store.archive import VERSION
 from actp.wire.addresses import join_host
 
 PROBE_BYTES = 64 << 10  # a start writes about this much to the state folder

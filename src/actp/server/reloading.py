@@ -17,6 +17,7 @@ from actp.core import lifecycle
 from actp.core.policy import Rules
 from actp.errors import ActpError
 from actp.server.hub import Hub
+from actp.server.paths import real_workspaces
 from actp.server.watching import WatchedFile
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def make_rules(server: ServerSettings) -> Rules:
 
 
 def _rules(server: ServerSettings, tokens: dict[str, Token]) -> Rules:
-    return Rules(server, tokens, server.name or socket.gethostname())
+    return Rules(server, tokens, real_workspaces(server), server.name or socket.gethostname())
 
 
 class _Source:

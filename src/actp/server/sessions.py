@@ -5,22 +5,24 @@ state. A `token` of None stands for this machine's owner, who sees every user's 
 """
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncIterator, Collection, Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import NamedTuple
 
 from actp.config.tokens import Token
-from actp.core import events, questions, sessions
+from actp.core import events, questions, sessions, turns
+from actp.core.effects import Replay
 from actp.core.policy import unknown_session
-from actp.core.records import Held, Link, Question, Replay, Request, Session
+from actp.core.records import Held, Link, Question, Request, Session
+from actp.core.states import State
+from actp.core.tables import Cursor as Cursor
+from actp.core.tables import Query as Query
 from actp.errors import Refused
 from actp.server.attachment import Attachment
 from actp.server.hub import Hub
 from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, encode, objects, text
-from actp.wire.rpc import RpcError
 
 MISSING_BEGINNING = sessions.MISSING_BEGINNING
 PERMISSION_MARK = questions.PERMISSION_MARK
@@ -28,50 +30,6 @@ PROMPT = "session/prompt"
 
 PAGE_SESSIONS = 500  # read between two turns of the event loop
 MAX_EXAMINED = 2000  # for one page, of sessions that the token may turn out not to see
-MAX_RECORD_ID = 2**63 - 1
-
-
-class Cursor(NamedTuple):
-    """A place in the list, which runs from the greatest cursor to the least."""
-
-    updated_at: float
-    id: int
-
-    @classmethod
-    def of(cls, session: Session) -> Self:
-        return cls(session.updated_at, session.id)
-
-    @classmethod
-    def parse(cls, written: str) -> Self:
-        """Raises ValueError."""
-        moment, _, id = written.partition("_")
-        cursor = cls(float(moment), int(id))
-        if not math.isfinite(cursor.updated_at) or not 0 <= cursor.id <= MAX_RECORD_ID:
-            raise ValueError(written)
-        return cursor
-
-    def __str__(self) -> str:
-        return f"{self.updated_at!r}_{self.id}"
-
-
-@dataclass(frozen=True)
-class Query:
-    """Which sessions to list. An empty field matches every session."""
-
-    user: str = ""
-    agent: str = ""
-    prefix: str = ""  # of the name
-    label: str = ""
-    after: Cursor | None = None
-
-    def matches(self, session: Session) -> bool:
-        return (
-            self.user in ("", session.user)
-            and self.agent in ("", session.agent)
-            and self.label in ("", session.label)
-            and session.name.startswith(self.prefix)
-            and (self.after is None or Cursor.of(session) < self.after)
-        )
 
 
 EVERY_SESSION = Query()
@@ -98,7 +56,7 @@ class QueuedPrompt(NamedTuple):
 
 
 def _is_listed(session: Session) -> bool:
-    return not (session.parent or session.removed or session.adopting)
+    return not (session.parent or session.state == State.EXPIRED or session.adopting)
 
 
 def _label(request_id: bytes | None) -> str:
@@ -113,14 +71,8 @@ class Sessions:
     # Finding
 
     def is_visible(self, token: Token | None, session: Session) -> bool:
-        if not _is_listed(session):
-            return False
-        try:
-            return token is None or self._hub.rules.grant(token.name, session.agent).may_use(
-                session
-            )
-        except RpcError:
-            return False
+        allowed = token is None or self._hub.rules.may_use(token.name, session)
+        return allowed and _is_listed(session)
 
     def _if_visible(self, token: Token | None, session: Session | None) -> Session | None:
         return session if session and self.is_visible(token, session) else None
@@ -129,7 +81,7 @@ class Sessions:
         return self._if_visible(token, self._board.named(agent, name))
 
     def by_id(self, token: Token | None, id: int) -> Session | None:
-        return self._if_visible(token, self._board.sessions.get(id))
+        return self._if_visible(token, self._board.session(id))
 
     def by_label(self, token: Token, label: str) -> Session | None:
         """The session that one of this user's clients made under that label. The oldest wins."""
@@ -144,10 +96,10 @@ class Sessions:
 
     # Listing
 
-    def _newest_first(self, query: Query) -> Iterator[Session]:
-        """The only walk over all sessions. It is never held across an `await`."""
-        found = [s for s in self._board.sessions.values() if _is_listed(s) and query.matches(s)]
-        yield from sorted(found, key=Cursor.of, reverse=True)
+    def _is_abandoned(self, session: Session) -> bool:
+        """Editors open a session for each new thread, whether or not it is ever used."""
+        attached = (link.state == "attached" for link in self.watchers(session))
+        return not (session.prompted or session.label or any(attached))
 
     def page(
         self, token: Token | None, query: Query = EVERY_SESSION, limit: int = PAGE_SESSIONS
@@ -159,11 +111,11 @@ class Sessions:
             query = replace(query, user=token.user)
         found: list[Session] = []
         cursor = None
-        for examined, session in enumerate(self._newest_first(query)):
+        for examined, session in enumerate(self._board.newest(query)):
             if len(found) == limit or examined == MAX_EXAMINED:
                 return Page(found, cursor)
             cursor = Cursor.of(session)
-            if self.is_visible(token, session):
+            if self.is_visible(token, session) and not self._is_abandoned(session):
                 found.append(session)
         return Page(found, None)
 
@@ -223,7 +175,7 @@ class Sessions:
 
     def is_busy(self, session: Session) -> bool:
         """Whether a turn is running, or the agent is opening or closing the session."""
-        return session.working or session.opening
+        return session.working or session.in_transition
 
     def live_run(self, session: Session) -> int:
         """The id of the agent process that has the session. 0 if none, or if it is stopping."""
@@ -271,8 +223,7 @@ class Sessions:
         True if the link now watches the session. One that cannot be shared is only replayed.
         """
         with self._hub.step() as board:
-            run = board.runs.get(session.run)
-            if session.version == 1 and not (run and board.links[run.link].private):
+            if not sessions.why_not_shared(board, session, link):
                 sessions.join(board, session, link, encode(request_id), replay=True)
                 board.report(events.SessionOpened(link, session, "session/load"))
                 return True
@@ -307,12 +258,12 @@ class Sessions:
         ]
 
     def owns_turn(self, link: Link, session: Session) -> bool:
-        return any(self._board.requests[turn].link == link.id for turn in session.turns)
+        return any(turn.link == link.id for turn in session.turns)
 
     def cancel(self, session: Session) -> bool:
         """Cancel the running turn, whoever started it. False if there is none."""
         with self._hub.step() as board:
-            return sessions.cancel(board, session)
+            return turns.cancel(board, session)
 
     def remove(self, session: Session) -> None:
         """Delete it for every client and for the agent. Raises Refused if it is busy."""
@@ -327,7 +278,7 @@ class Sessions:
     def questions(self, session: Session | None = None) -> list[OpenQuestion]:
         """The session's open questions, or with no session all of them. Oldest first."""
         board = self._board
-        found = questions.of(board, session) if session else board.questions.values()
+        found = board.questions_in(session) if session else board.questions.values()
         return [self._describe(question) for question in found]
 
     def _describe(self, question: Question) -> OpenQuestion:

@@ -11,9 +11,12 @@ import filelock
 from msgspec.structs import replace
 
 from actp.core.policy import Rules
+from actp.core.records import Session
+from actp.core.states import State
 from actp.errors import ActpError
 from actp.server.engine import Engine
-from actp.store.journal import Damaged, Journal, Unwritable, encode_record, salvage_sessions
+from actp.store.archive import ArchiveJournal, salvage_sessions
+from actp.store.journal import Damaged, Unwritable, encode_record
 from actp.store.steps import LOG_SUFFIX, StepJournal
 from actp.system.processes import boot_id
 
@@ -80,21 +83,35 @@ def set_aside(state_dir: str, damage: Damaged) -> None:
     for suffix in ("", "-wal", LOG_SUFFIX):
         with suppress(FileNotFoundError):
             os.replace(path + suffix, aside + suffix)
-    kept = salvage_sessions(aside)
-    journal = Journal(path)
+    kept = 0
+    journal = ArchiveJournal(path)
     with journal:
-        for old in kept:
-            session = replace(old, run=0, watchers=[], turns=[], steps=[], replay_to=None)
-            session.opening, session.activity, session.truncated = False, "idle", True
-            journal.put_record(session.id, encode_record(session))
-        journal.put_fact("reserved_id", max((session.id for session in kept), default=0))
+        for session in salvage_sessions(aside):
+            journal.put_record(session.id, encode_record(_stopped(session)))
+            kept += 1
+        journal.put_fact("reserved_id", journal.highest_id())
     journal.close()
     log.error(
         "the journal is damaged (%s), and is kept as %s. Its links have ended. The owners of %d "
         "sessions were saved; load a session to get its history from the agent.",
         damage,
         aside,
-        len(kept),
+        kept,
+    )
+
+
+def _stopped(session: Session) -> Session:
+    """What is left of a session without its run, its links and its transcript."""
+    return replace(
+        session,
+        state=State.EXPIRED if session.state == State.EXPIRED else State.STOPPED,
+        run=0,
+        watchers=(),
+        turns=(),
+        activity="idle",
+        setup_requests=(),
+        replay_to=None,
+        truncated=True,
     )
 
 

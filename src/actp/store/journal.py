@@ -7,24 +7,23 @@ asked. A row of `outbox` holds its lines, or names the row of `transcript` that 
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager, suppress
 
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
-from actp.core.records import AnyRecord, Session
+from actp.core.records import AnyRecord
 from actp.errors import ActpError
 from actp.wire.channel import Batch, Outbox
 
-VERSION = 2  # 1 had the same tables, and no log of steps beside them
 READ_BYTES = 256 << 10  # a backlog is read in batches of about this size
 PRUNE_ROWS = 2000  # deleted in one step, so that pruning never holds traffic up
+MAX_ERASED_KEYS = 10_000
 WAL_PAGES = 2000  # between checkpoints, each of which syncs
 ROW_BITS = 32  # a key is its owner's id, then a number: one index serves for both
 LAST_ROW = (1 << ROW_BITS) - 1
 
-_SCHEMA = f"""
+_SCHEMA = """
 BEGIN;
 CREATE TABLE fact (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 CREATE TABLE record (id INTEGER PRIMARY KEY, body BLOB NOT NULL);
@@ -32,10 +31,10 @@ CREATE TABLE position (channel INTEGER PRIMARY KEY, received INTEGER, acked INTE
 -- The key ends with the number of the row's last line.
 CREATE TABLE outbox (key INTEGER PRIMARY KEY, count, size, entry, crc, data BLOB);
 CREATE TABLE transcript (key INTEGER PRIMARY KEY, time, mark, count, size, crc, data BLOB);
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = 1;
 COMMIT;
 """
-_decode = msgspec.msgpack.Decoder(AnyRecord).decode
+decode_record = msgspec.msgpack.Decoder(AnyRecord).decode
 
 
 class Damaged(Exception):
@@ -57,7 +56,7 @@ def _translate(error: sqlite3.Error) -> Exception:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
@@ -90,17 +89,19 @@ def _checked(data: object, crc: int) -> bytes:
 class Journal:
     """Any method raises Damaged or Unwritable. Writes belong inside `with journal:`."""
 
+    version = 2  # of the format; 1 had the same tables
+
     def __init__(self, path: str) -> None:
         """Raises ActpError, with the file untouched, if a newer actp wrote it."""
         if path != ":memory:":
             os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
         self._db = sqlite3.connect(path, isolation_level=None, timeout=0)
         self._run = self._db.execute
-        self._last_entry: dict[int, int] = {}
+        self._erased_keys: dict[int, int] = {}  # the last one pruned, for each of the latest
         self._wal_path = path + "-wal"
         self.commits = self._synced = 0
         try:
-            with _reading():
+            with reading():
                 self._prepare(path)
         except BaseException:
             self._db.close()
@@ -109,10 +110,11 @@ class Journal:
     def _prepare(self, path: str) -> None:
         self._run("PRAGMA locking_mode = EXCLUSIVE")  # spares each commit its file locks
         (version,) = self._run("PRAGMA user_version").fetchone()
-        if version > VERSION:
+        if version > self.version:
             raise ActpError(
                 f"the journal {path} was written by a newer actp (format {version}; this one reads "
-                f"{VERSION}). Upgrade actp, or move the file away to start without its sessions."
+                f"{self.version}). Upgrade actp, or move the file away to start without its "
+                "sessions."
             )
         self._run("PRAGMA journal_mode = WAL")
         self._run("PRAGMA synchronous = NORMAL")
@@ -121,8 +123,8 @@ class Journal:
         self._run(f"PRAGMA journal_size_limit = {WAL_PAGES * 2 * 4096}")
         if version == 0:
             self._db.executescript(_SCHEMA)
-        elif version < VERSION:
-            self._run(f"PRAGMA user_version = {VERSION}")
+        if version < self.version:
+            self._run(f"PRAGMA user_version = {self.version}")
 
     def close(self) -> None:
         self._db.close()
@@ -138,7 +140,6 @@ class Journal:
                 return
             except sqlite3.Error as failure:
                 error = failure
-        self._last_entry.clear()
         with suppress(sqlite3.Error):
             self._run("ROLLBACK")
         if isinstance(error, sqlite3.Error):
@@ -146,7 +147,7 @@ class Journal:
 
     def sync(self) -> None:
         """Put every commit so far on the disk."""
-        with _reading():
+        with reading():
             self._synced = self.commits
             self._run("PRAGMA wal_checkpoint(RESTART)")
 
@@ -161,7 +162,7 @@ class Journal:
 
     def check(self) -> None:
         """Read the whole file."""
-        with _reading():
+        with reading():
             (verdict,) = self._run("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
             raise Damaged(verdict)
@@ -169,16 +170,16 @@ class Journal:
     # Facts and records
 
     def facts(self) -> dict[str, object]:
-        with _reading():
+        with reading():
             return dict(self._run("SELECT name, value FROM fact"))
 
     def put_fact(self, name: str, value: object) -> None:
         self._run("INSERT OR REPLACE INTO fact VALUES (?, ?)", (name, value))
 
     def records(self) -> Iterator[AnyRecord]:
-        with _reading():
+        with reading():
             for (body,) in self._run("SELECT body FROM record ORDER BY id"):
-                yield _decode(body)
+                yield decode_record(body)
 
     def put_record(self, id: int, body: bytes | None) -> None:
         if body is None:
@@ -190,7 +191,7 @@ class Journal:
 
     def position(self, channel: int) -> tuple[int, int, int, int]:
         """Lines received, acknowledged and queued, and the bytes that wait."""
-        with _reading():
+        with reading():
             row = self._run("SELECT received, acked FROM position WHERE channel = ?", (channel,))
             received, acked = row.fetchone() or (0, 0)
             query = "SELECT max(key), total(size) FROM outbox WHERE key BETWEEN ? AND ?"
@@ -223,7 +224,7 @@ class Journal:
         """Queued lines, among them line `seq`."""
         parts: list[bytes] = []
         first = after = size = 0
-        with _reading():
+        with reading():
             for key, count, own, crc, data in self._run(
                 "SELECT o.key, o.count, o.size, coalesce(o.crc, t.crc), coalesce(o.data, t.data) "
                 "FROM outbox o LEFT JOIN transcript t ON t.key = o.entry "
@@ -257,11 +258,10 @@ class Journal:
 
     def put_entry(self, session: int, now: float, mark: bool, count: int, data: bytes) -> int:
         """Append to a transcript. Gives the row's key."""
-        if session not in self._last_entry:
-            query = "SELECT max(key) FROM transcript WHERE key BETWEEN ? AND ?"
-            (last,) = self._run(query, _span(session)).fetchone()
-            self._last_entry[session] = last or session << ROW_BITS
-        self._last_entry[session] = key = self._last_entry[session] + 1
+        query = "SELECT max(key) FROM transcript WHERE key BETWEEN ? AND ?"
+        (last,) = self._run(query, _span(session)).fetchone()
+        # The floor keeps keys rising after pruning, for a reader that has kept its place.
+        key = max(last or session << ROW_BITS, self._erased_keys.pop(session, 0)) + 1
         self._run(
             "INSERT INTO transcript VALUES (?, ?, ?, ?, ?, ?, ?)",
             (key, int(now), mark, count, len(data), crc32(data), data),
@@ -273,7 +273,7 @@ class Journal:
         first, last = _span(session)
         parts: list[bytes] = []
         size = 0
-        with _reading():
+        with reading():
             query = "SELECT key, crc, data FROM transcript WHERE key > ? AND key <= ? ORDER BY key"
             for found, crc, data in self._run(query, (key or first, last)):
                 key = found
@@ -281,6 +281,11 @@ class Journal:
                 if (size := size + len(data)) >= READ_BYTES:
                     break
         return key, b"".join(parts)
+
+    def oldest_entry_time(self, session: int) -> int | None:
+        query = "SELECT time FROM transcript WHERE key BETWEEN ? AND ? ORDER BY key LIMIT 1"
+        row = self._run(query, _span(session)).fetchone()
+        return row[0] if row else None
 
     def erase(self, session: int, last: int = LAST_ROW) -> None:
         """Delete a transcript's rows up to `last`. Outboxes get a copy of what they still need."""
@@ -305,7 +310,13 @@ class Journal:
             last, freed = key, freed + size
         if last:
             self.erase(session, last)
+            self._remember_erased(session, last)
         return freed
+
+    def _remember_erased(self, session: int, key: int) -> None:
+        self._erased_keys[session] = key
+        if len(self._erased_keys) > MAX_ERASED_KEYS:
+            del self._erased_keys[next(iter(self._erased_keys))]
 
     def transcript_bytes(self, at_least: int) -> int:
         """The space that transcripts take, or 0 if that is surely under `at_least`."""
@@ -332,14 +343,3 @@ class JournalOutbox(Outbox):
         if cached and cached.seq <= seq <= cached.last:
             return cached
         return self._journal.read(self._channel, seq)
-
-
-def salvage_sessions(path: str) -> list[Session]:
-    """The sessions that a damaged journal still shows, so that they keep their owners."""
-    found = []
-    read_only = Path(path).absolute().as_uri() + "?mode=ro"
-    with suppress(sqlite3.Error), closing(sqlite3.connect(read_only, uri=True)) as damaged:
-        for (body,) in damaged.execute("SELECT body FROM record"):
-            with suppress(msgspec.DecodeError, TypeError):
-                found.append(_decode(body))
-    return [record for record in found if isinstance(record, Session)]

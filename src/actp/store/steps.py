@@ -18,8 +18,8 @@ from dataclasses import dataclass
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
-from actp.core.records import Erase, Output, Replay
-from actp.store.journal import Journal
+from actp.core.effects import Erase, Output, Replay
+from actp.store.archive import ArchiveJournal
 from actp.wire import lines
 from actp.wire.channel import Batch
 
@@ -90,7 +90,7 @@ class Merged:
         self.step.outputs.append(self._open[stream])
 
 
-class StepJournal(Journal):
+class StepJournal(ArchiveJournal):
     """Transcripts are read with their unfolded steps. A channel keeps its own unfolded lines."""
 
     def __init__(self, path: str) -> None:
@@ -113,9 +113,10 @@ class StepJournal(Journal):
         self._positions.clear()
         self._log.seek(0)
         key = self.facts().get("log_key")
-        self.unfolded = Merged(*_entries(self._log.read() or b"", key) if type(key) is int else ())
+        self.unfolded = Merged(*read_log(self._log.read() or b"", key) if type(key) is int else ())
         self._log_size = LOG_BYTES  # whatever it holds is spent
         self.fold()
+        self.upgrade_sessions()
 
     def append(self, step: Step) -> None:
         """Commit a step that only changes records and has Outputs."""
@@ -231,7 +232,7 @@ class StepJournal(Journal):
         return [line for output in ours for line in output.lines]
 
 
-def _entries(log: bytes, checksum: int) -> Iterator[Step]:
+def read_log(log: bytes, checksum: int) -> Iterator[Step]:
     """The steps of a log, up to the first that is torn or spent."""
     at = 0
     while at + _HEADER.size <= len(log):

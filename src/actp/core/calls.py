@@ -1,0 +1,404 @@
+"""Routes one request or notification of a client: checks it, and finds its session and its run."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from actp.config import catalog
+from actp.core import (
+    checks,
+    choices,
+    configuring,
+    events,
+    folders,
+    policy,
+    questions,
+    runs,
+    sessions,
+    turns,
+)
+from actp.core.board import Board
+from actp.core.effects import Erase
+from actp.core.folders import Lookups
+from actp.core.modes import ModePolicy
+from actp.core.policy import Denied
+from actp.core.records import Link, Request, Run, Session
+from actp.core.states import State
+from actp.wire import acp, rpc
+from actp.wire.jsontext import dig, encode, members, text, value
+from actp.wire.rpc import Message, RpcError
+from actp.wire.translation import FOLDERS_KEY, MAX_FOLDERS
+
+OPENERS = ("session/load", "session/resume")
+# An agent answers these from its files, so they need no revival.
+WHILE_STOPPED = frozenset(
+    f"session/{name}" for name in ("fork", "delete", "archive", "unarchive", "status", "options")
+)
+# Their answers are read together with their parameters.
+_KEEP_PARAMS = frozenset(("initialize", "session/new", "session/fork", *OPENERS, *choices.SETTERS))
+_MAY_NAME_SESSIONS = re.compile(rb"session|thread|\\u", re.I)
+
+
+class Call:
+    """Raises RpcError to refuse the message."""
+
+    def __init__(self, board: Board, link: Link, message: Message, lookups: Lookups) -> None:
+        self.board = board
+        self.link = link
+        self.message = message
+        self.method = message.method
+        self.params = message.params.copy()  # the checks change it
+        self.lookups = lookups
+        self.grant = board.grant(link)
+        self.check = checks.Check(self.grant, lookups)
+        self.name = text(self.params["sessionId"]) if "sessionId" in self.params else ""
+        self.session = board.named(link.agent, self.name) if self.name else None
+
+    def route(self) -> None:
+        if self.method in checks.ACCOUNT_METHODS and self._has_own_key():
+            self._keep_the_owners_login()
+            return
+        self._check_rights()
+        self._check_owner()
+        session = self.session
+        run_id = (session and session.run) or self.link.home
+        if run_id in self.board.clogged and self.method != "session/cancel":
+            reason = "the agent has too much unread or unanswered; wait, or connect again"
+            raise RpcError(rpc.INTERNAL_ERROR, reason)
+        if session:
+            self._to_session(session)
+        elif run := self._ready_run():
+            self._to_run(run)
+
+    # Checks
+
+    def _has_own_key(self) -> bool:
+        return catalog.replaces_login(self.grant.agent, self.link.offers)
+
+    def _keep_the_owners_login(self) -> None:
+        """The agent is logged in with the client's key. It would save that, or drop the owner's."""
+        key_method = self.grant.preset.key_auth_method if self.grant.preset else ""
+        asks_for_key = key_method and text(self.params.get("methodId")) == key_method
+        if self.method not in checks.LOGIN_METHODS or not asks_for_key or "_meta" in self.params:
+            raise Denied(
+                "message_refused",
+                f"{self.method} is not allowed: this connection runs on the key that it offered. "
+                f"Connect without --offer-env to change the login on {self.grant.rules.host}.",
+                method=self.method,
+            )
+        if self.message.id is not None:
+            self.board.send(self.link, rpc.result(self.message.id, {}))
+
+    def _check_rights(self) -> None:
+        session = self.session
+        sets_option = session and self.method == choices.SET_OPTION
+        mode_options = choices.mode_options(session.choices) if session and sets_option else ()
+        self.check.message(self.message, self.params, mode_options)
+        if self.method == "session/new":
+            refusing = configuring.refuses(self.board, self.link)
+            ModePolicy(self.grant, refusing=refusing).check_can_ask()
+
+    def _check_owner(self) -> None:
+        """Another user's session is answered like an unknown one, wherever a message names it."""
+        standard = self.method.startswith("session/")
+        if self.name and not self.session and standard and self.grant.token.sandboxed:
+            raise policy.unknown_session(self.name)
+        if self.name:
+            self._check_may_name(self.name)
+        if standard:
+            return
+        raw = self.message.fields.get("params")
+        params = value(raw) if raw is not None and _MAY_NAME_SESSIONS.search(raw) else {}
+        for name in filter(None, checks.named_sessions(params)):
+            self._check_may_name(name)
+        uncheckable = params is None or self.method.startswith("_session/list")
+        if uncheckable and not self.grant.token.sandboxed:
+            every_kind = self.board.one_of_each_scope(self.link.agent)
+            if not all(map(self.grant.may_use, every_kind)):
+                message = f"{self.method} could reach other users' sessions; use a standard method"
+                raise Denied("session_method_refused", message, method=self.method)
+
+    def _check_may_name(self, name: str) -> None:
+        board = self.board
+        if session := board.named(self.link.agent, name):
+            allowed = self.grant.may_use(board.root(session))
+        else:
+            allowed = board.aliased(self.link.agent, name) is None
+        if not allowed:
+            raise policy.unknown_session(name)
+
+    # With no session that we know
+
+    def _ready_run(self, session: Session | None = None) -> Run | None:
+        """The link's own run, or None with the message held until that is initialized."""
+        run = runs.for_link(self.board, self.link, session)
+        if run.ready:
+            return run
+        self.board.hold(self.link, self.message, run.id)
+        return None
+
+    def _to_run(self, run: Run) -> None:
+        if self.message.id is None:
+            self._forward(run)
+        elif self.name and self.method in OPENERS:
+            self._adopt(run)
+        elif self.method == "initialize":
+            self._initialize(run)
+        else:
+            self._forward(run)
+
+    def _initialize(self, run: Run) -> None:
+        offered = dig(self.params, "clientCapabilities") or dig(self.params, "capabilities")
+        if dig(offered, "_meta", acp.REFUSES) is True:
+            self.link.refuses = True
+        asked = dig(offered, "_meta", FOLDERS_KEY)
+        found = {}
+        for folder in asked[:MAX_FOLDERS] if isinstance(asked, list) else ():
+            with suppress(Denied):
+                found[folder] = folders.resolve(self.grant, self.lookups, folder, extra=True)
+        self._request(run).folders = found
+
+    def _adopt(self, run: Run) -> None:
+        """Open a session that was not started through actp. Its replay becomes its transcript."""
+        session = sessions.create(self.board, self.link, run, self.name, self.params)
+        session.adopting = True
+        session.prompted = True
+        session.stored = True
+        session.truncated = self.method != "session/load"
+        sessions.watch(self.board, session, self.link)
+        self._request(run, session)
+
+    # By the session's state
+
+    def _to_session(self, session: Session) -> None:
+        root = self.board.root(session)
+        if self.method == "session/cancel" and self._cancel_waiting_prompts(root):
+            return
+        if self._must_wait(root):
+            self._hold(root)
+        elif session.run:
+            self._to_live(session, root)
+        elif self.message.id is not None:  # nothing runs that could take a notification
+            self._to_stopped(session, root)
+
+    def _must_wait(self, root: Session) -> bool:
+        if self.method == "session/cancel" and root.working:
+            return False
+        stopping = root.run and self.board.runs[root.run].state == "stopping"
+        return bool(root.in_transition or stopping)
+
+    def _hold(self, session: Session) -> None:
+        self.board.hold(self.link, self.message, session.id)
+
+    def _to_live(self, session: Session, root: Session) -> None:
+        if reason := sessions.why_not_shared(self.board, root, self.link):
+            raise RpcError(
+                rpc.INVALID_REQUEST,
+                f"session {self.name} is open in another client, and {reason}. "
+                "Close it there first.",
+            )
+        run = self.board.runs[root.run]
+        if self.method == "session/cancel":
+            self._cancel(session, run)
+        elif session is root and self.message.id is not None and self.method in _WHILE_LIVE:
+            _WHILE_LIVE[self.method](self, session, run)
+        elif self.method in _WHILE_LIVE and session is root:
+            return  # as a notification it would get past what the request has to wait for
+        else:
+            self._forward(run, session)
+
+    # A live session
+
+    def _join(self, session: Session, run: Run) -> None:
+        moved = self._keep_folder(session)
+        if session.version != 1:
+            self._request(run, session)
+            sessions.watch(self.board, session, self.link)
+            return
+        assert self.message.id is not None
+        replay = self.method == "session/load"
+        sessions.join(self.board, session, self.link, self.message.id, replay=replay)
+        self.board.report(events.SessionOpened(self.link, session, self.method))
+        if moved:
+            self.board.notify(self.link, session, moved)
+
+    def _prompt(self, session: Session, run: Run) -> None:
+        board = self.board
+        link = self.link
+        prompt = self.params.get("prompt")
+        configuring.check_slash_commands(board, link, prompt)
+        if link.id not in session.watchers:
+            sessions.watch(board, session, link)
+            questions.ask_again(board, session, link)
+        if any(turn.link != link.id for turn in session.turns):
+            self._hold(session)
+            return
+        configuring.prepare_turn(board, session, link)
+        if session.in_transition:
+            self._hold(session)
+        else:
+            turns.begin(board, session, link, self._request(run, session), prompt)
+
+    def _set_choice(self, session: Session, run: Run) -> None:
+        """A change of mode waits for the end of a turn that must ask."""
+        mode = choices.sets_mode(session.choices, self.method, self.params)
+        if mode or configuring.guards_permissions(text(self.params.get("configId"))):
+            if configuring.under_refusal(self.board, session):
+                self._hold(session)
+                return
+            configuring.restore(self.board, session)
+        if session.in_transition:
+            self._hold(session)
+        else:
+            self._request(run, session)
+
+    def _close(self, session: Session, run: Run) -> None:
+        if set(session.watchers) - {self.link.id}:
+            self._leave(session)
+        else:
+            self._request(run, session)
+            self.board.move(session, State.CLOSING)
+
+    def _cancel(self, session: Session, run: Run) -> None:
+        root = self.board.root(session)
+        self._forward(run, session)
+        if root.watchers != (self.link.id,):  # the others do not know to answer
+            questions.cancel_all(self.board, root)
+
+    def _cancel_waiting_prompts(self, session: Session) -> bool:
+        """A client's stop button is for its own prompt, even one that has not begun."""
+        board = self.board
+        prompts = [held for held in board.held_by(self.link) if held.method == "session/prompt"]
+        waiting = [held for held in prompts if held.session == session.id]
+        for held in waiting:
+            board.delete(held)
+            if held.client_id:
+                board.send(self.link, rpc.result(held.client_id, {"stopReason": "cancelled"}))
+        return bool(waiting)
+
+    def _leave(self, session: Session) -> None:
+        assert self.message.id is not None
+        self._cancel_waiting_prompts(session)
+        sessions.unwatch(self.board, session, self.link)
+        self.board.send(self.link, rpc.result(self.message.id, {}))
+
+    # A stopped or expired session
+
+    def _to_stopped(self, session: Session, root: Session) -> None:
+        if self.method == "session/close":
+            self._leave(session)
+        elif self.method in WHILE_STOPPED:
+            if run := self._ready_run(root):
+                self._request(run, session)
+        else:
+            self._check_can_come_back(session, root)
+            if run := self._ready_run(root):
+                self._bring_back(root, run)
+
+    def _opens_it_itself(self, session: Session) -> bool:
+        return self.method in OPENERS and (session.prompted or self.link.version != 1)
+
+    def _check_can_come_back(self, session: Session, root: Session) -> None:
+        must_load_it = self.link.private and self.method not in OPENERS
+        if session is not root or root.state == State.EXPIRED or must_load_it:
+            raise policy.unknown_session(self.name)
+        if not self._opens_it_itself(root) and (self.link.version != 1 or root.version != 1):
+            raise RpcError(
+                rpc.INVALID_REQUEST,
+                f"the process of agent {self.link.agent} has ended, and only ACP v1 sessions come "
+                "back by themselves. Resume the session, then try again.",
+            )
+
+    def _bring_back(self, session: Session, run: Run) -> None:
+        session.token = self.link.token
+        if self._opens_it_itself(session) and self._agent_answers(session, run):
+            self._reopen(session, run)
+            return
+        # Revived first, a session is then joined like any live one.
+        setup = members(session.setup) or {}
+        checks.Check(self.grant, self.lookups).setup("session/load", setup)
+        sessions.revive(self.board, session, run, setup)
+        self._hold(session)
+
+    def _agent_answers(self, session: Session, run: Run) -> bool:
+        """Whether this load or resume is passed on. The agent's history is the more current, but
+        only ours has the marks of turns."""
+        if self.link.version != 1 or session.version != 1:
+            return True
+        able = self.method.removeprefix("session/") in run.abilities
+        return able and session.stored and (session.truncated or not self.link.marks)
+
+    def _reopen(self, session: Session, run: Run) -> None:
+        """The client's own load or resume of a stopped session, which the agent answers."""
+        board = self.board
+        link = self.link
+        if moved := self._keep_folder(session):
+            self.check.notes.append(moved)
+        replays = self.method == "session/load" or "replayFrom" in self.params
+        sessions.begin_opening(board, session, run, (link.id,) if replays else None)
+        if session.version != link.version:  # versions are never translated
+            board.outputs.append(Erase(session.id))
+            session.version = link.version
+            session.truncated = True
+        request = self._request(run, session)
+        request.joins = link.id not in session.watchers
+        sessions.watch(board, session, link)
+
+    def _keep_folder(self, session: Session) -> str:
+        """A session never moves. Gives words for a client that named another folder."""
+        if self.params.get("cwd") == session.cwd:
+            return ""
+        self.params["cwd"] = folders.resolve(self.grant, self.lookups, session.cwd)
+        if self.params["cwd"] != session.cwd:
+            raise RpcError(rpc.INVALID_PARAMS, f"this session's folder, {session.cwd}, has moved")
+        return f"This session stays in its own folder, {session.cwd}."
+
+    # To the agent
+
+    def _forward(self, run: Run, session: Session | None = None) -> None:
+        if self.message.id is not None:
+            self._request(run, session)
+        elif self._rewrite_params(session):
+            self.board.send(run, self.message.changed(params=self.params))
+        else:
+            self.board.send(run, self.message.line)
+
+    def _rewrite_params(self, session: Session | None) -> bool:
+        """A session's id is always written again, so that the agent reads the one we checked."""
+        if session and session.alias != session.name:
+            self.params["sessionId"] = session.alias
+        return self.check.changed or bool(self.name)
+
+    def _request(self, run: Run, session: Session | None = None) -> Request:
+        assert self.message.id is not None
+        rewritten = {"params": self.params} if self._rewrite_params(session) else {}
+        request = Request(
+            id=self.board.new_id(),
+            run=run.id,
+            method=self.method,
+            link=self.link.id,
+            client_id=self.message.id,
+            session=session.id if session else 0,
+            params=self._params_to_keep(session),
+            notes=tuple(self.check.notes),
+        )
+        self.board.send(run, self.message.changed(id=request.id, **rewritten))
+        return self.board.add(request)
+
+    def _params_to_keep(self, session: Session | None) -> bytes:
+        if self.method == "session/list":
+            return encode({"cwd": self.params.get("cwd"), "given": self.message.params.get("cwd")})
+        if self.method in _KEEP_PARAMS:
+            return encode(self.params)
+        return encode({"sessionId": self.name}) if self.name and not session else b""
+
+
+# The requests that do more than pass through a live session.
+_WHILE_LIVE: dict[str, Callable[[Call, Session, Run], None]] = {
+    "session/load": Call._join,
+    "session/resume": Call._join,
+    "session/prompt": Call._prompt,
+    "session/close": Call._close,
+    choices.SET_MODE: Call._set_choice,
+    choices.SET_OPTION: Call._set_choice,
+}

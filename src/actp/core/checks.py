@@ -1,0 +1,210 @@
+"""Checks a client's message against its token's rights.
+
+A check changes the parameters in place, and the caller encodes them again, so that the agent reads
+what was checked. What cannot be read is refused.
+"""
+
+import ipaddress
+import socket
+from collections.abc import Collection, Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from actp.config import catalog
+from actp.core import choices, folders
+from actp.core.folders import Lookups
+from actp.core.modes import ModePolicy
+from actp.core.policy import Denied, Grant
+from actp.wire import acp
+from actp.wire.jsontext import Json, Members, dig, members, text, value
+from actp.wire.rpc import Message
+
+FOLDER_FIELDS = ("cwd", "additionalDirectories", "mcpServers")
+CHOICE_FIELDS = ("modeId", "configId", "value", "configOptions")
+_HARMLESS_FIELDS = frozenset(("sessionId", "prompt"))  # most messages have no others
+LOGIN_METHODS = frozenset(("authenticate", "auth/login"))
+LOGOUT_METHODS = frozenset(("logout", "auth/logout", "authentication/logout"))
+ACCOUNT_METHODS = LOGIN_METHODS | LOGOUT_METHODS | {"providers/set", "providers/disable"}
+
+
+def _spelling(key: str) -> str:
+    return key.casefold().replace("_", "").replace("-", "").removeprefix("field")
+
+
+_FOLDER_SPELLINGS = frozenset(map(_spelling, FOLDER_FIELDS))
+
+
+def _drop_spellings(params: Members, *names: str, exact_too: bool = False) -> bool:
+    """Some agents read `session_id` or `CWD` as the field that we checked."""
+    spellings = set(map(_spelling, names))
+    others = [k for k in params if (exact_too or k not in names) and _spelling(k) in spellings]
+    for key in others:
+        del params[key]
+    return bool(others)
+
+
+def _drop_overrides(params: Members, checked: tuple[str, ...]) -> bool:
+    """Remove all that an agent might read in place of a checked field. True if there was any."""
+    changed = _drop_spellings(params, "_meta", *checked)
+    # Agents on older Python SDKs let `_meta` overwrite the arguments of their handlers.
+    if meta := members(params.get("_meta")):
+        kept = meta.pop("sessionId", None)
+        if _drop_spellings(meta, *checked, exact_too=True):
+            params["_meta"], changed = meta | ({"sessionId": kept} if kept else {}), True
+    return changed
+
+
+def _is_local(url: str) -> bool:
+    """Whether `url` leads to the agent's own machine. One that we cannot read might."""
+    try:
+        parts = urlsplit(url)
+        host = (parts.hostname or "").rstrip(".")
+    except ValueError:
+        return True
+    unclear = not host or not host.isascii() or "\\" in parts.netloc or "%" in host
+    if unclear or host == "localhost" or host.endswith(".localhost"):
+        return True
+    try:  # inet_aton reads 127.1 and 0x7f000001 as the agent's HTTP library would
+        address = ipaddress.ip_address(host if ":" in host else socket.inet_aton(host))
+    except (OSError, ValueError):
+        return False
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
+def named_sessions(params: Any) -> Iterator[str]:
+    """Whatever could be a session's id in the parameters of a method that we do not know."""
+    todo = [(False, params)]
+    while todo:
+        likely, item = todo.pop()
+        if isinstance(item, dict):
+            todo += [("session" in k.lower() or "thread" in k.lower(), v) for k, v in item.items()]
+        elif isinstance(item, list):
+            todo += [(likely, entry) for entry in item]
+        elif likely and isinstance(item, str):
+            yield item
+
+
+class Check:
+    """Each method raises Denied to refuse."""
+
+    def __init__(self, grant: Grant, lookups: Lookups) -> None:
+        self.changed = False  # the parameters
+        self.notes: list[str] = []  # what the client should be told was dropped
+        self._grant = grant
+        self._lookups = lookups
+
+    @property
+    def _modes(self) -> ModePolicy:
+        return ModePolicy(self._grant, refusing=self._grant.permissions == "auto_deny")
+
+    def message(self, message: Message, params: Members, mode_options: Collection[str]) -> None:
+        """`params` is a copy of the message's own, to change."""
+        method = message.method
+        if method.startswith("session/"):
+            self._session_message(message, params, mode_options)
+        elif method == "initialize":
+            _drop_spellings(params, "clientCapabilities", "capabilities")
+            self.changed = bool(params)
+            self.notes += acp.remove_client_powers(params)
+        elif method in ACCOUNT_METHODS and self._grant.token.sandboxed:
+            raise Denied(
+                "message_refused",
+                f"{method} is not allowed with a sandboxed token. On {self._grant.rules.host}, "
+                f"{catalog.login_hint(self._grant.agent)}.",
+                method=method,
+            )
+        elif method == "proxy/successor" and text(params.get("method")).startswith("session/"):
+            raise Denied("message_refused", "send session methods directly, not through a proxy")
+
+    def _session_message(
+        self, message: Message, params: Members, mode_options: Collection[str]
+    ) -> None:
+        method = message.method
+        if not params and value(message.fields.get("params")) not in (None, {}):
+            raise Denied("message_refused", f"the parameters of {method} must be an object")
+        if not isinstance(value(params.get("sessionId")), str | None):
+            raise Denied("message_refused", "sessionId must be a string")
+        checked: tuple[str, ...] = ("sessionId",)
+        if method == choices.SET_MODE:
+            checked += CHOICE_FIELDS
+            self._modes.check(value(params.get("modeId")))
+        elif method == choices.SET_OPTION:
+            checked += CHOICE_FIELDS
+            option = value(params.get("configId"))
+            self._modes.check_option(option, dig(params, "value"), mode_options)
+        elif method not in acp.SETUP_METHODS and _HARMLESS_FIELDS.issuperset(params):
+            return
+        if method in acp.SETUP_METHODS or any(_spelling(k) in _FOLDER_SPELLINGS for k in params):
+            self.setup(method, params)
+        else:
+            self.changed = _drop_overrides(params, checked)
+
+    def setup(self, method: str, params: Members) -> None:
+        """For parameters that name folders, and may hold options and MCP servers."""
+        self.changed = True
+        _drop_spellings(params, "sessionId", "_meta", *FOLDER_FIELDS, *CHOICE_FIELDS)
+        self._meta(params)
+        cwd = value(params.get("cwd"))
+        if cwd is not None or (method in acp.SETUP_METHODS and method != "session/list"):
+            params["cwd"] = folders.resolve(self._grant, self._lookups, cwd)
+        if extras := _list(params, "additionalDirectories"):
+            params["additionalDirectories"] = [
+                folders.resolve(self._grant, self._lookups, path, extra=True) for path in extras
+            ]
+        self._initial_options(params)
+        if self._grant.token.mcp_servers != "all":
+            self._mcp_servers(params)
+
+    def _meta(self, params: Members) -> None:
+        keep = set(self._grant.agent.keep_session_meta) - {"claudeCode"}
+        given = members(params.pop("_meta", None)) or {}
+        if kept := {key: item for key, item in given.items() if key in keep}:
+            params["_meta"] = kept
+
+    def _initial_options(self, params: Members) -> None:
+        if isinstance(options := value(params.get("configOptions")), dict):
+            params["configOptions"] = options
+            for option, chosen in options.items():
+                self._modes.check_option(option, dig(chosen, "value") or chosen, ())
+            return
+        for entry in _list(params, "configOptions", of=dict):
+            _drop_spellings(entry, *CHOICE_FIELDS)
+            self._modes.check_option(entry.get("configId", entry.get("id")), entry.get("value"), ())
+
+    def _mcp_servers(self, params: Members) -> None:
+        servers = _list(params, "mcpServers", of=dict)
+        dropped = [text(s, "name") or "unnamed" for s in servers if not self._allows_mcp(s)]
+        if dropped:
+            params["mcpServers"] = list(filter(self._allows_mcp, servers))
+            self.notes.append(
+                f"MCP servers not started: {', '.join(dropped)}. They would run on "
+                f"{self._grant.rules.host}, which needs a token with `mcp_servers: all`."
+            )
+
+    def _allows_mcp(self, server: Json) -> bool:
+        _drop_spellings(server, "type", "url", "command")
+        if self._grant.token.mcp_servers == "none" or "command" in server:
+            return False
+        if server.get("type") == "acp":  # the client serves it, on its own machine
+            return "url" not in server
+        return server.get("type") in ("http", "sse") and not _is_local(text(server, "url"))
+
+
+def chosen_option(result: Members) -> object:
+    """The option in the answer to a permission request. Leaves in `result` only what was read."""
+    _drop_spellings(result, "outcome")
+    result["outcome"] = outcome = members(result.get("outcome")) or {}
+    _drop_spellings(outcome, "outcome", "optionId")
+    return value(outcome.get("optionId"))
+
+
+def _list(params: Members, key: str, of: type = object) -> list[Any]:
+    """A list among the parameters, put back as it was read."""
+    if key not in params:
+        return []
+    params[key] = found = value(params[key])
+    readable = isinstance(found, list) and all(isinstance(entry, of) for entry in found)
+    if found is not None and not readable:
+        raise Denied("message_refused", f"cannot read {key}: it must be a list, as ACP defines it")
+    return found or []

@@ -1,0 +1,105 @@
+"""What happens by the clock, and when the server starts."""
+
+from contextlib import suppress
+
+from actp.core import idling, lifecycle, questions, replies, runs
+from actp.core.board import Board
+from actp.wire.rpc import INTERNAL_ERROR, RpcError
+
+RESUME_SECONDS = 7 * 24 * 3600.0
+MAX_DORMANT_LINKS = 256  # for each token
+WRITEBACK_SECONDS = 60.0  # by then the system has put a commit on the disk
+
+
+def recover(board: Board, *, power_cut: bool) -> None:
+    """The server has started, so no link has a socket."""
+    board.needed_at = dict.fromkeys(board.runs, board.now)
+    for question in board.questions.values():
+        question.alone_at = 0.0
+    for run in runs.spares(board):
+        runs.stop(board, run, "the server restarted")
+    if power_cut:
+        _end_what_may_be_lost(board)
+    for link in list(board.links.values()):
+        lifecycle.detach(board, link)
+    lifecycle.apply_rules(board, board.rules)
+    _repeat_lookups(board)
+
+
+def _end_what_may_be_lost(board: Board) -> None:
+    cause = f"{board.rules.host} went down without warning"
+    for link in list(board.links.values()):
+        if link.maybe_unsynced and link.state != "left":
+            reason = (
+                f"{cause}, and the last messages may be lost. Connect again and load the session."
+            )
+            lifecycle.end(board, link, "link_ended", reason)
+    for held in list(board.held.values()):
+        board.delete(held)
+        lost = RpcError(INTERNAL_ERROR, f"{cause}; this request may have run")
+        board.refuse(board.links[held.link], held.client_id, lost)
+
+
+def _repeat_lookups(board: Board) -> None:
+    """Those that were under way ended with the last server. Waking a message again is harmless."""
+    for waited_for in dict.fromkeys(held.waits_for for held in board.held.values()):
+        if waited_for not in board.runs and waited_for not in board.sessions:
+            board.wake(waited_for)
+    for request in [request for request in board.requests.values() if request.answer]:
+        replies.handle_again(board, request, {})
+
+
+def tick(board: Board) -> None:
+    lifecycle.end_links_without_tokens(board)
+    questions.review_all(board)
+    _review_held(board)
+    for run in list(board.runs.values()):
+        idling.review_run(board, run)
+    _start_spares(board)
+    _review_links(board)
+
+
+def _start_spares(board: Board) -> None:
+    while board.spares_wanted:
+        link = board.links.get(board.spares_wanted.pop())
+        with suppress(RpcError):
+            if link and link.token_hash:
+                runs.keep_spare(board, link)
+
+
+def _review_held(board: Board) -> None:
+    """A message whose client has quit does not wait for ever on an agent that hangs."""
+    for held in list(board.held.values()):
+        link = board.links[held.link]
+        session = board.sessions.get(held.waits_for)
+        agent = board.rules.server.agent(link.agent)
+        overdue = not agent or board.now - link.since >= agent.max_unattended
+        if link.state == "left" and overdue and not (session and session.working):
+            board.delete(held)
+
+
+def _review_links(board: Board) -> None:
+    absent = [link for link in board.links.values() if link.state != "attached"]
+    if not absent:
+        return
+    in_use = _links_in_use(board)
+    dormant: dict[str, int] = {}
+    for link in sorted(absent, key=lambda link: -link.since):
+        away = board.now - link.since
+        if link.state == "detached" and away > WRITEBACK_SECONDS:
+            link.maybe_unsynced = False
+        if link.id in in_use:
+            continue
+        dormant[link.token] = dormant.get(link.token, 0) + 1
+        if away > RESUME_SECONDS or dormant[link.token] > MAX_DORMANT_LINKS:
+            lifecycle.leave(board, link, "link_ended", "it was not resumed in time")
+            board.delete(link)
+        elif link.state == "left" and not link.ended:
+            board.delete(link)
+
+
+def _links_in_use(board: Board) -> set[int]:
+    in_use = {run.link for run in board.runs.values()}
+    in_use |= {request.link for request in board.requests.values()}
+    in_use |= {held.link for held in board.held.values()}
+    return in_use | {turn.link for session in board.sessions.values() for turn in session.turns}

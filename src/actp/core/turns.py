@@ -1,0 +1,116 @@
+"""Turns: each has an identity, an owner and an outcome, and is marked in the transcript."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from actp.core import configuring, events, questions
+from actp.core.board import Board
+from actp.core.records import Link, Outcome, Request, Session, Turn
+from actp.wire import acp, rpc
+from actp.wire.jsontext import Json, elements, text
+from actp.wire.rpc import RpcError
+
+TITLE_CHARACTERS = 80
+CANCELLED = Outcome(stop_reason="cancelled")
+
+
+def label(request: Request) -> str:
+    """A client's own name for the session or turn that it asks for: what follows LABEL_SIGN in
+    the request's id. So it is committed with the request, and never reaches the agent."""
+    return text(request.client_id).partition(acp.LABEL_SIGN)[2]
+
+
+def failure(problem: RpcError) -> Outcome:
+    return Outcome(error_code=problem.code, error=str(problem))
+
+
+def find(session: Session, id: int) -> Turn | None:
+    return next((turn for turn in session.turns if turn.id == id), None)
+
+
+def begin(board: Board, session: Session, link: Link, request: Request, prompt: Any) -> None:
+    """Show the prompt to the other watchers, and keep it in the transcript."""
+    turn = Turn(
+        id=request.id,
+        link=link.id,
+        token=link.token,
+        label=label(request),
+        refuses=configuring.refuses(board, link),
+    )
+    session.turns += (turn,)
+    session.prompted = True
+    session.token = link.token
+    session.cancelled_at = 0.0
+    _mark(board, session, turn, {"state": "started", "client": link.client})
+    blocks = elements(prompt)
+    if board.rules.server.audit.log_prompts:
+        words = "\n".join(filter(None, (text(block, "text") for block in blocks)))
+        board.report(events.PromptSent(link, session, words))
+    if not session.title:
+        words = next(filter(None, (text(block, "text") for block in blocks)), "")
+        session.title = " ".join(words[: TITLE_CHARACTERS * 4].split())[:TITLE_CHARACTERS]
+    if session.version == 1:  # in v2 the agent does this
+        chunks = [acp.update(session.name, "user_message_chunk", content=b) for b in blocks]
+        others = [id for id in session.watchers if id != link.id or link.marks]
+        board.output(others, chunks, session.id)
+    board.follow_activity(session)
+
+
+def end(board: Board, session: Session, turn: Turn, outcome: Outcome) -> None:
+    outcome = turn.outcome or outcome
+    session.turns = tuple(other for other in session.turns if other.id != turn.id)
+    session.last_turn = replace(turn, outcome=outcome)
+    _ended(board, session, turn, outcome)
+
+
+def end_all(board: Board, session: Session, outcome: Outcome) -> None:
+    """Also ends work that an ACP v2 agent began with no prompt, which belongs to no turn."""
+    if not session.turns:
+        _ended(board, session, None, outcome)
+    for turn in session.turns:
+        end(board, session, turn, outcome)
+
+
+def _ended(board: Board, session: Session, turn: Turn | None, outcome: Outcome) -> None:
+    fields: Json = {"stopReason": outcome.stop_reason}
+    if outcome.error_code:
+        fields = {"error": {"code": outcome.error_code, "message": outcome.error}}
+    _mark(board, session, turn, {"state": "ended", **fields})
+    session.unattended_at = 0.0
+    board.report(events.TurnEnded(session))
+    board.follow_activity(session)
+    board.wake(session.id)
+
+
+def cancel(board: Board, session: Session) -> bool:
+    """Cancel the running turn, as a client would. False if there is none."""
+    if not session.working:
+        return False
+    line = rpc.notification("session/cancel", {"sessionId": session.alias})
+    board.send(board.runs[session.run], line)
+    session.cancelled_at = board.now
+    questions.cancel_all(board, session)
+    return True
+
+
+def abort(board: Board, session: Session, problem: RpcError) -> None:
+    """Cancel the session's turns, and fail their prompts now, whatever the agent goes on to say."""
+    cancel(board, session)
+    for turn in session.turns:
+        request = board.requests.get(turn.id)
+        if request and request.link:
+            board.refuse(board.links.get(request.link), request.client_id, problem)
+            request.link = 0
+    session.turns = tuple(replace(turn, outcome=failure(problem)) for turn in session.turns)
+
+
+def _mark(board: Board, session: Session, turn: Turn | None, fields: Json) -> None:
+    session.updated_at = board.now
+    params = {"sessionId": session.name, "time": board.now, **fields}
+    if turn:
+        params["turn"] = turn.id
+        if turn.label:
+            params["label"] = turn.label
+    wanting = [link.id for link in board.watchers(session) if link.marks]
+    board.output(wanting, [rpc.notification(acp.TURN_MARK, params)], session.id, mark=True)
