@@ -54,7 +54,7 @@ def test_imports_point_one_way():
 
 
 # Besides core/ and store/, only these may look inside the core.
-INSIDERS = "engine hub keepers launcher preflight reloading starting storage"
+INSIDERS = "engine hub keepers launcher paths preflight pruning reloading starting storage"
 SESSION_API = "control links sessions status"
 PUBLIC_CORE = {"actp.core.events", "actp.core.records"}
 PRIVATE_ATTRIBUTES = {"board", "engine", "step", "open_link"}
