@@ -154,7 +154,9 @@ def test_lines_are_whole_however_the_stream_is_cut(wanted, step):
 def test_websocket_frames_survive_any_cut(shapes, masked, seed):
     rng = random.Random(seed)
     frames = [(opcode, rng.randbytes(size)) for opcode, size in shapes]
-    stream, reader, found = websocket.encode(frames, masked=masked), websocket.Reader(1 << 20), []
+    frames = [(op, websocket.as_text(data) if op == 1 else data) for op, data in frames]
+    stream, found = websocket.encode(frames, masked=masked), []
+    reader = websocket.Reader(1 << 20, masked=masked)
     while stream:
         size = rng.choice([1, 3, 50_000])
         found += reader.feed(stream[:size])

@@ -6,8 +6,8 @@ Many of these load the server as bridges on other machines would, and leave it t
 import threading
 import time
 
-from actp.client import net
 from actp.client.target import Target
+from actp.net import http_client
 from actp.wire import codecs, websocket
 from actp.wire.channel import Channel
 from actp.wire.connection import TICK_SECONDS, LinkProtocol
@@ -18,8 +18,13 @@ from .client import Editor
 class NativeEditor(Editor):
     def __init__(self, server):
         codec, target = codecs.BatchCodec(), Target("bench", server.url, server.token)
-        headers = {"Sec-WebSocket-Protocol": codec.name}
-        self._socket, _, early = net.upgrade(target, "/actp/v1/agents/bench/link", headers, 60)
+        headers = {
+            "Host": target.host_header,
+            "Authorization": f"Bearer {target.token}",
+            "Sec-WebSocket-Protocol": codec.name,
+        }
+        path = "/actp/v1/agents/bench/link"
+        self._socket, _, early = http_client.upgrade(target.dialler(), path, headers, 60)
         self._socket.setblocking(True)
         self._reader = websocket.Reader(codecs.MAX_FRAME_BYTES)
         self._protocol = LinkProtocol(Channel(), codec, 0, time.monotonic())

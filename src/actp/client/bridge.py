@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable
 from urllib.parse import quote
 
-from actp.client import net
+from actp.client import api
 from actp.client.bridge_state import BridgeState, Dial, Stop, Wait
 from actp.client.paths import Paths
 from actp.client.target import Target
 from actp.errors import ActpError
-from actp.net.blocking_socket import Closed, Socket
+from actp.net.blocking_socket import BlockingSocket, Closed
+from actp.net.dialler import Dialler
 from actp.wire.connection import TICK_SECONDS
 from actp.wire.websocket import Violation
 
@@ -26,7 +27,8 @@ Output = tuple[bytes, list[str]]  # lines for the client, and words for a person
 
 
 class Bridge:
-    """`deliver` gets whole lines, one call at a time. `on_status` gets words for a person."""
+    """`deliver` gets whole lines, one call at a time. `on_status` gets words for a person.
+    `dialler` replaces the target's own."""
 
     def __init__(
         self,
@@ -37,15 +39,17 @@ class Bridge:
         name: str | None = None,
         paths: Paths | None = None,
         on_status: Callable[[str], None] | None = None,
+        dialler: Dialler | None = None,
     ) -> None:
         self._target = target
+        self._dialler = dialler or target.dialler()
         self._path = f"/actp/v1/agents/{quote(agent, safe='')}/link"
         self._deliver = deliver
         self._on_status = on_status or (lambda words: None)
         self._state = BridgeState(
             target.name, name or socket.gethostname(), paths=paths, offered=target.offered
         )
-        self._socket: Socket | None = None
+        self._socket: BlockingSocket | None = None
         self._lock = threading.RLock()  # for the two above; never held while blocked
         self._client_acted = threading.Condition(self._lock)  # cuts a back-off short
         self._delivery_lock = threading.RLock()
@@ -113,8 +117,9 @@ class Bridge:
 
     def _dial(self, dial: Dial) -> None:
         """Raises ActpError."""
-        raw, headers, early = net.upgrade(self._target, self._path, dial.headers, dial.timeout)
-        opened = Socket(raw, early)
+        opened, headers = api.open_websocket(
+            self._target, self._dialler, self._path, dial.headers, dial.timeout
+        )
         with self._lock:
             try:
                 self._state.connected(headers, time.monotonic())
@@ -138,7 +143,7 @@ class Bridge:
             self._emit(output)
             self._ended.set()
 
-    def _read_until_lost(self, current: Socket) -> None:
+    def _read_until_lost(self, current: BlockingSocket) -> None:
         state = self._state
         try:
             while True:
@@ -164,7 +169,7 @@ class Bridge:
         finally:
             current.close()
 
-    def _redial(self) -> Socket | None:
+    def _redial(self) -> BlockingSocket | None:
         """Returns a new socket, or None once the link is over."""
         while self._socket is None:
             with self._lock:

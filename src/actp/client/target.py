@@ -8,11 +8,12 @@ from urllib.parse import urlsplit
 from actp.config.remotes import find_remote
 from actp.config.saved_remote import check_variable_name, read_token_file
 from actp.errors import ActpError
-from actp.wire.addresses import is_loopback
+from actp.net.dialler import Dialler, TcpDialler
+from actp.net.endpoint import Endpoint, endpoint_of
 
 
-class Target:
-    """Raises ActpError if `url` is not a server's URL."""
+class Target(Endpoint):
+    """A server's endpoint, with its name and token. Raises ActpError if `url` is not a server's."""
 
     def __init__(self, name: str, url: str, token: str) -> None:
         self.name = name
@@ -20,26 +21,27 @@ class Target:
         self.token = token
         self.offered: dict[str, str] = {}  # variables that it gets if it asks for them
         try:
+            endpoint = endpoint_of(url)
             parts = urlsplit(url)
-            self.tls = parts.scheme in ("https", "wss")
-            self.host = parts.hostname or ""
-            self.host = self.host if self.host.isascii() else self.host.encode("idna").decode()
-            self.port = parts.port or (443 if self.tls else 80)
+            if not (re.fullmatch(r"[^\x00-\x20\x7f@?]+", url) and parts.path.isascii()):
+                raise ValueError("it has a login, a query or stray characters")
         except ValueError:
-            self.host = ""
-        clean = re.fullmatch(r"(https?|wss?)://[^\x00-\x20\x7f@?]+", url, re.I)
-        if not (self.host and clean and parts.path.isascii()):
             raise ActpError(
                 f"{name!r} is neither a saved remote nor a URL like https://HOST:PORT. "
                 "`actp remote list` shows the saved ones."
-            )
+            ) from None
+        if parts.fragment:
+            is_pin = re.fullmatch(r"sha256=[0-9a-fA-F]{64}", parts.fragment)
+            if not (is_pin and endpoint.tls):
+                raise ActpError("only a whole pin can follow #, as in https://HOST:PORT#sha256=...")
+        pin = parts.fragment.removeprefix("sha256=")
+        super().__init__(endpoint.host, endpoint.port, tls=endpoint.tls, pin=pin)
         self.prefix = parts.path.rstrip("/")
         self.shown = f"{parts.scheme}://{parts.netloc}{self.prefix}"
-        self.pin = parts.fragment.removeprefix("sha256=")
-        if parts.fragment and not (
-            self.tls and re.fullmatch(r"sha256=[0-9a-fA-F]{64}", parts.fragment)
-        ):
-            raise ActpError("only a whole pin can follow #, as in https://HOST:PORT#sha256=...")
+
+    def dialler(self) -> Dialler:
+        """The way to reach this server."""
+        return TcpDialler(self)
 
 
 def split_address(address: str) -> tuple[str, str]:
@@ -63,8 +65,12 @@ def resolve(
     """`server` is a URL, a saved remote's name, or a host. Raises ActpError."""
     remote = None if "://" in server else find_remote(server, config)
     bare_host = not remote and "://" not in server
-    target = _host(server) if bare_host else Target(server, remote.url if remote else server, "")
-    if not (target.tls or is_loopback(target.host) or insecure or (remote and remote.insecure)):
+    if remote:
+        target = Target(server, remote.url, "")
+        insecure = insecure or remote.insecure
+    else:
+        target = _target_of_host(server) if bare_host else Target(server, server, "")
+    if not (target.tls or target.is_local or insecure):
         raise ActpError(
             f"{target.shown} would carry your token in clear text. Use https://, or pass "
             "--insecure if that network is private."
@@ -93,9 +99,9 @@ def _offered_value(name: str) -> str:
     return value
 
 
-def _host(server: str) -> Target:
+def _target_of_host(server: str) -> Target:
     secure = Target(server, f"https://{server}", "")
-    plain = is_loopback(secure.host) and not secure.pin
+    plain = secure.is_local and not secure.pin
     return Target(server, f"http://{server}", "") if plain else secure
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from actp.system import polling
 from actp.wire import codecs, websocket
 from actp.wire.lines import READ_BYTES
-from actp.wire.websocket import CLOSE, PING, PONG, Frame
+from actp.wire.websocket import CLOSE, PING, PONG, Frame, Violation
 
 WRITE_BYTES = 256 << 10
 
@@ -22,15 +22,18 @@ def _would_block(error: OSError) -> bool:
     return isinstance(error, BlockingIOError) or type(error).__name__.startswith("SSLWant")
 
 
-class Socket:
+class BlockingSocket:
+    """Takes over `connection` after its handshake. `early` is what was read past that."""
+
     def __init__(self, connection: socket.socket, early: bytes) -> None:
         self.heard_at = time.monotonic()
         self.closed_normally = False  # by the server, as after `bye`
         self._connection = connection
+        connection.setblocking(False)
         self._early = early
         self._reader = websocket.Reader(codecs.MAX_FRAME_BYTES)
         self._unsent = bytearray()
-        self._attempt = WRITE_BYTES  # TLS wants a write that blocked repeated at the same size
+        self._write_size = WRITE_BYTES  # TLS wants a blocked write repeated at the same size
         self._lock = threading.Lock()  # TLS allows one call at a time
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
@@ -39,9 +42,9 @@ class Socket:
             self._poll.register(end.fileno(), polling.READ)
         self._woken_descriptor = self._woken.fileno()
         self._writing = False  # whether poll also waits for room to write
-        self._end = ""
-        # The bytes that TLS has decrypted already, which poll cannot see. Without TLS, int() is 0.
-        self._buffered = getattr(connection, "pending", int)
+        self._end_reason = ""
+        # Counts the bytes that TLS has decrypted already, which poll cannot see.
+        self._buffered = getattr(connection, "pending", lambda: 0)
 
     def send(self, frames: list[Frame]) -> None:
         """Never blocks: what does not fit is left to the reading thread."""
@@ -55,7 +58,7 @@ class Socket:
 
     def abort(self) -> None:
         """Make `receive` raise Closed."""
-        self._end = self._end or "it was given up"
+        self._end_reason = self._end_reason or "it was given up"
         self._wake()
 
     def _wake(self) -> None:
@@ -64,33 +67,44 @@ class Socket:
 
     def _write(self) -> None:
         while self._unsent:
-            part = self._unsent[: self._attempt]
+            part = self._unsent[: self._write_size]
             try:
                 del self._unsent[: self._connection.send(part)]
-                self._attempt = WRITE_BYTES
+                self._write_size = WRITE_BYTES
             except OSError as error:
-                self._attempt = len(part)
+                self._write_size = len(part)
                 if not _would_block(error):
                     self._unsent.clear()  # reading finds the end, after the server's last words
                 return
 
     def receive(self) -> list[Frame]:
-        """Block for the next messages. Raises Closed or Violation."""
-        while not self._end:
-            data, self._early = self._early or self._read(), b""
+        """Blocks for the next messages. Raises Closed or Violation."""
+        while not self._end_reason:
+            data = self._early or self._read()
+            self._early = b""
+            try:
+                frames = self._reader.feed(data)
+            except Violation as violation:
+                self.send([websocket.close(violation.code, str(violation))])
+                raise
             messages = []
-            for opcode, payload in self._reader.feed(data):
-                if opcode == PING:
-                    self.send([(PONG, payload)])
-                elif opcode == CLOSE:
-                    self.send([(CLOSE, payload[:2])])
-                    self.closed_normally = int.from_bytes(payload[:2]) == websocket.NORMAL
-                    self._end = payload[2:].decode(errors="replace") or "the server closed it"
-                elif opcode != PONG:
-                    messages.append((opcode, payload))
+            for frame in frames:
+                if frame[0] < CLOSE:
+                    messages.append(frame)
+                else:
+                    self._handle_control(*frame)
             if messages:
                 return messages
-        raise Closed(self._end)
+        raise Closed(self._end_reason)
+
+    def _handle_control(self, opcode: int, payload: bytes) -> None:
+        if opcode == PING and len(self._unsent) < WRITE_BYTES:  # else it pings and never reads
+            self.send([(PONG, payload)])
+        elif opcode == CLOSE:
+            self.send([websocket.close_reply(payload)])
+            code, reason = websocket.parse_close(payload)
+            self.closed_normally = code == websocket.NORMAL
+            self._end_reason = reason or "the server closed it"
 
     def _read(self) -> bytes:
         connection = self._connection

@@ -54,7 +54,7 @@ class Socket(asyncio.Protocol):
         self.heard_at = time.monotonic()
         self.drained = asyncio.Event()  # clear while the other end is behind
         self.drained.set()
-        self._reader = websocket.Reader(limit)
+        self._reader = websocket.Reader(limit, masked=not self.masks)
         self._transport: asyncio.Transport | None = None
         self._http: asyncio.BaseProtocol | None = None
         self._early: list[Frame] = []
@@ -114,23 +114,29 @@ class Socket(asyncio.Protocol):
         try:
             frames = self._reader.feed(data)
         except Violation as violation:
-            self._reader = websocket.Reader(0)  # keeps nothing more
-            return None if self._closing else self.close(violation.code, str(violation))
+            self._fail(violation)
+            return
         messages = [frame for frame in frames if frame[0] < CLOSE]
         if messages and not self._closing:
             self.on_frames(messages)
         if len(messages) < len(frames):
-            self._obey_controls(frames)
-        return None
+            self._handle_controls(frames)
 
-    def _obey_controls(self, frames: list[Frame]) -> None:
+    def _fail(self, violation: Violation) -> None:
+        if not self._closing:
+            self.close(violation.code, str(violation))
+        # Its answer cannot be read any more. Closing outright could lose our frame to a reset.
+        if self._transport and not self._transport.is_closing() and self._transport.can_write_eof():
+            self._transport.write_eof()
+
+    def _handle_controls(self, frames: list[Frame]) -> None:
         for opcode, payload in frames:
             if opcode == PING and self.drained.is_set():
                 self.send([(PONG, payload)])
             elif opcode == PONG:
                 self.on_pong(payload)
             elif opcode == CLOSE:
-                self.send([(CLOSE, payload[:2])])
+                self.send([websocket.close_reply(payload)])
                 self._closing = True
                 cast(asyncio.Transport, self._transport).close()
 

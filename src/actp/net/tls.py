@@ -1,12 +1,19 @@
-"""Self-made certificates, and clients that know one by its fingerprint: its pin."""
+"""TLS for both ends: self-made certificates, their fingerprints (pins), and trusted roots."""
 
 import hashlib
 import os
+import socket
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from actp.errors import ActpError
+from actp.net.endpoint import Endpoint
+from actp.net.tcp import Deadline
 
 CERTIFICATE_YEARS = 100  # the pin is what is trusted; an expiry would only break it
+ROOT_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
+NOT_TLS_REASONS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 
 
 class WrongPin(ActpError):
@@ -20,11 +27,9 @@ def pin_of(certificate_der: bytes) -> str:
 def own_certificate(path: str) -> str:
     """The pin of the key and certificate in the PEM file at `path`, which is made if missing."""
     if not os.path.exists(path):
-        with open(path + ".tmp", "wb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
-            file.write(_make_certificate())
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(path + ".tmp", path)
+        from actp.config.writing import write_private
+
+        write_private(path, _make_certificate())
     with open(path, encoding="ascii", errors="replace") as saved:
         pem = saved.read()
     try:
@@ -73,16 +78,80 @@ def server_context(certificate: str, key: str | None = None) -> ssl.SSLContext:
 
 
 def client_context(*, pinned: bool) -> ssl.SSLContext:
-    """With `pinned`, nothing is verified until `check_pin`; send nothing before that."""
-    if not pinned:
-        return ssl.create_default_context()
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False
-    context.verify_mode = ssl.CERT_NONE
+    """With `pinned`, nothing is verified until `check_pin`; send nothing before that.
+
+    Otherwise it trusts the roots that SSL_CERT_FILE and SSL_CERT_DIR name, else the system's.
+    """
+    context: ssl.SSLContext
+    if pinned:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    elif _root_variables():
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_default_certs()
+    else:
+        import truststore
+
+        context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an intermediate can be trusted alone
+    context.set_alpn_protocols(["http/1.1"])
     return context
 
 
+def _root_variables() -> list[str]:
+    return [name for name in ROOT_VARIABLES if os.environ.get(name)]
+
+
+def secure(connection: socket.socket, endpoint: Endpoint, deadline: Deadline) -> ssl.SSLSocket:
+    """Starts TLS on `connection`. Raises ActpError or OSError, with the connection closed."""
+    try:
+        with explained_failures(endpoint):
+            context = client_context(pinned=bool(endpoint.pin))
+            connection.settimeout(deadline.remaining())
+            connection = context.wrap_socket(connection, server_hostname=endpoint.server_name)
+        if endpoint.pin:
+            check_pin(connection, endpoint.pin, endpoint.address)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+@contextmanager
+def explained_failures(endpoint: Endpoint) -> Iterator[None]:
+    """Turns the failures of a TLS handshake that a person can act on into ActpError."""
+    try:
+        yield
+    except ssl.SSLCertVerificationError as error:
+        reason = getattr(error, "verify_message", None) or str(error)
+        raise ActpError(
+            f"the certificate of {endpoint.address} is not trusted: {reason.rstrip('.')}. If the "
+            "server made its own, use the whole URL that it prints, with #sha256=. "
+            + _root_advice()
+        ) from None
+    except ssl.SSLError as error:
+        if getattr(error, "reason", None) not in NOT_TLS_REASONS:
+            raise
+        raise ActpError(
+            f"{endpoint.address} does not speak TLS. Use the URL that it prints as it starts."
+        ) from None
+    except ValueError:
+        raise ActpError(f"{endpoint.host} is not a host's name; check the URL") from None
+
+
+def _root_advice() -> str:
+    variables = _root_variables()
+    for name in variables:
+        if not any(map(os.path.exists, os.environ[name].split(os.pathsep))):
+            return f"{name} names {os.environ[name]}, which does not exist."
+    if variables:
+        return f"For a private authority, add it to {' or '.join(variables)}."
+    return "For a private authority, add it to the system's roots, or set SSL_CERT_FILE."
+
+
 def check_pin(connection: ssl.SSLSocket | ssl.SSLObject, pin: str, where: str) -> None:
+    """Raises WrongPin."""
     found = pin_of(connection.getpeercert(binary_form=True) or b"")
     if found != pin.lower():
         raise WrongPin(

@@ -1,22 +1,48 @@
 """WebSocket framing (RFC 6455), without extensions and without I/O.
 
-It is ours, where a library would do, for three reasons: importing the lightest library takes a
-third of the bridge's start; a part of a frame must count as a sign of life; and many messages must
-go out in one write.
+The protocol layers of `websockets` and `wsproto` would each add half as much again to the bridge's
+start, so the framing is here. The tests compare it with that of `websockets`.
 """
 
+import os
 import struct
-from functools import cache
 
 from actp.wire.lines import PartialFrame
+from actp.wire.masking import KEY_BYTES, apply_mask
 
-TEXT, BINARY, CLOSE, PING, PONG = 1, 2, 8, 9, 10
-NORMAL, GOING_AWAY, PROTOCOL_ERROR, TOO_BIG, INTERNAL_ERROR = 1000, 1001, 1002, 1009, 1011
+# Opcodes
+CONTINUATION = 0
+TEXT = 1
+BINARY = 2
+CLOSE = 8  # this one and those above it are control frames
+PING = 9
+PONG = 10
+
+# Close codes
+NORMAL = 1000
+GOING_AWAY = 1001
+PROTOCOL_ERROR = 1002
+INVALID_DATA = 1007
 POLICY_VIOLATION = 1008
+TOO_BIG = 1009
+INTERNAL_ERROR = 1011
+_LEGAL_CLOSE_CODES = (range(1000, 1004), range(1007, 1015), range(3000, 5000))
+
 MAX_CONTROL_BYTES = 125
-NO_MASK = bytes(4)
-_WHOLE_MESSAGES = 0x80 | TEXT, 0x80 | BINARY  # their first byte
-_SHORT, _MEDIUM, _LONG = (struct.Struct(head).pack for head in ("BB", "!BBH", "!BBQ"))
+CLOSE_CODE_BYTES = 2
+
+# A frame's first byte is FINAL, three reserved bits and the opcode. Its second is MASKED and the
+# payload's size, where the two highest sizes say that the real one follows.
+_FINAL = 0x80
+_MASKED = 0x80
+_LOW_BITS = 0x7F
+_SIZE_IN_2_BYTES = 126
+_SIZE_IN_8_BYTES = 127
+_WHOLE_BINARY = _FINAL | BINARY
+_WHOLE_TEXT = _FINAL | TEXT
+_pack_short = struct.Struct("BB").pack
+_pack_medium = struct.Struct("!BBH").pack
+_pack_long = struct.Struct("!BBQ").pack
 
 Frame = tuple[int, bytes]  # opcode and payload
 
@@ -29,94 +55,143 @@ class Violation(Exception):
         self.code = code
 
 
-@cache
-def _xor_table(key: int) -> bytes:
-    return (int.from_bytes(bytes(range(256))) ^ int.from_bytes(bytes([key]) * 256)).to_bytes(256)
-
-
-def _unmask(payload: bytes, key: bytes) -> bytes:
-    """Every fourth byte shares one of the key's, so four table look-ups do it all in C."""
-    data = bytearray(payload)
-    for lane in range(4):
-        data[lane::4] = data[lane::4].translate(_xor_table(key[lane]))
-    return bytes(data)
-
-
 def encode(frames: list[Frame], *, masked: bool = False) -> bytes:
-    """Clients must mask what they send. Our key is zero, which costs nothing: masks protect proxies
-    from scripts in browsers, which could choose bytes that look like HTTP."""
+    """The bytes to write. The end that dialled must mask, and the other must not."""
     parts: list[bytes] = []
-    flag, key = (0x80, NO_MASK) if masked else (0, b"")
+    flag = _MASKED if masked else 0
     for opcode, payload in frames:
         size = len(payload)
-        if size < 126:
-            head = _SHORT(0x80 | opcode, flag | size)
+        if size < _SIZE_IN_2_BYTES:
+            head = _pack_short(_FINAL | opcode, flag | size)
         elif size < 1 << 16:
-            head = _MEDIUM(0x80 | opcode, flag | 126, size)
+            head = _pack_medium(_FINAL | opcode, flag | _SIZE_IN_2_BYTES, size)
         else:
-            head = _LONG(0x80 | opcode, flag | 127, size)
-        parts += head, key, payload
+            head = _pack_long(_FINAL | opcode, flag | _SIZE_IN_8_BYTES, size)
+        if masked:
+            key = os.urandom(KEY_BYTES)
+            parts += (head, key, apply_mask(payload, key))
+        else:
+            parts += (head, payload)
     return b"".join(parts)
 
 
 def close(code: int, reason: str = "") -> Frame:
-    fitting = reason.encode(errors="replace")[: MAX_CONTROL_BYTES - 2].decode(errors="ignore")
-    return CLOSE, code.to_bytes(2) + fitting.encode()
+    """A close frame. A long reason is cut between two characters."""
+    cut = reason.encode(errors="replace")[: MAX_CONTROL_BYTES - CLOSE_CODE_BYTES]
+    return CLOSE, code.to_bytes(CLOSE_CODE_BYTES) + cut.decode(errors="ignore").encode()
+
+
+def parse_close(payload: bytes) -> tuple[int | None, str]:
+    """A close frame's code, if it has one, and its reason. Raises Violation."""
+    if not payload:
+        return None, ""
+    code = int.from_bytes(payload[:CLOSE_CODE_BYTES])
+    if not any(code in legal for legal in _LEGAL_CLOSE_CODES):
+        raise Violation(f"{code} is not a close code")
+    return code, _decode_text(payload[CLOSE_CODE_BYTES:])
+
+
+def close_reply(payload: bytes) -> Frame:
+    """The answer to a close frame that a `Reader` has returned, and so found legal."""
+    return CLOSE, payload[:CLOSE_CODE_BYTES]
 
 
 def as_text(data: bytes) -> bytes:
-    """Valid UTF-8, as a text frame must be; bad bytes read as JavaScript would read them."""
+    """Valid UTF-8, as a text frame must be. Bad bytes are replaced as JavaScript replaces them."""
     return data if data.isascii() else data.decode(errors="replace").encode()
 
 
-class Reader:
-    """Turns received bytes into whole messages and control frames."""
+def _decode_text(payload: bytes) -> str:
+    try:
+        return payload.decode()
+    except UnicodeDecodeError:
+        raise Violation("a frame's text is not UTF-8", INVALID_DATA) from None
 
-    def __init__(self, limit: int) -> None:
+
+class Reader:
+    """Turns received bytes into whole messages and control frames.
+
+    `limit` is the size of the longest message. A server passes `masked`, as it reads from a client.
+    All that follows a close frame or a violation is ignored.
+    """
+
+    def __init__(self, limit: int, *, masked: bool = False) -> None:
         self._limit = limit
+        self._mask_flag = _MASKED if masked else 0
         self._partial = PartialFrame()
-        self._opcode = 0  # of the fragmented message under way
+        self._fragmented_opcode = 0  # of the message under way, if there is one
         self._fragments = bytearray()
+        self._finished = False
 
     def feed(self, data: bytes) -> list[Frame]:
         """Raises Violation."""
+        if self._finished:
+            return []
         if self._partial.missing:
             data = self._partial.complete(data)
+        try:
+            return self._read_frames(data)
+        except Violation:
+            self._finished = True
+            self._fragments = bytearray()
+            raise
+
+    def _read_frames(self, data: bytes) -> list[Frame]:
         frames: list[Frame] = []
-        at, end = 0, len(data)
-        while at < end:
-            # In a header that is cut short, what is missing reads as 0 and `start` passes `end`.
-            second = data[at + 1] if at + 1 < end else 0
-            size, start = second & 0x7F, at + 2
-            if size >= 126:
-                start += 2 if size == 126 else 8
+        mask_flag = self._mask_flag
+        at = 0
+        end = len(data)
+        while at < end and not self._finished:
+            # In a header that is cut short, the size reads as 0 and `start` passes `end`.
+            second = data[at + 1] if at + 1 < end else mask_flag
+            if second & _MASKED != mask_flag:
+                raise Violation("a client's frames must be masked, and a server's must not")
+            size = second & _LOW_BITS
+            start = at + 2
+            if size >= _SIZE_IN_2_BYTES:
+                start += 2 if size == _SIZE_IN_2_BYTES else 8
                 size = int.from_bytes(data[at + 2 : start]) if start <= end else 0
             if size + len(self._fragments) > self._limit:
                 raise Violation(f"a message is over the limit of {self._limit >> 20} MiB", TOO_BIG)
-            key = NO_MASK
-            if second & 0x80:
-                key, start = data[start : start + 4], start + 4
+            if mask_flag:
+                start += KEY_BYTES
             if start + size > end:
                 self._partial.keep(data[at:], start + size - at)
                 break
-            first, at = data[at], start + size
-            payload = data[start:at] if key == NO_MASK else _unmask(data[start:at], key)
-            if first in _WHOLE_MESSAGES and not self._opcode:
-                frames.append((first & 0x7F, payload))
-            else:
-                frames += self._control_or_fragment(first, payload)
+            first = data[at]
+            at = start + size
+            payload = data[start:at]
+            if mask_flag:
+                payload = apply_mask(payload, data[start - KEY_BYTES : start])
+            if first == _WHOLE_BINARY and not self._fragmented_opcode:
+                frames.append((BINARY, payload))
+            elif first == _WHOLE_TEXT and not self._fragmented_opcode and payload.isascii():
+                frames.append((TEXT, payload))
+            elif frame := self._other_frame(first, payload):
+                frames.append(frame)
         return frames
 
-    def _control_or_fragment(self, first: int, payload: bytes) -> list[Frame]:
-        final, opcode = first & 0x80, first & 0x7F
+    def _other_frame(self, first: int, payload: bytes) -> Frame | None:
+        """Returns None for a fragment that does not end its message."""
+        final = first & _FINAL
+        opcode = first & _LOW_BITS  # with the reserved bits, which make it unknown
         if opcode in (CLOSE, PING, PONG) and final and len(payload) <= MAX_CONTROL_BYTES:
-            return [(opcode, payload)]
-        if opcode not in ((0,) if self._opcode else (TEXT, BINARY)):
+            if opcode == CLOSE:
+                parse_close(payload)
+                self._finished = True
+            return opcode, payload
+        expected = (CONTINUATION,) if self._fragmented_opcode else (TEXT, BINARY)
+        if opcode not in expected:
             raise Violation(f"unexpected WebSocket frame {first:#x}")
-        self._opcode |= opcode
-        self._fragments += payload
+        opcode = opcode or self._fragmented_opcode
         if not final:
-            return []
-        message = self._opcode, bytes(self._fragments)
-        self._opcode, self._fragments = 0, bytearray()
-        return [message]
+            self._fragmented_opcode = opcode
+            self._fragments += payload
+            return None
+        if self._fragmented_opcode:
+            payload = b"".join((self._fragments, payload))
+            self._fragmented_opcode = 0
+            self._fragments = bytearray()
+        if opcode == TEXT:
+            _decode_text(payload)
+        return opcode, payload
