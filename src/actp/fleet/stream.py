@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import cast
 
 from actp.fleet.bus import Bus
+from actp.net.liveness import Liveness, Verdict
 from actp.wire.channel import Batch, Channel
 from actp.wire.connection import TICK_SECONDS
 
@@ -33,12 +34,16 @@ class Stream(asyncio.Protocol):
     def __init__(self, bus: Bus, subject: str, reply: str = "") -> None:
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.edit_first: Callable[[bytes], bytes] = lambda block: block
-        self._bus, self._subject, self._reply = bus, subject, reply
+        self._bus = bus
+        self._subject = subject
+        self._reply = reply
         self._channel = Channel()
         self._transport: asyncio.Transport | None = None
         self._round = 0
         self._socket_full = False
-        self._silent_seconds = self._idle_seconds = 0.0
+        self._age = 0.0  # seconds, counted in ticks; the clock of the two below
+        self._sent_at = 0.0
+        self._liveness = Liveness(self._age, silence=SILENCE_SECONDS)
 
     # From the socket
 
@@ -69,7 +74,8 @@ class Stream(asyncio.Protocol):
     def receive(self, message: bytes) -> None:
         if len(message) < HEAD.size or self._transport is None or self.ended.done():
             return None
-        channel, self._silent_seconds = self._channel, 0.0
+        channel = self._channel
+        self._liveness.heard(self._age)
         kind, their_round, seq, ack = HEAD.unpack_from(message)
         channel.acknowledge(ack)
         if kind == GONE:
@@ -89,12 +95,13 @@ class Stream(asyncio.Protocol):
 
     def tick(self) -> None:
         """Call it every TICK_SECONDS."""
-        self._silent_seconds = 0.0 if self._bus.problem else self._silent_seconds + TICK_SECONDS
-        self._idle_seconds += TICK_SECONDS
+        self._age += TICK_SECONDS
+        if self._bus.problem:
+            self._liveness.heard(self._age)
         waiting = self._channel.sent > self._channel.acked or self._channel.owes_ack()
-        if self._silent_seconds >= SILENCE_SECONDS:
+        if self._liveness.check(self._age) is Verdict.DEAD:
             self.end()
-        elif waiting or self._idle_seconds >= IDLE_BEAT_SECONDS:
+        elif waiting or self._age - self._sent_at >= IDLE_BEAT_SECONDS:
             self._send(BEAT, self._round)
 
     def end(self) -> None:
@@ -113,7 +120,8 @@ class Stream(asyncio.Protocol):
     def _flush(self) -> None:
         if self.ended.done():
             return
-        channel, transport = self._channel, self._transport
+        channel = self._channel
+        transport = self._transport
         if not self._socket_full:
             channel.settle()
         while channel.flight_bytes < WINDOW_BYTES and (batch := channel.take()):
@@ -125,7 +133,7 @@ class Stream(asyncio.Protocol):
             (transport.pause_reading if full else transport.resume_reading)()
 
     def _send(self, kind: int, in_round: int, block: bytes = b"") -> None:
-        self._idle_seconds = 0.0
+        self._sent_at = self._age
         head = HEAD.pack(kind, in_round, self._channel.sent, self._channel.ack())
         self._bus.send(self._subject, head + block, self._reply)
 

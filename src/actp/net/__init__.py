@@ -1,1 +1,21 @@
-"""Sockets: dialling, listening, TLS and WebSockets. Nothing here knows of sessions."""
+"""Sockets: dialling, listening, TLS and WebSockets. Nothing here knows of sessions.
+
+endpoint         a host, a port and its TLS
+dialler          a byte stream to an endpoint; every outgoing connection starts here
+tcp              name look-up, Happy Eyeballs, and the deadline of a dial
+proxies          which proxy to use: the environment's, else the system's
+proxy_tunnels    CONNECT and SOCKS5
+relay            TLS inside an HTTPS proxy's TLS
+tls              certificates, pins and trusted roots
+
+http_client      requests and WebSocket upgrades that block
+blocking_socket  a WebSocket for threads, as the bridge uses it
+async_dialler    the dialler on an event loop
+socket           a WebSocket on an event loop, accepted or dialled
+
+listening        the address that a server listens on
+http             what every HTTP API shares
+
+backoff          how long to wait before trying again
+liveness         when a connection counts as dead
+"""

@@ -13,9 +13,6 @@ LINK_SILENCE_SECONDS = 25.0  # over twice the longest time between a link's hear
 LINK_PING_AFTER_SECONDS = 3.5  # applies only while a reply is awaited
 LINK_PONG_SECONDS = 4.5
 
-WEBSOCKET_PING_AFTER_SECONDS = 20.0  # for clients that send no heartbeat of their own
-WEBSOCKET_SILENCE_SECONDS = 60.0
-
 
 class Verdict(Enum):
     ALIVE = "alive"
@@ -55,15 +52,6 @@ class Liveness:
             self._pinged_at = now
             return Verdict.PING
         return Verdict.ALIVE
-
-
-class WebSocketLiveness(Liveness):
-    """For a WebSocket whose other end only answers pings."""
-
-    def __init__(self, now: float) -> None:
-        super().__init__(
-            now, silence=WEBSOCKET_SILENCE_SECONDS, ping_after=WEBSOCKET_PING_AFTER_SECONDS
-        )
 
 
 class LinkLiveness(Liveness):

@@ -1,4 +1,4 @@
-"""An accepted WebSocket as callbacks: no task, queue or await lies between it and the engine."""
+"""A WebSocket on the event loop, as callbacks: no task or queue lies between it and its owner."""
 
 import asyncio
 import time
@@ -47,14 +47,13 @@ class FrameSocket(Protocol):
 class Socket(asyncio.Protocol):
     """Set `on_frames`, then `await serve(...)`. What is sent earlier follows the handshake."""
 
-    masks = False  # the end that dialled must
-
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, *, masks: bool = False) -> None:
+        self._masks = masks  # the end that dials must
         self._clear_callbacks()
         self.heard_at = time.monotonic()
         self.drained = asyncio.Event()  # clear while the other end is behind
         self.drained.set()
-        self._reader = websocket.Reader(limit, masked=not self.masks)
+        self._reader = websocket.Reader(limit, masked=not self._masks)
         self._transport: asyncio.Transport | None = None
         self._http: asyncio.BaseProtocol | None = None
         self._early: list[Frame] = []
@@ -80,11 +79,17 @@ class Socket(asyncio.Protocol):
         except ConnectionError:
             return web.Response(status=400)
         if transport and not transport.is_closing():
-            self._http, self._transport = transport.get_protocol(), transport
-            transport.set_protocol(self)
-            transport.write(websocket.encode(self._early))
+            self._http = transport.get_protocol()
+            self.take_over(transport)
             await self._lost.wait()
         return response
+
+    def take_over(self, transport: asyncio.Transport) -> None:
+        """Starts on a transport whose handshake is complete."""
+        self._transport = transport
+        transport.set_protocol(self)
+        transport.write(websocket.encode(self._early, masked=self._masks))
+        self._early = []
 
     def send(self, frames: list[Frame]) -> None:
         if self._closing or not frames:
@@ -92,7 +97,7 @@ class Socket(asyncio.Protocol):
         if self._transport is None:
             self._early += frames
         elif not self._transport.is_closing():
-            self._transport.write(websocket.encode(frames, masked=self.masks))
+            self._transport.write(websocket.encode(frames, masked=self._masks))
 
     def close(self, code: int, reason: str = "") -> None:
         self.send([websocket.close(code, reason)])

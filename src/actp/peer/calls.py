@@ -10,9 +10,8 @@ from urllib.parse import urlencode
 
 from actp.client.target import Target
 from actp.errors import ActpError
-from actp.net import tls
+from actp.net.tcp import Deadline
 from actp.peer.models import Json, RelayError
-from actp.wire.addresses import is_loopback
 
 
 def _is_reusable(sock: socket.socket) -> bool:
@@ -34,7 +33,7 @@ class Calls:
             target = Target(url, url, token)
         except ActpError:
             raise ActpError(f"{url!r} is not a node's URL, like http://localhost:7901") from None
-        if token and not (target.tls or is_loopback(target.host)):
+        if token and not (target.tls or target.is_local):
             raise ActpError(f"{url} would carry the token in clear text; use the node's https URL")
         self._target = target
         self._timeout = timeout
@@ -65,10 +64,7 @@ class Calls:
                 self._discard(connection)  # the node has closed it
         target = self._target
         connection = HTTPConnection(target.host, target.port, self._timeout)
-        connection.connect()
-        if target.tls:
-            context = tls.client_context(pinned=bool(target.pin))
-            connection.sock = context.wrap_socket(connection.sock, server_hostname=target.host)
+        connection.sock = target.dialler().dial(Deadline(self._timeout))
         self._open.add(connection.sock)
         return connection
 
@@ -85,8 +81,6 @@ class Calls:
         try:
             connection = self._connection()
             sock = connection.sock
-            if target.pin and isinstance(sock, ssl.SSLSocket):
-                tls.check_pin(sock, target.pin, target.shown)
             sock.settimeout(self._timeout + wait)
             with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may be there to read
                 connection.request(method, f"{target.prefix}{path}?{given}", data, self._headers)

@@ -6,13 +6,14 @@ import time
 from contextlib import suppress
 
 from actp.errors import Refused
+from actp.net.liveness import LINK_SILENCE_SECONDS, LinkLiveness, Liveness, Verdict
 from actp.net.socket import Socket
 from actp.peer import frames, tasks
 from actp.peer.commits import JOURNAL_ERRORS
 from actp.peer.node import Node, Peer
 from actp.wire import codecs, lines, websocket
 from actp.wire.channel import Batch, Gap
-from actp.wire.connection import SILENCE_SECONDS, Connection
+from actp.wire.connection import LinkProtocol
 from actp.wire.websocket import PING, TEXT, Frame, Violation
 
 log = logging.getLogger(__name__)
@@ -106,7 +107,8 @@ class AckedCarrier(_Carrier):
     def __init__(self, node: Node, peer: Peer, socket: Socket, their_ack: int) -> None:
         super().__init__(node, peer, socket)
         self._codec = _PausableCodec()
-        self._connection = Connection(peer.channel, self._codec, their_ack, time.monotonic())
+        self._protocol = LinkProtocol(peer.channel, self._codec, their_ack, time.monotonic())
+        self._liveness = LinkLiveness(self._protocol, time.monotonic())
         self._ack_scheduled = False
 
     def receive(self, received: list[Frame]) -> None:
@@ -114,7 +116,7 @@ class AckedCarrier(_Carrier):
             self._codec.paused = True
             self._warn_full()
         try:
-            data, _ = self._connection.receive(received)
+            data, _ = self._protocol.receive(received)
         except (Gap, Violation) as error:
             log.warning("dropping the connection to %s: %s", self._peer.id, error)
             self.drop()
@@ -136,11 +138,11 @@ class AckedCarrier(_Carrier):
             self._socket.send([codecs.control("ack", ack=self._peer.channel.ack())])
 
     def _outgoing(self) -> list[Frame]:
-        return self._connection.outgoing(time.monotonic())
+        return self._protocol.outgoing(time.monotonic())
 
     def tick(self) -> None:
-        self._connection.heard_at = self._socket.heard_at
-        alive = self._connection.tick(time.monotonic(), impatient=self._peer.waiting > 0)
+        self._liveness.heard(self._socket.heard_at)
+        alive = self._liveness.tick(time.monotonic(), awaiting_reply=self._peer.waiting > 0)
         if not alive or (self._codec.paused and not self._node.is_full(self._peer)):
             self.drop()  # the next socket brings again the lines that were dropped
         self.flush()
@@ -158,6 +160,7 @@ class PlainCarrier(_Carrier):
         peer.channel.rewind(0)
         socket.on_pong = self._on_pong
         self._pinged_at = time.monotonic()
+        self._liveness = Liveness(time.monotonic(), silence=LINK_SILENCE_SECONDS)
         self._paused = False
 
     def receive(self, received: list[Frame]) -> None:
@@ -184,9 +187,10 @@ class PlainCarrier(_Carrier):
         return burst
 
     def tick(self) -> None:
+        self._liveness.heard(self._socket.heard_at)
         if self._paused:
             self._paused = self._node.is_full(self._peer)
             self._socket.pause(self._paused)
-        elif time.monotonic() - self._socket.heard_at > SILENCE_SECONDS:
+        elif self._liveness.check(time.monotonic()) is Verdict.DEAD:
             self.drop()
         self.flush()

@@ -8,7 +8,6 @@ sender's key and says where both numberings stand; the channel's frames follow.
 import asyncio
 import hmac
 import logging
-import random
 import secrets
 import time
 from collections.abc import Callable, Coroutine
@@ -20,6 +19,7 @@ from aiohttp import web
 
 from actp.client.text import one_line
 from actp.errors import Refused
+from actp.net import backoff
 from actp.net.socket import offered_protocols
 from actp.peer import frames, sockets, tasks
 from actp.peer.carriers import AckedCarrier, PlainCarrier
@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 
 HANDSHAKE_SECONDS = 8.0  # under the 10 s for which clients wait for /peers/connect
 CARD_SECONDS = 2.0  # a node without acks need not send a card
-MIN_BACKOFF_SECONDS = 0.05
-MAX_BACKOFF_SECONDS = 5.0
 PRUNE_INTERVAL_SECONDS = 3600.0
 MAX_CARD_BYTES = 64 << 10
 MAX_LINE_NUMBER = (1 << 32) - 1
@@ -201,7 +199,8 @@ class Network:
         key = link.pin or (expected.record.key if expected else "")
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
-                socket = await sockets.dial(link, self.identity.pin if expected else "")
+                own_key = self.identity.pin if expected else ""
+                socket = await sockets.dial(link, own_key, HANDSHAKE_SECONDS)
                 other, nonce = await self._exchange_cards(socket, keyed=bool(key))
                 if (key or expected) and other.key != key:
                     raise unreachable(f"another node now answers at {link.address}")
@@ -240,8 +239,7 @@ class Network:
         since = time.monotonic()
         try:
             while True:
-                pause = min((time.monotonic() - since) / 10, MAX_BACKOFF_SECONDS)
-                await asyncio.sleep(max(pause, MIN_BACKOFF_SECONDS) * random.uniform(0.5, 1))
+                await asyncio.sleep(backoff.REDIAL.pause(time.monotonic() - since))
                 if peer.carrier or self.node.peers.get(peer.id) is not peer:
                     return
                 try:

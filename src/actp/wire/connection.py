@@ -75,26 +75,3 @@ class LinkProtocol:
     def _ack_frame(self) -> Frame:
         ack = self.channel.ack()
         return codecs.control("ack", ack=ack) if ack else codecs.control("ack")
-
-
-class Connection(LinkProtocol):
-    """The protocol and its silence limits in one, as `peer/` uses them."""
-
-    def __init__(self, channel: Channel, codec: codecs.Codec, their_ack: int, now: float) -> None:
-        super().__init__(channel, codec, their_ack, now)
-        self.heard_at = now
-        self._pinged_at: float | None = None
-
-    def tick(self, now: float, *, impatient: bool = False) -> bool:
-        self.queue_heartbeat(now)
-        if self._pinged_at is not None and self.heard_at >= self._pinged_at:
-            self._pinged_at = None
-        if impatient and self._pinged_at is None and now - self.heard_at >= 3.5:
-            self._pinged_at = now
-            self.queue_control("ping")
-        if self._pinged_at is not None:
-            return now - self._pinged_at < 4.5
-        return now - self.heard_at < SILENCE_SECONDS
-
-
-SILENCE_SECONDS = 25.0

@@ -1,18 +1,17 @@
 """Install the pinned release of cloudflared in actp's own folder."""
 
 import hashlib
-import http.client
 import os
 import platform
 import tarfile
 import tempfile
-import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
 from actp.config.home import in_home
 from actp.config.writing import make_private_folder
 from actp.errors import ActpError
+from actp.net import http_client, tcp
 
 VERSION = "2026.10.7"
 RELEASE = f"https://github.com/cloudflare/cloudflared/releases/download/{VERSION}"
@@ -26,6 +25,7 @@ SHA256 = {
 LARGEST_BYTES = 200 << 20
 CHUNK_BYTES = 256 << 10
 SILENCE_SECONDS = 30
+MAX_REDIRECTS = 5
 _BY_HAND = "You can also install cloudflared yourself; actp uses the one on your PATH."
 
 Progress = Callable[[int, int | None], None]  # bytes so far, and in all if that is known
@@ -60,16 +60,18 @@ def install(progress: Progress) -> str:
                 draft.write_bytes(_unpacked(draft))
             draft.chmod(0o755)
             draft.replace(target)
-    except (OSError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
+    except OSError as error:
+        reason = tcp.describe(error)
         raise ActpError(f"cannot install cloudflared from {url}: {reason}. {_BY_HAND}") from None
     return target
 
 
 def _fetch(url: str, path: Path, progress: Progress) -> str:
     digest = hashlib.sha256()
-    opener = urllib.request.build_opener()
-    with opener.open(url, timeout=SILENCE_SECONDS) as answer, path.open("wb") as file:
+    with (
+        http_client.get(url, SILENCE_SECONDS, redirects=MAX_REDIRECTS) as answer,
+        path.open("wb") as file,
+    ):
         total = answer.length
         while chunk := answer.read(CHUNK_BYTES):
             if max(total or 0, file.tell() + len(chunk)) > LARGEST_BYTES:

@@ -1,9 +1,12 @@
 """Whether the server answers at its public URL."""
 
-from urllib.parse import urlsplit
+import asyncio
+from collections.abc import Mapping
+from urllib.parse import urlencode, urlsplit
 
-import aiohttp
-
+from actp.errors import ActpError
+from actp.net import http_client, tcp
+from actp.system.threads import in_thread
 from actp.wire.jsontext import dig
 
 TIMEOUT_SECONDS = 10.0
@@ -15,28 +18,34 @@ NO_SUCH_NAME = 3  # DNS's NXDOMAIN
 
 async def problem(url: str, *, new_name: bool) -> str:
     """Why the URL does not answer, or "" if it does."""
-    timeout = aiohttp.ClientTimeout(TIMEOUT_SECONDS)
-    async with aiohttp.ClientSession(timeout=timeout, trust_env=True) as session:
-        if new_name and await _unpublished(session, urlsplit(url).hostname or ""):
-            return "its name is not in the DNS yet"
-        try:
-            async with session.get(f"{url}/health", allow_redirects=False) as answer:
-                body = await answer.content.read(LONGEST_ANSWER_BYTES)
-        except (aiohttp.ClientError, TimeoutError) as error:
-            return str(error) or f"no answer in {TIMEOUT_SECONDS:.0f} s"
-    return "" if dig(body, "ok") is True else f"something else answers, with HTTP {answer.status}"
-
-
-async def _unpublished(session: aiohttp.ClientSession, host: str) -> bool:
-    """Asks Cloudflare's resolver, since this machine's would remember "not found" for long."""
+    if new_name and await _unpublished(urlsplit(url).hostname or ""):
+        return "its name is not in the DNS yet"
     try:
-        async with session.get(
-            RESOLVER,
-            params={"name": host, "type": "A"},
-            headers={"Accept": "application/dns-json"},
-            timeout=aiohttp.ClientTimeout(RESOLVER_SECONDS),
-        ) as answer:
-            body = await answer.content.read(LONGEST_ANSWER_BYTES)
-    except (aiohttp.ClientError, TimeoutError):
+        body = await _get(f"{url}/health", TIMEOUT_SECONDS)
+    except http_client.StatusError as error:
+        return f"something else answers, with HTTP {error.status}"
+    except TimeoutError:
+        return f"no answer in {TIMEOUT_SECONDS:.0f} s"
+    except OSError as error:
+        return tcp.describe(error)
+    except ActpError as error:
+        return str(error)
+    return "" if dig(body, "ok") is True else "something else answers, with HTTP 200"
+
+
+async def _unpublished(host: str) -> bool:
+    """Asks Cloudflare's resolver, since this machine's would remember "not found" for long."""
+    url = f"{RESOLVER}?{urlencode({'name': host, 'type': 'A'})}"
+    try:
+        body = await _get(url, RESOLVER_SECONDS, {"Accept": "application/dns-json"})
+    except (OSError, ActpError):
         return False
     return bool(dig(body, "Status") == NO_SUCH_NAME)
+
+
+async def _get(url: str, timeout: float, headers: Mapping[str, str] = {}) -> bytes:
+    def get() -> bytes:
+        with http_client.get(url, timeout, headers) as response:
+            return response.read(LONGEST_ANSWER_BYTES)
+
+    return await asyncio.wait_for(asyncio.wrap_future(in_thread(get)), timeout)

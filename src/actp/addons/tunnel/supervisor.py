@@ -19,6 +19,7 @@ from actp.agents.launch import Launch, base_environment
 from actp.config.schema import ServerSettings
 from actp.config.writing import make_private_folder, write_private
 from actp.errors import ActpError
+from actp.net import backoff
 from actp.server import keepers
 from actp.server.context import Context
 from actp.system import processes, sockets
@@ -29,7 +30,6 @@ from actp.wire.jsontext import Json, encode
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.25  # between looks at the settings, at the log, and for the program
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 1.0, 60.0
 STEADY_SECONDS = 300.0  # after a run this long, retries start from the shortest wait
 NEW_NAME_SECONDS = 20.0  # an earlier look-up of a new name gets "not found", which resolvers keep
 RECHECK_BAD_SECONDS, RECHECK_GOOD_SECONDS = 5.0, 30.0
@@ -82,7 +82,7 @@ class Supervisor:
     async def _provide(self, settings: ServerSettings) -> None:
         if settings.tunnel.mode == "off":
             return await self.end_keepers()
-        pause = FIRST_RETRY_SECONDS
+        waited = 0.0
         while True:
             began = time.monotonic()
             try:
@@ -91,9 +91,10 @@ class Supervisor:
                 self._report("failed", str(error), url="")
             await self.end_keepers()
             if time.monotonic() - began > STEADY_SECONDS:
-                pause = FIRST_RETRY_SECONDS
+                waited = 0.0
+            pause = backoff.RESTART.pause(waited)
             await asyncio.sleep(pause)
-            pause = min(pause * 2, LAST_RETRY_SECONDS)
+            waited += pause
 
     async def _run(self, settings: ServerSettings) -> None:
         """One cloudflared, from its start or adoption. Raises ActpError with why it ended."""
