@@ -13,11 +13,14 @@ from multidict import MultiDict
 from support import ACTP, wait_until
 from support.server import reserve_port, write_yaml
 
+from actp.client.admin import Admin
 from actp.config.saving import SETTLE_SECONDS, write_edited
+from actp.config.schema import ServerSettings
 from actp.desktop import actions
 from actp.desktop.machine import Machine
 from actp.errors import ActpError
 from actp.server import watching
+from actp.server.reloading import make_rules
 from actp.server.watching import STALL_SECONDS, WatchedFile
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs leases and prlimit")
@@ -178,13 +181,31 @@ def test_restart_leaves_the_server_running_if_the_next_could_not_start(server):
 
 
 @linux_only
-def test_a_restart_that_fails_after_its_check_shows_the_reason(make_server):
-    server = make_server()
-    # The check cannot tell that the running server is not the only user of its own port.
+def test_a_port_shared_with_another_program_is_found_or_reported(server, monkeypatch):
+    reason = f"cannot listen on 127.0.0.2:{server.port}"
     with socket.create_server(("127.0.0.2", server.port)):
         server.configure(listen=f"127.0.0.2:{server.port}")
-        done = server.actp("restart")
-    assert done.returncode == 1 and f"cannot listen on 127.0.0.2:{server.port}" in done.stderr
+        assert reason in server.actp("restart").stderr and server.running()
+        # As if the other program had taken the address just after the check.
+        monkeypatch.setenv("ACTP_HOME", str(server.home))
+        monkeypatch.setattr(Admin, "check_restart", lambda self: None)
+        with pytest.raises(ActpError, match=f"did not start again: {reason}"):
+            Admin.find(None).restart()
+
+
+@linux_only
+def test_a_start_waits_for_a_save_that_is_under_way(tmp_path, monkeypatch):
+    path = tmp_path / "tokens.yaml"
+    with open(path, "w") as writer:
+        print("tokens:", file=writer, flush=True)
+
+        def finish(_seconds):
+            writer.write("- {name: a, hash: 'sha256:0'}\n")
+            writer.close()
+
+        monkeypatch.setattr(watching, "time", clock := Clock())
+        clock.sleep = finish
+        assert list(make_rules(ServerSettings(tokens_file=str(path))).tokens) == ["a"]
 
 
 def test_status_says_which_change_waits_for_a_restart(server):

@@ -56,7 +56,8 @@ def check_start(settings: "Settings") -> None:
             f"state_dir has changed, and the sessions are in {running.state_dir}. Run `actp stop`, "
             "move that folder if you want to keep them, and start the server again."
         )
-    preflight.check(server, own_port=urlsplit(running.url).port if running else None)
+    replaced = preflight.Running(running.pid, urlsplit(running.url).port) if running else None
+    preflight.check(server, replaced)
     if server.fleet:
         from actp.fleet.bus import check_settings
 

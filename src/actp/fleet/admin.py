@@ -141,7 +141,7 @@ async def move(fleet: Directory, user: str, host: str) -> list[str]:
     tokens = [token for token in all_tokens.values() if token.user == user]
     views = [report]
     if tokens:
-        views = [report.seen_by(token) for token in tokens if token.may_reach(host)]
+        views = [report.restricted_to(token) for token in tokens if token.may_reach(host)]
     moved = {agent: host for agent in assigned if any(view.offers(agent) for view in views)}
     if not moved:
         raise ActpError(

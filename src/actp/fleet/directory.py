@@ -35,7 +35,7 @@ class Report(msgspec.Struct):
     def offers(self, agent: str) -> bool:
         return bool(self.agents) if agent == ANY_AGENT else agent in self.agents
 
-    def seen_by(self, token: FleetToken) -> "Report":
+    def restricted_to(self, token: FleetToken) -> "Report":
         """A copy with only the agents that `token` can use on that host."""
         has_folder = EVERY in token.workspaces or any(
             name in token.workspaces for name in self.workspaces
@@ -94,7 +94,7 @@ class Directory:
             answer = await self._ask(host, REPORT, b"", self._new_reply_subject(host))
             with suppress(msgspec.DecodeError):
                 report = msgspec.json.decode(answer, type=Report)
-                return host, report.seen_by(token) if token else report
+                return host, report.restricted_to(token) if token else report
             return host, None
 
         return dict(await asyncio.gather(*map(fetch, hosts)))

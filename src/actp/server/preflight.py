@@ -1,10 +1,14 @@
 """Finds what would keep a server from starting, without disturbing the one that runs."""
 
+import errno
 import os
 import socket
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from actp.config.schema import ServerSettings
 from actp.config.writing import make_private_folder
@@ -20,13 +24,20 @@ _USER_VERSION = slice(60, 64)  # in the header of an SQLite file
 _SQLITE_MAGIC = b"SQLite format 3\0"
 
 
-def check(server: ServerSettings, own_port: int | None) -> None:
-    """Raises ActpError. `own_port` is that of the server which the new one would replace."""
+class Running(NamedTuple):
+    """The server that the new one would replace."""
+
+    pid: int
+    port: int | None
+
+
+def check(server: ServerSettings, running: Running | None) -> None:
+    """Raises ActpError."""
     make_rules(server)
     _check_state_dir(server.state_dir)
     _check_journal(Path(server.state_dir, storage.JOURNAL))
     listening.tls_for(server)
-    _check_address(*server.address, own_port)
+    _check_address(*server.address, running)
 
 
 def _check_state_dir(state_dir: str) -> None:
@@ -51,13 +62,17 @@ def _check_journal(path: Path) -> None:
         raise ActpError(f"{path} was written by a newer actp. Upgrade actp.")
 
 
-def _check_address(host: str, port: int, own_port: int | None) -> None:
-    free_port = 0 if port == own_port else port  # 0 still shows whether the host is this machine
+def _check_address(host: str, port: int, running: Running | None) -> None:
+    # The running server's port cannot be bound. Port 0 still shows that the host is this machine.
+    is_own_port = running is not None and port == running.port
+    free_port = 0 if is_own_port else port
     try:
         found = socket.getaddrinfo(host, free_port, type=socket.SOCK_STREAM)
         with ExitStack() as sockets:
             for family, address in {(entry[0], entry[4]) for entry in found}:
                 sockets.enter_context(socket.create_server(address, family=family))
+                if running and is_own_port and _has_other_listener(address[0], running):
+                    raise OSError(errno.EADDRINUSE, "")
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else error
@@ -65,3 +80,19 @@ def _check_address(host: str, port: int, own_port: int | None) -> None:
             f"cannot listen on {join_host(host, port)}: {reason}. "
             "Stop what uses that address, or choose another with `listen` in the settings."
         ) from None
+
+
+def _has_other_listener(ip: str | int, running: Running) -> bool:
+    """Another program may have the running server's port, on another local address."""
+    try:
+        connections = psutil.net_connections("tcp6" if ":" in str(ip) else "tcp4")
+    except psutil.AccessDenied:  # macOS shows them only to root
+        return False
+    return any(
+        connection.status == psutil.CONN_LISTEN
+        and connection.pid != running.pid
+        and connection.laddr
+        and connection.laddr.port == running.port
+        and ip in (connection.laddr.ip, "0.0.0.0", "::")
+        for connection in connections
+    )

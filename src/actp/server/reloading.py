@@ -18,7 +18,7 @@ from actp.core.policy import Rules
 from actp.errors import ActpError
 from actp.server.hub import Hub
 from actp.server.paths import real_workspaces
-from actp.server.watching import WatchedFile
+from actp.server.watching import WatchedFile, wait_while_saving
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ READ_AT_START = ("listen", "tls_cert", "tls_key", "insecure_listen", "fleet", "l
 
 
 def make_rules(server: ServerSettings) -> Rules:
+    """The rules to start with. Raises ActpError."""
+    wait_while_saving(server.tokens_file)
     return _rules(server, load_tokens(server) | fleet_tokens(server))
 
 

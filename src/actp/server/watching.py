@@ -16,6 +16,25 @@ from actp.config.saving import SETTLE_SECONDS
 from actp.system.files import FileIdentity, is_open_for_writing
 
 STALL_SECONDS = 10.0
+POLL_SECONDS = 0.05
+
+
+def wait_while_saving(path: str) -> None:
+    """For a start, which has no earlier text to keep. Blocks for up to STALL_SECONDS."""
+    deadline = time.monotonic() + STALL_SECONDS
+    while time.monotonic() < deadline:
+        just_emptied = os.path.isfile(path) and not read_text(path) and _age(path) < SETTLE_SECONDS
+        if not (just_emptied or is_open_for_writing(path)):
+            return
+        time.sleep(POLL_SECONDS)
+
+
+def _age(path: str) -> float:
+    """Seconds since the file was last written."""
+    try:
+        return time.time() - os.stat(path).st_mtime
+    except OSError:
+        return 0.0
 
 
 class WatchedFile:
@@ -63,10 +82,4 @@ class WatchedFile:
         is_cut_short = self.text.startswith(text)
         if not wait_to_settle or (self._identity.was_replaced() and not is_cut_short):
             return True
-        return max(observed_seconds, self._age_seconds()) >= SETTLE_SECONDS
-
-    def _age_seconds(self) -> float:
-        try:
-            return time.time() - os.stat(self.path).st_mtime
-        except OSError:
-            return 0.0
+        return max(observed_seconds, _age(self.path)) >= SETTLE_SECONDS
