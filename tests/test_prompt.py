@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
+import threading
 
 import pytest
 from support import Server, counted
 from support.terminal import CTRL_C, Terminal
+from websockets.sync.server import serve
 
 HOSTILE = "a\x1b]0;title\x07\x1b[2J\x9b1mb\r"
 
@@ -55,6 +57,43 @@ def test_permissions_without_a_terminal(server, flags, choice):
     done = prompt(server, "permission", *flags, check=True)
     assert done.stdout == f"permission: {choice}"
     assert ("--yes" in done.stderr) == (not flags)
+
+
+def test_no_runs_the_turn_in_a_mode_that_asks_and_gives_the_mode_back(server):
+    editor = server.connect()
+    session = editor.new_session()
+    editor.request("session/set_mode", sessionId=session, modeId="acceptEdits")
+    refusing = prompt(server, "mode", "--no", "--session", session, check=True)
+    assert json.loads(refusing.stdout)["mode"] == "default"
+    assert editor.ask_json(session, "mode")["mode"] == "acceptEdits"
+
+
+def test_no_sends_nothing_to_a_server_that_does_not_confirm_it(server):
+    methods = []
+
+    def add_link_id(connection, request, response):
+        response.headers["Actp-Link-Id"] = "link"
+
+    def older_server(connection):
+        for frame in map(json.loads, connection):
+            if frame["t"] == "bye":
+                return
+            if frame["t"] == "msg":
+                methods.append(frame["msg"]["method"])
+                reply = {
+                    "jsonrpc": "2.0",
+                    "id": frame["msg"]["id"],
+                    "result": {"protocolVersion": 1},
+                }
+                connection.send(json.dumps({"t": "msg", "seq": len(methods), "msg": reply}))
+
+    options = {"subprotocols": ["actp.v1"], "process_response": add_link_id}
+    with serve(older_server, "127.0.0.1", 0, **options) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        address = f"test@http://127.0.0.1:{listener.socket.getsockname()[1]}"
+        done = server.client_actp(address, "--no", "--cwd", "/work", "-p", "write a file")
+    assert done.returncode == 1 and "Upgrade actp on the server" in done.stderr
+    assert methods == ["initialize"]
 
 
 def test_json_is_one_message_a_line(server):

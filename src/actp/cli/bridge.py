@@ -18,7 +18,7 @@ FLAGS = {
     "config": ("FILE", "The settings file, in place of ~/.actp/actp.yaml."),
     "prompt": ("TEXT", "Also -p. Send one prompt, then any piped input, and print the answer."),
     "yes": ("", "With -p: allow what the agent asks to do, once each time."),
-    "no": ("", "With -p: refuse what the agent asks to do."),
+    "no": ("", "With -p: make the agent ask before it acts, and refuse."),
     "json": ("", "With -p: print one ACP message a line."),
     "session": ("ID", "With -p: go on in this session."),
     "continue": ("", "With -p: go on in your latest session, in --cwd if given."),

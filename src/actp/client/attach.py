@@ -4,7 +4,7 @@ import os
 import socket
 from collections import deque
 
-from actp.acp.client import Call, capabilities
+from actp.acp.client import Call
 from actp.acp.conversation import Change
 from actp.acp.parts import text_block
 from actp.acp.questions import Permission, Question
@@ -77,7 +77,7 @@ class _Attach(TerminalFollower):
     ) -> bool:
         """Returns True if it joined a session. An empty `folder` stands for any."""
         to_resolve = [folder] if folder and listed else []
-        self.initialize("actp-attach", capabilities(forms=True, folders=to_resolve))
+        self.initialize("actp-attach", forms=True, folders=to_resolve)
         if to_resolve:
             agent = self.follower.client.agent
             if prefix is not None:

@@ -7,10 +7,10 @@ them one at a time on the calling thread, so a subclass needs no locks.
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from actp.acp.client import Call, Request
+from actp.acp.client import Call, Request, capabilities
 from actp.acp.conversation import Change
 from actp.acp.follower import Asked, Event, Follower, Withdrawn
 from actp.acp.questions import Question
@@ -53,11 +53,25 @@ class BlockingFollower:
         self._flush()
         self._bridge.close()
 
-    def initialize(self, client_name: str, capabilities: Json) -> None:
+    def initialize(
+        self,
+        client_name: str,
+        *,
+        forms: bool = False,
+        refuses: bool = False,
+        folders: Sequence[str] = (),
+    ) -> None:
+        """With `refuses`, the server must confirm that it makes the agent ask before it acts."""
         client = self.follower.client
-        self.wait_for(client.initialize(client_name, capabilities)).result()
+        offered = capabilities(forms=forms, refuses=refuses, folders=folders)
+        self.wait_for(client.initialize(client_name, offered)).result()
         if not client.agent.speaks_our_version:
             raise ActpError("the agent does not speak ACP version 1. Use it from an editor.")
+        if refuses and not client.agent.upholds_refusals:
+            raise ActpError(
+                "this server cannot make the agent ask before it acts, so a refusal might not "
+                "hold. Nothing was sent. Upgrade actp on the server, and run `actp restart` there."
+            )
 
     def open(self, session_id: str | None, cwd: str, *, shared: bool = True) -> None:
         """Start a session, or join one. A joined session's history goes through `on_change`."""

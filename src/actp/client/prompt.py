@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Literal
 
-from actp.acp.client import Call, Request, capabilities
+from actp.acp.client import Call, Request
 from actp.acp.conversation import Change
 from actp.acp.follower import Asked, Event, Withdrawn
 from actp.acp.parts import Notice, text_block
@@ -134,7 +134,8 @@ class _Prompt(TerminalFollower):
     def _open_session(self) -> None:
         destination = self._destination
         to_resolve = [destination.folder] if destination.must_be_in_folder else []
-        self.initialize("actp-prompt", capabilities(folders=to_resolve))
+        refuses = self._options.answer == "no"
+        self.initialize("actp-prompt", refuses=refuses, folders=to_resolve)
         self.open(self._choose_session(), destination.folder, shared=destination.shared)
 
     def _choose_session(self) -> str | None:

@@ -26,6 +26,8 @@ class _Declined(Exception):
 
 def ask_permission(screen: Screen, permission: Permission, *, enter_cancels: bool) -> Dialogue:
     screen.line(f"Permission needed: {one_line(permission.tool.heading)}", _HEADING)
+    if permission.description:
+        screen.line(permission.description)
     screen.details(permission.tool)
     options = permission.options
     _menu(screen, [option.name for option in options])

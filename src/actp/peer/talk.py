@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from actp.acp.client import Call, capabilities
+from actp.acp.client import Call
 from actp.acp.parts import text_block
 from actp.acp.questions import Permission, Question
 from actp.acp.shapes import Json
@@ -15,8 +15,6 @@ from actp.client.text import one_line
 from actp.errors import ActpError
 
 log = logging.getLogger(__name__)
-
-ASKING_MODES = ("read-only", "default")  # as Codex and Claude Code name them
 
 
 @dataclass
@@ -68,18 +66,11 @@ class Talk(BlockingFollower):
         if session_id:
             listed = sessions.list_sessions(target, self._agent.name, prefix=session_id)
         known = next((session for session in listed if session["id"] == session_id), None)
-        self.initialize("actp-peer", capabilities())
+        self.initialize("actp-peer", refuses=not self._agent.allow)
         if known:
             self.open(session_id, known["cwd"])
         else:
             self.open(None, self._cwd)
-        # Some agents start in a mode that edits without asking, which leaves nothing to refuse.
-        mode = self.follower.conversation.settings.mode
-        offered = [choice.id for choice in mode.choices]
-        asking = next((name for name in ASKING_MODES if name in offered), None)
-        if asking and not self._agent.allow and asking != mode.current:
-            params = {"sessionId": self.session_id, "modeId": asking}
-            self.wait_for(self.follower.client.request("session/set_mode", params)).result()
 
     def ask(self, note: str, text: str) -> str:
         """Run one turn, and return the answer. Raises ActpError."""
