@@ -68,7 +68,7 @@ class Request:
     params: Json
 
 
-@dataclass
+@dataclass(slots=True)
 class Notification:
     method: str
     params: Json

@@ -91,11 +91,13 @@ class Follower:
 
         Until another client has had a turn in a session that we started, all of it is ours.
         """
-        turn = self._turn_of(subject)
         if self._opening and self.session_id:
             # Updates are history, but the session cannot open until its requests are answered.
-            return turn is None and not isinstance(subject, Change | None)
-        return not self._shared or (turn is not None and turn.label in self._labels)
+            return self._turn_of(subject) is None and not isinstance(subject, Change | None)
+        if not self._shared:
+            return True
+        turn = self._turn_of(subject)
+        return turn is not None and turn.label in self._labels
 
     def _turn_of(self, subject: Change | Question | Request | None) -> Turn | None:
         match subject:

@@ -127,16 +127,15 @@ class BlockingFollower:
                     return
 
     def _dispatch(self, event: Event) -> None:
-        match event:
-            case Change():
-                self.on_change(event)
-            case Asked():
-                self.on_question(event.question)
-            case Withdrawn():
-                self.on_withdrawn(event.question)
-            case Request() if self.follower.owns(event):
-                # In another client's turn, our refusal could beat that client's answer.
-                self.follower.client.refuse(event)
+        if isinstance(event, Change):
+            self.on_change(event)
+        elif isinstance(event, Asked):
+            self.on_question(event.question)
+        elif isinstance(event, Withdrawn):
+            self.on_withdrawn(event.question)
+        elif isinstance(event, Request) and self.follower.owns(event):
+            # In another client's turn, our refusal could beat that client's answer.
+            self.follower.client.refuse(event)
 
     def _flush(self) -> None:
         with self._lock:

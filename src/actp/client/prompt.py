@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Literal
 
-from actp.acp.client import Call, Request
+from actp.acp.client import Call
 from actp.acp.conversation import Change
 from actp.acp.follower import Asked, Event, Withdrawn
 from actp.acp.parts import Notice, text_block
@@ -26,6 +26,7 @@ from actp.wire import acp, rpc
 from actp.wire.jsontext import dig
 
 FROM_STDIN = "-"
+_TURN_MARK = acp.TURN_MARK.encode()
 
 
 @dataclass
@@ -160,20 +161,15 @@ class _Prompt(TerminalFollower):
             self.screen.raw(line.decode(errors="replace").rstrip("\r") + "\n")
 
     def _belongs_in_json(self, line: bytes, events: list[Event]) -> bool:
-        match events[-1] if events else None:
-            case Call():
-                return True
-            case Asked(question) | Withdrawn(question):
-                return self.follower.owns(question)
-            case Request() as request:
-                return self.follower.owns(request)
-            case Change(kind="prompt", subagent=None):
-                return False  # the server's echo
-            case Change() as change:
-                wanted = self._is_for_us(change)
-            case _:
-                wanted = self.follower.owns()
-        return wanted and dig(line, "method") != acp.TURN_MARK
+        event = events[-1] if events else None
+        if isinstance(event, Change):
+            is_echo = event.kind == "prompt" and not event.subagent
+            return not is_echo and self._is_for_us(event) and not _is_turn_mark(line)
+        if isinstance(event, Call):
+            return True
+        if isinstance(event, Asked | Withdrawn):
+            return self.follower.owns(event.question)
+        return self.follower.owns(event) and not _is_turn_mark(line)
 
     def on_change(self, change: Change) -> None:
         if not self._options.json_output and self._is_for_us(change):
@@ -243,6 +239,10 @@ class _Prompt(TerminalFollower):
         self.screen.line("cancelling; press Ctrl-C again to leave at once", DIM)
         self.cancel_prompt(self._prompt)
         self.drop_closed_questions()
+
+
+def _is_turn_mark(line: bytes) -> bool:
+    return _TURN_MARK in line and dig(line, "method") == acp.TURN_MARK  # most are never parsed
 
 
 def _outcome_of_cancel(prompt: Call) -> str:
