@@ -19,6 +19,8 @@ jobs:
       options: --init --privileged
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0  # the upgrade tests run the last release
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run
 

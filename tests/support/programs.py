@@ -34,9 +34,13 @@ def need(program):
     __tracebackhide__ = True
     path = shutil.which(program, path=search_path())
     if path is None:
-        reason = f"{program} is not installed: run `make tools` and `make system-packages`"
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+        missing(f"{program} is not installed: run `make tools` and `make system-packages`")
     return path
+
+
+def missing(reason):
+    __tracebackhide__ = True
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def clean_environment(home, **extra):

@@ -99,11 +99,11 @@ class Server(Process):
 
     # The process
 
-    def start(self, *args):
+    def start(self, *args, command=ACTP):
         """Start `actp serve ARGS`, and wait until it is ready."""
         with open(self._log, "ab") as log:
             self.process = subprocess.Popen(
-                [*ACTP, "serve", *args],
+                [*command, "serve", *args],
                 env=self.env,
                 cwd=self.root,
                 stdin=subprocess.DEVNULL,
