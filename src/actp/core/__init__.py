@@ -1,21 +1,32 @@
-"""What the server decides. No sockets and no clock: callers pass `now`.
+"""What the server decides. No I/O and no clock: the time is `board.now`.
 
 A *link* is one client's ACP connection, a *run* one agent process, and a *session* is live on one
 run and watched by any number of links.
 
-engine        one step: accept lines, decide, commit, and only then send
-steps         the log that a small step commits to, and its folding into the journal
-journal       the SQLite tables
-records       what the switchboard remembers, and the commands that it gives
-board         the records in memory, and what the current step has changed
-from_client   routes a client's messages
-from_agent    routes an agent's
-replies       what an agent's answer changes
-questions     the agent's requests to people
-sessions      opening, joining and reviving
-choices       a session's mode, model and options
-runs          starting and stopping agents
-lifecycle     links coming and going; timers
-policy        what a token may do
-conversation  folds a transcript into turns
+records      what the switchboard remembers
+states       a session's states, and the legal moves
+tables       the records in memory, and what has changed in them
+board        the tables, with the current step's output and commands
+effects      that output, and those commands
+events       what has happened, for listeners
+
+from_client  takes a client's lines
+calls        routes one request or notification of a client
+from_agent   routes an agent's lines
+replies      what an agent's answer changes
+questions    the agent's requests to people
+
+sessions     opening, joining, reviving and closing
+turns        a turn's start, end and cancellation
+choices      a session's mode, model and options
+configuring  our own requests that set those
+runs         starting and stopping agents
+lifecycle    links coming and going, exits, and new rules
+idling       when a run is no longer needed
+timers       what happens by the clock, and at a start
+
+policy       whose sessions and folders a token may use
+checks       what it may put in a message
+folders      which folder a client means
+modes        which modes are allowed, and what a refusal needs
 """

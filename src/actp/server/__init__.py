@@ -13,6 +13,8 @@ status      what `actp status` shows
 engine      one step: take lines, decide, commit, then send
 hub         runs the engine's steps on the event loop
 attachment  a link for a door to drive
+paths       looks folders up for the core
+pruning     keeps the journal within its limits
 storage     the lock and the journal's file
 reloading   applies changed settings and tokens
 watching    knows when a file's save is finished

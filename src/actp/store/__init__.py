@@ -1,5 +1,7 @@
-"""The journal on disk.
+"""The journal on disk. Each of the first three builds on the one before.
 
-journal  the SQLite tables
+journal  the SQLite tables of records, channels and transcripts; a peer node uses them too
+archive  the table of sessions, from which the core reads those that are not in memory
 steps    the log that a small step commits to, and its folding into the tables
+upgrade  converts what older formats stored
 """
