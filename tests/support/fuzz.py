@@ -19,11 +19,13 @@ with atheris.instrument_imports(include=["actp"]) if __name__ == "__main__" else
     from actp.client.target import Target
     from actp.config.schema import Agent, ServerSettings, Token, Workspace
     from actp.core import lifecycle
+    from actp.core.effects import LookUpFolders
+    from actp.core.folders import Found
     from actp.core.policy import Rules
     from actp.errors import ActpError
     from actp.server.engine import Engine
     from actp.store.steps import StepJournal
-    from actp.wire import codecs, jsontext, keeper_frames, lines, rpc, websocket
+    from actp.wire import codecs, handshake, jsontext, keeper_frames, lines, rpc, websocket
     from actp.wire.channel import Channel, Gap
     from actp.wire.connection import LinkProtocol
 
@@ -54,9 +56,13 @@ def members(data):
 
 
 def frames(data):
-    with suppress(websocket.Violation):
-        whole, reader = websocket.Reader(1 << 16).feed(data), websocket.Reader(1 << 16)
-        assert whole == [frame for byte in data for frame in reader.feed(bytes([byte]))]
+    for masked in (False, True):
+        with suppress(websocket.Violation):
+            whole = websocket.Reader(1 << 16, masked=masked).feed(data)
+            reader = websocket.Reader(1 << 16, masked=masked)
+            assert whole == [frame for byte in data for frame in reader.feed(bytes([byte]))]
+    with suppress(handshake.BadResponse):
+        handshake.HeadReader().feed(b"HTTP/1." + data)
     with suppress(Gap):
         keeper_frames.Reader(Channel()).feed(data)
     for codec in codecs.CODECS.values():
@@ -89,6 +95,14 @@ class Faults(logging.Handler):
         assert not record.exc_info, record.exc_info
 
 
+def commit(engine):
+    """Every folder exists."""
+    while lookups := [c for c in engine.commit()[1] if isinstance(c, LookUpFolders)]:
+        for lookup in lookups:
+            found = {path: Found(path, True) for path in lookup.paths}
+            lifecycle.folders_found(engine.board, lookup.waiter, found)
+
+
 def switchboard(data):
     """Lines from a client, or after `<` from its agent, in which `#` is the newest open id."""
     token = Token(name="t", hash="h", agents=["*"], workspaces=["*"])
@@ -96,14 +110,14 @@ def switchboard(data):
         workspaces=[Workspace("w", "/w")], agents=[Agent(id="a", command="a")]
     )
     engine = Engine(
-        StepJournal(":memory:"), Rules(settings, {"t": token}, "", str, bool), 1.0, "boot"
+        StepJournal(":memory:"), Rules(settings, {"t": token}, {"w": "/w"}), 1.0, "boot"
     )
     board, logger = engine.board, logging.getLogger("actp.core")
     link = lifecycle.open_link(board, lifecycle.Caller(token, "a", "", 1 << 20))
     logger.addHandler(faults := Faults())
     try:
         for line in [*OPENING, *data.split(b"\n")]:
-            engine.commit()
+            commit(engine)
             line = line.replace(b"#", b"%d" % board.last_id).replace(
                 b"%", b"%d" % max([0, *board.requests])
             )
@@ -116,8 +130,8 @@ def switchboard(data):
                 engine.receive(link, line + b"\n")
             engine.tick()
         lifecycle.leave(board, link)
-        engine.commit()
-        Engine(engine.journal, board.rules, 2.0, "boot").commit()
+        commit(engine)
+        commit(Engine(engine.journal, board.rules, 2.0, "boot"))
     finally:
         logger.removeHandler(faults)
         engine.close()

@@ -1,17 +1,16 @@
 """The client's machine. What the bridge imports stays light: it starts with every editor session.
 
 target     which server, and with which token
-net        a connection to it: proxy, TLS, pin, HTTP
 text       other people's text, made safe to show
 
-bridge     a link that outlives its sockets
-socket     the bridge's WebSocket
-guard      what the bridge does to messages
-paths      --cwd and --map
-stdio      the bridge as an editor's agent command
-transport  `actp.connect`, for the Python SDK
+bridge_state  the bridge's end of a link, with no I/O
+bridge        the threads and sockets around it
+guard         what the bridge does to messages
+paths         --cwd and --map
+stdio         the bridge as an editor's agent command
+transport     `actp.connect`, for the Python SDK
 
-api        the HTTP API
+api        requests to a server, and advice when they fail
 offers     a server's agents and workspaces
 sessions   the HTTP API's session routes
 admin      the server on this machine

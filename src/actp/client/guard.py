@@ -30,8 +30,11 @@ class Guard:
         return bool(self._open)
 
     def from_client(self, data: bytes, limit: int, waiting: int) -> tuple[Lines, Lines]:
-        """Lines for the server, and lines back to the client. Sizes are checked here, before a
-        message gets a number, so that none is ever sent that cannot be received."""
+        """Returns lines for the server, and errors for the client.
+
+        `limit` is the longest message, and `waiting` the bytes not yet acknowledged. Sizes are
+        checked before a message gets a number, so that none is sent that cannot be received.
+        """
         onward: Lines = []
         back: Lines = []
         for line in lines.split(rpc.clean(data)):
@@ -41,12 +44,12 @@ class Guard:
             elif not line.strip():
                 continue
             if not message or len(line) > limit:
-                self._unfit(message or rpc.salvage(line), rpc.why_unfit(line, limit), onward, back)
+                self._reject(message or rpc.salvage(line), rpc.why_unfit(line, limit), onward, back)
             elif message.method and waiting > MAX_WAITING_BYTES:
                 reason = (
                     f"{MAX_WAITING_BYTES >> 20} MiB already wait for the server; try again later"
                 )
-                self._unfit(message, RpcError(rpc.INTERNAL_ERROR, reason), onward, back)
+                self._reject(message, RpcError(rpc.INTERNAL_ERROR, reason), onward, back)
             else:
                 onward.append(line)
                 if message.method and message.id is not None:
@@ -64,13 +67,17 @@ class Guard:
             return message.line
         return message.changed(params=message.params)
 
-    def _unfit(self, message: Message, problem: RpcError, onward: Lines, back: Lines) -> None:
+    def _reject(self, message: Message, problem: RpcError, onward: Lines, back: Lines) -> None:
         self._say(str(problem))
-        if message.id is not None:  # a request fails for the client, an answer for the agent
-            (back if message.method else onward).append(rpc.error(message.id, problem))
+        if message.id is None:
+            return
+        if message.method:  # a request fails for the client
+            back.append(rpc.error(message.id, problem))
+        else:  # an answer fails for the agent
+            onward.append(rpc.error(message.id, problem))
 
     def from_server(self, data: bytes) -> tuple[Lines, Lines]:
-        """Lines for the client, and lines back to the server."""
+        """Returns lines for the client, and refusals for the server."""
         onward: Lines = []
         back: Lines = []
         for session, _, batch in rpc.scan(data):
@@ -84,8 +91,10 @@ class Guard:
                     self._say(f"refused the server's call of {message.method}")
                     if message.id is not None:
                         back.append(rpc.error(message.id, acp.refuse_on_client(message.method)))
-                elif message.method or (line := self._reply(message)):
+                elif message.method:
                     onward.append(line)
+                elif reply := self._reply(message):
+                    onward.append(reply)
         if self._paths.changes_anything:
             onward = self._paths.to_client(onward)
         return onward, back
@@ -104,8 +113,7 @@ class Guard:
         return message.changed(result=result) if had_logins else message.line
 
     def fail_open_requests(self, unsent: bytes, reason: str) -> tuple[Lines, Lines]:
-        """Fail every open request. Of the lines never sent, gives those still worth sending; and
-        then the errors for the client."""
+        """Returns the lines of `unsent` that are not requests, and errors for the client."""
         kept: Lines = []
         errors: Lines = []
         for message in filter(None, map(rpc.parse, lines.split(unsent))):

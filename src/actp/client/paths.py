@@ -15,7 +15,9 @@ class Paths(Translation):
         self, cwd: str | None = None, maps: Sequence[str] | Mapping[str, str] = ()
     ) -> None:
         pairs = maps.items() if isinstance(maps, Mapping) else map(parse_map, maps)
-        super().__init__(cwd, {_full(str(source)): str(target) for source, target in pairs})
+        super().__init__(
+            cwd, {_made_absolute(str(source)): str(target) for source, target in pairs}
+        )
 
 
 def parse_map(entry: str) -> tuple[str, str]:
@@ -26,13 +28,18 @@ def parse_map(entry: str) -> tuple[str, str]:
     cuts = [(entry[:at], entry[at + 1 :]) for at in range(1, len(entry) - 1) if entry[at] == "="]
     if not cuts:
         raise ActpError(f"--map {entry}: write it like --map /local/app=actp://app")
-    source, target = max(cuts, key=lambda c: (c[1].startswith(WORKSPACE_SCHEME), _is_full(c[1])))
-    return _full(source), target
+    source, target = max(cuts, key=_rank)
+    return _made_absolute(source), target
 
 
-def _is_full(folder: str) -> bool:
+def _rank(cut: tuple[str, str]) -> tuple[bool, bool]:
+    _, target = cut
+    return target.startswith(WORKSPACE_SCHEME), _is_absolute(target)
+
+
+def _is_absolute(folder: str) -> bool:
     return folder.startswith("/") or is_windows(folder)
 
 
-def _full(folder: str) -> str:
-    return folder if _is_full(folder) else absolute(folder)  # an editor runs us with no shell
+def _made_absolute(folder: str) -> str:
+    return folder if _is_absolute(folder) else absolute(folder)  # an editor runs us with no shell

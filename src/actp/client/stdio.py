@@ -23,7 +23,8 @@ def run_bridge(
     target: Target, agent: str, *, name: str | None, paths: Paths, log_file: str | None
 ) -> int:
     """Carry ACP until the client quits. Raises ActpError if the link is refused or lost."""
-    log, quit_once = _Log(log_file), threading.Lock()
+    log = _Log(log_file)
+    quit_once = threading.Lock()
 
     def leave(*_: object) -> None:
         if quit_once.acquire(blocking=False):

@@ -67,11 +67,12 @@ class Transport:
         )
         # The bridge's calls can block. One thread keeps them in order, and off the event loop.
         self._caller = ThreadPoolExecutor(1, "actp-transport")
-        self._room = threading.Semaphore(MAX_UNREAD_BATCHES)
+        self._free_slots = threading.Semaphore(MAX_UNREAD_BATCHES)
         self._batches: asyncio.Queue[bytes] = asyncio.Queue()  # an empty one is the end
         self._lines: deque[bytes] = deque()
         self._started: asyncio.Future[None] | None = None
-        self._connected = self._closed = False
+        self._connected = False
+        self._closed = False
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -99,14 +100,16 @@ class Transport:
         await self._start()
         while not self._closed:
             if self._lines:
-                if isinstance(message := value(line := self._lines.popleft()), dict):
+                line = self._lines.popleft()
+                message = value(line)
+                if isinstance(message, dict):
                     if "method" not in message:
                         await self._let_handlers_start(line)
                     return message
                 log.warning("dropped a message that is nested too deeply for Python")
             elif data := await self._batches.get():
                 self._lines += lines.split(data)
-                self._room.release()
+                self._free_slots.release()
             else:
                 self._batches.put_nowait(b"")  # for the next call too
                 break
@@ -124,7 +127,7 @@ class Transport:
         """Quit, as an editor does: a running turn goes on, and the session can be loaded later."""
         if not self._closed:
             self._closed = True
-            self._room.release()
+            self._free_slots.release()
             self._batches.put_nowait(b"")
             closing = self._call(self._disconnect)
             self._caller.shutdown(wait=False)
@@ -156,7 +159,7 @@ class Transport:
 
     def _deliver(self, data: bytes) -> None:
         if not self._closed:
-            self._room.acquire()
+            self._free_slots.acquire()
             self._hand_over(data)
 
     def _hand_over(self, data: bytes) -> None:

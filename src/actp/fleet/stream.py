@@ -129,8 +129,10 @@ class Stream(asyncio.Protocol):
         if channel.ack_due:
             self._send(BEAT, self._round)
         if transport and not transport.is_closing():
-            full = channel.outbox.size >= WINDOW_BYTES
-            (transport.pause_reading if full else transport.resume_reading)()
+            if channel.outbox.size >= WINDOW_BYTES:
+                transport.pause_reading()
+            else:
+                transport.resume_reading()
 
     def _send(self, kind: int, in_round: int, block: bytes = b"") -> None:
         self._sent_at = self._age

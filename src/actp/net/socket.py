@@ -112,7 +112,10 @@ class Socket(asyncio.Protocol):
     def pause(self, paused: bool) -> None:
         self.heard_at = time.monotonic()
         if self._transport and not self._transport.is_closing():
-            (self._transport.pause_reading if paused else self._transport.resume_reading)()
+            if paused:
+                self._transport.pause_reading()
+            else:
+                self._transport.resume_reading()
 
     def data_received(self, data: bytes) -> None:
         self.heard_at = time.monotonic()

@@ -16,4 +16,6 @@ pids        whether a process runs
 service     starting the server at login
 autostart   starting the tray at login
 program     how to start this actp, its place on the PATH, and the user's screen and browser
+
+proxy_settings  the proxies that are set in the system or its desktop
 """

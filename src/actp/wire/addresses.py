@@ -3,8 +3,11 @@
 import ipaddress
 import socket
 
-_WILDCARDS = {"0.0.0.0": [socket.AF_INET], "::": [socket.AF_INET6]}
-_WILDCARDS[""] = [socket.AF_INET, socket.AF_INET6]
+_WILDCARDS = {
+    "0.0.0.0": [socket.AF_INET],
+    "::": [socket.AF_INET6],
+    "": [socket.AF_INET, socket.AF_INET6],
+}
 _VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "bridge")
 
 
@@ -16,21 +19,24 @@ def is_loopback(host: str) -> bool:
 
 
 def own_address(listening_on: str = "") -> str:
-    """Where others most likely reach a listener. One on `::` takes no IPv4."""
+    """The address at which other machines most likely reach a listener.
+
+    Prefers a real interface to a virtual one, and IPv4 to IPv6. A listener on `::` takes no IPv4.
+    """
     if not (families := _WILDCARDS.get(listening_on)):
         return listening_on
     import psutil
 
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    found = [
-        (name.startswith(_VIRTUAL_INTERFACES), address.version, str(address))
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if name in up and entry.family in families
-        if not (
-            (address := ipaddress.ip_address(entry.address)).is_loopback or address.is_link_local
-        )
-    ]
+    found = []
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if name not in up or entry.family not in families:
+                continue
+            address = ipaddress.ip_address(entry.address)
+            if not (address.is_loopback or address.is_link_local):
+                is_virtual = name.startswith(_VIRTUAL_INTERFACES)
+                found.append((is_virtual, address.version, str(address)))
     return min(found, key=lambda each: each[:2])[2] if found else socket.gethostname()
 
 

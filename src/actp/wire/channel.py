@@ -36,14 +36,17 @@ class Batch:
 
     def cut(self, seq: int, most: int = UNLIMITED) -> Batch:
         """At most `most` of the lines from number `seq` on."""
-        skip, data = seq - self.seq, self.data
+        skip = seq - self.seq
+        data = self.data
         if not skip and self.count <= most:
             return self
         if skip:
             data = data.split(b"\n", skip)[-1]
         count = self.count - skip
         if count > most:
-            count, data = most, data[: -len(data.split(b"\n", most)[-1])]
+            count = most
+            surplus = data.split(b"\n", most)[-1]
+            data = data[: -len(surplus)]
         return Batch(seq, count, data)
 
 
@@ -65,7 +68,9 @@ class Outbox:
         return self._batches[bisect_right(self._batches, seq, key=lambda b: b.seq) - 1]
 
     def forget(self, acked: int) -> None:
-        batches, done = self._batches, 0
+        """Drops the batches whose lines are all acknowledged."""
+        batches = self._batches
+        done = 0
         for batch in batches:
             if batch.last > acked:
                 break
@@ -74,11 +79,13 @@ class Outbox:
         del batches[:done]
 
     def clear(self) -> None:
-        self.size, self._batches = 0, []
+        self.size = 0
+        self._batches = []
 
     def withdraw(self, kept: int) -> bytes:
-        """Take back every line after number `kept`."""
-        batches, taken = self._batches, []
+        """Takes back every line after number `kept`."""
+        batches = self._batches
+        taken = []
         self.clear()
         for batch in batches:
             if batch.seq <= kept:
@@ -93,28 +100,32 @@ class Channel:
         self, outbox: Outbox | None = None, *, received: int = 0, queued: int = 0, acked: int = 0
     ) -> None:
         self.outbox = outbox or Outbox()
-        # Each is the number of a last line. Inwards, _told <= settled <= received; outwards,
-        # acked <= sent <= _ever_sent <= queued, and only `sent` goes back, on a new socket.
-        self.received = self.settled = self._told = received
-        self.queued = self._ever_sent = queued
-        self.acked = self.sent = acked
+        # Each counter is the number of a last line. Inbound: _ack_sent <= settled <= received.
+        self.received = received
+        self.settled = received
+        self._ack_sent = received
+        # Outbound: acked <= sent <= _ever_sent <= queued. A new socket moves `sent` back.
+        self.queued = queued
+        self._ever_sent = queued
+        self.sent = acked
+        self.acked = acked
         self.flight: deque[tuple[int, int]] = deque()  # last number and size of each batch sent
         self.flight_bytes = 0
-        self.ack_after_batches = UNLIMITED  # for an end whose window is counted in them
-        self.ack_due = False  # at once, if no lines carry it; any other ack can wait for a timer
-        self._untold_batches = self._untold_bytes = 0
+        self.ack_after_batches = UNLIMITED  # set if the sender's window counts batches
+        self.ack_due = False  # an ack must go now, and cannot wait for the heartbeat
+        self._unacked_batches = 0  # inbound, since our last ack
+        self._unacked_bytes = 0
 
     # Sending
 
     def queue(self, data: bytes, count: int = 0) -> None:
-        """Number whole lines, of which there are `count` if that is known. From here on they
-        arrive once, in order."""
+        """Numbers whole lines, which then arrive once and in order. Pass `count` if known."""
         batch = Batch(self.queued + 1, count or lines.count(data), data)
         self.outbox.add(batch)
         self.queued = batch.last
 
     def take(self, window_lines: int = UNLIMITED) -> Batch | None:
-        """The next lines to send, if the window is open. One batch may overshoot its bytes."""
+        """The next lines to send, if the window is open. The last batch may exceed the window."""
         sent = self.sent
         if sent >= self.queued or self.flight_bytes >= WINDOW_BYTES:
             return None
@@ -123,10 +134,12 @@ class Channel:
         batch = self.outbox.read(sent + 1)
         if batch.seq <= sent or batch.count > room:
             batch = batch.cut(sent + 1, room)
-        self.sent = sent = batch.last
+        sent = batch.last
+        self.sent = sent
         if sent > self._ever_sent:
             self._ever_sent = sent
-        self.flight.append((sent, size := len(batch.data)))
+        size = len(batch.data)
+        self.flight.append((sent, size))
         self.flight_bytes += size
         return batch
 
@@ -143,7 +156,8 @@ class Channel:
         if ack > self._ever_sent:
             ack = self._ever_sent
         if ack > self.acked:
-            self.acked, flight = ack, self.flight
+            self.acked = ack
+            flight = self.flight
             if ack > self.sent:
                 self.sent = ack
             while flight and flight[0][0] <= ack:
@@ -152,7 +166,7 @@ class Channel:
                 self.outbox.forget(ack)
 
     def rewind(self, ack: int) -> None:
-        """Start on a new socket, whose other end has every line up to `ack`."""
+        """Starts on a new socket, whose other end has every line up to `ack`."""
         self.acknowledge(ack)
         self.sent = self.acked
         self.flight.clear()
@@ -163,15 +177,16 @@ class Channel:
         return self.acked <= ack <= self._ever_sent
 
     def withdraw(self) -> bytes:
-        """Take back the lines that were never sent on any socket."""
+        """Takes back the lines that were never sent on any socket."""
         self.queued = self._ever_sent
         return self.outbox.withdraw(self.queued)
 
     # Receiving
 
     def accept(self, *batches: Batch) -> bytes:
-        """The lines that are new. Raises Gap, accepting none, if some are skipped."""
-        received, parts = self.received, []
+        """Returns the lines that are new. Raises Gap, accepting none, if some are skipped."""
+        received = self.received
+        parts = []
         for batch in batches:
             if batch.seq > received + 1:
                 raise Gap(f"expected message {received + 1}, got {batch.seq}")
@@ -180,23 +195,26 @@ class Channel:
                 received = batch.last
         data = b"".join(parts)
         self.received = received
-        self._untold_batches += len(parts)
-        self._untold_bytes += len(data)
+        self._unacked_batches += len(parts)
+        self._unacked_bytes += len(data)
         return data
 
     def settle(self) -> None:
-        """Everything received so far is safe."""
+        """Marks all that was received as safe, so that it may be acknowledged."""
         self.settled = self.received
         self.ack_due = (
-            self._untold_batches >= self.ack_after_batches or self._untold_bytes >= ACK_AFTER_BYTES
+            self._unacked_batches >= self.ack_after_batches
+            or self._unacked_bytes >= ACK_AFTER_BYTES
         )
 
     def owes_ack(self) -> bool:
-        return self.settled > self._told
+        return self.settled > self._ack_sent
 
     def ack(self) -> int:
-        """The number to acknowledge in the frame being written."""
-        self._told, self.ack_due = self.settled, False
+        """Returns the number to acknowledge, and counts that ack as sent."""
+        self._ack_sent = self.settled
+        self.ack_due = False
         if self.settled == self.received:
-            self._untold_batches = self._untold_bytes = 0
+            self._unacked_batches = 0
+            self._unacked_bytes = 0
         return self.settled

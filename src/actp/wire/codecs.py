@@ -12,7 +12,11 @@ from actp.wire.channel import UNLIMITED, Batch
 from actp.wire.jsontext import Json, encode, members, value
 from actp.wire.websocket import BINARY, TEXT, Frame, Violation
 
-CLOSE_REPLACED, CLOSE_ENDED, CLOSE_PROTOCOL, CLOSE_SILENT = 4001, 4002, 4003, 4004
+CLOSE_REPLACED = 4001
+CLOSE_ENDED = 4002
+CLOSE_PROTOCOL = 4003
+CLOSE_SILENT = 4004
+
 ENVELOPE_BYTES = 128  # room for a frame's own fields around a message
 
 Decoded = tuple[int, Batch | Json | None]  # the frame's ack, and its lines or its control message
@@ -33,19 +37,16 @@ class Codec:
     extra_controls = False  # `status` and `credentials`
 
     def __init__(self, compressor: ModuleType = zlib) -> None:
-        """A server brings a faster zlib than Python's, which a bridge has no time to import."""
+        """The server passes a faster zlib, which would take the bridge too long to import."""
 
     def encode(self, batch: Batch, ack: int) -> list[Frame]:
         middle = b',"ack":%d,"msg":' % ack if ack else b',"msg":'
         limit = self.max_message
-        return [
-            (
-                TEXT,
-                b'{"t":"msg","seq":%d%b%b}'
-                % (seq, middle, line if len(line) <= limit else acp.stand_in(line, limit)),
-            )
-            for seq, line in enumerate(lines.split(websocket.as_text(batch.data)), batch.seq)
-        ]
+        frames: list[Frame] = []
+        for seq, line in enumerate(lines.split(websocket.as_text(batch.data)), batch.seq):
+            message = line if len(line) <= limit else acp.stand_in(line, limit)
+            frames.append((TEXT, b'{"t":"msg","seq":%d%b%b}' % (seq, middle, message)))
+        return frames
 
     def decode(self, opcode: int, payload: bytes) -> Decoded:
         """Raises Violation."""
@@ -54,12 +55,14 @@ class Codec:
         fields = members(payload)
         if fields is None:
             raise Violation("a frame is not a JSON object")
-        seq, ack = value(fields.get("seq")) or 0, value(fields.get("ack")) or 0
+        seq = value(fields.get("seq")) or 0
+        ack = value(fields.get("ack")) or 0
         if type(seq) is not int or type(ack) is not int:
             raise Violation("seq and ack must be whole numbers")
         if value(fields.get("t")) != "msg":
             return ack, {key: value(item) for key, item in fields.items()}
-        return ack, Batch(seq, 1, bytes(fields.get("msg", b"")).replace(b"\n", b" ") + b"\n")
+        line = bytes(fields.get("msg", b"")).replace(b"\n", b" ")
+        return ack, Batch(seq, 1, line + b"\n")
 
 
 class BatchCodec(Codec):
@@ -72,22 +75,28 @@ class BatchCodec(Codec):
     heartbeat_seconds = 3.0
     extra_controls = True
 
-    PLAIN, DEFLATED = b"\0", b"\1"
+    PLAIN = b"\0"
+    DEFLATED = b"\1"
     FRAME_BYTES = 512 << 10  # a batch is cut at the first line end past this
     LONG_LINE_BYTES = 1 << 20  # such a line is an image, which takes long to compress, for little
     SHORT_BYTES = 128  # less than any update: a short request or reply, which someone waits for
     WINDOW_BITS = 15
+    MEMORY_LEVEL = 5
     _FLUSH_TAIL = b"\0\0\xff\xff"  # ends every flush, so it need not travel
 
     def __init__(self, compressor: ModuleType = zlib) -> None:
-        self._deflate = compressor.compressobj(1, zlib.DEFLATED, -self.WINDOW_BITS, 5)
+        self._deflate = compressor.compressobj(
+            zlib.Z_BEST_SPEED, zlib.DEFLATED, -self.WINDOW_BITS, self.MEMORY_LEVEL
+        )
         self._inflate = zlib.decompressobj(-self.WINDOW_BITS)
 
     def encode(self, batch: Batch, ack: int) -> list[Frame]:
         if len(batch.data) <= self.SHORT_BYTES:
             return [(BINARY, b"%b%d %d\n%b" % (self.PLAIN, batch.seq, ack, batch.data))]
         frames: list[Frame] = []
-        seq, data, at = batch.seq, batch.data, 0
+        seq = batch.seq
+        data = batch.data
+        at = 0
         while at < len(data):
             end = data.find(b"\n", at + self.FRAME_BYTES) + 1 or len(data)
             body = b"%d %d\n%b" % (seq, ack, data[at:end])
@@ -105,7 +114,8 @@ class BatchCodec(Codec):
         if opcode != BINARY:
             return super().decode(opcode, payload)
         try:
-            body, start = payload, 1
+            body = payload
+            start = 1
             if payload[:1] == self.DEFLATED:
                 body = self._inflate.decompress(payload[1:] + self._FLUSH_TAIL, MAX_FRAME_BYTES)
                 start = 0

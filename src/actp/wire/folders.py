@@ -23,7 +23,7 @@ def swap_prefix(path: str, maps: Mapping[str, str]) -> str | None:
 
 
 def swap_uri(uri: str, maps: Mapping[str, str]) -> str | None:
-    """The same for a `file:` URI or a bare path. What follows the folder keeps its spelling."""
+    """As `swap_prefix`, for a `file:` URI or a path. What follows the folder is not respelled."""
     from urllib.parse import quote, unquote
 
     parts = re.fullmatch(r"(?is)file:(?://localhost(?=/)|//(?=/|[a-z]:))?([^?#]*)(.*)", uri)
@@ -35,25 +35,33 @@ def swap_uri(uri: str, maps: Mapping[str, str]) -> str | None:
     if (found := _match(unquote(written), maps)) is None:
         return None
     target, rest = found
-    folder = quote(_slashed(target).rstrip("/"), safe="/:$@", errors="replace")
-    start = "file:" if folder.startswith("//") else "file:///" if is_windows(target) else "file://"
+    folder = quote(_with_forward_slashes(target).rstrip("/"), safe="/:$@", errors="replace")
+    if folder.startswith("//"):  # a share
+        start = "file:"
+    elif is_windows(target):
+        start = "file:///"
+    else:
+        start = "file://"
     kept = written.split("/")[-len(rest) :] if rest else []
     return "/".join([start + folder, *kept]) + parts[2]
 
 
-def _slashed(path: str) -> str:
-    """Elsewhere than on Windows, a backslash is a character of a name."""
+def _with_forward_slashes(path: str) -> str:
+    """Changes only a Windows path. In any other, a backslash is part of a name."""
     return path.replace("\\", "/") if is_windows(path) else path
 
 
 def _match(path: str, maps: Mapping[str, str]) -> tuple[str, list[str]] | None:
     """The value of the longest key that `path` lies in, and the names below that key."""
-    names = _slashed(path).split("/")
+    if not path:
+        return None
+    names = _with_forward_slashes(path).split("/")
     best: tuple[str, list[str]] | None = None
-    for source, target in maps.items() if path else ():
-        prefix = _slashed(source).rstrip("/")
+    for source, target in maps.items():
+        prefix = _with_forward_slashes(source).rstrip("/")
         depth = prefix.count("/") + 1
-        head, rest = "/".join(names[:depth]), names[depth:]
+        head = "/".join(names[:depth])
+        rest = names[depth:]
         same = head.lower() == prefix.lower() if is_windows(source) else head == prefix
         if same and (best is None or len(rest) < len(best[1])):
             best = target, rest

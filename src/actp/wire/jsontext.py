@@ -1,7 +1,7 @@
 """JSON as JavaScript reads it, one level at a time, with the values left as text.
 
 msgspec does the work. It refuses two things that agents and editors accept: half a surrogate pair
-(Node writes one when it cuts a string) and deep nesting. Those take the slower road below.
+(Node writes one when it cuts a string) and deep nesting. A slower parser handles those.
 """
 
 import re
@@ -109,7 +109,8 @@ def _members_slowly(data: bytes) -> Members:
     scan = json.JSONDecoder(parse_int=len, parse_constant=_refuse).raw_decode
     found: Members = {}
     budget = iter(range(MAX_DEEP_TOKENS))
-    at, next_key = 0, re.compile(_SPACE + rb"\{" + _KEY)
+    at = 0
+    next_key = re.compile(_SPACE + rb"\{" + _KEY)
     while key := next_key.match(data, at):
         next(budget)
         try:

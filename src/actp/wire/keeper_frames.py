@@ -43,7 +43,8 @@ def outgoing(channel: Channel) -> bytes:
     """The frames for all that `channel` may send now."""
     parts: list[bytes] = []
     while channel.sent < channel.queued and (batch := channel.take()):
-        parts += _HEADER.pack(LINES, batch.seq, channel.ack(), len(batch.data)), batch.data
+        parts.append(_HEADER.pack(LINES, batch.seq, channel.ack(), len(batch.data)))
+        parts.append(batch.data)
     # An ack is still due only if there were no lines to carry it.
     return frame(LINES, 0, channel.ack()) if channel.ack_due else b"".join(parts)
 
@@ -60,9 +61,14 @@ class Reader:
         """The new lines, and each other frame as (kind, seq, payload). Raises Gap."""
         if self._partial.missing:
             data = self._partial.complete(data)
-        channel, batches, others, at, end = self._channel, [], [], 0, len(data)
+        channel = self._channel
+        batches = []
+        others = []
+        at = 0
+        end = len(data)
         while at < end:
-            start, size = at + _HEADER.size, 0
+            start = at + _HEADER.size
+            size = 0
             if start <= end:
                 kind, seq, ack, size = _HEADER.unpack_from(data, at)
             if start + size > end:

@@ -45,16 +45,17 @@ class PartialFrame:
         self.missing = size - self._start.write(start)
 
     def complete(self, chunk: bytes) -> bytes:
-        """Nothing, or the frame's start and all that has come since."""
+        """Returns the frame and all that follows it, or no bytes while it is incomplete."""
         self.missing = max(0, self.missing - self._start.write(chunk))
         if self.missing:
             return b""
-        whole, self._start = self._start.getvalue(), io.BytesIO()
+        whole = self._start.getvalue()
+        self._start = io.BytesIO()
         return whole
 
 
 class LineSplitter:
-    """Feed it reads that are no longer than `limit`; it returns whole lines."""
+    """Turns reads into whole lines. A line over `limit` becomes a stub; no read may exceed it."""
 
     def __init__(self, limit: int = MAX_MESSAGE_BYTES) -> None:
         self._limit = limit
@@ -72,7 +73,8 @@ class LineSplitter:
             if self._size > self._limit:
                 self._parts = [stub(self._size, *self._parts)]
             whole = b"".join([*self._parts, chunk[first:end]])
-            self._parts, self._size = [], 0
+            self._parts = []
+            self._size = 0
         if end < len(chunk):
             self._keep(chunk[end:])
         return whole

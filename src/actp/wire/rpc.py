@@ -44,9 +44,10 @@ class RpcError(Exception):
         self.data = data
 
     def body(self) -> Members:
-        return {"code": self.code, "message": str(self)} | (
-            {} if self.data is None else {"data": self.data}
-        )
+        body = {"code": self.code, "message": str(self)}
+        if self.data is not None:
+            body["data"] = self.data
+        return body
 
 
 class Message(msgspec.Struct, gc=False, eq=False):
@@ -171,7 +172,7 @@ def _head(line: bytes) -> _Head:
 
 
 def clean(data: bytes) -> bytes:
-    """Without carriage returns. To JSON they are white space, but some readers end a line at one,
+    """Removes carriage returns. To JSON they are white space, but some readers end a line at one,
     and would find a message there that nobody checked."""
     return data.replace(b"\r\n", b"\n").replace(b"\r", b" ") if b"\r" in data else data
 
@@ -180,7 +181,7 @@ def scan(data: bytes, apart: Container[str] = ()) -> list[tuple[str, str, list[b
     """Group lines as (session, kind, lines): consecutive `session/update`s of one session.
 
     Those of a kind in `apart` form their own groups; the others' kind is empty. Every other line
-    has an empty session, and wants `parse`. A stream costs no Python code a line.
+    has an empty session, and needs `parse`. No Python code runs for each update.
     """
     batch = lines.split(clean(data))
     if b'"update"' not in data and b"\\u00" not in data:  # an escape could spell that key
@@ -190,17 +191,21 @@ def scan(data: bytes, apart: Container[str] = ()) -> list[tuple[str, str, list[b
     except UNREADABLE:
         heads = list(map(_head, batch))
     groups: list[tuple[str, str, list[bytes]]] = []
-    at, before = 0, None
+    at = 0
+    previous_key = None
     for head, alike in groupby(heads):
-        start, at = at, at + len(list(alike))
-        params, key = head.params, ("", "")
+        start = at
+        at += len(list(alike))
+        params = head.params
+        key = ("", "")
         if params and params.update and head.method == "session/update" and not head.id:
-            key = params.session, params.update.kind if params.update.kind in apart else ""
-        if key == before:
+            kind = params.update.kind
+            key = (params.session, kind if kind in apart else "")
+        if key == previous_key:
             groups[-1][2].extend(batch[start:at])
         else:
             groups.append((*key, batch[start:at]))
-        before = key
+        previous_key = key
     return groups
 
 

@@ -23,7 +23,7 @@ MAX_DEPTH = 8  # of objects; no path that ACP defines lies deeper
 _PATHS = frozenset(("path", "oldPath", "cwd", "additionalDirectories", "uri"))
 _PARENTS = {"update", "toolCall", "subject", "plan", "locations", "changes"}
 _PARENTS |= {"prompt", "content", "resource", "sessions"}
-_SIGNS = (b'"path"', b'"uri"', b'"cwd"', b'"additionalDirectories"')  # no text chunk has one
+_PATH_MARKERS = (b'"path"', b'"uri"', b'"cwd"', b'"additionalDirectories"')  # no text chunk has one
 _SHOWN_METHODS = ("session/update", acp.PERMISSION)
 
 
@@ -35,10 +35,10 @@ class Translation:
         self._maps = maps
         self.changes_anything = bool(cwd or maps)
         self._initializing: set[bytes] = set()
-        self._listing: dict[bytes, dict[str, str]] = {}  # each open list's own way back
-        self._learn({})
+        self._listing: dict[bytes, dict[str, str]] = {}  # by open `session/list`: its `cwd`
+        self._set_server_paths({})
 
-    def _learn(self, paths: Members) -> None:
+    def _set_server_paths(self, paths: Members) -> None:
         resolved = {ours: text(paths, theirs) or theirs for ours, theirs in self._maps.items()}
         self._onward = {k: v for k, v in resolved.items() if not v.startswith(WORKSPACE_SCHEME)}
         # Where two of the client's folders lead to one, the first is the way back.
@@ -53,7 +53,7 @@ class Translation:
             return self._ask_for_paths(message)
         if message.method == "session/prompt":
             return _translate(message.params, self._onward)
-        return message.method in acp.SETUP_METHODS and self._set_up(message)
+        return message.method in acp.SETUP_METHODS and self._translate_setup(message)
 
     def _ask_for_paths(self, message: Message) -> bool:
         if not (self._maps and message.params) or message.id is None:
@@ -68,8 +68,9 @@ class Translation:
         params[key] = Raw(encode(offered | {"_meta": meta}))
         return True
 
-    def _set_up(self, message: Message) -> bool:
-        params, listing = message.params, message.method == "session/list"
+    def _translate_setup(self, message: Message) -> bool:
+        params = message.params
+        listing = message.method == "session/list"
         given = value(params.get("cwd"))
         _translate(params, self._maps)
         if self._cwd and (given is not None or not listing):
@@ -80,13 +81,13 @@ class Translation:
         return bool(params)
 
     def to_client(self, batch: list[bytes]) -> list[bytes]:
-        """A stream of text is searched as a whole, and never parsed."""
-        signs: tuple[bytes, ...] = _SIGNS if self._back else ()
+        """Translates lines for the client. A batch that has no paths is not parsed."""
+        markers: tuple[bytes, ...] = _PATH_MARKERS if self._back else ()
         if self._initializing or self._listing:  # an answer is awaited
-            signs += (b'"id"',)
-        if not signs or not _has_any(b"".join(batch), signs):
+            markers += (b'"id"',)
+        if not markers or not _has_any(b"".join(batch), markers):
             return batch
-        return [self._for_client(line) if _has_any(line, signs) else line for line in batch]
+        return [self._for_client(line) if _has_any(line, markers) else line for line in batch]
 
     def _for_client(self, line: bytes) -> bytes:
         message = rpc.parse(line)
@@ -94,27 +95,33 @@ class Translation:
             return message.changed(params=message.params)
         if message is None or message.method or message.id is None:
             return line
-        key, result = rpc.id_key(message.id), members(message.fields.get("result")) or {}
+        key = rpc.id_key(message.id)
+        result = members(message.fields.get("result")) or {}
         if key in self._initializing:
             self._initializing.remove(key)
-            self._learn(members((members(result.get("_meta")) or {}).get(FOLDERS_KEY)) or {})
+            meta = members(result.get("_meta")) or {}
+            self._set_server_paths(members(meta.get(FOLDERS_KEY)) or {})
         elif key in self._listing and _translate(result, self._back | self._listing.pop(key)):
             return message.changed(result=result)
         return line
 
 
-def _has_any(data: bytes, signs: tuple[bytes, ...]) -> bool:
-    return any(sign in data for sign in signs)
+def _has_any(data: bytes, markers: tuple[bytes, ...]) -> bool:
+    return any(marker in data for marker in markers)
 
 
 def _translate(holder: Members, maps: Mapping[str, str], depth: int = 0) -> bool:
     """Change the paths in and below `holder`. True if there were any."""
+    if not maps or depth >= MAX_DEPTH:
+        return False
     changed = {}
-    for key, item in holder.items() if maps and depth < MAX_DEPTH else ():
+    for key, item in holder.items():
         if key in _PATHS:
             changed[key] = _swapped(value(item), swap_uri if key == "uri" else swap_prefix, maps)
         elif key in _PARENTS:
-            changed[key] = _below(item if isinstance(item, Raw) else encode(item), maps, depth + 1)
+            changed[key] = _translate_nested(
+                item if isinstance(item, Raw) else encode(item), maps, depth + 1
+            )
     holder |= {key: item for key, item in changed.items() if item}
     return any(changed.values())
 
@@ -126,7 +133,7 @@ def _swapped(item: Any, swap: Callable[..., str | None], maps: Mapping[str, str]
     return swap(item, maps) if isinstance(item, str) else None
 
 
-def _below(item: Raw | bytes, maps: Mapping[str, str], depth: int) -> Any:
+def _translate_nested(item: Raw | bytes, maps: Mapping[str, str], depth: int) -> Any:
     """An object, or a list of objects, with its paths changed; None if it has none."""
 
     def changed(entry: Any) -> Members | None:
