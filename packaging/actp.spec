@@ -26,7 +26,7 @@ notify = ["apprise"] if find_spec("apprise") else []
 analysis = Analysis(
     [os.path.join(SPECPATH, "entry.py")],
     pathex=[str(source.parent)],
-    hiddenimports=modules + notify,
+    hiddenimports=[*modules, *notify, "websockets.speedups"],
     datas=collect_data_files("actp") + [(str(source.parents[1] / "LICENSE"), ".")],
     excludes=unwanted,
     module_collection_mode=dict.fromkeys(notify, "pyz+py"),

@@ -1,21 +1,24 @@
 """The dialler: proxies, names and addresses. Only loopback is ever dialled."""
 
+import asyncio
 import socket
 import subprocess
 import threading
 
 import pytest
-from support import counted, need
+from support import counted, need, wait_until
 from support.forward_proxies import ForwardProxy
 
 from actp.client import api
 from actp.client.target import Target
 from actp.errors import ActpError
-from actp.net import backoff, http_client, tcp
+from actp.net import async_dialler, backoff, http_client, tcp
 from actp.net.endpoint import Endpoint, endpoint_of
 from actp.net.proxies import choose_proxy
+from actp.net.socket import Socket
 from actp.net.tcp import Deadline
 from actp.system import proxy_settings
+from actp.wire import codecs
 
 NAME = "workstation.test"  # only the stand-in proxies know it
 
@@ -156,6 +159,35 @@ def test_a_proxys_refusal_names_its_variable(certificate, monkeypatch, scheme):
             with pytest.raises(ActpError, match=f"{problem}.*Check all_proxy") as raised:
                 api.request(target, "GET", "/health")
             assert "wrong" not in str(raised.value)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https", "socks5h"])
+def test_curl_and_an_event_loop_use_the_same_proxy(make_server, certificate, monkeypatch, scheme):
+    server = make_server(**certificate)
+
+    async def ping():
+        socket = Socket(1 << 20, masks=True)
+        received = asyncio.Queue()
+        socket.on_frames = received.put_nowait
+        headers = {"Authorization": f"Bearer {server.token}", "Sec-WebSocket-Protocol": "actp.v1"}
+        endpoint = Endpoint(NAME, 443, tls=True)
+        path = "/actp/v1/agents/test/link"
+        await async_dialler.open_websocket(socket, endpoint, path, headers, 30)
+        socket.send([codecs.control("ping")])
+        while codecs.control("pong") not in await received.get():
+            pass
+        socket.abort()
+        await asyncio.sleep(0)
+
+    with ForwardProxy(scheme, server.port, b"ann:p@ss", certificate) as proxy:
+        roots = certificate["tls_cert"]
+        monkeypatch.setenv("SSL_CERT_FILE", roots)
+        monkeypatch.setenv("ALL_PROXY", f"{scheme}://ann:p%40ss@{proxy.address}")
+        curl = [need("curl"), "-qfsS", "--cacert", roots, "--proxy-cacert", roots]
+        subprocess.run([*curl, f"https://{NAME}/health"], check=True, capture_output=True)
+        asyncio.run(ping())
+        assert proxy.asked == [f"{NAME}:443"] * 2
+        wait_until(lambda: "actp-relay" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_an_https_proxy_must_be_trusted(certificate, monkeypatch):

@@ -49,7 +49,7 @@ class ForwardProxy:
             client.sendall(b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n")
             return False
         self.asked.append(head.split()[1].decode())
-        client.sendall(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 200 Connection established\r\n\r\n")
+        client.sendall(b"HTTP/1.0 200 Connection established\r\n\r\n")
         return True
 
     def _socks(self, client):
