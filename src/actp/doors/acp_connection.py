@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Self
 
 from aiohttp import web
@@ -27,9 +28,17 @@ DOOR = "acp-http"
 KEEPALIVE_SECONDS = 15.0
 OPENING_SECONDS = 2.0  # from `initialize` to the first stream, however short `reopen_grace` is
 KEPT_BYTES = 32 << 20  # of lines already written: more than the network can hold on their way
-MARK_BYTES = 256 << 10  # kept lines are let go in parts of this size
+SEGMENT_BYTES = 256 << 10  # kept lines are acknowledged in segments of this size
 MAX_STREAMS = 1024  # for each connection
 MAIN = ""  # the connection's own stream, among those of sessions
+
+
+@dataclass
+class _Segment:
+    """Consecutive lines that were written, and are kept for a stream that is reopened."""
+
+    last: int = 0
+    size: int = 0
 
 
 class Stream:
@@ -66,7 +75,7 @@ class HttpConnection:
         self._cursor = cursor  # the last line written; unknown after a restart
         self._answered = 0  # the line that went in the answer to a POST
         self._next: Batch | None = None
-        self._marks: deque[list[int]] = deque()  # each kept part's last line, and its bytes
+        self._kept: deque[_Segment] = deque()
         self._used_at = time.monotonic()
         self._ended = False
         hub.ports[link.id] = self
@@ -107,7 +116,7 @@ class HttpConnection:
                     await stream.wait()
                 elif answer := self._answer_in(batch):
                     self._next = None
-                    self._cursor = int(self._answered == 1)
+                    self._cursor = 1 if self._answered == 1 else 0  # earlier lines are still owed
                     return answer
         return None
 
@@ -120,7 +129,7 @@ class HttpConnection:
         return None
 
     def _find_answer(self) -> None:
-        """After a restart, unless the first lines have been let go, and it with them."""
+        """Find it again after a restart, unless the first lines have been deleted."""
         seq = 1
         while not self._channel.acked and (batch := self._channel.read(seq)):
             if self._answer_in(batch):
@@ -180,8 +189,11 @@ class HttpConnection:
 
     def _encode(self, batch: Batch) -> bytes:
         texts = self.paths.to_client(lines.split(websocket.as_text(batch.data)))
-        numbered = enumerate(texts, batch.seq)
-        return b"".join([b"id: %d\ndata: %b\n\n" % x for x in numbered if x[0] != self._answered])
+        return b"".join(
+            b"id: %d\ndata: %b\n\n" % (seq, text)
+            for seq, text in enumerate(texts, batch.seq)
+            if seq != self._answered
+        )
 
     def _take(self) -> Batch | None:
         self._hub.flush(self.link.id)
@@ -189,19 +201,20 @@ class HttpConnection:
         self._next = None
         if batch:
             self._cursor = batch.last
-            self._keep(batch)
+            self._retain(batch)
         return batch
 
-    def _keep(self, batch: Batch) -> None:
-        marks = self._marks
-        if marks and batch.last <= marks[-1][0]:
+    def _retain(self, batch: Batch) -> None:
+        kept = self._kept
+        if kept and batch.last <= kept[-1].last:
             return  # it is being written again
-        if not marks or marks[-1][1] >= MARK_BYTES:
-            marks.append([0, 0])
+        if not kept or kept[-1].size >= SEGMENT_BYTES:
+            kept.append(_Segment())
             limit = min(KEPT_BYTES, self._hub.rules.server.spool_limit // 4)
-            while sum(size for _, size in marks) - marks[0][1] > limit:
-                self._channel.acknowledge(marks.popleft()[0])
-        marks[-1] = [batch.last, marks[-1][1] + len(batch.data)]
+            while sum(segment.size for segment in kept) - kept[0].size > limit:
+                self._channel.acknowledge(kept.popleft().last)
+        kept[-1].last = batch.last
+        kept[-1].size += len(batch.data)
 
     # Port
 

@@ -28,4 +28,6 @@ def to_server(payload: bytes, paths: Translation) -> bytes:
     """A frame or a body as one line, however it was laid out."""
     line = payload.strip().replace(b"\n", b" ")
     message = rpc.parse(line) if paths.changes_anything else None
-    return message.changed(params=message.params) if message and paths.to_server(message) else line
+    if message and paths.to_server(message):
+        return message.changed(params=message.params)
+    return line

@@ -8,4 +8,5 @@ store      what the fleet remembers, in JetStream: tokens, hosts, and who keeps 
 host       plugs into the server      member    a host's end of the bus
 directory  which host a request means, and a stream to it
 gateway    `actp gateway`             admin     what `actp fleet` and `actp token --fleet` do
+paging     a page of the session list, joined from every host's
 """

@@ -24,6 +24,7 @@ from actp.doors.acp_http import CONNECTION_HEADER
 from actp.doors.acp_websocket import TOKEN_PROTOCOL, protocol_token
 from actp.errors import Refused
 from actp.fleet.directory import ANY_AGENT, Directory
+from actp.fleet.paging import JoinedPage
 from actp.net import listening
 from actp.net.http import Handler, bearer, json_response, refusals
 from actp.net.socket import offered_protocols
@@ -87,7 +88,9 @@ class Gate(auth.Gate):
 # Lists, which join every host's
 
 
-async def _fetch(request: web.Request, host: str, key: str) -> list[Json] | None:
+async def _fetch(
+    request: web.Request, host: str, key: str, query: dict[str, str]
+) -> list[Json] | None:
     """The list under `key` in a host's answer. None if it is offline."""
     stream = await request.app[DIRECTORY].open(request[CALLER], host)
     if stream is None:
@@ -95,7 +98,8 @@ async def _fetch(request: web.Request, host: str, key: str) -> list[Json] | None
     ours, theirs = socket.socketpair()
     await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, theirs)
     reader, writer = await asyncio.open_connection(sock=ours)
-    stream.data_received(f"GET {request.path} HTTP/1.0\r\n\r\n".encode())
+    target = f"{request.path}?{urlencode(query, errors='replace')}"
+    stream.data_received(f"GET {target} HTTP/1.0\r\n\r\n".encode())
     try:
         answer = await asyncio.wait_for(reader.read(), LIST_SECONDS)
     except OSError:
@@ -110,19 +114,23 @@ async def _fetch(request: web.Request, host: str, key: str) -> list[Json] | None
     return [row if isinstance(row, dict) else {"id": row} for row in rows]
 
 
-async def _gather(request: web.Request, key: str, field: str) -> tuple[list[Json], list[str]]:
+async def _gather(
+    request: web.Request, key: str, field: str, query: dict[str, str] | None = None
+) -> tuple[list[Json], list[str]]:
     """Every host's rows, with `field` as HOST.AGENT, and the hosts that are offline.
 
     With `?agent=NAME`, only the host that a link to NAME would reach, whose agent is then NAME.
     """
     directory, token = request.app[DIRECTORY], request[CALLER]
+    query = dict(query or {})  # for each host
     plain = {}  # the name that was asked for, by HOST.AGENT
     if name := request.query.get("agent"):
         host, agent = await directory.locate(token, name)
         hosts, plain = [host], {f"{host}.{agent}": name}
+        query["agent"] = agent
     else:
         hosts = await directory.hosts_of(token)
-    answers = await asyncio.gather(*(_fetch(request, host, key) for host in hosts))
+    answers = await asyncio.gather(*(_fetch(request, host, key, query) for host in hosts))
     if name and answers[0] is None:
         raise await directory.offline(token, host, agent)
     found = []
@@ -141,9 +149,10 @@ async def info(request: web.Request) -> web.Response:
 
 @routes.get("/api/v1/sessions")
 async def sessions(request: web.Request) -> web.Response:
-    rows, offline = await _gather(request, "sessions", "agent")
-    rows.sort(key=lambda row: -at if isinstance(at := row.get("updatedAt"), int | float) else 0)
-    return json_response({"sessions": rows, "offline": offline})
+    live = request.query.get("live") == "true"
+    page = JoinedPage(api.list_query(request), api.page_limit(request), live)
+    rows, offline = await _gather(request, "sessions", "agent", page.host_parameters())
+    return json_response(page.join(rows) | {"offline": offline})
 
 
 @routes.get("/api/v1/agents")

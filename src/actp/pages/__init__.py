@@ -60,9 +60,12 @@ def html_response(html: str, status: int = 200) -> web.Response:
 
 def asset_response(package: str, name: str) -> web.Response:
     """A file of `static/`. Only listed names are served, so `name` may come from the request."""
+    kind = _ASSET_TYPES.get(name.rpartition(".")[2])
     for folder in (files(package) / "static", files(__name__) / "static"):
-        for file in folder.iterdir() if folder.is_dir() else ():
-            if file.name == name and (kind := _ASSET_TYPES.get(name.rpartition(".")[2])):
+        if kind is None or not folder.is_dir():
+            continue
+        for file in folder.iterdir():
+            if file.name == name:
                 return web.Response(
                     body=file.read_bytes(), content_type=kind, charset="utf-8", headers=HEADERS
                 )

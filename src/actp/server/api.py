@@ -31,18 +31,18 @@ async def health(request: web.Request) -> web.Response:
 
 @routes.get("/api/v1/info")
 async def info(request: web.Request) -> web.Response:
-    settings = context(request).settings
-    public_url = context(request).public_url
-    return json_response(
-        ({"name": settings.name} if settings.name else {})
-        | ({"publicUrl": public_url} if public_url else {})
-        | {
-            "version": __version__,
-            "wireVersions": list(codecs.CODECS),
-            "promptTimeoutSeconds": int(settings.prompt_timeout),
-            "sandboxed": token_of(request).sandboxed,
-        }
-    )
+    server = context(request)
+    about = {
+        "version": __version__,
+        "wireVersions": list(codecs.CODECS),
+        "promptTimeoutSeconds": int(server.settings.prompt_timeout),
+        "sandboxed": token_of(request).sandboxed,
+    }
+    if server.settings.name:
+        about["name"] = server.settings.name
+    if server.public_url:
+        about["publicUrl"] = server.public_url
+    return json_response(about)
 
 
 @routes.get("/api/v1/agents")
@@ -64,7 +64,8 @@ def _session(request: web.Request) -> Session:
     return context(request).sessions.require(request.get(TOKEN), agent, name)
 
 
-def _query(request: web.Request) -> Query:
+def list_query(request: web.Request) -> Query:
+    """Raises Refused."""
     cursor = request.query.get("cursor")
     try:
         after = Cursor.parse(cursor) if cursor else None
@@ -96,7 +97,7 @@ def _page_response(sessions: Sessions, page: Page) -> web.Response:
 async def list_sessions(request: web.Request) -> web.StreamResponse:
     sessions = context(request).sessions
     token = request.get(TOKEN)
-    query = _query(request)
+    query = list_query(request)
     limit = page_limit(request)
     if request.query.get("live") == "true":
         live = sessions.live(token, query)

@@ -83,7 +83,7 @@ async def _serve(server: Context, features: list[Feature]) -> str:
         stack.callback(keepers.let_go)
         keepers.recover()
         for work in (hub.keep_time(), hub.fsync_periodically(), server.reloader.watch_files()):
-            stack.callback(_vital(server, work).cancel)
+            stack.callback(_start_essential(server, work).cancel)
         await stack.enter_async_context(in_background(logs.keep_short(settings.log_dir)))
         for feature in features:
             await stack.enter_async_context(feature.running())
@@ -97,8 +97,8 @@ async def _serve(server: Context, features: list[Feature]) -> str:
         return how
 
 
-def _vital(server: Context, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """A task that the server cannot do without. If it fails, the server ends as on a crash."""
+def _start_essential(server: Context, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Start a task whose failure ends the server, as a crash would."""
 
     def ended(task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()) and not server.ending.done():

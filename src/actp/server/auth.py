@@ -42,10 +42,11 @@ def find_token(server: Context, text: str) -> Token | None:
     # So that a token works, or stops working, the moment that its command ends.
     server.reloader.refresh()
     digest = hash_token(text).encode()
-    matches = [
-        t for t in server.rules.tokens.values() if hmac.compare_digest(t.hash.encode(), digest)
-    ]
-    return next((token for token in matches if text and not token.expired(time.time())), None)
+    for token in server.rules.tokens.values():
+        matches = hmac.compare_digest(token.hash.encode(), digest)
+        if text and matches and not token.expired(time.time()):
+            return token
+    return None
 
 
 class Gate:

@@ -23,7 +23,7 @@ class Readiness:
     def probe_all(
         self, server: ServerSettings, environment: asyncio.Future[dict[str, str]]
     ) -> None:
-        async def one(agent: Agent) -> None:
+        async def probe_one(agent: Agent) -> None:
             try:
                 found = await probe(prepare(server, agent, None, await asyncio.shield(environment)))
             except NotInstalled as error:
@@ -34,12 +34,12 @@ class Readiness:
             if found.error and found.status != "unknown":
                 log.warning("agent %s is %s: %s", agent.id, found.status, found.error)
 
-        async def each() -> None:
-            await asyncio.gather(*map(one, server.agents))
+        async def probe_each() -> None:
+            await asyncio.gather(*map(probe_one, server.agents))
 
         if self._task:
             self._task.cancel()
-        self._task = asyncio.create_task(each())
+        self._task = asyncio.create_task(probe_each())
 
     def observe(self, event: events.Event) -> None:
         if isinstance(event, events.AgentNeedsLogin):
@@ -47,7 +47,8 @@ class Readiness:
         elif isinstance(event, events.AgentReady):
             self._logged_out.discard(event.agent)
             if found := self._probes.get(event.agent):
-                found.status, found.error = "ready", ""
+                found.status = "ready"
+                found.error = ""
 
     def describe(self, agent: Agent) -> Json:
         """The agent as the API shows it."""

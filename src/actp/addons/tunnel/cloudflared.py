@@ -16,7 +16,7 @@ from actp.system.shell import login_environment
 from actp.wire.addresses import join_host
 from actp.wire.jsontext import objects, text
 
-READ_BYTES = 256 << 10  # of the log at one look
+READ_BYTES = 256 << 10  # of the log at one read
 ROTATE_BYTES = 1 << 20  # little, since the next server reads the log from its start
 LONGEST_ERROR_CHARS = 300
 # The URL stands alone in a box. Errors name api.trycloudflare.com, which is no tunnel.
@@ -50,7 +50,8 @@ def config_path(server: ServerSettings) -> Path:
 
 def origin(server: ServerSettings, url: str) -> str:
     """Where cloudflared finds the server that listens at `url`."""
-    parts, host = urlsplit(url), server.address[0]
+    parts = urlsplit(url)
+    host = server.address[0]
     host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"{parts.scheme}://{join_host(host, parts.port or 0)}"
 
@@ -61,14 +62,16 @@ def arguments(server: ServerSettings, origin: str) -> list[str]:
     if server.tunnel.mode == "named":
         return [*common, "run"]
     # Off loopback the server has a self-made certificate, and this hop stays on the machine.
-    return [*common, "--url", origin, *["--no-tls-verify"] * origin.startswith("https:")]
+    tls = ["--no-tls-verify"] if origin.startswith("https:") else []
+    return [*common, "--url", origin, *tls]
 
 
 def secrets(server: ServerSettings) -> dict[str, str]:
     """The variables that carry a named tunnel's token. Blocks, and raises ActpError."""
     if server.tunnel.mode != "named":
         return {}
-    name, env = server.tunnel.token_env, dict(os.environ)
+    name = server.tunnel.token_env
+    env = dict(os.environ)
     if name not in env and server.shell_env:
         env = login_environment(env)
     if not env.get(name, "").strip():
@@ -80,7 +83,7 @@ def secrets(server: ServerSettings) -> dict[str, str]:
 
 
 class Log:
-    """What one cloudflared process has said so far. Each line of its log file is JSON."""
+    """The state of one cloudflared process, read from its log. Each line of that is JSON."""
 
     def __init__(self, path: Path, origin: str) -> None:
         self.url = ""
@@ -107,7 +110,7 @@ class Log:
                 self._position += len(line)
                 line = line.lstrip(b"\0")  # a writer that does not append leaves a hole
                 self._unrotated += len(line)
-                self._take(line)
+                self._parse(line)
 
     def _rotate(self, file: BinaryIO) -> None:
         """In place, since cloudflared keeps the file open."""
@@ -117,18 +120,24 @@ class Log:
         self._read(file)  # what came during the copy
         file.seek(0)
         file.writelines(self._kept.values())
-        self._position, self._unrotated = file.truncate(), 0
+        self._position = file.truncate()
+        self._unrotated = 0
 
-    def _take(self, line: bytes) -> None:
-        message, error = text(line, "message"), text(line, "error")
+    def _parse(self, line: bytes) -> None:
+        message = text(line, "message")
+        error = text(line, "error")
         if quick := _QUICK_URL.fullmatch(message):
-            self.url, self._kept["url"] = quick[1], line
+            self.url = quick[1]
+            self._kept["url"] = line
             with suppress(ValueError):
                 self.created_at = datetime.fromisoformat(text(line, "time")).timestamp()
         elif message == "Updated to new configuration":
-            self.url, self._kept["url"] = self._routed_url(text(line, "config")), line
+            self.url = self._routed_url(text(line, "config"))
+            self._kept["url"] = line
         elif message == "Registered tunnel connection":
-            self.connected, self.error, self._kept["connected"] = True, "", line
+            self.connected = True
+            self.error = ""
+            self._kept["connected"] = line
         elif text(line, "level") in ("error", "fatal"):
             self.error = ": ".join(filter(None, [message, error]))[:LONGEST_ERROR_CHARS]
             self.expired |= bool(self.created_at) and self.connected and _EXPIRED in error
@@ -136,7 +145,8 @@ class Log:
     def _routed_url(self, config: str) -> str:
         """The host name that the user's Cloudflare account sends to our port."""
         for rule in objects(config.encode(errors="replace"), "ingress"):
-            host, service = text(rule, "hostname"), text(rule, "service").rstrip("/")
+            host = text(rule, "hostname")
+            service = text(rule, "service").rstrip("/")
             if re.fullmatch(r"[A-Za-z0-9.-]+", host) and service.endswith(f":{self._port}"):
                 return f"https://{host}"
         return ""

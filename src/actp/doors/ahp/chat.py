@@ -12,7 +12,7 @@ from actp.acp.parts import Text, ToolCall, Turn
 from actp.acp.questions import Permission, read_permission
 from actp.acp.shapes import mapping
 from actp.doors.ahp import content, protocol
-from actp.doors.ahp.reducer import OVER, PENDING, ChatState
+from actp.doors.ahp.reducer import FINISHED, PENDING, ChatState
 from actp.server.sessions import MISSING_BEGINNING, PERMISSION_MARK
 from actp.wire.jsontext import Json
 
@@ -181,7 +181,7 @@ class Chat:
             self._act("chat/toolCallReady", toolCallId=id, invocationMessage=title, **ready)
         if call["status"] == "streaming" and call.get("invocationMessage") != title:
             self._act("chat/toolCallDelta", toolCallId=id, invocationMessage=title)
-        elif call["status"] not in OVER and tool.status in ("completed", "failed", "cancelled"):
+        elif call["status"] not in FINISHED and tool.status in ("completed", "failed", "cancelled"):
             self._act("chat/toolCallComplete", toolCallId=id, result=content.tool_result(tool))
         elif call["status"] == "running":
             output = content.tool_content(tool)
@@ -201,7 +201,7 @@ class Chat:
         tool = permission.tool
         id = tool.id
         # A call takes one question at a time, and none once it is over.
-        if not id or self.state.calls.get(id, {}).get("status") in (PENDING, *OVER):
+        if not id or self.state.calls.get(id, {}).get("status") in (PENDING, *FINISHED):
             id = f"{id}#{number}"
         self._call(id, tool)
         self.asked[number] = Asked(id, permission)

@@ -27,6 +27,8 @@ MAX_VIEWS = 256  # for each client, since each holds a session's whole history
 LISTED_SESSIONS = 500  # the newest, whose changes the root channel announces
 _STATUSES = {"waiting": protocol.NEEDS_INPUT, "running": protocol.WORKING}
 
+Spawn = Callable[[Coroutine[Any, Any, None]], None]
+
 
 def echo_key(channel: str, action: Json) -> tuple[object, ...]:
     """Equal for a client's action and for the same one when the transcript shows it."""
@@ -74,6 +76,13 @@ class Client:
         if session := self.find(uri):
             return session
         raise RpcError(protocol.NO_SESSION, f"no session {uri}; listSessions gives yours")
+
+    def remove(self, session: Session) -> None:
+        """Raises Refused if it is busy."""
+        entry = self.summary(session)
+        self.sessions.remove(session)
+        self._listed.setdefault(entry["resource"], entry)  # so that an old one is announced too
+        self.relist()
 
     def summary(self, session: Session) -> Json:
         id = public_id(session)
@@ -160,39 +169,47 @@ class Client:
         while not condition():
             await self._synced.wait()
 
-    async def follow(self, spawn: Callable[[Coroutine[Any, Any, None]], None]) -> None:
+    async def follow(self, spawn: Spawn) -> None:
         """Runs while there is a socket. A slow client only falls behind in the transcript."""
         self.relist()
         while await self._woken.wait():
             self._woken.clear()
             await self.out.socket.drained.wait()
-            for view in list(self._views.values()):
-                if self._keep(view):
-                    if view.read():
-                        self.wake()
-                    if self._should_watch(view):
-                        spawn(self._watch(view))
-            if None in self._stale:
-                self._follow_root()
-            stale = self._stale
-            self._stale = set()
-            for session in filter(None, stale):
-                if self.sessions.is_visible(self.token, session):
-                    self._follow_entry(self.summary(session))
+            self._sync_views(spawn)
+            self._sync_list()
             self._synced.set()
             self._synced = asyncio.Event()
             await asyncio.sleep(0)
 
-    def _keep(self, view: View) -> bool:
+    def _sync_views(self, spawn: Spawn) -> None:
+        for view in list(self._views.values()):
+            if self._drop_if_unused(view):
+                continue
+            if view.read():
+                self.wake()
+            if self._should_watch(view):
+                spawn(self._watch(view))
+
+    def _sync_list(self) -> None:
+        if None in self._stale:
+            self._follow_root()
+        stale = self._stale
+        self._stale = set()
+        for session in filter(None, stale):
+            if self.sessions.is_visible(self.token, session):
+                self._follow_entry(self.summary(session))
+
+    def _drop_if_unused(self, view: View) -> bool:
+        """True if it was dropped, because its session is gone or nothing uses it."""
         channels = {view.uri, view.chat_uri}
         if not self.sessions.is_visible(self.token, view.session):
             view.gone = True
             self.emit(view.uri, {"type": "session/chatRemoved", "chat": view.chat_uri})
             self.channels -= channels
         elif view.users or channels & self.channels:
-            return True
+            return False
         del self._views[view.uri]
-        return False
+        return True
 
     def _should_watch(self, view: View) -> bool:
         before = view.watched
@@ -240,7 +257,8 @@ class Client:
 
     def _follow_entry(self, entry: Json) -> None:
         uri = entry["resource"]
-        if (before := self._listed.get(uri, entry)) != entry:
+        before = self._listed.get(uri, entry)
+        if before != entry:
             self._listed[uri] = entry
             changes = {key: item for key, item in entry.items() if before[key] != item}
             self.notify_root("root/sessionSummaryChanged", session=uri, changes=changes)

@@ -60,17 +60,22 @@ class Credentials:
         A preset's agent may have a login of its own, so only it can tell; see `explain`.
         """
         offers = self.given(agent)
-        settings = self._server.settings.agent(agent)
-        missing = [name for name in (session.credentials if session else ()) if name not in offers]
-        if settings and settings.credentials and not offers and not missing:
-            inherited = await self._server.launcher.environment()
-            env = {k: v for k, v in inherited.items() if k not in settings.env_remove}
-            env |= settings.env
-            if env.keys().isdisjoint(names := self.names(agent)) and not has_login(settings, env):
-                missing = list(names)
+        needed = session.credentials if session else ()
+        missing = [name for name in needed if name not in offers]
+        if not offers and not missing and await self._host_lacks_login(agent):
+            missing = list(self.names(agent))
         if missing:
             message = f"agent {agent} needs {', '.join(missing)}; supply it with `authenticate`"
             raise RpcError(protocol.AUTH_REQUIRED, message, {"resources": resources(missing)})
+
+    async def _host_lacks_login(self, agent: str) -> bool:
+        settings = self._server.settings.agent(agent)
+        if settings is None or not settings.credentials:
+            return False
+        inherited = await self._server.launcher.environment()
+        env = {name: value for name, value in inherited.items() if name not in settings.env_remove}
+        env |= settings.env
+        return env.keys().isdisjoint(self.names(agent)) and not has_login(settings, env)
 
     def explain(self, agent: str, problem: RpcError) -> RpcError:
         """An agent's "log in first" as AUTH_REQUIRED, if a credential could stand in for that."""

@@ -148,8 +148,7 @@ async def dispose_session(client: Client, params: Json) -> None:
     except TimeoutError:
         message = "the agent has not ended its cancelled turn yet; try again"
         raise RpcError(protocol.TURN_RUNNING, message) from None
-    client.sessions.remove(client.require(uri))
-    client.relist()
+    client.remove(client.require(uri))
 
 
 async def authenticate(client: Client, params: Json) -> Json:

@@ -1,4 +1,4 @@
-"""AHP's numbers and spellings: versions, error codes, statuses, URIs and times."""
+"""AHP's constants and formats: versions, error codes, statuses, URIs and times."""
 
 import base64
 import re
@@ -88,13 +88,13 @@ def milliseconds(seconds: float) -> int:
 
 
 def timestamp(seconds: float) -> str:
-    return _written(_EPOCH + timedelta(milliseconds=milliseconds(seconds)))
+    return _format(_EPOCH + timedelta(milliseconds=milliseconds(seconds)))
 
 
 def later(start: str, duration_ms: int) -> str:
-    return _written(datetime.fromisoformat(start) + timedelta(milliseconds=duration_ms))
+    return _format(datetime.fromisoformat(start) + timedelta(milliseconds=duration_ms))
 
 
-def _written(moment: datetime) -> str:
+def _format(moment: datetime) -> str:
     """As JavaScript's `toISOString` writes it."""
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

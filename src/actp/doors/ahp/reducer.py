@@ -1,11 +1,13 @@
-"""What a client computes from the chat actions that we send. Snapshots are this state, so it
-must agree with AHP's reducer on each of them; the tests compare it with VS Code's."""
+"""Applies chat actions to a chat's state, which is also its snapshot.
+
+It must agree with AHP's own reducer on every action. The tests compare it with VS Code's.
+"""
 
 from actp.doors.ahp import protocol
 from actp.wire.jsontext import Json
 
 PENDING = "pending-confirmation"
-OVER = ("completed", "cancelled")
+FINISHED = ("completed", "cancelled")
 _ENDINGS = {
     "chat/turnComplete": "complete",
     "chat/turnCancelled": "cancelled",
@@ -48,11 +50,12 @@ class ChatState:
         elif kind in ("chat/delta", "chat/reasoning"):
             self._texts[action["partId"]]["content"] += action["content"]
         elif kind == "chat/responsePart":
-            turn["responseParts"].append(part := dict(action["part"]))
+            part = dict(action["part"])
+            turn["responseParts"].append(part)
             self._texts[part.get("id", "")] = part
         elif kind == "chat/toolCallStart":
-            self.calls[action["toolCallId"]] = call = _pick(action, *_NAMES)
-            call["status"] = "streaming"
+            call = _pick(action, *_NAMES) | {"status": "streaming"}
+            self.calls[action["toolCallId"]] = call
             turn["responseParts"].append({"kind": "toolCall", "toolCall": call})
         elif kind in _ENDINGS:
             self._end(turn, action)
@@ -62,15 +65,19 @@ class ChatState:
     def _change_call(self, id: str, action: Json) -> None:
         call = self.calls[id]
         _replace(call, _changed(call, action))
-        (self._pending.add if call["status"] == PENDING else self._pending.discard)(id)
+        if call["status"] == PENDING:
+            self._pending.add(id)
+        else:
+            self._pending.discard(id)
         self.summary["status"] = protocol.NEEDS_INPUT if self._pending else protocol.WORKING
 
     def _end(self, turn: Json, action: Json) -> None:
         for call in self.calls.values():
-            if call["status"] not in OVER:
+            if call["status"] not in FINISHED:
                 kept = {"invocationMessage": ""} | _pick(call, *_NAMES, "toolInput")
                 _replace(call, kept | {"status": "cancelled", "reason": "skipped"})
-        if failed := "part" in action:
+        failed = "part" in action
+        if failed:
             turn["responseParts"].append(action["part"])
         self.turns.append(
             turn | {"duration": action["duration"], "state": _ENDINGS[action["type"]]}
@@ -93,7 +100,8 @@ def _changed(call: Json, action: Json) -> Json:
             return kept | _pick(action, *fields) | {"status": status}
         case "chat/toolCallConfirmed":
             chosen = [o for o in call["options"] if o["id"] == action.get("selectedOptionId")]
-            kept |= {"selectedOption": chosen[0]} if chosen else {}
+            if chosen:
+                kept["selectedOption"] = chosen[0]
             status = "running" if action["approved"] else "cancelled"
             return kept | _pick(action, "confirmed", "reason") | {"status": status}
         case "chat/toolCallComplete":

@@ -86,7 +86,7 @@ class View:
                 await drained.wait()
 
     def read(self) -> bool:
-        """Take the next batch of the transcript. False if there was none."""
+        """Apply the next batch of the transcript. False if there was none."""
         self._key, data = self._sessions.read_transcript(self.session, self._key)
         for line in lines.split(data) if data else ():
             self.chat.feed(mapping(value(line)))
@@ -115,7 +115,9 @@ class View:
             self.state["title"] = self.session.title
             self._emit(self.uri, {"type": "session/titleChanged", "title": self.session.title})
         shown = self.state["chats"][0]
-        if changes := {k: v for k, v in self.chat.state.summary.items() if shown[k] != v}:
+        summary = self.chat.state.summary
+        changes = {key: item for key, item in summary.items() if shown[key] != item}
+        if changes:
             shown |= changes
             action = {"type": "session/chatUpdated", "chat": self.chat_uri, "changes": changes}
             self._emit(self.uri, action)
