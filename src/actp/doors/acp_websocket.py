@@ -10,6 +10,7 @@ from aiohttp import web
 
 from actp.core.records import Link
 from actp.doors.acp_messages import NO_BATCHES, client_name, is_batch, to_server, translation
+from actp.net.liveness import Liveness, Verdict
 from actp.net.socket import Socket, offered_protocols
 from actp.server.auth import Routes
 from actp.server.context import Context, context, token_of
@@ -23,7 +24,8 @@ routes = Routes()
 
 PROTOCOL = "acp.v1"
 TOKEN_PROTOCOL = "bearer."
-PING_SECONDS = 20.0  # of silence before a ping; after as long again, the socket is dropped
+PING_SECONDS = 20.0  # of silence before a ping
+SILENCE_SECONDS = 40.0  # before the socket is dropped
 ACPREMOTE_MESSAGE_BYTES = 1 << 20  # a longer message ends `acpremote mirror`'s connection
 
 
@@ -89,7 +91,9 @@ class FramePort:
         self._socket = socket
         self._paths = paths
         self._channel = self._hub.channel(link)
-        self._pinged_at = 0.0
+        self._liveness = Liveness(
+            time.monotonic(), silence=SILENCE_SECONDS, ping_after=PING_SECONDS
+        )
         socket.on_frames = self._receive
         socket.on_drained = self._drained
         self._hub.ports[link.id] = self
@@ -125,11 +129,12 @@ class FramePort:
 
     def tick(self) -> None:
         now = time.monotonic()
-        silence = now - self._socket.heard_at if self._hub.writable.is_set() else 0.0
-        if silence >= 2 * PING_SECONDS:
+        # While the disk is full we do not read, so the silence is ours.
+        self._liveness.heard(self._socket.heard_at if self._hub.writable.is_set() else now)
+        verdict = self._liveness.check(now)
+        if verdict is Verdict.DEAD:
             self._socket.abort()
-        elif silence >= PING_SECONDS and self._pinged_at < self._socket.heard_at:
-            self._pinged_at = now
+        elif verdict is Verdict.PING:
             self._socket.send([(PING, b"")])
 
     def pause(self, paused: bool) -> None:

@@ -18,6 +18,7 @@ from actp.doors.ahp.client import Client
 from actp.doors.ahp.protocol import field
 from actp.doors.ahp.view import View
 from actp.errors import Refused
+from actp.net.liveness import Liveness, Verdict
 from actp.net.socket import Socket
 from actp.server.context import Context
 from actp.wire import lines, rpc, websocket
@@ -122,11 +123,13 @@ class AhpConnection:
         return not self._closed
 
     async def _keep_time(self) -> None:
+        liveness = Liveness(time.monotonic(), silence=SILENCE_SECONDS, ping_after=PING_SECONDS)
         while self._check_token():
-            silence = time.monotonic() - self._socket.heard_at
-            if silence > SILENCE_SECONDS:
+            liveness.heard(self._socket.heard_at)
+            verdict = liveness.check(time.monotonic())
+            if verdict is Verdict.DEAD:
                 self.close(websocket.GOING_AWAY, "nothing was heard for too long")
-            elif silence > PING_SECONDS:
+            elif verdict is Verdict.PING:
                 self._socket.send([(websocket.PING, b"")])
             if self.client:
                 self.client.poll()
