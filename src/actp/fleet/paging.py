@@ -7,7 +7,7 @@ given, and how many sessions of exactly that time have been given.
 from dataclasses import dataclass
 
 from actp.server.api import MAX_LIMIT
-from actp.server.sessions import MAX_RECORD_ID, Cursor, Query
+from actp.server.sessions import MAX_ID, Cursor, Query
 from actp.wire.jsontext import Json
 
 
@@ -31,7 +31,7 @@ class JoinedPage:
         if self.live:
             parameters["live"] = "true"
         if self.query.after:
-            parameters["cursor"] = str(Cursor(self.query.after.updated_at, MAX_RECORD_ID))
+            parameters["cursor"] = str(Cursor(self.query.after.updated_at, MAX_ID))
         # The extra row shows whether there is a next page.
         if self.limit and self._given + self.limit < MAX_LIMIT:
             parameters["limit"] = str(self._given + self.limit + 1)

@@ -16,6 +16,7 @@ from actp.core.effects import Replay
 from actp.core.policy import unknown_session
 from actp.core.records import Held, Link, Question, Request, Session
 from actp.core.states import State
+from actp.core.tables import MAX_ID as MAX_ID
 from actp.core.tables import Cursor as Cursor
 from actp.core.tables import Query as Query
 from actp.errors import Refused

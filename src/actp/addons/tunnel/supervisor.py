@@ -29,10 +29,11 @@ from actp.wire.jsontext import Json, encode
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.25  # between looks at the settings, at the log, and for the program
+POLL_SECONDS = 0.25  # between checks of the settings, of the log, and for the program
 STEADY_SECONDS = 300.0  # after a run this long, retries start from the shortest wait
 NEW_NAME_SECONDS = 20.0  # an earlier look-up of a new name gets "not found", which resolvers keep
-RECHECK_BAD_SECONDS, RECHECK_GOOD_SECONDS = 5.0, 30.0
+RECHECK_BAD_SECONDS = 5.0
+RECHECK_GOOD_SECONDS = 30.0
 READ_BYTES = 64 << 10
 
 
@@ -43,11 +44,13 @@ class Supervisor:
         self._server = server
         self._folder = Path(server.settings.state_dir, "tunnel")
         self._origin = cloudflared.origin(server.settings, server.url)
-        self._state, self._error = "starting", ""
+        self._state = "starting"
+        self._error = ""
         self._spawning: asyncio.Future[int] | None = None
 
     def describe(self) -> Json | None:
-        mode, url = self._server.settings.tunnel.mode, self._server.public_url
+        mode = self._server.settings.tunnel.mode
+        url = self._server.public_url
         shown = {"mode": mode, "state": self._state, "url": url, "error": self._error}
         return None if mode == "off" else shown
 
@@ -55,17 +58,17 @@ class Supervisor:
         while True:
             settings = self._server.settings
             self._report("starting", url="")
-            task = asyncio.create_task(self._provide(settings))
+            task = asyncio.create_task(self._supervise(settings))
             try:
                 while self._server.settings.tunnel == settings.tunnel:
-                    await asyncio.sleep(LOOK_SECONDS)
+                    await asyncio.sleep(POLL_SECONDS)
             finally:
                 task.cancel()
 
-    async def end_keepers(self, but: str = "") -> None:
+    async def end_keepers(self, keep: str = "") -> None:
         if self._spawning:  # its thread goes on when the task that waited for it is cancelled
             await asyncio.wait([self._spawning])
-        for name in {path.stem for path in self._folder.glob("*")} - {but}:
+        for name in {path.stem for path in self._folder.glob("*")} - {keep}:
             await asyncio.to_thread(processes.end_tagged, name)
             for path in self._folder.glob(f"{name}*"):
                 path.unlink(missing_ok=True)
@@ -73,13 +76,15 @@ class Supervisor:
     def _report(self, state: str, error: str = "", *, url: str) -> None:
         if url and url != self._server.public_url:
             log.info("the tunnel's URL is %s", url)
-        if state == "reachable" != self._state:
+        if state == "reachable" and self._state != "reachable":
             log.info("the tunnel is reachable at %s", url)
         if error and (state, error) != (self._state, self._error):
             log.warning("tunnel: %s", error)
-        self._state, self._error, self._server.public_url = state, error, url
+        self._state = state
+        self._error = error
+        self._server.public_url = url
 
-    async def _provide(self, settings: ServerSettings) -> None:
+    async def _supervise(self, settings: ServerSettings) -> None:
         if settings.tunnel.mode == "off":
             return await self.end_keepers()
         waited = 0.0
@@ -102,24 +107,25 @@ class Supervisor:
         secrets = await asyncio.to_thread(cloudflared.secrets, settings)
         name = hashlib.sha256(encode([arguments, secrets])).hexdigest()[:16]
         path = str(self._folder / name)
-        await self.end_keepers(but=name)
+        await self.end_keepers(keep=name)
         try:
-            descriptor, pid = sockets.connect(path), 0
+            descriptor = sockets.connect(path)
+            pid = 0
         except OSError:
             await self.end_keepers()
             pid = await self._start(settings, path, arguments, secrets)
             descriptor = sockets.connect(path)
-        said = cloudflared.Log(cloudflared.log_path(settings), self._origin)
-        ended = asyncio.create_task(_hold(descriptor))
-        checks = asyncio.create_task(self._check(said))
+        tunnel = cloudflared.Log(cloudflared.log_path(settings), self._origin)
+        ended = asyncio.create_task(_wait_for_exit(descriptor))
+        checks = asyncio.create_task(self._watch_reachability(tunnel))
         try:
-            while not ended.done() and not said.expired:
-                said.catch_up()
-                await asyncio.wait([ended], timeout=LOOK_SECONDS)
+            while not ended.done() and not tunnel.expired:
+                tunnel.catch_up()
+                await asyncio.wait([ended], timeout=POLL_SECONDS)
         finally:
             checks.cancel()
             ended.cancel()
-        if said.expired:
+        if tunnel.expired:
             raise ActpError("Cloudflare has ended this quick tunnel; the next has a new URL")
         await asyncio.to_thread(processes.tidy_after, name, pid)
         advice = f"Its log is {cloudflared.log_path(settings)}."
@@ -131,7 +137,7 @@ class Supervisor:
         env = await asyncio.to_thread(base_environment, settings)
         while not (program := cloudflared.find(env["PATH"])):
             self._report("missing", "cloudflared is missing; run `actp tunnel install`", url="")
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
         self._report("starting", url="")
         for folder in (self._folder, settings.log_dir):
             make_private_folder(str(folder))
@@ -145,28 +151,31 @@ class Supervisor:
             raise ActpError(f"cannot run {program}. Remove it, and run `actp tunnel install`.")
         return pid
 
-    async def _check(self, said: cloudflared.Log) -> None:
-        checked, due, seen = "", 0.0, False
+    async def _watch_reachability(self, tunnel: cloudflared.Log) -> None:
+        checked = ""
+        due = 0.0
+        has_answered = False
         while True:
-            if not said.url and said.connected:
+            if not tunnel.url and tunnel.connected:
                 advice = f"give the tunnel a public hostname for {self._origin} at Cloudflare"
                 self._report("unrouted", advice, url="")
-            elif not said.connected or 0 <= time.time() - said.created_at < NEW_NAME_SECONDS:
-                self._report("starting", said.error, url=said.url)
-            elif said.url != checked or time.monotonic() >= due:
-                if said.url != checked:
-                    self._report("starting", url=said.url)
-                checked = said.url
-                problem = await reach.problem(checked, new_name=bool(said.created_at) and not seen)
-                seen |= not problem
+            elif not tunnel.connected or 0 <= time.time() - tunnel.created_at < NEW_NAME_SECONDS:
+                self._report("starting", tunnel.error, url=tunnel.url)
+            elif tunnel.url != checked or time.monotonic() >= due:
+                if tunnel.url != checked:
+                    self._report("starting", url=tunnel.url)
+                checked = tunnel.url
+                is_new = bool(tunnel.created_at) and not has_answered
+                problem = await reach.problem(checked, new_name=is_new)
+                has_answered |= not problem
                 error = problem and f"the URL does not answer yet: {problem}"
                 self._report("unreachable" if problem else "reachable", error, url=checked)
                 due = time.monotonic() + (RECHECK_BAD_SECONDS if problem else RECHECK_GOOD_SECONDS)
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
 
-async def _hold(descriptor: int) -> str:
-    """Be the keeper's server until cloudflared exits. Gives its last words."""
+async def _wait_for_exit(descriptor: int) -> str:
+    """Be the keeper's server until cloudflared exits. Returns why it exited."""
     reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=descriptor))
     channel = Channel()  # its lines are stdout's, which nobody needs: none is acknowledged
     parser = frames.Reader(channel)
@@ -174,17 +183,18 @@ async def _hold(descriptor: int) -> str:
         writer.write(frames.hello(channel))
         with suppress(OSError):
             while data := await reader.read(READ_BYTES):
-                for kind, _, payload in parser.feed(data)[1]:
+                _, controls = parser.feed(data)
+                for kind, _, payload in controls:
                     if kind == frames.EXITED:
                         writer.write(frames.frame(frames.RELEASE))
-                        return _last_words(payload)
+                        return _exit_reason(payload)
         return "its keeper was ended"
     finally:
         writer.close()
 
 
-def _last_words(exited: bytes) -> str:
+def _exit_reason(exited: bytes) -> str:
     code, *stderr = exited.decode(errors="replace").strip().splitlines()
     # Two lines, since a pointer to --help may follow a refusal.
-    said = [line for line in stderr[-2:] if " INF " not in line]
-    return " ".join([*said, f"(exit code {code})"])
+    reasons = [line for line in stderr[-2:] if " INF " not in line]
+    return " ".join([*reasons, f"(exit code {code})"])
