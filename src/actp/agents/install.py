@@ -178,7 +178,7 @@ def _locked(preset: Preset, progress: Progress, cancelled: Callable[[], bool]) -
 
 def _remove_staging_folders(preset: Preset) -> None:
     if folders := glob.glob(glob.escape(_stem(preset)) + ".aside-*"):
-        processes.end_tagged(_tag(preset))  # npm outlives an actp that was killed
+        processes.end_run_processes(_tag(preset))  # npm outlives an actp that was killed
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
 

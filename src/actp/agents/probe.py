@@ -11,7 +11,7 @@ import msgspec
 
 from actp.acp.client import Agent, Call, Client
 from actp.agents.launch import Launch
-from actp.system.processes import RUN_VARIABLE, end_tagged
+from actp.system.processes import RUN_VARIABLE, end_run_processes
 from actp.wire.rpc import LOGIN_NEEDED
 
 ANSWER_TIMEOUT_SECONDS = 10
@@ -92,7 +92,7 @@ async def _stop(process: asyncio.subprocess.Process, run_id: str) -> None:
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
-        await asyncio.to_thread(end_tagged, run_id)
+        await asyncio.to_thread(end_run_processes, run_id)
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(process.communicate(), EXIT_TIMEOUT_SECONDS)
 

@@ -30,7 +30,7 @@ def _command(
     def run(settings: Nats, /, *args: P.args, **kwargs: P.kwargs) -> R:
         async def main() -> R:
             fleet = Directory(settings)
-            async with fleet.bus.kept_up():
+            async with fleet.bus.reconnecting():
                 await fleet.bus.first_attempt()
                 if fleet.bus.problem:
                     raise ActpError(fleet.bus.problem)

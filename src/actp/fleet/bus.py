@@ -143,7 +143,7 @@ class Bus:
         await self._tried.wait()
 
     @asynccontextmanager
-    async def kept_up(self) -> AsyncIterator[None]:
+    async def reconnecting(self) -> AsyncIterator[None]:
         async with in_background(self._reconnect_forever()):
             try:
                 yield

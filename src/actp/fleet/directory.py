@@ -136,7 +136,7 @@ class Directory:
         if not host:
             if not (agent == ANY_AGENT or token.may_use(agent)):
                 raise Refused(403, "forbidden", f"this token may not use agent {agent}")
-            assigned = await self.kept_by(token)
+            assigned = await self.assigned_hosts(token)
             host = assigned.get(agent) or await self._place(token, agent, hosts)
         if not token.may_reach(host):
             allowed = ", ".join(token.hosts)
@@ -144,7 +144,7 @@ class Directory:
             raise Refused(403, "forbidden_host", message)
         return host, agent
 
-    async def kept_by(self, token: FleetToken) -> dict[str, str]:
+    async def assigned_hosts(self, token: FleetToken) -> dict[str, str]:
         """The host that the token's user is assigned to, for each agent."""
         return (await self.store.users.refresh()).get(key_for(token.user), {})
 
@@ -152,7 +152,7 @@ class Directory:
         reports = await self.reports(hosts, token)
         drained = await self.store.drained.refresh()
         async with self._placing:  # so that each choice counts the ones before it
-            while agent not in (assigned := await self.kept_by(token)):
+            while agent not in (assigned := await self.assigned_hosts(token)):
                 choice = _choose(agent, reports, assigned.values(), drained, self.users_by_host())
                 await self.store.users.put(key_for(token.user), assigned | {agent: choice})
         return assigned[agent]

@@ -60,7 +60,7 @@ async def serve(
     app[DIRECTORY] = directory
     app.add_routes([web.get("/health", api.health), *routes])
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(directory.bus.kept_up())
+        await stack.enter_async_context(directory.bus.reconnecting())
         await directory.bus.first_attempt()
         url = await stack.enter_async_context(listening.listen(app, *address, tls))
         stack.callback(directory.streams.end_all)
@@ -170,7 +170,7 @@ async def harnesses(request: web.Request) -> web.Response:
 
 async def _plain_names(request: web.Request, rows: list[Json]) -> list[Json]:
     """Each agent once more without its host: as on the host that the user keeps, if any."""
-    kept = await request.app[DIRECTORY].kept_by(request[CALLER])
+    kept = await request.app[DIRECTORY].assigned_hosts(request[CALLER])
     plain: dict[str, Json] = {}
     for row in [] if request.query.get("agent") else rows:
         agent = row["id"].partition(".")[2]

@@ -62,7 +62,7 @@ class Member:
         async with AsyncExitStack() as stack:
             await self._runner.setup()
             stack.push_async_callback(self._runner.cleanup)
-            await stack.enter_async_context(self._bus.kept_up())
+            await stack.enter_async_context(self._bus.reconnecting())
             stack.callback(self._streams.end_all)
             # Each on its own, so that no other wait can hold up a revocation.
             chores = self._take_tokens, self._keep_tokens, self._claim_name

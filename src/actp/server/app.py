@@ -46,7 +46,7 @@ def serve(settings: Settings, make_features: MakeFeatures) -> None:
     with storage.claim(settings.require_server().state_dir):
         how = processes.run_loop(_run(settings, make_features))
     if how == "restart":
-        processes.start_again()
+        processes.exec_again()
 
 
 async def _run(settings: Settings, make_features: MakeFeatures) -> str:
@@ -84,7 +84,7 @@ async def _serve(server: Context, features: list[Feature]) -> str:
         keepers.recover()
         for work in (hub.keep_time(), hub.fsync_periodically(), server.reloader.watch_files()):
             stack.callback(_start_essential(server, work).cancel)
-        await stack.enter_async_context(in_background(logs.keep_short(settings.log_dir)))
+        await stack.enter_async_context(in_background(logs.rotate_periodically(settings.log_dir)))
         for feature in features:
             await stack.enter_async_context(feature.running())
         stack.enter_context(_announced(server, admin_url, secret))

@@ -90,7 +90,7 @@ class Keepers:
         task.add_done_callback(self._tasks.discard)
 
     async def clear(self, name: str) -> None:
-        await asyncio.to_thread(processes.end_tagged, name)
+        await asyncio.to_thread(processes.end_run_processes, name)
         self.remove_files(name)
 
     def remove_files(self, name: str) -> None:
@@ -101,7 +101,7 @@ class Keepers:
         if self._tasks and self.hub.writable.is_set():
             await asyncio.wait(self._tasks, timeout=STOP_SECONDS)
         for run in list(self.hub.board.runs.values()):
-            await asyncio.to_thread(processes.end_tagged, run.name)
+            await asyncio.to_thread(processes.end_run_processes, run.name)
 
     def let_go(self) -> None:
         """Leave the keepers running, for the next server."""
@@ -153,7 +153,7 @@ class KeeperPort(asyncio.Protocol):
             self._transport.write(frames.frame(frames.RELEASE))
             await self._lost.wait()
         self._keepers.remove_files(run.name)
-        await asyncio.to_thread(processes.tidy_after, run.name, run.keeper_pid)
+        await asyncio.to_thread(processes.reap_keeper, run.name, run.keeper_pid)
 
     async def _start_if_new(self) -> None:
         run = self._run

@@ -11,7 +11,7 @@ ROTATE_BYTES = 10 << 20
 CHECK_SECONDS = 60.0
 
 
-async def keep_short(log_dir: str) -> None:
+async def rotate_periodically(log_dir: str) -> None:
     while True:
         for name in NAMES:
             await asyncio.to_thread(_rotate, Path(log_dir, name))

@@ -27,7 +27,7 @@ def detached() -> dict[str, Any]:
     return {"start_new_session": True}
 
 
-def end_tagged(run_id: str) -> None:
+def end_run_processes(run_id: str) -> None:
     """End what is left of a run whose keeper could not. Blocks for up to four seconds.
 
     Processes are found by their environment, never by a stored pid, so a pid that has been given to
@@ -51,7 +51,7 @@ def end_tagged(run_id: str) -> None:
                 break
 
 
-def tidy_after(run_id: str, keeper_pid: int) -> None:
+def reap_keeper(run_id: str, keeper_pid: int) -> None:
     """A run's keeper is exiting. Reap it if it is our child, which it can be after a restart."""
     if sys.platform != "win32" and keeper_pid:
         with suppress(ChildProcessError):
@@ -61,7 +61,7 @@ def tidy_after(run_id: str, keeper_pid: int) -> None:
                     break
                 time.sleep(POLL_SECONDS)
     if sys.platform == "darwin":  # which has no subreaper to keep orphans under the keeper
-        end_tagged(run_id)
+        end_run_processes(run_id)
 
 
 def boot_id() -> str:
@@ -107,7 +107,7 @@ def run_loop(main: Any) -> Any:
     return uvloop.run(main)
 
 
-def start_again() -> NoReturn:
+def exec_again() -> NoReturn:
     """Exec this command again, with the code that is installed now."""
     argv = [sys.executable, *sys.orig_argv[1:]]
     if sys.platform == "win32":

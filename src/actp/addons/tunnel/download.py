@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from actp.config.home import in_home
-from actp.config.writing import make_private_folder
+from actp.config.writing import make_private_folder, write_private
 from actp.errors import ActpError
 from actp.net import http_client, tcp
 
@@ -56,10 +56,8 @@ def install(progress: Progress) -> str:
                     f"the download from {url} has the SHA-256 {found}, not {SHA256[build]}, so "
                     f"nothing was installed. Try again. {_BY_HAND}"
                 )
-            if build.endswith(".tgz"):
-                draft.write_bytes(_unpacked(draft))
-            draft.chmod(0o755)
-            draft.replace(target)
+            program = _unpacked(draft) if build.endswith(".tgz") else draft.read_bytes()
+        write_private(target, program, mode=0o755)
     except OSError as error:
         reason = tcp.describe(error)
         raise ActpError(f"cannot install cloudflared from {url}: {reason}. {_BY_HAND}") from None

@@ -69,7 +69,7 @@ class Supervisor:
         if self._spawning:  # its thread goes on when the task that waited for it is cancelled
             await asyncio.wait([self._spawning])
         for name in {path.stem for path in self._folder.glob("*")} - {keep}:
-            await asyncio.to_thread(processes.end_tagged, name)
+            await asyncio.to_thread(processes.end_run_processes, name)
             for path in self._folder.glob(f"{name}*"):
                 path.unlink(missing_ok=True)
 
@@ -127,7 +127,7 @@ class Supervisor:
             ended.cancel()
         if tunnel.expired:
             raise ActpError("Cloudflare has ended this quick tunnel; the next has a new URL")
-        await asyncio.to_thread(processes.tidy_after, name, pid)
+        await asyncio.to_thread(processes.reap_keeper, name, pid)
         advice = f"Its log is {cloudflared.log_path(settings)}."
         raise ActpError(f"cloudflared stopped: {ended.result()}. {advice}")
 
@@ -147,7 +147,7 @@ class Supervisor:
         self._spawning = asyncio.ensure_future(asyncio.to_thread(keepers.spawn, path, launch))
         pid = await asyncio.shield(self._spawning)
         if os.path.exists(path + keeper.REMAINS_SUFFIX):
-            await asyncio.to_thread(processes.tidy_after, os.path.basename(path), pid)
+            await asyncio.to_thread(processes.reap_keeper, os.path.basename(path), pid)
             raise ActpError(f"cannot run {program}. Remove it, and run `actp tunnel install`.")
         return pid
 
