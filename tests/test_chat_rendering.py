@@ -2,10 +2,12 @@
 
 from html.parser import HTMLParser
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actp.acp.conversation import Conversation
+from actp.acp.fields import InvalidAnswer
 from actp.acp.parts import Diff
 from actp.acp.questions import read_question
 from actp.doors.chat import asking, markup
@@ -75,6 +77,18 @@ def test_input_nested_too_deeply_offers_nothing_to_approve():
     params = {"toolCall": {"rawInput": deep}, "options": [{"name": "Allow"}]}
     html = form(acp.PERMISSION, params, Conversation())
     assert "too deeply" in html and "Allow" not in html
+
+
+def test_a_form_explains_its_choices_and_its_rules():
+    choice = {"const": "a", "title": "Fast", "description": "Skips the tests"}
+    properties = {"plan": {"oneOf": [choice]}, "count": {"type": "integer", "maximum": 3}}
+    params = {"requestedSchema": {"properties": properties}}
+    question = read_question(1, acp.ELICITATION, params, Conversation())
+    assert "Skips the tests" in asking.render(question, "1")
+    with pytest.raises(InvalidAnswer, match="at most 3"):
+        asking.read_answer(question, "accept", {"1": ["4"]})
+    answer = asking.read_answer(question, "accept", {"0": ["0"], "1": ["2"]})
+    assert answer["content"] == {"plan": "a", "count": 2}
 
 
 def test_a_growing_message_resends_only_its_end():
