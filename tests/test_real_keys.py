@@ -9,15 +9,17 @@ from support import stock_agents, wait_until
 from support.ahp import Bare, said
 from support.real_agents import write
 from support.scripted_model import ScriptedModel
-from support.stock_agents import claude, codex, gemini, opencode, opt_in, pi, qwen
+from support.stock_agents import claude, codex, copilot, gemini, opencode, opt_in, pi, qwen
 
-OFFERED = "made-up-offered-key"
-OWNERS = "made-up-owners-key"
+# Copilot checks the prefix.
+OFFERED = "gho_made_up_offered_key"
+OWNERS = "gho_made_up_owners_key"
 OAUTH = {"accessToken": OWNERS, "expiresAt": 4e12, "scopes": ["user:inference"]}
 # For each agent: the variable to offer, and every way in which its owner could be logged in.
 VARIABLES = {
     claude: ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"],
     codex: ["OPENAI_API_KEY", "CODEX_API_KEY"],
+    copilot: ["COPILOT_GITHUB_TOKEN", "GH_TOKEN", "GITHUB_TOKEN"],
     gemini: ["GEMINI_API_KEY", "GOOGLE_API_KEY"],
     opencode: ["ANTHROPIC_API_KEY"],
     pi: ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_OAUTH_TOKEN"],
@@ -32,6 +34,7 @@ LOGINS = {
         },
     },
     codex: {".codex/auth.json": {"auth_mode": "apikey", "OPENAI_API_KEY": OWNERS}},
+    copilot: {},  # Its login is in a file that it rewrites at every start.
     gemini: {
         ".gemini/oauth_creds.json": {"access_token": OWNERS, "expiry_date": 4e12},
         ".gemini/settings.json": {"security": {"auth": {"selectedType": "oauth-personal"}}},
@@ -46,7 +49,7 @@ LOGINS = {
     pi: {".pi/agent/auth.json": {"anthropic": {"type": "api_key", "key": OWNERS}}},
     qwen: {".qwen/oauth_creds.json": {"access_token": OWNERS, "expiry_date": 4e12}},
 }
-OTHERS = [opt_in(agent) for agent in (gemini, opencode, pi, qwen)]
+OTHERS = [opt_in(agent) for agent in (copilot, gemini, opencode, pi, qwen)]
 
 
 class Machine:

@@ -39,6 +39,28 @@ from urllib.parse import urlsplit
 Json = dict[str, Any]
 
 COMMAND = re.compile(r"\bdo:(echo|stream|big|write|shell|run|tool|recall|images|fail)\b[ \t]*(.*)")
+# Under /github, the server stands in for the lookups that Copilot makes before a prompt.
+COPILOT_MODEL = {
+    "id": "gpt-4.1",
+    "name": "Scripted",
+    "model_picker_enabled": True,
+    "is_chat_default": True,
+    "is_chat_fallback": True,
+    "supported_endpoints": ["/chat/completions"],
+    "policy": {"state": "enabled"},
+    "capabilities": {
+        "type": "chat",
+        "family": "gpt-4.1",
+        "supports": {"tool_calls": True, "streaming": True},
+        "limits": {"max_prompt_tokens": 128_000, "max_context_window_tokens": 128_000},
+    },
+}
+COPILOT_SESSION = {
+    "available_models": ["gpt-4.1"],
+    "selected_model": "gpt-4.1",
+    "session_token": "made-up",
+    "expires_at": 4_000_000_000,
+}
 KEY_HEADERS = ("Authorization", "x-api-key", "x-goog-api-key")
 
 
@@ -381,6 +403,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.answer(body, read_responses, stream_responses)
             elif path.endswith("/chat/completions"):
                 self.answer(body, read_chat, stream_chat if body.get("stream") else whole_chat)
+            elif path == "/github/models/session":
+                self.send_json(200, COPILOT_SESSION)
             elif path.endswith(":streamGenerateContent"):
                 self.answer(body, read_gemini, stream_gemini)
             elif path.endswith(":generateContent"):
@@ -401,6 +425,11 @@ class Handler(BaseHTTPRequestHandler):
             # Codex tries a WebSocket first, and only this answer makes it give up at once.
             self.protocol_version = "HTTP/1.1"
             self.send_failure(426, "not scripted")
+        elif self.path == "/github/copilot_internal/user":
+            endpoints = {"api": f"{self.server.url}/github"}
+            self.send_json(200, {"login": "made-up", "chat_enabled": True, "endpoints": endpoints})
+        elif self.path == "/github/models":
+            self.send_json(200, {"data": [COPILOT_MODEL]})
         else:
             self.send_failure(404, "not scripted")
 
@@ -409,7 +438,7 @@ class Handler(BaseHTTPRequestHandler):
     def note_keys(self) -> None:
         for header in KEY_HEADERS:
             if key := self.headers.get(header):
-                self.server.keys.add(key.removeprefix("Bearer "))
+                self.server.keys.add(key.split()[-1])
 
     def answer(
         self,

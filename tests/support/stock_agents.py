@@ -90,6 +90,12 @@ features.plugins = false
     return {"id": "codex", "preset": "codex", "env": {"NO_BROWSER": "1"}}
 
 
+def copilot(home, model_url):
+    env = dict.fromkeys(("COPILOT_API_URL", "COPILOT_DEBUG_GITHUB_API_URL"), f"{model_url}/github")
+    env["COPILOT_AUTO_UPDATE"] = "false"
+    return {"id": "copilot", "preset": "copilot", "env": env}
+
+
 def gemini(home, model_url):
     settings = {
         "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},

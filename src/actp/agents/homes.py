@@ -13,7 +13,7 @@ from actp.config.names import short_name
 from actp.config.schema import Agent
 from actp.config.writing import make_private_folder
 from actp.errors import ActpError
-from actp.system.links import Doubtful, exactly, read_exactly, resolve
+from actp.system.links import Untrusted, exactly, read_exactly, resolve
 
 
 def real_home() -> str:
@@ -71,7 +71,7 @@ def user_folder(user: str) -> str:
     return in_home("homes", f"{short_name(user, 'user')}-{digest}")
 
 
-def sandbox_home(user: str, agent: Agent, env: dict[str, str], untrusted: Doubtful) -> str:
+def sandbox_home(user: str, agent: Agent, env: dict[str, str], untrusted: Untrusted) -> str:
     """Make or refresh a user's lasting home for one agent. Raises OSError."""
     home = os.path.join(user_folder(user), agent.id)
     make_private_folder(home)

@@ -10,7 +10,7 @@ from actp.config.home import in_home
 from actp.config.schema import Agent
 from actp.config.writing import make_private_folder
 from actp.system import bubblewrap
-from actp.system.links import Doubtful, exactly, read_exactly, resolve
+from actp.system.links import Untrusted, exactly, read_exactly, resolve
 
 
 class Overlay:
@@ -59,7 +59,7 @@ class Overlay:
 class SandboxOverlay(Overlay):
     """For a sandboxed agent. It lies in the agent's home, where no link can be trusted."""
 
-    def __init__(self, agent: Agent, home: str, untrusted: Doubtful) -> None:
+    def __init__(self, agent: Agent, home: str, untrusted: Untrusted) -> None:
         self._home = bubblewrap.HOME
         self._root = home
         self._root_for_agent = bubblewrap.HOME

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from actp.system.links import Doubtful, links_to, read_exactly
+from actp.system.links import Untrusted, links_to, read_exactly
 
 FIRST_LINE_BYTES = 512
 
 
 def needed_by(
-    argv: list[str], search_path: str, untrusted: Doubtful = lambda path: False
+    argv: list[str], search_path: str, untrusted: Untrusted = lambda path: False
 ) -> set[str]:
     """The paths needed to run the command, and each file that an argument names in full."""
     named = (word if os.path.isabs(word) else word.partition("=")[2] for word in argv)
@@ -29,7 +29,7 @@ def needed_by(
     return {path for path in found if is_trusted(path, untrusted)}
 
 
-def is_trusted(path: str, untrusted: Doubtful) -> bool:
+def is_trusted(path: str, untrusted: Untrusted) -> bool:
     """Whether it exists, and no agent can have chosen where it leads."""
     return os.path.isabs(path) and os.path.exists(path) and not any(map(untrusted, links_to(path)))
 
@@ -45,7 +45,7 @@ def _interpreter(file: str, search_path: str) -> list[str]:
     return [program] if program and os.path.isabs(program) else []
 
 
-def _support_files(file: Path, untrusted: Doubtful) -> Iterator[str]:
+def _support_files(file: Path, untrusted: Untrusted) -> Iterator[str]:
     """What a program loads from around it: its npm tree, libraries or virtual environment."""
     real = file.resolve()
     if "node_modules" in real.parts:

@@ -18,7 +18,7 @@ from actp.config.schema import Agent, ServerSettings, Token
 from actp.errors import ActpError
 from actp.system import bubblewrap
 from actp.system.bubblewrap import View
-from actp.system.links import Doubtful, inside, links_to, resolve
+from actp.system.links import Untrusted, inside, links_to, resolve
 
 TRIAL_SECONDS = 20
 BASIC_VARIABLES = ("PATH", "LANG", "LANGUAGE", "TERM", "TZ", "SHELL")
@@ -98,7 +98,7 @@ def _workspaces(server: ServerSettings) -> list[str]:
     return [os.path.realpath(workspace.path) for workspace in server.workspaces]
 
 
-def _agent_writable(server: ServerSettings, settings_path: str) -> Doubtful:
+def _agent_writable(server: ServerSettings, settings_path: str) -> Untrusted:
     """A test of whether a sandboxed agent could have written a path.
 
     That is any path in a workspace, except in those that no sandbox gets, such as the home folder.
@@ -157,7 +157,7 @@ def _add_readable(
     agent: Agent,
     argv: list[str],
     env: dict[str, str],
-    agent_writable: Doubtful,
+    agent_writable: Untrusted,
 ) -> None:
     """Adds the agent's program and its `sandbox_read` to `view`, and hides other workspaces."""
     path = env.get("PATH", "")

@@ -1,9 +1,6 @@
 """What a run may wait for before its process starts: an install, and its client's credentials.
 
-A link's port takes part by having either of these methods:
-
-async credentials(names) -> dict   the values that its client gives for those variables
-say(words)                         tell its client what the wait is for
+A link's port takes part if it is a `StartupPort`.
 """
 
 import asyncio
@@ -17,6 +14,7 @@ from actp.config.schema import Agent
 from actp.core.records import Link, Run
 from actp.errors import ActpError
 from actp.server.hub import Hub
+from actp.server.startup_port import StartupPort
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +77,9 @@ class Installs:
                 self._tell(run, words)
 
     def _tell(self, run: Run, words: str) -> None:
-        if words and (say := getattr(self._hub.ports.get(run.link), "say", None)):
-            say(f"{self._hub.board.rules.host}: {words}")
+        port = self._hub.ports.get(run.link)
+        if words and isinstance(port, StartupPort):
+            port.say(f"{self._hub.board.rules.host}: {words}")
 
 
 async def gather_credentials(hub: Hub, run: Run, agent: Agent) -> dict[str, str]:
@@ -123,11 +122,12 @@ def _who_may_answer(hub: Hub, run: Run, needed: set[str]) -> list[Link]:
 
 
 async def _ask(hub: Hub, link: Link, names: list[str]) -> dict[str, str]:
-    if (ask := getattr(hub.ports.get(link.id), "credentials", None)) is None:
+    port = hub.ports.get(link.id)
+    if not isinstance(port, StartupPort):
         return {}
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
-            values = await ask(names)
+            values = await port.credentials(names)
     except TimeoutError:
         return {}
     given = {name: values[name] for name in names if name in values}

@@ -8,7 +8,7 @@ from actp.system.confine import open_exactly
 
 READ_BYTES = 1 << 20  # of a login or a settings file; an agent can leave one of any size
 
-Doubtful = Callable[[str], bool]  # whether a sandboxed agent may have made this real path
+Untrusted = Callable[[str], bool]  # whether a sandboxed agent may have made this real path
 
 
 def inside(path: str, folder: str) -> bool:
@@ -26,13 +26,13 @@ def links_to(path: str) -> Iterator[str]:
         reached = os.path.realpath(candidate)
 
 
-def resolve(path: str, doubtful: Doubtful) -> str:
+def resolve(path: str, untrusted: Untrusted) -> str:
     """Like os.path.realpath, but leaves a link that an agent may have made. Open with `exactly`."""
     reached = os.sep
     for part in path.split(os.sep):
         candidate = os.path.normpath(os.path.join(reached, part))
-        if not doubtful(candidate) and os.path.islink(candidate) and os.path.exists(candidate):
-            candidate = resolve(os.path.join(reached, os.readlink(candidate)), doubtful)
+        if not untrusted(candidate) and os.path.islink(candidate) and os.path.exists(candidate):
+            candidate = resolve(os.path.join(reached, os.readlink(candidate)), untrusted)
         reached = candidate
     return reached
 
