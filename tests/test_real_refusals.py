@@ -98,7 +98,9 @@ def test_a_plans_answer_cannot_enter_a_refused_mode(serve, answer, allowed_modes
         editor.request("session/set_mode", sessionId=session, modeId="default")
     editor.request("session/set_mode", sessionId=session, modeId="plan")
     turn = editor.prompt(session, 'do:tool ExitPlanMode {"plan": "Change everything."}')
-    editor.answer(editor.question(), {"outcome": {"outcome": "selected", "optionId": answer}})
+    question = editor.question()
+    print(question["params"]["options"])
+    editor.answer(question, {"outcome": {"outcome": "selected", "optionId": answer}})
     turn.reply()
     entered = {update["currentModeId"] for update in editor.updates(session, "current_mode_update")}
     assert entered <= {"default", "plan"}

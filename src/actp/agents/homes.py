@@ -14,6 +14,7 @@ from actp.config.schema import Agent
 from actp.config.writing import make_private_folder
 from actp.errors import ActpError
 from actp.system.links import Untrusted, exactly, read_exactly, resolve
+from actp.wire.jsontext import dig, encode, text
 
 
 def real_home() -> str:
@@ -22,13 +23,14 @@ def real_home() -> str:
 
 def _login_files(preset: Preset, env: dict[str, str]) -> dict[str, str]:
     """Maps each login file's usual name under a home folder to its real path."""
-    moved = env.get(preset.config_variable)
-    if not moved:
-        return {name: os.path.join(real_home(), name) for name in preset.login_files}
-    return {
-        name: os.path.join(moved, os.path.relpath(name, preset.config_folder))
-        for name in preset.login_files
-    }
+    return {name: _owners_path(preset, name, env) for name in preset.login_files}
+
+
+def _owners_path(preset: Preset, name: str, env: dict[str, str]) -> str:
+    """Where the owner keeps the file that is usually at `name` under a home folder."""
+    if moved := env.get(preset.config_variable):
+        return os.path.join(moved, os.path.relpath(name, preset.config_folder))
+    return os.path.join(real_home(), name)
 
 
 def has_login(agent: Agent, env: dict[str, str]) -> bool:
@@ -89,10 +91,34 @@ def sandbox_home(user: str, agent: Agent, env: dict[str, str], untrusted: Untrus
                 os.chmod(found, 0o700)
     for name, source in logins.items():
         _copy_login(home, name, resolve(os.path.abspath(source), untrusted))
+    _copy_first_mode(home, preset_of(agent), env, untrusted)
     for name, path in links.items():
         with suppress(IsADirectoryError):  # the agent has made its own
             put_link(home, name, path)
     return home
+
+
+def _copy_first_mode(home: str, preset: Preset, env: dict[str, str], untrusted: Untrusted) -> None:
+    """Gives a sandbox the mode that the owner's settings choose, and nothing else of them.
+
+    Without it, the agent would start in its own default, which acts unasked.
+    """
+    if not preset.mode_setting:
+        return
+    name, section, key = preset.mode_setting
+    source = resolve(os.path.abspath(_owners_path(preset, name, env)), untrusted)
+    mode = text(read_exactly(source), section, key)
+    if not mode:
+        return
+    settings = dig(read_exactly(os.path.join(home, name)))
+    if not isinstance(settings, dict):
+        settings = {}
+    if not isinstance(settings.get(section), dict):
+        settings[section] = {}
+    if settings[section].get(key) != mode:
+        settings[section][key] = mode
+        with suppress(IsADirectoryError):  # the agent has put a folder there
+            put_file(home, name, encode(settings))
 
 
 def _copy_login(home: str, name: str, source: str) -> None:

@@ -32,6 +32,8 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True):
     # Modes in which the agent changes nothing unasked. `--no` and `auto_deny` allow only these,
     # and switch to the first. With none, and without `always_asks`, they refuse to start.
     asking_modes: tuple[str, ...] = ()
+    # A JSON file under the home folder, then the keys in it that lead to the first mode.
+    mode_setting: tuple[str, ...] = ()
     always_asks: bool = False  # It has no modes, and asks before it changes anything.
     mode_answers: tuple[tuple[str, str], ...] = ()  # Permission options, and the modes they enter.
     unsafe_modes: tuple[str, ...] = ()  # Modes in which the agent stops asking for permission.
@@ -68,6 +70,7 @@ _CLAUDE = Preset(
     project_settings=(".claude", ".mcp.json"),
     # Not `plan`, in which a classifier may approve a command in the user's place.
     asking_modes=("default", "dontAsk"),
+    mode_setting=(".claude/settings.json", "permissions", "defaultMode"),
     mode_answers=(
         ("allow-with-updates", "acceptEdits"),  # when it answers for an edit
         ("exit-plan-default", "default"),
@@ -231,6 +234,7 @@ PRESETS = {
         keys=("OPENAI_API_KEY",),
         key_auth_method="openai",
         project_settings=(".qwen",),
+        mode_setting=(".qwen/settings.json", "tools", "approvalMode"),
         asking_modes=("default", "plan"),
         mode_answers=(
             ("proceed_always", "auto-edit"),  # when it answers for an edit or a plan
