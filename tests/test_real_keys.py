@@ -156,8 +156,7 @@ def test_codex_keeps_the_owners_login_whatever_the_client_calls(machine):
     assert "hello" in editor.ask(session, "do:echo hello")
     host.check()
     editor.prompt(session, "/logout").reply()
-    editor.start("logout").reply()
-    editor.start("authentication/logout").reply()
+    editor.start("authentication/logout").error()
     assert "again" in editor.ask(editor.new_session(), "do:echo again")
     host.check()
 
@@ -165,6 +164,17 @@ def test_codex_keeps_the_owners_login_whatever_the_client_calls(machine):
     owner = host.server.connect("codex")
     owner.ask(owner.new_session(), "do:echo mine")
     assert host.model.keys == {OWNERS}
+
+
+@pytest.mark.parametrize("agent", [claude, codex, opt_in(gemini)])
+def test_a_client_on_its_own_key_cannot_change_the_owners_login(machine, agent):
+    host = machine(agent, login=True)
+    editor = host.offer()
+    with_key = {"methodId": "api-key", "_meta": {"api-key": {"apiKey": OFFERED}}}
+    assert "--offer-env" in editor.start("authenticate", **with_key).error()["message"]
+    assert "--offer-env" in editor.start("logout").error()["message"]
+    assert "hello" in editor.ask(editor.new_session(), "do:echo hello")
+    host.check()
 
 
 @pytest.mark.full

@@ -94,12 +94,10 @@ def test_a_plans_answer_cannot_enter_a_refused_mode(serve, answer, allowed_modes
     server = serve(claude, allowed_modes=allowed_modes, env={"IS_SANDBOX": "1"})
     editor = server.connect("claude")
     session = editor.new_session()
-    if answer == "exit-plan-bypass":  # It offers one such answer: for the mode before the plan.
-        editor.request("session/set_mode", sessionId=session, modeId="default")
     editor.request("session/set_mode", sessionId=session, modeId="plan")
     turn = editor.prompt(session, 'do:tool ExitPlanMode {"plan": "Change everything."}')
     question = editor.question()
-    print(question["params"]["options"])
+    assert answer in [option["optionId"] for option in question["params"]["options"]]
     editor.answer(question, {"outcome": {"outcome": "selected", "optionId": answer}})
     turn.reply()
     entered = {update["currentModeId"] for update in editor.updates(session, "current_mode_update")}
@@ -169,3 +167,11 @@ def test_a_slash_command_cannot_switch_the_questions_off(serve, agent):
     editor.prompt(session, "/allow-all on").reply()
     editor.prompt(session, change(server, agent)).result()
     assert not changed(server)
+
+
+@pytest.mark.parametrize("agent", [opt_in(opencode)])
+def test_an_owner_can_name_the_modes_that_were_set_up_to_ask(serve, agent):
+    env = {"OPENCODE_CONFIG_CONTENT": '{"permission": {"edit": "ask", "bash": "ask"}}'}
+    server = serve(agent, env=env, asking_modes=["build"])
+    done = prompt(server, agent, change(server, agent), "--no")
+    assert "refused" in done.stderr and not changed(server)
