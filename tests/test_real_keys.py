@@ -70,10 +70,12 @@ class Machine:
                 write(home / name, json.dumps(before | content))
             return entry
 
-        stock_agents.set_up(server, with_login, model, env=keys if keys_in == "agent" else {})
+        env = keys if keys_in == "agent" else {}
+        stock_agents.set_up(server, with_login, model, env=env, permissions="auto_allow")
         self._paths = [server.home.parent / name for name in LOGINS[agent]] if login else []
         self._logins = [path.read_bytes() for path in self._paths]
-        server.start()
+        stock_agents.start(server)
+        model.keys.clear()  # That trial runs on the owner's account.
 
     def offer(self, sandbox=False, variable=None):
         variable = variable or self.variable

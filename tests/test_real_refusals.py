@@ -31,7 +31,7 @@ def serve(make_server):
             )
             login = {"auth_mode": "apikey", "OPENAI_API_KEY": KEY}
             write(server.home.parent / ".codex/auth.json", json.dumps(login))
-            return server.start()
+            return stock_agents.start(server)
 
         yield start
 

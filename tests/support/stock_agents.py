@@ -16,6 +16,7 @@ from actp.config.catalog import PRESETS
 
 from .programs import TOOLS, need, search_path
 from .real_agents import write
+from .waiting import wait_until
 
 INSTALL_SECONDS = 600
 _SETTINGS_FILES = ("config.toml", "settings.json", "opencode.json", "models.json")
@@ -50,6 +51,18 @@ def set_up(server, agent, model, **settings):
     entry |= settings | {"env": entry["env"] | settings.get("env", {})}
     server.configure(agents=[entry])
     return entry
+
+
+def start(server):
+    """Start the server, and wait until its own trial start of the agent is over."""
+
+    def tried():
+        [agent] = server.http("/api/v1/agents").json()["agents"]
+        return agent["status"] != "unknown"
+
+    server.start()
+    wait_until(tried, "the agent's trial start")
+    return server
 
 
 def _install(name):
