@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from actp.config.saved_remote import LONGEST_TOKEN_CHARS
 from actp.config.schema import Nats
 from actp.errors import ActpError, Refused, install_extra
+from actp.net.tls import verifying_context
 from actp.system.background import in_background
 from actp.wire.addresses import is_loopback
 
@@ -95,7 +96,7 @@ def _options(settings: Nats) -> dict[str, Any]:
             options["user_credentials"] = path
         if secure:
             path = settings.tls_ca
-            context = ssl.create_default_context(cafile=path or None)
+            context = ssl.create_default_context(cafile=path) if path else verifying_context()
             options["tls"] = context
             if path := settings.tls_cert:
                 context.load_cert_chain(path, settings.tls_key or None, password="")

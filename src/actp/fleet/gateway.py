@@ -40,12 +40,20 @@ routes = web.RouteTableDef()
 DIRECTORY = web.AppKey("directory", Directory)
 CALLER = web.RequestKey("caller", FleetToken)
 LIST_SECONDS = 10.0  # for a host to send its agents or sessions
-PROTOCOLS, LINK_ID = "Sec-WebSocket-Protocol", "Actp-Link-Id"
+PROTOCOLS = "Sec-WebSocket-Protocol"
+LINK_ID = "Actp-Link-Id"
 ID_HEADERS = (LINK_ID, CONNECTION_HEADER)  # to clients these are HOST.ID, and so lead back there
 STAND_IN = TOKEN_PROTOCOL + "fleet"  # for a token among the subprotocols, which a door may echo
 NOT_PASSED_ON = (
-    *("Authorization", "Proxy-Authorization", "Cookie", PROTOCOLS, *ID_HEADERS),
-    *("Content-Length", "Content-Encoding", "Transfer-Encoding", "Expect"),
+    "Authorization",
+    "Proxy-Authorization",
+    "Cookie",
+    PROTOCOLS,
+    *ID_HEADERS,
+    "Content-Length",
+    "Content-Encoding",
+    "Transfer-Encoding",
+    "Expect",
 )
 
 
@@ -53,7 +61,8 @@ async def serve(
     settings: Nats, address: tuple[str, int], tls: ssl.SSLContext | None, pin: str
 ) -> None:
     """Run until a signal. Raises ActpError if the gateway cannot start."""
-    directory, stop = Directory(settings), asyncio.Event()
+    directory = Directory(settings)
+    stop = asyncio.Event()
     processes.on_signals({"SIGINT": stop.set, "SIGTERM": stop.set})
     middlewares = [refusals, Gate().check]
     app = web.Application(middlewares=middlewares, client_max_size=codecs.MAX_FRAME_BYTES)
@@ -121,12 +130,14 @@ async def _gather(
 
     With `?agent=NAME`, only the host that a link to NAME would reach, whose agent is then NAME.
     """
-    directory, token = request.app[DIRECTORY], request[CALLER]
+    directory = request.app[DIRECTORY]
+    token = request[CALLER]
     query = dict(query or {})  # for each host
     plain = {}  # the name that was asked for, by HOST.AGENT
     if name := request.query.get("agent"):
         host, agent = await directory.locate(token, name)
-        hosts, plain = [host], {f"{host}.{agent}": name}
+        hosts = [host]
+        plain = {f"{host}.{agent}": name}
         query["agent"] = agent
     else:
         hosts = await directory.hosts_of(token)
@@ -171,8 +182,10 @@ async def harnesses(request: web.Request) -> web.Response:
 async def _plain_names(request: web.Request, rows: list[Json]) -> list[Json]:
     """Each agent once more without its host: as on the host that the user keeps, if any."""
     kept = await request.app[DIRECTORY].assigned_hosts(request[CALLER])
+    if request.query.get("agent"):
+        return []
     plain: dict[str, Json] = {}
-    for row in [] if request.query.get("agent") else rows:
+    for row in rows:
         agent = row["id"].partition(".")[2]
         if kept.get(agent, row["host"]) == row["host"]:
             plain.setdefault(agent, row | {"id": agent, "host": kept.get(agent)})
@@ -189,7 +202,8 @@ async def _plain_names(request: web.Request, rows: list[Json]) -> list[Json]:
 @routes.get("/agent/v1/acp")
 @routes.get("/ahp")
 async def relay(request: web.Request) -> web.StreamResponse:
-    directory, token = request.app[DIRECTORY], request[CALLER]
+    directory = request.app[DIRECTORY]
+    token = request[CALLER]
     name = request.match_info.get("agent") or request.query.get("harness") or ANY_AGENT
     host, agent = await directory.locate(token, name, _named_host(request))
     body = await request.read() if request.can_read_body and request.method != "GET" else b""
@@ -212,7 +226,7 @@ async def relay(request: web.Request) -> web.StreamResponse:
 
 
 def _named_host(request: web.Request) -> str:
-    """That of the link which the request belongs to, else that of `?host=`. Raises Refused."""
+    """The host of the request's link. If it has none, the one in `?host=`. Raises Refused."""
     if (link_id := request.headers.get(LINK_ID)) and not link_id.rpartition(".")[0]:
         raise Refused(410, "link_gone", "this link was not opened through a gateway")
     given = link_id or request.headers.get(CONNECTION_HEADER, "")

@@ -78,16 +78,20 @@ def server_context(certificate: str, key: str | None = None) -> ssl.SSLContext:
 
 
 def client_context(*, pinned: bool) -> ssl.SSLContext:
-    """With `pinned`, nothing is verified until `check_pin`; send nothing before that.
-
-    Otherwise it trusts the roots that SSL_CERT_FILE and SSL_CERT_DIR name, else the system's.
-    """
-    context: ssl.SSLContext
+    """For HTTP. With `pinned`, nothing is verified until `check_pin`; send nothing before that."""
     if pinned:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
-    elif _root_variables():
+    else:
+        context = verifying_context()
+    context.set_alpn_protocols(["http/1.1"])
+    return context
+
+
+def verifying_context() -> ssl.SSLContext:
+    """Trusts the roots that SSL_CERT_FILE and SSL_CERT_DIR name, else the system's."""
+    if _root_variables():
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_default_certs()
     else:
@@ -95,7 +99,6 @@ def client_context(*, pinned: bool) -> ssl.SSLContext:
 
         context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an intermediate can be trusted alone
-    context.set_alpn_protocols(["http/1.1"])
     return context
 
 
