@@ -20,6 +20,10 @@ class WrongPin(ActpError):
     pass
 
 
+class NotTls(ActpError):
+    pass
+
+
 def pin_of(certificate_der: bytes) -> str:
     return hashlib.sha256(certificate_der).hexdigest()
 
@@ -136,7 +140,7 @@ def explained_failures(endpoint: Endpoint) -> Iterator[None]:
     except ssl.SSLError as error:
         if getattr(error, "reason", None) not in NOT_TLS_REASONS:
             raise
-        raise ActpError(
+        raise NotTls(
             f"{endpoint.address} does not speak TLS. Use the URL that it prints as it starts."
         ) from None
     except ValueError:

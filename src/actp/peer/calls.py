@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 from actp.client.target import Target
 from actp.errors import ActpError
 from actp.net.tcp import Deadline
+from actp.net.tls import WrongPin
 from actp.peer.models import Json, RelayError
 
 
@@ -64,7 +65,12 @@ class Calls:
                 self._discard(connection)  # the node has closed it
         target = self._target
         connection = HTTPConnection(target.host, target.port, self._timeout)
-        connection.sock = target.dialler().dial(Deadline(self._timeout))
+        try:
+            connection.sock = target.dialler().dial(Deadline(self._timeout))
+        except WrongPin:
+            raise
+        except ActpError as error:
+            raise RelayError(0, "ERR_UNREACHABLE", str(error)) from None
         self._open.add(connection.sock)
         return connection
 

@@ -68,6 +68,9 @@ async def dial(link: Link, own_key: str, timeout: float) -> PeerSocket:
     except tls.WrongPin:
         message = f"the node at {where} is not the one that made this link; copy it again"
         raise Refused(403, "ERR_INVALID_TOKEN", message) from None
+    except tls.NotTls:
+        message = f"no node answers at {where} (it does not speak TLS). Check that it runs."
+        raise unreachable(message) from None
     except ActpError as error:
         raise unreachable(str(error)) from None
     except BadResponse:
