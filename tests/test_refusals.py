@@ -7,7 +7,7 @@ from support import agent_entry, gone, wait_until
 from support.script import Script
 
 from actp.core import lifecycle
-from actp.core.idling import CANCEL_GRACE_SECONDS
+from actp.core.cancelling import CANCEL_GRACE_SECONDS
 
 REFUSES = {"_meta": {"actp/refuses": True}}
 

@@ -99,7 +99,7 @@ def test_a_fault_in_the_middle_of_a_change_leaves_none_of_it(script, monkeypatch
 
 
 def test_a_question_that_has_waited_for_hours_outlives_a_restart(script):
-    script.tokens["ann"].notify = ["json://127.0.0.1"]
+    script.settings.agents[0].max_unattended = 3600
     script.prompt()
     lifecycle.leave(script.board, script.link)
     script.wait()

@@ -40,7 +40,8 @@ def test_an_unattended_turn_is_cancelled_as_the_settings_say(make_server, settin
     assert len(server.agent_received("session/cancel")) == 1
 
 
-def test_a_question_that_nobody_can_answer_is_cancelled_at_once(server):
+def test_a_question_that_nobody_can_answer_is_cancelled_at_once_if_the_owner_says_so(make_server):
+    server = make_server(agents=[agent_entry(unattended_questions="cancel")])
     client, session, pid = start(server)
     client.prompt(session, "gate go\npermission\nask")
     client.close()
@@ -54,7 +55,8 @@ def test_a_question_that_nobody_can_answer_is_cancelled_at_once(server):
     ("leave", "timer"), [("kill", "prompt_timeout"), ("close", "reopen_grace")]
 )
 def test_an_open_question_outlasts_idle_close_and_ends_by_its_own_timer(make_server, leave, timer):
-    server = make_server(idle_close="500ms", **{timer: "2s"})
+    agent = agent_entry(unattended_questions="cancel")
+    server = make_server(idle_close="500ms", agents=[agent], **{timer: "2s"})
     client, session, pid = start(server)
     client.prompt(session, "permission")
     client.question()

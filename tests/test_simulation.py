@@ -38,6 +38,6 @@ def test_it_fails_when_a_change_misses_the_journal(monkeypatch):
     def unobserved(board, run):
         force_setattr(run, "keeper_pid", run.keeper_pid + 1)
 
-    monkeypatch.setattr(idling, "review_run", unobserved)
+    monkeypatch.setattr(idling, "review", unobserved)
     with pytest.raises(AssertionError, match="not stored"):
         World(1).run()

@@ -178,6 +178,8 @@ def test_an_agent_that_reuses_an_id_cannot_hand_over_a_session(script):
 
 def test_with_notifications_a_question_outlives_its_client_and_max_unattended(script):
     script.tokens["ann"].notify = ["json://127.0.0.1"]
+    script.settings.agents[0].max_unattended = 3600
+    script.settings.agents[0].unattended_questions = "cancel"
     script.prompt()
     lifecycle.leave(script.board, script.link)
     script.call(script.run, PERMISSION, sessionId="s")

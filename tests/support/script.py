@@ -3,8 +3,8 @@
 import json
 
 from actp.config.schema import Agent, ServerSettings, Token, Workspace
-from actp.core import lifecycle
-from actp.core.effects import LookUpFolders
+from actp.core import idling, lifecycle
+from actp.core.effects import InspectRun, LookUpFolders
 from actp.core.policy import Rules
 from actp.server import paths
 from actp.server.engine import Engine
@@ -22,6 +22,7 @@ class Script:
         self.settings = ServerSettings(workspaces=spaces, agents=agents, **settings)
         everything = {"hash": "h", "agents": ["*"], "workspaces": ["*"]}
         self.tokens = {name: Token(name=name, **everything) for name in ("ann", "bob")}
+        self.left_running = []  # what an inspection of any run finds
         self.journal = StepJournal(":memory:")
         self.start("a boot", 1e9)
         self.link = self.connect()
@@ -33,10 +34,14 @@ class Script:
         return Rules(self.settings, self.tokens, paths.real_workspaces(self.settings))
 
     def commit(self):
-        """Looks folders up at once, as the hub does in a thread."""
-        while lookups := [c for c in self.engine.commit()[1] if isinstance(c, LookUpFolders)]:
-            for lookup in lookups:
-                lifecycle.folders_found(self.board, lookup.waiter, paths.look_up(lookup.paths))
+        """Answers the engine's commands at once, as the hub does from a thread."""
+        while commands := self.engine.commit()[1]:
+            for command in commands:
+                if isinstance(command, LookUpFolders):
+                    found = paths.look_up(command.paths)
+                    lifecycle.folders_found(self.board, command.waiter, found)
+                elif isinstance(command, InspectRun):
+                    idling.inspected(self.board, command.run, self.left_running, self.board.now)
 
     def start(self, boot, now):
         self.engine = Engine(self.journal, self.rules(), now, boot)

@@ -16,6 +16,7 @@ from actp.core import states
 from actp.core.folders import Found
 from actp.core.policy import Rules
 from actp.core.tables import MAX_ID
+from actp.server import paths
 from actp.server.engine import Engine
 from actp.server.hub import Hub
 from actp.store.journal import Unwritable, encode_record
@@ -81,9 +82,13 @@ class CheckedHub(Hub):
         self.world = world
         self.soon = []
         self._loop = SimpleNamespace(call_soon=self.soon.append)
-        self.lookups = []
-        self.look_up_folders = self.lookups.append
+        self.threads = []
         self.start_run = world.start_process
+
+    def in_thread(self, work, done):
+        looks_up = work.func is paths.look_up
+        result = {path: Found(path, True) for path in work.args[0]} if looks_up else []
+        self.threads.append(lambda: done(result))
 
     def _commit(self):
         world = self.world
@@ -171,9 +176,8 @@ class World:
         hub = self.hub
         while hub.soon:
             hub.soon.pop()()
-        if hub.lookups and self.rng.random() < 0.5:
-            lookup = hub.lookups.pop(self.rng.randrange(len(hub.lookups)))
-            hub.folders_found(lookup.waiter, {path: Found(path, True) for path in lookup.paths})
+        if hub.threads and self.rng.random() < 0.5:
+            hub.threads.pop(self.rng.randrange(len(hub.threads)))()
         if choice > 0.95 or (hub.engine.stalled and choice > 0.5):
             hub.tick()
             for editor in self.editors:

@@ -22,7 +22,9 @@ choices      a session's mode, model and options
 configuring  our own requests that set those
 runs         starting and stopping agents
 lifecycle    links coming and going, exits, and new rules
-idling       when a run is no longer needed
+admission    room for a new link
+idling       when a run is stopped
+cancelling   the way out of a turn that will not end
 timers       what happens by the clock, and at a start
 
 policy       whose sessions and folders a token may use

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from actp.core import events, states
 from actp.core.effects import Command, Erase, LookUpFolders, Output, Replay
@@ -20,6 +21,18 @@ MAX_HELD_BYTES = 128 << 20
 Savepoint = tuple[int, int, int, int]
 
 
+@dataclass(slots=True)
+class Watch:
+    """What has been seen of a run's activity. A restart forgets it, and assumes the most."""
+
+    needed_at: float  # when it last had work or an attached link
+    turn_ended_at: float
+    spoke_at: float = 0.0  # when it last sent an update outside any turn
+    inspecting: bool = False
+    inspected_at: float = 0.0
+    commands: list[str] = field(default_factory=list)  # that it had left running then
+
+
 class Board(Tables):
     def __init__(
         self, rules: Rules, archive: Archive, records: Iterable[AnyRecord], last_id: int
@@ -33,7 +46,7 @@ class Board(Tables):
         self.woken: list[int] = []  # the ids that held messages need no longer wait for
         # Forgotten at a restart
         self.closing = False
-        self.needed_at: dict[int, float] = {}  # when each run last had work or an attached link
+        self.watches: dict[int, Watch] = {}  # by run
         self.clogged: set[int] = set()  # runs that have stopped reading or answering
         # For each agent and user: the exits in a row, when it may start again, and the last error.
         self.crashes: dict[tuple[str, str], tuple[int, float, RpcError]] = {}
@@ -69,6 +82,11 @@ class Board(Tables):
         """Its root sessions."""
         sessions = (self.sessions[id] for id in run.sessions.values())
         return [session for session in sessions if not session.parent]
+
+    def watch_of(self, run: Run) -> Watch:
+        if run.id not in self.watches:
+            self.watches[run.id] = Watch(needed_at=self.now, turn_ended_at=self.now)
+        return self.watches[run.id]
 
     def watchers(self, session: Session) -> list[Link]:
         return [self.links[id] for id in session.watchers]
@@ -123,6 +141,11 @@ class Board(Tables):
     def notify_watchers(self, session: Session, title: str) -> None:
         for link in self.watchers(session):
             self.notify(link, session, title)
+
+    def record_notice(self, session: Session, title: str) -> None:
+        """Tell the watchers, and whoever reads the session later."""
+        self.notify_watchers(session, title)
+        self.output((), [acp.notice(session.name, title, understood=False)], session.id)
 
     def report(self, event: events.Event) -> None:
         self.commands.append(event)

@@ -22,7 +22,7 @@ from actp.core.effects import Erase
 from actp.core.folders import Lookups
 from actp.core.modes import ModePolicy
 from actp.core.policy import Denied
-from actp.core.records import Link, Request, Run, Session
+from actp.core.records import Link, Request, Run, Session, Turn
 from actp.core.states import State
 from actp.wire import acp, rpc
 from actp.wire.jsontext import dig, encode, members, text, value
@@ -173,6 +173,9 @@ class Call:
     def _to_session(self, session: Session) -> None:
         root = self.board.root(session)
         if self.method == "session/cancel" and self._cancel_waiting_prompts(root):
+            # An editor that has reopened a running turn shows Stop only for a prompt of its own.
+            if root.turns and not any(map(self._has_its_client, root.turns)):
+                turns.cancel(self.board, root)
             return
         if self._must_wait(root):
             self._hold(root)
@@ -180,6 +183,9 @@ class Call:
             self._to_live(session, root)
         elif self.message.id is not None:  # nothing runs that could take a notification
             self._to_stopped(session, root)
+
+    def _has_its_client(self, turn: Turn) -> bool:
+        return self.board.links[turn.link].state == "attached"
 
     def _must_wait(self, root: Session) -> bool:
         if self.method == "session/cancel" and root.working:
@@ -230,7 +236,9 @@ class Call:
         if link.id not in session.watchers:
             sessions.watch(board, session, link)
             questions.ask_again(board, session, link)
-        if any(turn.link != link.id for turn in session.turns):
+        elif not link.marks:  # our own clients show a question whenever it comes
+            questions.repeat(board, session, link)
+        if session.cancelled_at or any(turn.link != link.id for turn in session.turns):
             self._hold(session)
             return
         configuring.prepare_turn(board, session, link)
@@ -262,6 +270,8 @@ class Call:
     def _cancel(self, session: Session, run: Run) -> None:
         root = self.board.root(session)
         self._forward(run, session)
+        if session is root:
+            turns.expect_end(self.board, root)
         if root.watchers != (self.link.id,):  # the others do not know to answer
             questions.cancel_all(self.board, root)
 

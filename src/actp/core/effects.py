@@ -66,4 +66,11 @@ class LookUpFolders:
     paths: list[str]
 
 
-Command = StartRun | StopRun | CloseLink | LookUpFolders
+@dataclass(slots=True)
+class InspectRun:
+    """Asks what commands it has left running. Answered with `idling.inspected`."""
+
+    run: Run
+
+
+Command = StartRun | StopRun | CloseLink | LookUpFolders | InspectRun

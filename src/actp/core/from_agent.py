@@ -54,6 +54,8 @@ def _attempt(board: Board, run: Run, route: Callable[..., None], *arguments: obj
 
 
 def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) -> None:
+    if alias in run.abandoned:
+        return
     session = board.sessions.get(run.sessions.get(alias, 0))
     if session is None:  # such as one whose `session/new` is about to be answered
         if not any(board.sessions[id].alias.startswith(UNNAMED) for id in run.sessions.values()):
@@ -67,9 +69,17 @@ def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) 
         board.output(root.watchers, batch.copy(), root.id)
     else:
         board.output([id for id in root.replay_to if id in root.watchers], batch.copy())
+    if root.state == State.IDLE and _shows_work(batch[-1]):
+        board.watch_of(run).spoke_at = board.now
     if kind:
         for line in batch:
             _follow(board, run, session, kind, dig(line, "params", "update"))
+
+
+def _shows_work(line: bytes) -> bool:
+    """Between turns, agents also send titles, commands and usage, which do not."""
+    kind = text(line, "params", "update", "sessionUpdate")
+    return kind.startswith(("agent_", "tool_call", "plan", "terminal_", "session_message"))
 
 
 def _keep_for_transcript(board: Board, run: Run, batch: list[bytes]) -> None:
@@ -85,7 +95,7 @@ def _renamed(message: Message, session: Session) -> Message:
 
 def _follow(board: Board, run: Run, session: Session, kind: str, update: Any) -> None:
     if kind == "subagent_update":
-        sessions.add_subagent(board, run, session, text(update, "sessionId"))
+        sessions.follow_subagent(board, run, session, update)
     elif kind == "session_info_update":
         session.title = text(update, "title")[:AGENT_TITLE_CHARACTERS] or session.title
     elif session.parent or session.replay_to is not None:
@@ -132,7 +142,12 @@ def _message(board: Board, run: Run, message: Message) -> None:
 
 
 def _to_clients(board: Board, run: Run, message: Message) -> None:
-    session = board.sessions.get(run.sessions.get(text(message.params.get("sessionId")), 0))
+    alias = text(message.params.get("sessionId"))
+    if alias in run.abandoned:
+        if message.id is not None:
+            board.send(run, acp.unanswered(message.id, message.method))
+        return
+    session = board.sessions.get(run.sessions.get(alias, 0))
     root = board.root(session) if session else None
     link = run.link
     if session:

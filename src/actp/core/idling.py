@@ -1,10 +1,22 @@
-"""Decides when a run is no longer needed, and when a turn has gone unwatched for too long."""
+"""Decides when a run is stopped.
 
-from actp.core import configuring, events, runs, turns
-from actp.core.board import Board
+By default a run is stopped only if nothing would be lost: it has no work, it has left no command
+running, and its sessions can be revived. When one must be stopped all the same, its sessions are
+told what was lost.
+"""
+
+from collections import defaultdict
+
+from actp.core import cancelling, configuring, events, runs, turns
+from actp.core.board import Board, Watch
+from actp.core.effects import InspectRun
 from actp.core.records import Link, Run, Session
 
-CANCEL_GRACE_SECONDS = 30.0  # from cancelling a turn that must end to stopping its agent
+SETTLE_SECONDS = 2.0  # after a turn, for the agent to show that it goes on in the background
+BLIP_SECONDS = 30.0  # a client that is away for less keeps its process
+WARM_RUNS = 2  # idle ones that each token keeps for `idle_close`; each holds an agent's memory
+INSPECT_EVERY_SECONDS = 5.0
+SHOWN_COMMANDS = 3
 
 
 def links_of(board: Board, run: Run) -> list[Link]:
@@ -17,62 +29,169 @@ def links_of(board: Board, run: Run) -> list[Link]:
     return [*links, owner] if owner.home == run.id or any(asking) else links
 
 
-def review_run(board: Board, run: Run) -> None:
-    if run.state == "stopping":
-        return
-    links = links_of(board, run)
-    live = board.live_on(run)
-    for session in live:
+def review_all(board: Board) -> None:
+    idle: dict[str, list[Run]] = defaultdict(list)
+    for run in list(board.runs.values()):
+        if review(board, run):
+            idle[run.token].append(run)
+    for waiting in idle.values():
+        _keep_few_warm(board, waiting)
+
+
+def review(board: Board, run: Run) -> bool:
+    """Stop the run if that is due. True if it stays only so that a client finds it warm."""
+    for session in board.live_on(run):
         configuring.restore_if_due(board, session)
         _limit_unattended_work(board, session)
-    if any(_defies_an_abort(board, session) for session in live):
-        runs.stop(board, run, "it went on with a turn that was cancelled")
-    elif _is_needed(board, run, live) or any(link.state == "attached" for link in links):
-        board.needed_at[run.id] = board.now
-    elif run.link and not links:
-        runs.stop(board, run, "its clients had quit")
-    elif board.now - board.needed_at.get(run.id, board.now) >= board.rules.server.idle_close:
-        runs.stop(board, run, "it was idle, with no client attached")
+        cancelling.enforce(board, session)
+    if run.state == "stopping":
+        return False
+    watch = board.watch_of(run)
+    links = links_of(board, run)
+    attached = any(link.state == "attached" for link in links)
+    if has_work(board, run) or (attached and not run.abandoned):
+        watch.needed_at = board.now
+        return False
+    if not run.link:
+        _stop_after(board, run, board.rules.server.idle_close, "it was an unused spare")
+        return False
+    if not _is_quiet(board, run, watch):
+        _limit_background_work(board, run, links)
+        return False
+    return _review_quiet(board, run, links)
 
 
-def _is_needed(board: Board, run: Run, live: list[Session]) -> bool:
-    if any(question.run == run.id for question in board.questions.values()):
+def _review_quiet(board: Board, run: Run, links: list[Link]) -> bool:
+    idle_close = board.rules.server.idle_close
+    if _sessions_that_would_be_lost(board, run):
+        if not links:
+            _stop_after(board, run, idle_close, "its clients had quit")
+    elif run.abandoned:
+        stop(board, run, "it had ignored a request to cancel")
+    elif not links:
+        stop(board, run, "its clients had quit")
+    else:
+        return not _stop_after(board, run, idle_close, "it was idle, with no client attached")
+    return False
+
+
+def _stop_after(board: Board, run: Run, seconds: float, reason: str) -> bool:
+    due = board.now - board.watch_of(run).needed_at >= seconds
+    if due:
+        stop(board, run, reason)
+    return due
+
+
+def _keep_few_warm(board: Board, idle: list[Run]) -> None:
+    """An editor that kills its bridges leaves a process for every thread."""
+    used = [run for run in idle if run.prompted_at]
+    used.sort(key=lambda run: board.watch_of(run).needed_at, reverse=True)
+    for run in idle:
+        if run not in used[:WARM_RUNS]:
+            _stop_after(board, run, BLIP_SECONDS, "it was idle, with no client attached")
+
+
+# What a run is doing
+
+
+def has_work(board: Board, run: Run) -> bool:
+    """Whether it has a turn, a question, or a message that waits for it."""
+    if board.held_for(run.id) or any(q.run == run.id for q in board.questions.values()):
         return True
-    return bool(board.held_for(run.id)) or any(_is_busy(board, session) for session in live)
+    return any(s.working or board.held_for(s.id) for s in board.live_on(run))
 
 
-def _is_busy(board: Board, session: Session) -> bool:
-    waited_for = bool(board.held_for(session.id))
-    if session.watchers:
-        return session.working or (session.in_transition and waited_for)
-    return (session.working or waited_for) and _overdue(board, session) < CANCEL_GRACE_SECONDS
+def _is_quiet(board: Board, run: Run, watch: Watch) -> bool:
+    """Whether it is known to do nothing in the background. Asks for a look at its processes."""
+    if not run.prompted_at:
+        return True
+    if board.now - watch.turn_ended_at < min(SETTLE_SECONDS, board.rules.server.idle_close):
+        return False
+    fresh = watch.inspected_at >= watch.turn_ended_at
+    due = not fresh or (watch.commands and board.now - watch.inspected_at >= INSPECT_EVERY_SECONDS)
+    if due and not watch.inspecting:
+        watch.inspecting = True
+        board.commands.append(InspectRun(run))
+    return fresh and not background_work(board, run)
 
 
-def _defies_an_abort(board: Board, session: Session) -> bool:
-    aborted = any(turn.outcome for turn in session.turns)
-    return aborted and board.now - session.cancelled_at >= CANCEL_GRACE_SECONDS
+def inspected(board: Board, run: Run, commands: list[str], started_at: float) -> None:
+    """The answer to an InspectRun."""
+    if run.id in board.runs:
+        watch = board.watch_of(run)
+        watch.inspecting = False
+        watch.inspected_at = started_at
+        watch.commands = commands
+        review(board, run)
+
+
+def background_work(board: Board, run: Run) -> str:
+    """What is known to go on in the run outside any turn, in words."""
+    watch = board.watch_of(run)
+    if watch.commands:
+        return "; ".join(watch.commands[:SHOWN_COMMANDS])
+    sessions = (board.sessions[id] for id in run.sessions.values())
+    if any(session.parent and session.working for session in sessions):
+        return "a subagent"
+    spoke_lately = board.now - watch.spoke_at < board.rules.server.idle_close
+    return "work that sends updates" if watch.spoke_at and spoke_lately else ""
+
+
+def _sessions_that_would_be_lost(board: Board, run: Run) -> list[Session]:
+    """Those that a new process could not take up by itself. An ACP v2 client must resume its."""
+    can_load = "load" in run.abilities or "resume" in run.abilities
+    return [
+        session
+        for session in board.live_on(run)
+        if (session.prompted and not can_load if session.version == 1 else session.watchers)
+    ]
+
+
+def would_lose_something(board: Board, run: Run) -> bool:
+    return bool(background_work(board, run) or _sessions_that_would_be_lost(board, run))
+
+
+def stop(board: Board, run: Run, reason: str) -> None:
+    """Stop it, and say in its sessions what that costs."""
+    if run.state == "stopping":
+        return
+    work = background_work(board, run)
+    lost = _sessions_that_would_be_lost(board, run)
+    for session in board.live_on(run):
+        costs = [f"That ended its background work: {work}."] if work and session.prompted else []
+        if session in lost:
+            costs.append("This session cannot come back by itself.")
+        if costs:
+            board.record_notice(session, f"The agent was stopped, as {reason}. {' '.join(costs)}")
+    runs.stop(board, run, reason)
+
+
+# The owner's limits on unwatched work
+
+
+def _allowed_unattended(board: Board, agent_id: str) -> float:
+    agent = board.rules.server.agent(agent_id)
+    if agent is None or agent.on_client_exit == "cancel":
+        return 0.0
+    return agent.max_unattended or float("inf")
 
 
 def _limit_unattended_work(board: Board, session: Session) -> None:
-    if session.watchers or not (session.working or board.held_for(session.id)):
+    allowed = _allowed_unattended(board, session.agent)
+    waits_for_a_person = allowed and board.questions_in(session)
+    if session.watchers or not session.working or waits_for_a_person:
         session.unattended_at = 0.0
-        return
-    if board.questions_in(session) and _allowed_unattended(board, session):
-        session.unattended_at = 0.0  # waiting for a person is not work
         return
     if not session.unattended_at:
         session.unattended_at = board.now
         board.report(events.TurnUnattended(session))
-    if _overdue(board, session) >= 0 and session.cancelled_at < session.unattended_at:
+    if board.now - session.unattended_at >= allowed and not session.cancelled_at:
+        setting = "max_unattended" if allowed else "on_client_exit"
+        board.record_notice(session, f"No client watched this turn, so `{setting}` cancelled it.")
         turns.cancel(board, session)
 
 
-def _allowed_unattended(board: Board, session: Session) -> float:
-    agent = board.rules.server.agent(session.agent)
-    return agent.max_unattended if agent and agent.on_client_exit == "finish" else 0.0
-
-
-def _overdue(board: Board, session: Session) -> float:
-    """For how long it has worked unwatched past what is allowed. Negative before then."""
-    unattended = board.now - (session.unattended_at or board.now)
-    return unattended - _allowed_unattended(board, session)
+def _limit_background_work(board: Board, run: Run, links: list[Link]) -> None:
+    if not links:
+        allowed = _allowed_unattended(board, run.agent)
+        _stop_after(board, run, allowed, "its clients had quit and its settings allow no more")

@@ -16,6 +16,7 @@ from actp.core import (
     sessions,
     turns,
 )
+from actp.core import admission
 from actp.core.board import Board
 from actp.core.effects import CloseLink
 from actp.core.folders import Found
@@ -49,7 +50,7 @@ class Caller:
 def open_link(board: Board, caller: Caller) -> Link:
     """Raises Refused past a limit. The agent starts at once, ahead of the client's `initialize`."""
     token = caller.token
-    _check_room(board, token, caller.agent)
+    admission.make_room(board, token, caller.agent)
     link = Link(
         id=board.new_id(),
         secret=board.new_secret(24),
@@ -73,27 +74,6 @@ def open_link(board: Board, caller: Caller) -> Link:
     return link
 
 
-def _check_room(board: Board, token: Token, agent: str) -> None:
-    active = [link for link in board.links.values() if _is_active(board, link)]
-    settings = board.rules.grant(token.name, agent).agent
-    for what, count, limit in (
-        (f"agent {agent}", sum(link.agent == agent for link in active), settings.max_links),
-        (f"token {token.name}", sum(link.token == token.name for link in active), token.max_links),
-    ):
-        if count >= limit:
-            raise Refused(
-                429,
-                "too_many_links",
-                f"{what} is at its limit of {limit} links. Close a client, end a link with "
-                f"`actp links end` on {board.rules.host}, or raise `max_links` there.",
-            )
-
-
-def _is_active(board: Board, link: Link) -> bool:
-    home = board.runs.get(link.home)
-    return link.state == "attached" or (home is not None and home.state != "stopping")
-
-
 def attach(board: Board, link: Link) -> None:
     link.state = "attached"
     link.since = board.now
@@ -111,7 +91,7 @@ def detach(board: Board, link: Link) -> None:
     link.state = "detached"
     link.since = board.now
     for run in _runs_of(board, link):
-        board.needed_at[run.id] = board.now
+        board.watch_of(run).needed_at = board.now
 
 
 def _runs_of(board: Board, link: Link) -> list[Run]:
@@ -138,7 +118,7 @@ def leave(board: Board, link: Link, code: str = "", reason: str = "") -> None:
     for run in affected:
         if link.private:
             runs.stop(board, run, "its client had gone")
-        idling.review_run(board, run)
+        idling.review(board, run)
 
 
 def end(board: Board, link: Link, code: str, reason: str) -> None:
@@ -183,7 +163,7 @@ def apply_rules(board: Board, rules: Rules) -> None:
         grant = rules.find_grant(run.token, run.agent)
         in_use = any(session.watchers for session in board.live_on(run))
         if grant and not in_use and not grant.allows_sandbox(run.sandbox):
-            runs.stop(board, run, f"it could reach folders that token {run.token} no longer has")
+            idling.stop(board, run, f"it could reach folders that token {run.token} no longer has")
 
 
 def _apply_to_session(board: Board, session: Session) -> None:
@@ -251,7 +231,7 @@ def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
         replies.fail(board, request, problem)
     board.fail_held(run, problem)
     board.delete(run)
-    board.needed_at.pop(run.id, None)
+    board.watches.pop(run.id, None)
     if link and link.private and link.state != "left":
         link.ended = str(problem)  # the engine ends it once its output is delivered
 
@@ -259,4 +239,4 @@ def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
 def stop_all(board: Board, reason: str) -> None:
     board.closing = True
     for run in list(board.runs.values()):
-        runs.stop(board, run, reason)
+        idling.stop(board, run, reason)

@@ -9,6 +9,7 @@ from actp.wire.jsontext import Json, members, objects, text
 from actp.wire.rpc import Message, RpcError
 
 PERMISSION_MARK = "_actp/permission"
+_FOR_PEOPLE = (acp.PERMISSION, acp.ELICITATION, "session/elicitation")
 _AUTOMATIC_KINDS = {"auto_allow": "allow_once", "auto_deny": "reject_once"}
 
 
@@ -53,7 +54,7 @@ def ask(board: Board, run: Run, message: Message, session: Session | None, link:
     if session:
         board.follow_activity(session)
     audience = _audience(board, question)
-    if message.method == acp.PERMISSION and audience and _answer_by_policy(board, question):
+    if message.method == acp.PERMISSION and _answer_by_policy(board, question):
         return
     if audience and len(message.line) > (limit := max(link.max_message for link in audience)):
         _settle(board, question, rpc.error(message.id, rpc.why_unfit(message.line, limit)))
@@ -65,19 +66,22 @@ def ask(board: Board, run: Run, message: Message, session: Session | None, link:
 
 
 def _answer_by_policy(board: Board, question: Question) -> bool:
-    owner = _owners(board, question)[0]
-    grant = board.rules.find_grant(owner.token, owner.agent)
-    if grant is None or grant.permissions not in _AUTOMATIC_KINDS:
+    owner = next(iter(_owners(board, question)), None)
+    grant = owner and board.rules.find_grant(owner.token, owner.agent)
+    if owner is None or grant is None:
+        return False
+    policy = "auto_deny" if owner.refuses and owner.state == "left" else grant.permissions
+    if policy not in _AUTOMATIC_KINDS:
         return False
     options = objects(question.line, "params", "options")
-    fitting = (o for o in options if o.get("kind") == _AUTOMATIC_KINDS[grant.permissions])
+    fitting = (o for o in options if o.get("kind") == _AUTOMATIC_KINDS[policy])
     allowed = (o for o in fitting if not _refusal(board, question, owner, text(o, "optionId")))
     outcome: Json = {"outcome": "cancelled"}
     if option := next(allowed, None):
         outcome = {"outcome": "selected", "optionId": option.get("optionId")}
-    elif grant.permissions != "auto_deny":
+    elif policy != "auto_deny":
         return False
-    _report(board, question, owner, outcome, by="policy", policy=grant.permissions)
+    _report(board, question, owner, outcome, by="policy", policy=policy)
     _settle(board, question, rpc.result(question.agent_id, {"outcome": outcome}))
     return True
 
@@ -129,6 +133,16 @@ def ask_again(board: Board, session: Session, link: Link) -> None:
         if link in _audience(board, question):
             _offer(board, question, link)
         review(board, question)
+
+
+def repeat(board: Board, session: Session, link: Link) -> None:
+    """Ask a link once more when it prompts behind another's turn: some editors ignore a question
+    that comes outside a prompt of their own. Either of its two answers counts."""
+    if any(turn.link == link.id for turn in session.turns):
+        return
+    for question in board.questions_in(session):
+        if list(question.asked.values()).count(link.id) == 1:
+            _offer(board, question, link)
 
 
 def withdraw(board: Board, question: Question, only: Link | None = None) -> None:
@@ -219,10 +233,18 @@ def _patience(board: Board, question: Question) -> float:
     # Whoever lost their connection in front of the question is waited for too.
     away |= any(link.since > question.since for link in _audience(board, question))
     session = board.sessions.get(question.session)
-    if away or (session and board.rules.notify_urls(session, board.now)):
+    if session is None or question.method not in _FOR_PEOPLE or _is_refused(session, question):
+        return settings.prompt_timeout if away else 0.0
+    agent = settings.agent(session.agent)
+    waits = agent and agent.unattended_questions == "wait"
+    if away or waits or board.rules.notify_urls(session, board.now):
         return settings.prompt_timeout
     # Someone who quits an editor in front of a question may be about to open it again.
-    return settings.reopen_grace if question.seen and question.session else 0.0
+    return settings.reopen_grace if question.seen else 0.0
+
+
+def _is_refused(session: Session, question: Question) -> bool:
+    return question.method == acp.PERMISSION and any(turn.refuses for turn in session.turns)
 
 
 def _mark(board: Board, question: Question, **fields: object) -> None:

@@ -76,6 +76,9 @@ class Run(Record, kw_only=True):
     abilities: tuple[str, ...] = ()  # of load, resume, close and delete
     sessions: Mapping[str, int] = {}  # by the agent's id for each
     stop_reason: str = ""
+    prompted_at: float = 0.0  # when it first was; what it starts from then on may be a user's work
+    # The agent's ids of sessions that left it in a turn that would not end. It takes no new ones.
+    abandoned: tuple[str, ...] = ()
 
 
 class Choices(Struct, omit_defaults=True, frozen=True):
@@ -143,7 +146,7 @@ class Session(Record, kw_only=True):
     last_turn: Turn | None = None
     activity: str = "idle"  # ACP v2 follows turns by `state_update`
     unattended_at: float = 0.0  # since when it has worked with no watcher and no question
-    cancelled_at: float = 0.0
+    cancelled_at: float = 0.0  # when its running turn was first asked to stop
 
     @property
     def working(self) -> bool:

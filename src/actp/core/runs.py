@@ -27,14 +27,14 @@ def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
     """
     own = board.grant(link).sandbox
     home = board.runs.get(link.home)
-    if home and not session and home.sandbox == own and home.state != "stopping":
+    if home and not session and home.sandbox == own and _takes_sessions(home):
         return home
     sandbox = session.sandbox if session else own
     needed = session.credentials if session else ()
     credentials = link.offers if set(needed) <= set(link.offers) else needed
     for run in board.runs.values():
         fits = run.link == link.id and run.sandbox == sandbox and run.credentials == credentials
-        if fits and run.state != "stopping":
+        if fits and _takes_sessions(run):
             return run
     _check_may_start(board, link)
     spare = None if link.private or credentials else _take_spare(board, link, sandbox)
@@ -42,13 +42,17 @@ def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
     run.link = link.id
     run.credentials = credentials
     run.since = board.now
-    board.needed_at[run.id] = board.now
+    board.watch_of(run).needed_at = board.now
     if (sandbox, credentials) == (own, link.offers):
         link.home = run.id
     if link.initialize:
         run.ready = False
         ask(board, run, "initialize", Raw(link.initialize))
     return run
+
+
+def _takes_sessions(run: Run) -> bool:
+    return run.state != "stopping" and not run.abandoned
 
 
 def _check_may_start(board: Board, link: Link) -> None:
@@ -79,7 +83,6 @@ def _start(board: Board, link: Link, sandbox: Sandbox) -> Run:
         since=board.now,
     )
     board.commands.append(StartRun(run))
-    board.needed_at[run.id] = board.now
     return board.add(run)
 
 

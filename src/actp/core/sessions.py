@@ -68,9 +68,18 @@ def keep_setup(session: Session, setup: Members) -> None:
     session.folders = tuple(value(setup.get("additionalDirectories")) or ())
 
 
-def add_subagent(board: Board, run: Run, parent: Session, alias: str) -> None:
-    if not alias or alias in run.sessions:
-        return
+def follow_subagent(board: Board, run: Run, parent: Session, update: Any) -> None:
+    """Follow a `subagent_update`."""
+    alias = text(update, "sessionId")
+    if alias and alias not in run.sessions:
+        _add_subagent(board, run, parent, alias)
+    child = board.sessions.get(run.sessions.get(alias, 0))
+    if child and child.parent and (activity := text(update, "state", "state")):
+        child.activity = activity if activity in ("running", "requires_action") else "idle"
+        board.follow_activity(child)
+
+
+def _add_subagent(board: Board, run: Run, parent: Session, alias: str) -> None:
     root = board.root(parent)
     child = board.named(run.agent, alias)
     if child is None:
@@ -245,6 +254,7 @@ def take_off(board: Board, session: Session, outcome: Outcome = turns.CANCELLED)
     for member in _family(board, session):
         board.move(member, State.STOPPED)
         member.run = 0
+        member.activity = "idle"
     if run:
         run.sessions = {alias: id for alias, id in run.sessions.items() if board.sessions[id].run}
     session.replay_to = None

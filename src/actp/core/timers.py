@@ -8,14 +8,17 @@ from actp.wire.rpc import INTERNAL_ERROR, RpcError
 
 RESUME_SECONDS = 7 * 24 * 3600.0
 MAX_DORMANT_LINKS = 256  # for each token
+ORPHANED_MESSAGE_SECONDS = 3600.0
 WRITEBACK_SECONDS = 60.0  # by then the system has put a commit on the disk
 
 
 def recover(board: Board, *, power_cut: bool) -> None:
     """The server has started, so no link has a socket."""
-    board.needed_at = dict.fromkeys(board.runs, board.now)
     for question in board.questions.values():
         question.alone_at = 0.0
+    for session in board.sessions.values():
+        if session.cancelled_at:  # the agent may not have had the request yet
+            session.cancelled_at = board.now
     for run in runs.spares(board):
         runs.stop(board, run, "the server restarted")
     if power_cut:
@@ -49,12 +52,31 @@ def _repeat_lookups(board: Board) -> None:
         replies.handle_again(board, request, {})
 
 
+def skip(board: Board, seconds: float) -> None:
+    """The machine slept for that long, or its clock was set. Durations count only time awake."""
+    for session in board.sessions.values():
+        if session.unattended_at:
+            session.unattended_at += seconds
+        if session.cancelled_at:
+            session.cancelled_at += seconds
+    for question in board.questions.values():
+        if question.alone_at:
+            question.alone_at += seconds
+    for link in board.links.values():
+        if link.state != "attached":
+            link.since += seconds
+    for watch in board.watches.values():
+        watch.needed_at += seconds
+        watch.turn_ended_at += seconds
+        if watch.spoke_at:
+            watch.spoke_at += seconds
+
+
 def tick(board: Board) -> None:
     lifecycle.end_links_without_tokens(board)
     questions.review_all(board)
     _review_held(board)
-    for run in list(board.runs.values()):
-        idling.review_run(board, run)
+    idling.review_all(board)
     _start_spares(board)
     _review_links(board)
 
@@ -72,8 +94,7 @@ def _review_held(board: Board) -> None:
     for held in list(board.held.values()):
         link = board.links[held.link]
         session = board.sessions.get(held.waits_for)
-        agent = board.rules.server.agent(link.agent)
-        overdue = not agent or board.now - link.since >= agent.max_unattended
+        overdue = board.now - link.since >= ORPHANED_MESSAGE_SECONDS
         if link.state == "left" and overdue and not (session and session.working):
             board.delete(held)
 

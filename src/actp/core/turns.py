@@ -41,7 +41,8 @@ def begin(board: Board, session: Session, link: Link, request: Request, prompt: 
     session.turns += (turn,)
     session.prompted = True
     session.token = link.token
-    session.cancelled_at = 0.0
+    run = board.runs[session.run]
+    run.prompted_at = run.prompted_at or board.now
     _mark(board, session, turn, {"state": "started", "client": link.client})
     blocks = elements(prompt)
     if board.rules.server.audit.log_prompts:
@@ -78,7 +79,11 @@ def _ended(board: Board, session: Session, turn: Turn | None, outcome: Outcome) 
         fields = {"error": {"code": outcome.error_code, "message": outcome.error}}
     _mark(board, session, turn, {"state": "ended", **fields})
     session.unattended_at = 0.0
+    session.cancelled_at = 0.0
+    board.watch_of(board.runs[session.run]).turn_ended_at = board.now
     board.report(events.TurnEnded(session))
+    if any(other.outcome for other in session.turns):
+        expect_end(board, session)
     board.follow_activity(session)
     board.wake(session.id)
 
@@ -89,9 +94,15 @@ def cancel(board: Board, session: Session) -> bool:
         return False
     line = rpc.notification("session/cancel", {"sessionId": session.alias})
     board.send(board.runs[session.run], line)
-    session.cancelled_at = board.now
+    expect_end(board, session)
     questions.cancel_all(board, session)
     return True
+
+
+def expect_end(board: Board, session: Session) -> None:
+    """The agent has been asked to cancel. `cancelling` steps in if it does not."""
+    if session.turns or session.activity not in ("idle", "background"):
+        session.cancelled_at = session.cancelled_at or board.now
 
 
 def abort(board: Board, session: Session, problem: RpcError) -> None:

@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import Protocol, TypeVar
+from functools import partial
 
 from actp.config.tokens import Token
-from actp.core import events, lifecycle
+from actp.core import events, idling, lifecycle, timers
 from actp.core.board import Board
-from actp.core.effects import CloseLink, Command, LookUpFolders, StartRun, StopRun
+from actp.core.effects import CloseLink, Command, InspectRun, LookUpFolders, StartRun, StopRun
 from actp.core.folders import Found
 from actp.core.policy import Rules
 from actp.core.records import Link, Run
@@ -19,13 +20,17 @@ from actp.errors import Refused
 from actp.server import paths
 from actp.server.engine import Engine
 from actp.store.journal import Damaged, Unwritable
+from actp.system.background_work import commands_left_running
 from actp.wire import lines
 from actp.wire.channel import Batch, Channel
 from actp.wire.connection import TICK_SECONDS
 
 log = logging.getLogger(__name__)
 
+SLEEP_GAP_SECONDS = 10.0  # with no tick for this long, the machine slept or its clock was set
 SYNC_SECONDS = 0.5  # between syncs of a journal that is being written
+
+T = TypeVar("T")
 
 
 class Port(Protocol):
@@ -44,15 +49,12 @@ class Port(Protocol):
 
 
 class Hub:
-    """Its owner may replace `start_run` and `look_up_folders`, as the simulation does."""
-
     def __init__(self, engine: Engine, clock: Callable[[], float] = time.time) -> None:
         self.engine = engine
         self.board = engine.board
         self.ports: dict[int, Port] = {}
         self.listeners: list[Callable[[events.Event], None]] = []
         self.start_run: Callable[[Run], None] = lambda run: None
-        self.look_up_folders: Callable[[LookUpFolders], None] = self._look_up_in_thread
         self.writable = asyncio.Event()  # clear while the engine is stalled
         self.writable.set()
         self._clock = clock
@@ -80,7 +82,7 @@ class Hub:
 
         An exception takes back all that was done inside the `with`.
         """
-        self.board.now = self._clock()
+        self._read_clock()
         savepoint = self.board.savepoint()
         try:
             yield self.board
@@ -89,6 +91,13 @@ class Hub:
             raise
         finally:
             self._commit()
+
+    def _read_clock(self) -> None:
+        now = self._clock()
+        gap = now - self.board.now
+        self.board.now = now
+        if abs(gap) > SLEEP_GAP_SECONDS:
+            timers.skip(self.board, gap)
 
     def receive(self, link: Link, data: bytes) -> None:
         """Whole lines from a client whose protocol does not number them. Commits at once."""
@@ -101,7 +110,7 @@ class Hub:
     def receive_soon(self, source: Link | Run, data: bytes) -> None:
         """Lines that the channel of `source` has accepted. All that is read in one turn of the
         event loop shares a commit."""
-        self.board.now = self._clock()
+        self._read_clock()
         self.engine.receive(source, data)
         if not self._sources:
             self._loop.call_soon(self._commit)
@@ -175,8 +184,11 @@ class Hub:
                 self.ports[run.id].end("", run.stop_reason)
             case CloseLink(link, code, message) if link.id in self.ports:
                 self.ports.pop(link.id).end(code, message)
-            case LookUpFolders():
-                self.look_up_folders(command)
+            case LookUpFolders(waiter, wanted):
+                self.in_thread(partial(paths.look_up, wanted), partial(self.folders_found, waiter))
+            case InspectRun(run):
+                inspect = partial(commands_left_running, run.keeper_pid, run.prompted_at)
+                self.in_thread(inspect, partial(self.inspected, run, self.board.now))
             case events.Event():
                 for listener in self.listeners:
                     try:
@@ -184,20 +196,27 @@ class Hub:
                     except Exception:
                         log.exception("a listener failed on %s", type(command).__name__)
 
-    def _look_up_in_thread(self, command: LookUpFolders) -> None:
+    def in_thread(self, work: Callable[[], T], done: Callable[[T], None]) -> None:
         """In a daemon thread of its own: one that hangs must delay neither another nor the exit."""
 
-        def look_up() -> None:
-            found = paths.look_up(command.paths)
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self.folders_found, command.waiter, found)
+        def finish(result: T) -> None:
+            if not self._closed:
+                done(result)
 
-        threading.Thread(target=look_up, name="actp-folders", daemon=True).start()
+        def run() -> None:
+            result = work()
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(finish, result)
+
+        threading.Thread(target=run, daemon=True).start()
 
     def folders_found(self, waiter: int, found: Mapping[str, Found]) -> None:
-        if not self._closed:
-            with self.step() as board:
-                lifecycle.folders_found(board, waiter, found)
+        with self.step() as board:
+            lifecycle.folders_found(board, waiter, found)
+
+    def inspected(self, run: Run, started_at: float, commands: list[str]) -> None:
+        with self.step() as board:
+            idling.inspected(board, run, commands, started_at)
 
     def tick(self) -> None:
         with self.step():

@@ -105,6 +105,8 @@ class ArchiveJournal(Journal):
                     session = upgrade.session_from_format_2(body, others)
                     self._put_session(session, encode_record(session))
                     super().put_record(id, None)
+                for run in upgrade.prompted_runs(others.values()):
+                    super().put_record(run.id, encode_record(run))
 
     # Reading
 

@@ -1,14 +1,15 @@
 """Converts what older formats of the journal stored."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 
-from actp.core.records import AnyRecord, Link, Question, Request, Session, Turn
+from actp.core.records import AnyRecord, Link, Question, Request, Run, Session, Turn
 from actp.core.states import State
 from actp.core.turns import label
 
+STARTUP_SECONDS = 1.0
 _OPENING_METHODS = ("session/new", "session/load", "session/resume")
 
 
@@ -30,6 +31,14 @@ def session_from_format_2(body: bytes, others: Mapping[int, AnyRecord]) -> Sessi
     elif session.run:
         session.state = _open_state(session, others)
     return session
+
+
+def prompted_runs(records: Iterable[AnyRecord]) -> Iterator[Run]:
+    """Older formats did not say when a run was first prompted, so assume it was once it was up."""
+    for record in records:
+        if isinstance(record, Run) and record.sessions:
+            record.prompted_at = record.since + STARTUP_SECONDS
+            yield record
 
 
 def _transition(session: Session, others: Mapping[int, AnyRecord]) -> State:
