@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 
-import psutil
 import pytest
 from support import agent_entry, gone, wait_until
 from support.script import CAN_LOAD, Script

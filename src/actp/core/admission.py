@@ -18,7 +18,9 @@ NAMED_LINKS = 8  # in a refusal
 def make_room(board: Board, token: Token, agent: str) -> None:
     """Raises Refused."""
     agent_limit = board.rules.grant(token.name, agent).agent.max_links
-    _make_room(board, token, f"token {token.name}", token.max_links, lambda k: k.token == token.name)
+    _make_room(
+        board, token, f"token {token.name}", token.max_links, lambda k: k.token == token.name
+    )
     _make_room(board, token, f"agent {agent}", agent_limit, lambda link: link.agent == agent)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from actp.config.tokens import Token
 from actp.core import (
+    admission,
     configuring,
     events,
     from_client,
@@ -16,13 +17,11 @@ from actp.core import (
     sessions,
     turns,
 )
-from actp.core import admission
 from actp.core.board import Board
 from actp.core.effects import CloseLink
 from actp.core.folders import Found
 from actp.core.policy import Denied, Rules
 from actp.core.records import Link, Run, Session
-from actp.errors import Refused
 from actp.wire import rpc
 from actp.wire.lines import MAX_MESSAGE_BYTES
 from actp.wire.rpc import RpcError

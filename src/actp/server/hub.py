@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Protocol, TypeVar
 from functools import partial
+from typing import Protocol, TypeVar
 
 from actp.config.tokens import Token
 from actp.core import events, idling, lifecycle, timers
