@@ -57,8 +57,8 @@ def fill(server, count):
             session = Session(
                 id=id,
                 agent=server.settings["agents"][0]["id"],
-                name=name,
-                alias=name,
+                client_session_id=name,
+                agent_session_id=name,
                 state=State.STOPPED,
                 user="laptop",
                 token="laptop",

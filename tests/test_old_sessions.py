@@ -30,7 +30,7 @@ def use_and_close(script, name, prompt=True):
 
 
 def names(script, **query):
-    return [session.name for session in script.board.newest(Query(**query))]
+    return [session.client_session_id for session in script.board.newest(Query(**query))]
 
 
 def test_they_leave_memory_and_are_listed_in_order_with_those_in_it(script):
@@ -38,7 +38,7 @@ def test_they_leave_memory_and_are_listed_in_order_with_those_in_it(script):
     for name in old:
         use_and_close(script, name)
     script.wait()
-    assert [session.name for session in script.board.sessions.values()] == ["s"]
+    assert [session.client_session_id for session in script.board.sessions.values()] == ["s"]
     middle = script.board.named("a", "old-100")
     assert names(script) == names(script, user="ann", agent="a") == [*reversed(old), "s"]
     assert names(script, after=Cursor.of(middle)) == [*reversed(old[:100]), "s"]

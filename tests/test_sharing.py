@@ -235,7 +235,9 @@ def test_a_missing_interpreter_shows_the_exit_code_and_stderr(make_server, tmp_p
 
 
 def test_a_stubborn_agent_and_its_orphans_are_all_ended(make_server):
-    server = make_server(agents=[agent_entry("test", "--stubborn", spare=False)])
+    server = make_server(
+        agents=[agent_entry("test", "--stubborn", spare=False, on_client_exit="cancel")]
+    )
     client, session, pid = start(server)
     orphan = client.ask_json(session, "orphan")
     client.close()

@@ -112,7 +112,11 @@ def test_a_journal_of_format_1_opens_whole(reopen, tmp_path):
     records = {type(record).__name__: record for record in journal.records()}
     link, [session] = records["Link"], journal.sessions_in_use()
     assert (session.state, session.turns[0].link) == (State.RUNNING, link.id)
-    assert (session.name, session.user, records["Request"].method) == ("s", "ann", "session/prompt")
+    assert (session.client_session_id, session.user, records["Request"].method) == (
+        "s",
+        "ann",
+        "session/prompt",
+    )
     journal.append(Step(1.0, 9, {}, {}, [Output((link.id,), [b"after"], session.id)]))
     at = reopen().stored_position(link.id)
     journal = reopen()
@@ -126,7 +130,7 @@ def test_owners_are_salvaged_whatever_the_folder_is_called(tmp_path, folder):
     """SQLite opens a file read-only by URI, in which these characters have meanings."""
     (tmp_path / folder).mkdir()
     path = str(tmp_path / folder / "journal.db")
-    names = dict.fromkeys(("agent", "name", "alias", "token", "cwd"), "x")
+    names = dict.fromkeys(("agent", "client_session_id", "agent_session_id", "token", "cwd"), "x")
     session = Session(
         id=SESSION, user="owner", state=State.STOPPED, created_at=0, updated_at=0, **names
     )

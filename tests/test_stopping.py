@@ -226,11 +226,10 @@ def test_an_agent_that_ignores_cancel_is_replaced(server):
     stuck = client.prompt(session, "echo a\nhang never")
     client.wait_for_text("a")
     client.cancel(session)
-    following = client.prompt(session, "recall")
     assert server.actp("sessions", "cancel", session).returncode == 0
     assert stuck.result() == {"stopReason": "cancelled"}
     assert "ignored the request to stop" in client.wait_for_update("notice")["title"]
-    assert "hang never" in following.text()
+    assert "hang never" in client.ask(session, "recall")
     wait_until(lambda: gone(pid))
 
 
@@ -250,7 +249,7 @@ def test_replacing_it_spares_another_sessions_turn(script):
     assert script.read(script.link) == []
     script.prompt()
     script.reply(CAN_LOAD)
-    script.reply({})
+    script.reply({"modes": {"currentModeId": "default"}})
     assert script.run is not old and script.methods(script.run) == ["session/prompt"]
     script.wait(HOUR)
     assert old.state != "stopping"

@@ -162,7 +162,7 @@ def test_a_failed_adoption_leaves_no_subagent_behind(script):
     script.call(script.link, "session/load", sessionId="old", cwd=script.folder)
     script.update("subagent_update", session="old", sessionId="child")
     script.write(script.run, id=script.read(script.run)[0]["id"], error={"code": -32603})
-    assert [session.name for session in script.board.sessions.values()] == ["s"]
+    assert [session.client_session_id for session in script.board.sessions.values()] == ["s"]
 
 
 def test_an_agent_that_reuses_an_id_cannot_hand_over_a_session(script):

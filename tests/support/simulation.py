@@ -243,7 +243,7 @@ class World:
         assert self.quiet(), "a request was never answered"
         for editor in self.editors:
             for name, seen in editor.seen.items():
-                alias = self.hub.board.named("a", name).alias
+                alias = self.hub.board.named("a", name).agent_session_id
                 assert seen == self.chunks[alias], "a chunk never came"
 
     def run(self):

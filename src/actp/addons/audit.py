@@ -35,19 +35,27 @@ def _entry(event: events.Event) -> Entry | None:
         case events.RequestRefused(link, kind, details):
             return kind, link, details
         case events.SessionOpened(link, session, method):
-            return "session_opened", link, {"session": session.name, "method": method}
+            return "session_opened", link, {"session": session.client_session_id, "method": method}
         case events.PromptSent(link, session, text):
-            return "prompt", link, {"session": session.name, "token": link.token, "text": text}
+            return (
+                "prompt",
+                link,
+                {"session": session.client_session_id, "token": link.token, "text": text},
+            )
         case events.TurnUnattended(session):
-            fields = {"session": session.name, "reason": "no client watches its turn"}
+            fields = {"session": session.client_session_id, "reason": "no client watches its turn"}
             return "link_unattended", None, fields
         case events.PermissionAnswered(link, who, session_id, tool, outcome, option):
             fields = {"session": session_id, "tool": tool, "outcome": outcome, "option": option}
             return "permission_answered", link, who | fields
         case events.ModeReset(session, refused, mode):
-            return "mode_reset", None, {"session": session.name, "to": mode, "from": refused}
+            return (
+                "mode_reset",
+                None,
+                {"session": session.client_session_id, "to": mode, "from": refused},
+            )
         case events.ModeResetFailed(session, mode):
-            return "mode_reset_failed", None, {"session": session.name, "to": mode}
+            return "mode_reset_failed", None, {"session": session.client_session_id, "to": mode}
         case events.AgentExited(owner, agent, reason):
             return "agent_exited", owner, {"agent": agent, "reason": reason}
         case events.AgentNeedsLogin(agent):

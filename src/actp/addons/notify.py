@@ -56,7 +56,7 @@ class Notifier:
         for url in rules.notify_urls(session, time.time()):
             agent = rules.server.agent(session.agent)
             title = f"{agent.name if agent else session.agent} on {rules.host} {news}"
-            link = chat_url(self._server, agent=session.agent, session=session.name)
+            link = chat_url(self._server, agent=session.agent, session=session.client_session_id)
             slots = self._slots.setdefault(url, threading.Semaphore(MAX_DELIVERIES))
             if slots.acquire(blocking=False):
                 # A daemon, so that a service which hangs cannot hold up a restart either.

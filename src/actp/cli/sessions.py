@@ -14,7 +14,7 @@ from actp.client.target import Target, resolve
 from actp.client.text import one_line
 from actp.errors import ActpError, Refused
 
-CANCEL_TIMEOUT_SECONDS = 10
+CANCEL_TIMEOUT_SECONDS = 15  # the server replaces an agent that ignores the request sooner
 POLL_SECONDS = 0.1
 
 

@@ -136,7 +136,7 @@ class Board(Tables):
             outputs.append(output)
 
     def notify(self, link: Link, session: Session, title: str) -> None:
-        self.send(link, acp.notice(session.name, title, understood=link.notices))
+        self.send(link, acp.notice(session.client_session_id, title, understood=link.notices))
 
     def notify_watchers(self, session: Session, title: str) -> None:
         for link in self.watchers(session):
@@ -145,7 +145,9 @@ class Board(Tables):
     def record_notice(self, session: Session, title: str) -> None:
         """Tell the watchers, and whoever reads the session later."""
         self.notify_watchers(session, title)
-        self.output((), [acp.notice(session.name, title, understood=False)], session.id)
+        self.output(
+            (), [acp.notice(session.client_session_id, title, understood=False)], session.id
+        )
 
     def report(self, event: events.Event) -> None:
         self.commands.append(event)

@@ -375,8 +375,8 @@ class Call:
 
     def _rewrite_params(self, session: Session | None) -> bool:
         """A session's id is always written again, so that the agent reads the one we checked."""
-        if session and session.alias != session.name:
-            self.params["sessionId"] = session.alias
+        if session and session.agent_session_id != session.client_session_id:
+            self.params["sessionId"] = session.agent_session_id
         return self.check.changed or bool(self.name)
 
     def _request(self, run: Run, session: Session | None = None) -> Request:

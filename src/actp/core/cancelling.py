@@ -5,7 +5,7 @@ from actp.core.board import Board
 from actp.core.records import Run, Session
 from actp.wire import rpc
 
-CANCEL_GRACE_SECONDS = 10.0  # real agents take under a tenth of a second
+CANCEL_GRACE_SECONDS = 6.0  # real agents take under a tenth of a second
 
 
 def enforce(board: Board, session: Session) -> None:
@@ -43,7 +43,7 @@ def _abandon(board: Board, run: Run, session: Session, words: str) -> None:
             answer = rpc.result(request.client_id, {"stopReason": "cancelled"})
             board.send(board.links.get(request.link), answer)
     if "close" in run.abilities:
-        runs.ask(board, run, "session/close", {"sessionId": session.alias})
+        runs.ask(board, run, "session/close", {"sessionId": session.agent_session_id})
     before = run.sessions
     sessions.take_off(board, session)
     run.abandoned += tuple(alias for alias in before if alias not in run.sessions)

@@ -53,7 +53,7 @@ def send_next(board: Board, session: Session) -> None:
     board.move(session, State.CONFIGURING)
     method, params = session.setup_requests[0]
     session.setup_requests = session.setup_requests[1:]
-    named = (members(params) or {}) | {"sessionId": session.alias}
+    named = (members(params) or {}) | {"sessionId": session.agent_session_id}
     request = runs.ask(board, board.runs[session.run], method, named, session.id)
     request.params = params
 
@@ -186,11 +186,11 @@ def announce(board: Board, session: Session, before: Choices, links: Sequence[in
     """Tell these links what has changed. An agent need not announce what it was asked for."""
     now = session.choices
     if now.mode != before.mode and dig(now.offered, "modes"):
-        line = acp.update(session.name, "current_mode_update", currentModeId=now.mode)
+        line = acp.update(session.client_session_id, "current_mode_update", currentModeId=now.mode)
         board.output(links, [line])
     options = dig(now.offered, "configOptions")
     if options != dig(before.offered, "configOptions"):
-        line = acp.update(session.name, "config_option_update", configOptions=options)
+        line = acp.update(session.client_session_id, "config_option_update", configOptions=options)
         board.output(links, [line])
 
 

@@ -58,12 +58,14 @@ def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) 
         return
     session = board.sessions.get(run.sessions.get(alias, 0))
     if session is None:  # such as one whose `session/new` is about to be answered
-        if not any(board.sessions[id].alias.startswith(UNNAMED) for id in run.sessions.values()):
+        if not any(
+            board.sessions[id].agent_session_id.startswith(UNNAMED) for id in run.sessions.values()
+        ):
             board.send(board.links.get(run.link), *batch)
         _keep_for_transcript(board, run, batch)
         return
     root = board.root(session)
-    if session.alias != session.name:
+    if session.agent_session_id != session.client_session_id:
         batch = [_renamed(message, session).line for line in batch if (message := rpc.parse(line))]
     if root.replay_to is None:
         board.output(root.watchers, batch.copy(), root.id)
@@ -90,7 +92,11 @@ def _keep_for_transcript(board: Board, run: Run, batch: list[bytes]) -> None:
 
 
 def _renamed(message: Message, session: Session) -> Message:
-    return message if session.alias == session.name else message.with_params(sessionId=session.name)
+    return (
+        message
+        if session.agent_session_id == session.client_session_id
+        else message.with_params(sessionId=session.client_session_id)
+    )
 
 
 def _follow(board: Board, run: Run, session: Session, kind: str, update: Any) -> None:
@@ -177,6 +183,6 @@ def _unfit(board: Board, run: Run, line: bytes) -> None:
     elif envelope.id is not None and (stand_in := rpc.parse(rpc.error(envelope.id, problem))):
         replies.receive(board, run, stand_in)
     elif problem.code != rpc.PARSE_ERROR:
-        named = [s for s in board.live_on(run) if encode(s.alias) in line]
+        named = [s for s in board.live_on(run) if encode(s.agent_session_id) in line]
         for session in named or board.live_on(run):
             board.notify_watchers(session, f"From the agent, {problem}.")

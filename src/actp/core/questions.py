@@ -67,7 +67,7 @@ def ask(board: Board, run: Run, message: Message, session: Session | None, link:
 
 def _answer_by_policy(board: Board, question: Question) -> bool:
     owner = next(iter(_owners(board, question)), None)
-    grant = owner and board.rules.find_grant(owner.token, owner.agent)
+    grant = board.rules.find_grant(owner.token, owner.agent) if owner else None
     if owner is None or grant is None:
         return False
     policy = "auto_deny" if owner.refuses and owner.state == "left" else grant.permissions
@@ -250,7 +250,7 @@ def _is_refused(session: Session, question: Question) -> bool:
 def _mark(board: Board, question: Question, **fields: object) -> None:
     """Keep in the transcript what a person was asked to permit, and the answer."""
     if question.method == acp.PERMISSION and (session := board.sessions.get(question.session)):
-        params = {"sessionId": session.name, "question": question.id, **fields}
+        params = {"sessionId": session.client_session_id, "question": question.id, **fields}
         board.output((), [rpc.notification(PERMISSION_MARK, params)], session.id, mark=True)
 
 

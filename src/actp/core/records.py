@@ -8,7 +8,7 @@ board sees every assignment. That is why a change cannot miss the journal.
 """
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
@@ -24,12 +24,14 @@ OBSERVER = "observer"  # in a record's `__dict__`: is called before each assignm
 class Record(Struct, tag=True, kw_only=True, omit_defaults=True, eq=False, dict=True, weakref=True):
     id: int
 
-    def __setattr__(self, name: str, value: object) -> None:
-        before = getattr(self, name)
-        if value != before:
-            if observer := self.__dict__.get(OBSERVER):
-                observer(self, name, before)
-            force_setattr(self, name, value)
+    if not TYPE_CHECKING:  # mypy would take it to mean that any name may be assigned
+
+        def __setattr__(self, name: str, value: object) -> None:
+            before = getattr(self, name)
+            if value != before:
+                if observer := self.__dict__.get(OBSERVER):
+                    observer(self, name, before)
+                force_setattr(self, name, value)
 
 
 class Link(Record, kw_only=True):
@@ -109,8 +111,9 @@ class Turn(Struct, kw_only=True, omit_defaults=True, frozen=True):
 
 class Session(Record, kw_only=True):
     agent: str
-    name: str  # its id, to clients
-    alias: str  # its id, to the agent: another if it was made anew, or its id was taken
+    client_session_id: str = field(name="name")
+    # Another if the session was made anew, or if its id was taken.
+    agent_session_id: str = field(name="alias")
     state: State  # only `board.move` changes it
     created_at: float
     updated_at: float

@@ -188,14 +188,18 @@ class _Reply:
             session.prompted = True
             session.stored = True
             session.truncated = True
-        early = [u for u in self.request.early if text(u, "params", "sessionId") == session.name]
+        early = [
+            u
+            for u in self.request.early
+            if text(u, "params", "sessionId") == session.client_session_id
+        ]
         self.board.output((), early, session.id)  # its client has had them
         sessions.watch(self.board, session, link)
-        result["sessionId"] = session.name
+        result["sessionId"] = session.client_session_id
         # Nobody else has chosen its mode, so auto_deny need not wait for a turn to change it.
         modes = ModePolicy(grant, refusing=grant.permissions == "auto_deny")
         changed = self._configure(session, result, modes)
-        return result if changed or alias != session.name else None
+        return result if changed or alias != session.client_session_id else None
 
     def _reopened(self, session: Session, result: Members) -> Members | None:
         if self.method == "session/new":
@@ -226,7 +230,7 @@ class _Reply:
             name = text(entry, "sessionId")
             cwd = text(entry, "cwd")
             if known := board.aliased(link.agent, name) or board.named(link.agent, name):
-                entry["sessionId"] = known.name
+                entry["sessionId"] = known.client_session_id
                 visible = known.state != State.EXPIRED and grant.may_use(board.root(known))
             else:
                 visible = folders.may_see_outside(grant, self.lookups, cwd)
@@ -253,7 +257,7 @@ class _Reply:
             error = self._with_login_hint(error)
         words = text(error, "message")
         if opening and not self.link:
-            words = f"could not bring session {opening.name} back: {words}"
+            words = f"could not bring session {opening.client_session_id} back: {words}"
         code = code if type(code) is int else rpc.INTERNAL_ERROR
         self.undo(RpcError(code, words, dig(error, "data")))
         return error

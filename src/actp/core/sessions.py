@@ -44,8 +44,8 @@ def create(board: Board, link: Link, run: Run, alias: str, setup: Members) -> Se
         id=id,
         agent=run.agent,
         # An agent that counts from 1 in each process must not hand out another user's session.
-        name=f"{alias}~{id}" if board.named(run.agent, alias) else alias,
-        alias=alias,
+        client_session_id=f"{alias}~{id}" if board.named(run.agent, alias) else alias,
+        agent_session_id=alias,
         state=State.OPENING,
         user=link.user,
         token=link.token,
@@ -86,8 +86,8 @@ def _add_subagent(board: Board, run: Run, parent: Session, alias: str) -> None:
         child = Session(
             id=board.new_id(),
             agent=root.agent,
-            name=alias,
-            alias=alias,
+            client_session_id=alias,
+            agent_session_id=alias,
             state=State.STOPPED,
             user=root.user,
             token=root.token,
@@ -108,7 +108,7 @@ def _add_subagent(board: Board, run: Run, parent: Session, alias: str) -> None:
 
 def _put_on(session: Session, run: Run) -> None:
     session.run = run.id
-    run.sessions = {**run.sessions, session.alias: session.id}
+    run.sessions = {**run.sessions, session.agent_session_id: session.id}
 
 
 # Watching
@@ -168,7 +168,13 @@ def revive(board: Board, session: Session, run: Run, setup: Members) -> None:
             "Start a new session; `actp sessions show` still has this one's history.",
         )
     begin_opening(board, session, run, replay_to=() if ability == "load" else None)
-    runs.ask(board, run, f"session/{ability}", setup | {"sessionId": session.alias}, session.id)
+    runs.ask(
+        board,
+        run,
+        f"session/{ability}",
+        setup | {"sessionId": session.agent_session_id},
+        session.id,
+    )
 
 
 def make_anew(board: Board, session: Session, run: Run, setup: Members) -> None:
@@ -182,14 +188,14 @@ def make_anew(board: Board, session: Session, run: Run, setup: Members) -> None:
 
 def rename(session: Session, run: Run, alias: str) -> None:
     run.sessions = {other: id for other, id in run.sessions.items() if id != session.id}
-    session.alias = alias
+    session.agent_session_id = alias
     _put_on(session, run)
 
 
 def begin_opening(
     board: Board, session: Session, run: Run, replay_to: tuple[int, ...] | None
 ) -> None:
-    if run.sessions.get(session.alias, session.id) != session.id:
+    if run.sessions.get(session.agent_session_id, session.id) != session.id:
         raise RpcError(
             rpc.INTERNAL_ERROR,
             f"agent {session.agent} gave this session's id to another one; start a new session",
@@ -270,7 +276,7 @@ def close(board: Board, session: Session) -> None:
     if "close" in run.abilities:
         board.move(session, State.CLOSING)
         session.setup_requests = ()
-        runs.ask(board, run, "session/close", {"sessionId": session.alias}, session.id)
+        runs.ask(board, run, "session/close", {"sessionId": session.agent_session_id}, session.id)
     else:
         take_off(board, session)
 
@@ -283,7 +289,7 @@ def remove(board: Board, session: Session, *, tell_agent: bool = False) -> None:
     if run and tell_agent:
         for ability in ("close", "delete"):
             if ability in run.abilities:
-                runs.ask(board, run, f"session/{ability}", {"sessionId": session.alias})
+                runs.ask(board, run, f"session/{ability}", {"sessionId": session.agent_session_id})
     take_off(board, session)
     for link in board.watchers(session):
         unwatch(board, session, link)

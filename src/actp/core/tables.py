@@ -62,7 +62,7 @@ class Query:
             self.user in ("", session.user)
             and self.agent in ("", session.agent)
             and self.label in ("", session.label)
-            and session.name.startswith(self.prefix)
+            and session.client_session_id.startswith(self.prefix)
             and (self.after is None or Cursor.of(session) < self.after)
         )
 
@@ -158,14 +158,14 @@ class Tables:
         self._tables[type(record)][record.id] = record
         record.__dict__[OBSERVER] = self._observe
         if type(record) is Session:
-            self._alive[record.id] = self._by_name[record.agent, record.name] = record
+            self._alive[record.id] = self._by_name[record.agent, record.client_session_id] = record
 
     def _remove(self, record: AnyRecord) -> None:
         self._tables[type(record)].pop(record.id, None)
         del record.__dict__[OBSERVER]
         self.changed[record.id] = None
         if type(record) is Session:
-            self._by_name.pop((record.agent, record.name), None)
+            self._by_name.pop((record.agent, record.client_session_id), None)
             self._deleted_sessions.add(record.id)
 
     def _restore(self, record: AnyRecord) -> None:
@@ -192,10 +192,14 @@ class Tables:
     def aliased(self, agent: str, alias: str) -> Session | None:
         """A session that the agent knows as `alias`, and clients by another id."""
         for session in self.sessions.values():
-            if session.alias == alias and session.agent == agent and session.name != alias:
+            if (
+                session.agent_session_id == alias
+                and session.agent == agent
+                and session.client_session_id != alias
+            ):
                 return session
         found = self._keep(self._archive.by_alias(agent, alias))
-        return found if found and found.alias == alias else None
+        return found if found and found.agent_session_id == alias else None
 
     def root(self, session: Session) -> Session:
         return self.session(session.parent) or session
@@ -233,4 +237,4 @@ class Tables:
         for session in list(self.sessions.values()):
             if not (session.run or session.watchers or session.id in self.changed):
                 del self.sessions[session.id]
-                del self._by_name[session.agent, session.name]
+                del self._by_name[session.agent, session.client_session_id]

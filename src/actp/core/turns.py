@@ -52,7 +52,9 @@ def begin(board: Board, session: Session, link: Link, request: Request, prompt: 
         words = next(filter(None, (text(block, "text") for block in blocks)), "")
         session.title = " ".join(words[: TITLE_CHARACTERS * 4].split())[:TITLE_CHARACTERS]
     if session.version == 1:  # in v2 the agent does this
-        chunks = [acp.update(session.name, "user_message_chunk", content=b) for b in blocks]
+        chunks = [
+            acp.update(session.client_session_id, "user_message_chunk", content=b) for b in blocks
+        ]
         others = [id for id in session.watchers if id != link.id or link.marks]
         board.output(others, chunks, session.id)
     board.follow_activity(session)
@@ -92,7 +94,7 @@ def cancel(board: Board, session: Session) -> bool:
     """Cancel the running turn, as a client would. False if there is none."""
     if not session.working:
         return False
-    line = rpc.notification("session/cancel", {"sessionId": session.alias})
+    line = rpc.notification("session/cancel", {"sessionId": session.agent_session_id})
     board.send(board.runs[session.run], line)
     expect_end(board, session)
     questions.cancel_all(board, session)
@@ -118,7 +120,7 @@ def abort(board: Board, session: Session, problem: RpcError) -> None:
 
 def _mark(board: Board, session: Session, turn: Turn | None, fields: Json) -> None:
     session.updated_at = board.now
-    params = {"sessionId": session.name, "time": board.now, **fields}
+    params = {"sessionId": session.client_session_id, "time": board.now, **fields}
     if turn:
         params["turn"] = turn.id
         if turn.label:

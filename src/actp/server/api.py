@@ -136,7 +136,7 @@ async def transcript(request: web.Request) -> web.StreamResponse:
     await response.prepare(request)
     with suppress(ConnectionError, Refused):
         if sessions.is_truncated(session):
-            notice = acp.notice(session.name, MISSING_BEGINNING, understood=True)
+            notice = acp.notice(session.client_session_id, MISSING_BEGINNING, understood=True)
             await response.write(notice + b"\n")
         for data in sessions.transcript(session):
             await response.write(data)

@@ -247,7 +247,7 @@ class Sessions:
         self, client: Attachment, session: Session, blocks: list[Json], request_id: str
     ) -> None:
         """Its answer comes on the link. What follows LABEL_SIGN in the id labels the turn."""
-        params = {"sessionId": session.name, "prompt": blocks}
+        params = {"sessionId": session.client_session_id, "prompt": blocks}
         await client.send(rpc.request(request_id, PROMPT, params) + b"\n")
 
     def queued_prompts(self, session: Session) -> list[QueuedPrompt]:

@@ -19,7 +19,7 @@ RECENT_SESSIONS = 100  # listed besides the live ones
 def describe_session(sessions: Sessions, session: Session) -> Json:
     """A session as the HTTP API and the status list it."""
     return {
-        "id": session.name,
+        "id": session.client_session_id,
         "agent": session.agent,
         "user": session.user,
         "title": session.title,
@@ -110,7 +110,7 @@ class Status:
         return [
             {
                 "agent": question.agent,
-                "session": question.session.name if question.session else "",
+                "session": question.session.client_session_id if question.session else "",
                 "method": question.method,
                 "title": question.title,
                 "since": question.since,

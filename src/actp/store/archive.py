@@ -78,8 +78,8 @@ class ArchiveJournal(Journal):
         row = (
             session.id,
             session.agent,
-            session.name,
-            session.alias,
+            session.client_session_id,
+            session.agent_session_id,
             session.user,
             session.label,
             msgspec.msgpack.encode(scope),

@@ -101,7 +101,7 @@ class _Action:
             raise invalid("a turn is running; wait for it or cancel it")
         self.expect_echo()
         reply = await link.start(
-            "session/prompt", {"sessionId": session.name, "prompt": prompt}, id
+            "session/prompt", {"sessionId": session.client_session_id, "prompt": prompt}, id
         )
         client.wake()  # a cancel may be waiting for it
         await self.until(lambda: self.echoed or reply.done())
@@ -136,7 +136,7 @@ class _Action:
             await self.until(lambda: id not in view.sent or self._is_queued(id))
             if id in view.sent:  # it waits for an agent, which may never start
                 link = await self.client.links.get(self.session.agent, self.session)
-                await link.notify("session/cancel", {"sessionId": self.session.name})
+                await link.notify("session/cancel", {"sessionId": self.session.client_session_id})
                 await self.until(lambda: id not in view.sent)
             await view.catch_up(self.client.out.socket.drained)
             if view.active_turn == id:

@@ -151,7 +151,9 @@ class Links:
         """Be asked the questions of a live session. A stopped one stays stopped."""
         found = await self.get(session.agent, session)
         if self._sessions.live_run(session) and found.link not in self._sessions.watchers(session):
-            await found.call("session/resume", {"sessionId": session.name, "cwd": session.cwd})
+            await found.call(
+                "session/resume", {"sessionId": session.client_session_id, "cwd": session.cwd}
+            )
         return found
 
     def unwatch_all_but(self, wanted: Collection[int]) -> None:

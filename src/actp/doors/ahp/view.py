@@ -38,7 +38,7 @@ def describe(session: Session) -> Json:
         "provider": session.agent,
         "title": session.title,
         "workingDirectories": [folders.uri_of(path) for path in (session.cwd, *session.folders)],
-        "_meta": {"actp/sessionId": session.name},
+        "_meta": {"actp/sessionId": session.client_session_id},
     }
 
 
@@ -58,7 +58,7 @@ class View:
         self.cancelled: set[str] = set()  # and those that it cancelled, until they end
         state = ChatState(self.chat_uri, protocol.timestamp(session.created_at))
         truncated = sessions.is_truncated(session)
-        self.chat = Chat(state, session.name, truncated, partial(emit, self.chat_uri))
+        self.chat = Chat(state, session.client_session_id, truncated, partial(emit, self.chat_uri))
         self.state: Json = describe(session) | {
             "status": protocol.IDLE,  # no action changes it; the chat's summary has the status
             "lifecycle": "ready",

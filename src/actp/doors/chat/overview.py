@@ -18,7 +18,7 @@ def describe(server: Context, token: Token, session: Session) -> Json:
     grant = server.rules.grant(token.name, session.agent)
     names = {path: name for name, path in grant.workspaces.items()}
     return {
-        "id": session.name,
+        "id": session.client_session_id,
         "agent": session.agent,
         "agent_name": grant.agent.name,
         "title": session.title,

@@ -79,7 +79,7 @@ class SessionView:
         self._link = attachment.link
         channel = server.hub.channel(self._link)
         self._stale_lines = channel.queued - channel.acked  # the replay repeats them
-        self._follower = Follower(session.name)
+        self._follower = Follower(session.client_session_id)
         self._log = Log()
         self._rendering = asyncio.Lock()  # a thread reads the conversation meanwhile
         self._questions: dict[Question, _ShownQuestion] = {}
@@ -256,7 +256,9 @@ class SessionView:
     async def _cancel(self) -> None:
         """Take back a prompt of ours that still waits, or else stop the running turn."""
         if self._queued():
-            self._follower.client.notify("session/cancel", {"sessionId": self._session.name})
+            self._follower.client.notify(
+                "session/cancel", {"sessionId": self._session.client_session_id}
+            )
             await self._flush()
             self._once["unsent"] = True
         elif self._attachment.ended is None:
