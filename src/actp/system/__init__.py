@@ -9,6 +9,7 @@ sockets     the private socket between the server and a keeper
 bubblewrap  the command for a sandbox; `confine` is the process that it starts with
 links       following, and not following, the links that a sandboxed agent can make
 processes   starting keepers, ending leftovers, restarting, and knowing that the host rebooted
+background_work  the commands that an agent has left running
 files       whether a file is open for writing, or was replaced
 background  a task that lasts as long as a `with`
 accounts    whether a connection within this machine comes from our own account
