@@ -10,9 +10,11 @@
         proxy.cut()
         assert turn.text() == counted(100)
 
+`server.proxy(network=FAR)` also delays and paces bytes; see bottleneck.py.
 The fixtures `server` and `make_server` are in conftest.py. The prompts are in agent.py.
 """
 
+from .bottleneck import FAR, SLOW, Network
 from .client import Client, counted
 from .programs import ACTP, ROOT, clean_environment, need, run_actp
 from .proxy import Proxy
@@ -21,8 +23,11 @@ from .waiting import gone, wait_until
 
 __all__ = [
     "ACTP",
+    "FAR",
     "ROOT",
+    "SLOW",
     "Client",
+    "Network",
     "Proxy",
     "Server",
     "agent_entry",

@@ -6,18 +6,28 @@ import threading
 import time
 from contextlib import suppress
 
+from .bottleneck import Bottleneck, DelayedSink, limit_buffers, sleep_until
 from .waiting import wait_until
 
 DIRECTIONS = ("up", "down")
 IDLE_CHECK_SECONDS = 0.05
+HANDSHAKE_ROUND_TRIPS = {"up": 1, "down": 1.5}  # until TCP lets that side send
 
 
 class Proxy:
-    """A TCP relay on loopback to `port`. With `idle_limit`, it cuts sockets silent that long."""
+    """A TCP relay on loopback to `port`. With `idle_limit`, it cuts sockets silent that long.
 
-    def __init__(self, port, idle_limit=None):
+    With a `network`, such as FAR or SLOW, it delays and paces bytes, and connecting costs one
+    round trip. A cut loses what is on its way.
+    """
+
+    def __init__(self, port, idle_limit=None, network=None):
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self._network = network
+        if network:
+            limit_buffers(self._listener)
+            self._bottlenecks = {direction: Bottleneck(network) for direction in DIRECTIONS}
         self.port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self.connections = 0  # relayed so far
@@ -98,7 +108,7 @@ class Proxy:
         try:
             if self._refusing:
                 raise ConnectionRefusedError
-            flow = Flow(client, socket.create_connection(self._target))
+            flow = Flow(client, self._connect())
         except OSError:
             self.refused += 1
             reset_on_close(client)
@@ -109,6 +119,17 @@ class Proxy:
         self._flows.add(flow)
         self.connections += 1
         threading.Thread(target=self._relay, args=(flow,), daemon=True).start()
+
+    def _connect(self):
+        server = socket.socket()
+        try:
+            if self._network:
+                limit_buffers(server)
+            server.connect(self._target)
+        except OSError:
+            server.close()
+            raise
+        return server
 
     def _relay(self, flow):
         down = threading.Thread(target=self._pump, args=(flow, "down"), daemon=True)
@@ -122,17 +143,33 @@ class Proxy:
 
     def _pump(self, flow, direction):
         source, sink = (flow.client, flow.server)[:: 1 if direction == "up" else -1]
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                flow.heard_at = time.monotonic()
-                lost = direction in flow.dropping
-                with self._lock:
-                    (self.dropped if lost else self.passed)[direction] += len(data)
-                if not lost:
-                    sink.sendall(data)
+
+        def deliver(data):
+            flow.heard_at = time.monotonic()
+            lost = direction in flow.dropping
+            with self._lock:
+                (self.dropped if lost else self.passed)[direction] += len(data)
+            if not lost:
+                sink.sendall(data)
+
+        if self._network:
+            self._carry_slowly(flow, direction, source, deliver)
+        else:
+            with suppress(OSError):
+                while data := source.recv(1 << 16):
+                    deliver(data)
         if direction not in flow.dropping:
             with suppress(OSError):
                 sink.shutdown(socket.SHUT_WR)
+
+    def _carry_slowly(self, flow, direction, source, deliver):
+        sleep_until(flow.opened_at + HANDSHAKE_ROUND_TRIPS[direction] * self._network.round_trip)
+        bottleneck = self._bottlenecks[direction]
+        delayed = DelayedSink(self._network, bottleneck, deliver)
+        with suppress(OSError):
+            while data := source.recv(bottleneck.read_size):
+                delayed.write(data)
+        delayed.finish()
 
     def _end(self, flow):
         self._flows.discard(flow)
@@ -153,7 +190,7 @@ class Flow:
     def __init__(self, client, server):
         self.client, self.server = client, server
         self.dropping = set()
-        self.heard_at = time.monotonic()
+        self.opened_at = self.heard_at = time.monotonic()
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
