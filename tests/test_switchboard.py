@@ -202,10 +202,10 @@ def test_updates_from_before_a_sessions_answer_are_in_its_history(script):
     for session in ("new", "someone else's"):
         script.update("available_commands_update", session, availableCommands=[])
     script.reply({"sessionId": "new"})
-    assert script.methods(script.link) == ["session/update", "session/update", None]
+    assert script.methods(script.link) == [None, "session/update", "session/update"]
     other = script.connect()
     script.call(other, "session/load", sessionId="new", cwd=script.folder)
-    update, answer = script.read(other)
+    update, answer, _ = script.read(other)
     assert update["params"]["sessionId"] == "new" and "result" in answer
 
 

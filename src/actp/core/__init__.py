@@ -20,6 +20,7 @@ sessions     opening, joining, reviving and closing
 turns        a turn's start, end and cancellation
 choices      a session's mode, model and options
 configuring  our own requests that set those
+slash_commands  sends a session's list of them when a client can take it
 runs         starting and stopping agents
 lifecycle    links coming and going, exits, and new rules
 admission    room for a new link

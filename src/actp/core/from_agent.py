@@ -6,11 +6,19 @@ from typing import Any
 
 from msgspec import Raw
 
-from actp.core import choices, configuring, questions, replies, runs, sessions, turns
+from actp.core import (
+    choices,
+    configuring,
+    questions,
+    replies,
+    runs,
+    sessions,
+    slash_commands,
+    turns,
+)
 from actp.core.board import Board
 from actp.core.policy import Denied
-from actp.core.records import Outcome, Run, Session
-from actp.core.sessions import UNNAMED
+from actp.core.records import Outcome, Request, Run, Session
 from actp.core.states import State
 from actp.wire import acp, lines, rpc
 from actp.wire.jsontext import dig, encode, text
@@ -21,10 +29,13 @@ log = logging.getLogger(__name__)
 FOLLOWED_UPDATES = frozenset(
     f"{name}_update"
     for name in ("current_mode", "config_option", "session_info", "subagent", "state")
-)
+) | {slash_commands.UPDATE}
 AGENT_TITLE_CHARACTERS = 200
 LOGGED_NOISE_LINES = 20  # of each batch
 MAX_EARLY_BYTES = 128 << 10  # of updates before a session's id is known, such as its commands
+_MAKERS = ("session/new", "session/fork")
+# The reply that makes a session is newer than these updates, if it has that field.
+_SUPERSEDED_BY = {"current_mode_update": "modes", "config_option_update": "configOptions"}
 
 
 def receive(board: Board, run: Run, data: bytes) -> None:
@@ -57,12 +68,8 @@ def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) 
     if alias in run.abandoned:
         return
     session = board.sessions.get(run.sessions.get(alias, 0))
-    if session is None:  # such as one whose `session/new` is about to be answered
-        if not any(
-            board.sessions[id].agent_session_id.startswith(UNNAMED) for id in run.sessions.values()
-        ):
-            board.send(board.links.get(run.link), *batch)
-        _keep_for_transcript(board, run, batch)
+    if session is None:
+        _keep_early(board, run, batch)
         return
     root = board.root(session)
     if session.agent_session_id != session.client_session_id:
@@ -73,7 +80,9 @@ def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) 
         board.output([id for id in root.replay_to if id in root.watchers], batch.copy())
     if root.state == State.IDLE and _shows_work(batch[-1]):
         board.watch_of(run).spoke_at = board.now
-    if kind:
+    if kind == slash_commands.UPDATE:
+        slash_commands.remember(run, session, batch[-1])
+    elif kind:
         for line in batch:
             _follow(board, run, session, kind, dig(line, "params", "update"))
 
@@ -84,11 +93,37 @@ def _shows_work(line: bytes) -> bool:
     return kind.startswith(("agent_", "tool_call", "plan", "terminal_", "session_message"))
 
 
-def _keep_for_transcript(board: Board, run: Run, batch: list[bytes]) -> None:
-    for request in board.requests.values():
-        makes = request.run == run.id and request.link and request.method == "session/new"
-        if makes and sum(map(len, [*request.early, *batch])) <= MAX_EARLY_BYTES:
-            request.early += tuple(batch)
+def _makers(board: Board, run: Run) -> list[Request]:
+    """The open requests whose answers name a new session, oldest first."""
+    return [r for r in board.requests.values() if r.run == run.id and r.method in _MAKERS]
+
+
+def _keep_early(board: Board, run: Run, batch: list[bytes]) -> None:
+    """Clients drop an update for a session that they do not know, so it waits for the reply."""
+    if makers := _makers(board, run):
+        batch = [*makers[0].early, *batch]
+        if sum(map(len, batch)) <= MAX_EARLY_BYTES:
+            makers[0].early = tuple(batch)
+            return
+        makers[0].early = ()
+    board.send(board.links.get(run.link), *batch)
+
+
+def _reply(board: Board, run: Run, message: Message) -> None:
+    request = board.requests.get(rpc.own_id(message.id))
+    early: list[bytes] = []
+    if request and request.method in _MAKERS:
+        for maker in _makers(board, run):
+            early += maker.early
+            maker.early = ()
+    replies.receive(board, run, message)
+    if not early:
+        return
+    for alias, kind, batch in rpc.scan(lines.join(early), FOLLOWED_UPDATES):
+        session = board.sessions.get(run.sessions.get(alias, 0))
+        field = _SUPERSEDED_BY.get(kind)
+        if not (session and field and dig(session.choices.offered, field)):
+            _updates(board, run, alias, kind, batch)
 
 
 def _renamed(message: Message, session: Session) -> Message:
@@ -137,7 +172,7 @@ def _message(board: Board, run: Run, message: Message) -> None:
     if not run.link:
         runs.stop(board, run, "a spare must not speak first")
     elif not message.method:
-        replies.receive(board, run, message)
+        _reply(board, run, message)
     elif acp.acts_on_client(message.method) or message.ambiguous:
         if message.id:
             board.send(run, rpc.error(message.id, acp.refuse_on_client(message.method)))

@@ -77,6 +77,7 @@ class Run(Record, kw_only=True):
     ready: bool = True  # false while our own `initialize` is open
     abilities: tuple[str, ...] = ()  # of load, resume, close and delete
     sessions: Mapping[str, int] = {}  # by the agent's id for each
+    slash_commands: Mapping[int, bytes] = {}  # each session's latest update that lists them
     stop_reason: str = ""
     prompted_at: float = 0.0  # when it first was; what it starts from then on may be a user's work
     # The agent's ids of sessions that left it in a turn that would not end. It takes no new ones.
@@ -150,6 +151,7 @@ class Session(Record, kw_only=True):
     activity: str = "idle"  # ACP v2 follows turns by `state_update`
     unattended_at: float = 0.0  # since when it has worked with no watcher and no question
     cancelled_at: float = 0.0  # when its running turn was first asked to stop
+    commands_sent_at: Mapping[int, float] = {}  # for each link that is to get them once more
 
     @property
     def working(self) -> bool:
@@ -171,7 +173,7 @@ class Request(Record, kw_only=True):
     params: bytes = b""  # kept where the answer needs them
     joins: bool = False  # made its link a watcher, which a failure undoes
     notes: tuple[str, ...] = ()  # what policy dropped, to tell the client afterwards
-    early: tuple[bytes, ...] = ()  # updates for the session that it makes, from before its answer
+    early: tuple[bytes, ...] = ()  # updates for sessions not yet known, which wait for its answer
     folders: Mapping[str, str] = {}  # the real paths that `initialize` asked about
     answer: bytes = b""  # the agent's, while the folders that it names are looked up
 

@@ -6,7 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from actp.config import catalog
-from actp.core import choices, configuring, events, folders, policy, runs, sessions, turns
+from actp.core import (
+    choices,
+    configuring,
+    events,
+    folders,
+    policy,
+    runs,
+    sessions,
+    slash_commands,
+    turns,
+)
 from actp.core.board import Board
 from actp.core.effects import LookUpFolders
 from actp.core.folders import Found, Lookups
@@ -98,10 +108,12 @@ class _Reply:
         else:
             result = message.fields.get("result")
             outcome = {"result": self._succeeded(result) or result}
-        if self.link is None:
-            return
-        self.board.send(self.link, message.changed(id=self.request.client_id, **outcome))
+        if self.link:
+            self.board.send(self.link, message.changed(id=self.request.client_id, **outcome))
         if self.opened:
+            for link in self.board.watchers(self.opened):
+                slash_commands.follow_reply(self.board, self.opened, link)
+        if self.opened and self.link:
             self.board.report(events.SessionOpened(self.link, self.opened, self.method))
             for note in self.request.notes:
                 self.board.notify(self.link, self.opened, note)
@@ -188,12 +200,6 @@ class _Reply:
             session.prompted = True
             session.stored = True
             session.truncated = True
-        early = [
-            u
-            for u in self.request.early
-            if text(u, "params", "sessionId") == session.client_session_id
-        ]
-        self.board.output((), early, session.id)  # its client has had them
         sessions.watch(self.board, session, link)
         result["sessionId"] = session.client_session_id
         # Nobody else has chosen its mode, so auto_deny need not wait for a turn to change it.

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import replace
 
-from actp.core import choices, configuring, events, questions, runs, turns
+from actp.core import choices, configuring, events, questions, runs, slash_commands, turns
 from actp.core.board import Board
 from actp.core.effects import Erase, Replay
 from actp.core.records import Choices, Link, Outcome, Request, Run, Session, without
@@ -149,6 +149,7 @@ def join(board: Board, session: Session, link: Link, client_id: bytes, *, replay
         board.outputs.append(Replay(session.id, link.id, link.marks))
     board.send(link, rpc.result(client_id, Raw(session.choices.offered)))
     watch(board, session, link)
+    slash_commands.follow_reply(board, session, link)
     questions.ask_again(board, session, link)
 
 
@@ -263,6 +264,7 @@ def take_off(board: Board, session: Session, outcome: Outcome = turns.CANCELLED)
         member.activity = "idle"
     if run:
         run.sessions = {alias: id for alias, id in run.sessions.items() if board.sessions[id].run}
+        slash_commands.forget(run, session)
     session.replay_to = None
     session.setup_requests = ()
     session.cancelled_at = 0.0

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from actp.core import idling, lifecycle, questions, replies, runs
+from actp.core import idling, lifecycle, questions, replies, runs, slash_commands
 from actp.core.board import Board
 from actp.wire.rpc import INTERNAL_ERROR, RpcError
 
@@ -76,6 +76,7 @@ def tick(board: Board) -> None:
     lifecycle.end_links_without_tokens(board)
     questions.review_all(board)
     _review_held(board)
+    slash_commands.repeat_due(board)
     idling.review_all(board)
     _start_spares(board)
     _review_links(board)
