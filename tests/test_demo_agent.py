@@ -82,3 +82,22 @@ def test_bad_requests_fail_alone(client):
     assert "stream COUNT" in client.prompt(session, "stream of thought").error()["message"]
     assert client.ask(session, "echo still here") == "still here"
     assert client.close() == 0
+
+
+def test_it_shows_a_diff_a_plan_and_a_form(machine, client):
+    session = client.new_session()
+    turn = client.prompt(session, "edit")
+    question = client.question()
+    assert question["params"]["toolCall"]["content"][0]["type"] == "diff"
+    client.choose(question)
+    assert "I change no files" in turn.text() and not list(machine.workspace.iterdir())
+
+    turn = client.prompt(session, "plan")
+    client.choose(client.question())
+    turn.result()
+    steps = client.updates(kind="plan")[-1]["entries"]
+    assert {step["status"] for step in steps} == {"completed"}
+
+    turn = client.prompt(session, "form")
+    client.answer(client.question("elicitation/create"), {"action": "accept", "content": {"a": 1}})
+    assert '{"a": 1}' in turn.text()

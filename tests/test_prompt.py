@@ -305,3 +305,16 @@ def test_it_imports_nothing_heavy(server):
     modules = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "actp.client.prompt" in modules
     assert not modules & {"asyncio", "click", "rich", "aiohttp"}
+
+
+def test_a_form_is_left_to_a_client_that_has_the_session_open(server):
+    editor = server.connect()
+    session = editor.new_session()
+    with at_terminal(server, "ask Your name?", "--session", session) as ours:
+        ours.expect("left to the session's other clients: Your name?")
+        answer = {"action": "accept", "content": {"name": "Ann"}}
+        editor.answer(editor.question("elicitation/create"), answer)
+        ours.expect('"name": "Ann"')
+        assert ours.wait() == 0
+    alone = prompt(server, "ask Your name?")
+    assert json.loads(alone.stdout)["result"] == {"action": "decline"}

@@ -115,6 +115,12 @@ class Follower:
             self.questions.remove(question)
             self.client.respond(question.id, result)
 
+    def pass_on(self, question: Question) -> None:
+        """Leave it to the other clients. The agent gets this error only if none can answer."""
+        if question in self.questions:
+            self.questions.remove(question)
+            self.client.respond_with_error(question.id, rpc.METHOD_NOT_FOUND, "nobody can answer")
+
     def cancel(self) -> None:
         """Stop the running turn, whoever started it, and cancel the open questions.
 

@@ -122,6 +122,7 @@ class ToolCall(Struct, tag="tool"):
     raw_input: Any = None
     raw_output: Any = None
     terminals: list[Terminal] = []
+    output_chunks: list[str] = []  # of a command, where Codex streams them in `_meta`
 
     def patch(self, update: Json) -> None:
         """Take the fields that an update, or a permission request's `toolCall`, sets."""
@@ -135,6 +136,9 @@ class ToolCall(Struct, tag="tool"):
             self.raw_input = update["rawInput"]
         if update.get("rawOutput") is not None:
             self.raw_output = update["rawOutput"]
+        streamed = mapping(mapping(update.get("_meta")).get("terminal_output_delta"))
+        if chunk := string(streamed.get("data")):
+            self.output_chunks.append(chunk)
 
     @property
     def heading(self) -> str:
@@ -144,6 +148,29 @@ class ToolCall(Struct, tag="tool"):
     @property
     def diffs(self) -> list[Diff]:
         return [_read_diff(item) for item in self.content if item.get("type") == "diff"]
+
+    @property
+    def paths(self) -> list[str]:
+        """The files that it says it touches."""
+        found = (string(location.get("path")) for location in self.locations)
+        return list(dict.fromkeys(filter(None, found)))
+
+    @property
+    def attachments(self) -> list[Json]:
+        """Its content blocks that are not text, such as images."""
+        blocks = (mapping(item.get("content")) for item in self.content)
+        return [block for block in blocks if string(block.get("type")) not in ("", "text")]
+
+    @property
+    def proposed_plan(self) -> str:
+        """The Markdown of a plan that the agent wants approved. Empty for any other call."""
+        if self.kind != "switch_mode":
+            return ""
+        return string(mapping(self.raw_input).get("plan")) or self.text
+
+    @property
+    def streamed_output(self) -> str:
+        return _ESCAPE_SEQUENCE.sub("", "".join(self.output_chunks))
 
     @property
     def text(self) -> str:

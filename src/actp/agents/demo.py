@@ -38,10 +38,33 @@ I have no model behind me, but you can try these prompts:
 
 - `stream 100 200` counts to 100, a number every 200 ms. Drop the network meanwhile.
 - `permission` asks a question and waits for your answer.
+- `edit` shows a diff and asks to apply it. No file is changed.
+- `plan` asks you to approve a plan, then ticks off its steps.
+- `form` asks you to fill in a form.
 - `recall` lists this session's earlier prompts.
 - `crash` ends my process. The next prompt brings the session back.
 - `echo TEXT` says TEXT.
 """
+STEP_PAUSE_SECONDS = 0.4
+OLD_CODE = 'def greet(name):\n    print("Hello " + name)\n'
+NEW_CODE = 'def greet(name="world"):\n    print(f"Hello, {name}!")\n'
+PLAN_STEPS = ("Measure the slow page", "Cache the query", "Measure again")
+FORM_SCHEMA = {
+    "type": "object",
+    "required": ["name", "database"],
+    "properties": {
+        "name": {"type": "string", "title": "Project name", "minLength": 2},
+        "database": {
+            "type": "string",
+            "title": "Database",
+            "oneOf": [
+                {"const": "sqlite", "title": "SQLite", "description": "One file, no server"},
+                {"const": "postgres", "title": "Postgres", "description": "For many writers"},
+            ],
+        },
+        "email": {"type": "string", "title": "Contact", "format": "email"},
+    },
+}
 
 
 class RequestFailed(Exception):
@@ -142,6 +165,17 @@ class Session:
         reply = self._question.get()
         self.pause(0)
         return reply
+
+    def ask_permission(self, **details: Any) -> str:
+        """Show a tool call and ask to run it. Returns the chosen option. Raises Cancelled."""
+        call_id = {"toolCallId": f"call-{os.urandom(4).hex()}"}
+        call = call_id | details
+        self.update({"sessionUpdate": "tool_call", **call, "status": "pending"})
+        reply = self.ask("session/request_permission", toolCall=call, options=PERMISSION_OPTIONS)
+        choice: str = reply.get("result", {}).get("outcome", {}).get("optionId", "cancelled")
+        status = "completed" if choice == "allow" else "failed"
+        self.update({"sessionUpdate": "tool_call_update", **call_id, "status": status})
+        return choice
 
     def cancel(self) -> None:
         self.cancelled.set()
@@ -316,14 +350,44 @@ class DemoAgent:
             session.say(f"{number} ")
 
     def do_permission(self, session: Session, title: str) -> None:
-        call_id = {"toolCallId": f"call-{os.urandom(4).hex()}"}
-        call = {**call_id, "title": title or "Pretend to edit a file", "kind": "edit"}
-        session.update({"sessionUpdate": "tool_call", **call, "status": "pending"})
-        reply = session.ask("session/request_permission", toolCall=call, options=PERMISSION_OPTIONS)
-        choice = reply.get("result", {}).get("outcome", {}).get("optionId", "cancelled")
-        status = "completed" if choice == "allow" else "failed"
-        session.update({"sessionUpdate": "tool_call_update", **call_id, "status": status})
+        choice = session.ask_permission(title=title or "Pretend to edit a file", kind="edit")
         session.say(f"permission: {choice}")
+
+    def do_edit(self, session: Session, _: str) -> None:
+        path = os.path.join(session.cwd, "greet.py")
+        diff = {"type": "diff", "path": path, "oldText": OLD_CODE, "newText": NEW_CODE}
+        choice = session.ask_permission(
+            title="Edit greet.py", kind="edit", content=[diff], locations=[{"path": path}]
+        )
+        verb = "would now have written" if choice == "allow" else "would not write"
+        session.say(f"A real agent {verb} that. I change no files.")
+
+    def do_plan(self, session: Session, _: str) -> None:
+        tasks = "".join(f"- [ ] {step}\n" for step in PLAN_STEPS)
+        plan = f"## Make the page **faster**\n\n{tasks}"
+        choice = session.ask_permission(
+            title="Approve this plan?", kind="switch_mode", rawInput={"plan": plan}
+        )
+        if choice != "allow":
+            session.say("The plan was not approved.")
+            return
+        for done in range(len(PLAN_STEPS) + 1):
+            states = ["completed"] * done + ["in_progress"] + ["pending"] * len(PLAN_STEPS)
+            entries = [
+                {"content": step, "status": state, "priority": "medium"}
+                for step, state in zip(PLAN_STEPS, states, strict=False)
+            ]
+            session.pause(STEP_PAUSE_SECONDS if done else 0)
+            session.update({"sessionUpdate": "plan", "entries": entries})
+        session.say("That is how a plan looks. I did none of it.")
+
+    def do_form(self, session: Session, _: str) -> None:
+        form = {"mode": "form", "message": "Set up the project", "requestedSchema": FORM_SCHEMA}
+        result = session.ask("elicitation/create", **form).get("result", {})
+        if result.get("action") == "accept":
+            session.say(f"You answered `{json.dumps(result.get('content'))}`.")
+        else:
+            session.say("The form was not filled in.")
 
     def do_recall(self, session: Session, _: str) -> None:
         prompts = [u for u in session.history() if u["sessionUpdate"] == "user_message_chunk"]

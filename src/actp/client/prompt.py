@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from typing import Literal
 
@@ -12,7 +13,7 @@ from actp.acp.client import Call
 from actp.acp.conversation import Change
 from actp.acp.follower import Asked, Event, Withdrawn
 from actp.acp.parts import Notice, text_block
-from actp.acp.questions import Permission, Question
+from actp.acp.questions import Form, Permission, Question
 from actp.client import folders, questions, sessions
 from actp.client.paths import Paths
 from actp.client.piped_input import PipedInput
@@ -112,6 +113,7 @@ class _Prompt(TerminalFollower):
         super().__init__(target, agent, name, paths, Screen(answer_only=True), keyboard)
         self._options = options
         self._destination = destination
+        self._find_session = partial(sessions.find, target, agent)
         self._prompt: Call | None = None
         self._interrupted = False
 
@@ -194,13 +196,28 @@ class _Prompt(TerminalFollower):
         elif self._interrupted:
             self.follower.answer(question, question.cancel())
         elif not isinstance(question, Permission):
-            self.screen.line(f"declined: {one_line(question.message)}", YELLOW)
-            self.follower.answer(question, question.decline())
+            self._pass_on_or_decline(question)
         elif self.keyboard is not None:
             self.ask(question, questions.ask_permission(self.screen, question, enter_cancels=True))
             self.read_input(self.keyboard)
         else:
             self._answer_unattended(question)
+
+    def _pass_on_or_decline(self, form: Form) -> None:
+        if self._has_company():
+            self.screen.line(f"left to the session's other clients: {one_line(form.message)}", DIM)
+            self.follower.pass_on(form)
+        else:
+            self.screen.line(f"declined: {one_line(form.message)}", YELLOW)
+            self.follower.answer(form, form.decline())
+
+    def _has_company(self) -> bool:
+        """Whether another client, such as a phone, has the session open."""
+        try:
+            session = self._find_session(self.follower.session_id)
+        except ActpError:
+            return False
+        return session is not None and session.get("watchers", 0) > 1
 
     def _answer_unattended(self, permission: Permission) -> None:
         title = one_line(permission.tool.heading)

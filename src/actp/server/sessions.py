@@ -23,7 +23,7 @@ from actp.errors import Refused
 from actp.server.attachment import Attachment
 from actp.server.hub import Hub
 from actp.wire import acp, rpc
-from actp.wire.jsontext import Json, encode, objects, text
+from actp.wire.jsontext import Json, encode, objects, text, value
 
 MISSING_BEGINNING = sessions.MISSING_BEGINNING
 PERMISSION_MARK = questions.PERMISSION_MARK
@@ -48,6 +48,13 @@ class OpenQuestion(NamedTuple):
     method: str
     title: str
     since: float
+    line: bytes  # the agent's request
+
+
+class RunningTurn(NamedTuple):
+    id: int
+    link: int
+    token: str
 
 
 class QueuedPrompt(NamedTuple):
@@ -187,6 +194,11 @@ class Sessions:
         """Whether the transcript lacks its beginning."""
         return session.truncated
 
+    def choices(self, session: Session) -> Json:
+        """Its `modes`, `models` and `configOptions`, as the agent last reported them."""
+        offered: Json = value(session.choices.offered)
+        return offered
+
     def watchers(self, session: Session) -> list[Link]:
         return self._board.watchers(session)
 
@@ -218,17 +230,20 @@ class Sessions:
             return self._hub.engine.journal.transcript_after(session.id, key)
         return key, b""
 
-    def subscribe(self, link: Link, session: Session, request_id: str) -> bool:
+    def subscribe(
+        self, link: Link, session: Session, request_id: str, *, replay: bool = True
+    ) -> bool:
         """Send the link the transcript, then a result for `request_id`. Starts no agent.
 
         True if the link now watches the session. One that cannot be shared is only replayed.
         """
         with self._hub.step() as board:
             if not sessions.why_not_shared(board, session, link):
-                sessions.join(board, session, link, encode(request_id), replay=True)
+                sessions.join(board, session, link, encode(request_id), replay=replay)
                 board.report(events.SessionOpened(link, session, "session/load"))
                 return True
-            board.outputs.append(Replay(session.id, link.id, marks=True))
+            if replay:
+                board.outputs.append(Replay(session.id, link.id, marks=True))
             board.send(link, rpc.result(encode(request_id), {}))
             return False
 
@@ -257,6 +272,9 @@ class Sessions:
             for held in self._board.held.values()
             if held.session == session.id and held.method == PROMPT
         ]
+
+    def running_turns(self, session: Session) -> list[RunningTurn]:
+        return [RunningTurn(turn.id, turn.link, turn.token) for turn in session.turns]
 
     def owns_turn(self, link: Link, session: Session) -> bool:
         return any(turn.link == link.id for turn in session.turns)
@@ -290,6 +308,7 @@ class Sessions:
             method=question.method,
             title=questions.title(question),
             since=question.since,
+            line=question.line,
         )
 
     def question_behind(self, request_id: int) -> int:
