@@ -215,7 +215,9 @@ def test_a_session_moves_between_doors(make_server, connect):
     editor.close()
     server.stop()
     reader = connect(server.start())
-    assert reader.snapshot(chat) == before
+    after = reader.snapshot(chat)
+    assert "ended its background work" in json.dumps(after["turns"][2]["responseParts"].pop())
+    assert after == before
     assert server.status()["runs"] == []
     assert "echo one" in said(reader.ask(chat, "recall"))
     assert reader.snapshot(session)["title"] == "echo one"

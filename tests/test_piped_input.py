@@ -5,7 +5,7 @@ import socket
 import subprocess
 
 import pytest
-from support import Server
+from support import Server, agent_entry
 from support.terminal import Terminal
 
 from actp.client.piped_input import MAX_INPUT_BYTES
@@ -13,7 +13,7 @@ from actp.client.piped_input import MAX_INPUT_BYTES
 
 @pytest.fixture(scope="module")
 def server():
-    shared = Server().start()
+    shared = Server(agents=[agent_entry(spare=False)]).start()  # so that its logs are in order
     yield shared
     shared.close()
 

@@ -36,6 +36,7 @@ def test_an_upgrade_in_mid_turn_with_a_question_open(make_server, how):
     client.choose(question)
     assert turn.text() == counted(100) + "permission: allow" + counted(100)
     assert queued.text().endswith("queued")
+    client.wait_for_text("queued")
     assert len(client.received(question["method"])) == 1
     assert client.ask_json(session, "pid") == pid
     assert other.load(stopped) == "earlier"
