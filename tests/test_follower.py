@@ -44,6 +44,20 @@ def test_a_subagent_stays_with_the_turn_that_started_it():
     assert follower.owns(ask(follower, 2))
 
 
+@pytest.mark.parametrize("refuses", [True, False])
+def test_in_a_refusals_turn_we_answer_for_an_earlier_turns_subagent(refuses):
+    follower = Follower("s")
+    call = follower.client.initialize("test", {})
+    result = {"protocolVersion": 1, "_meta": {"actp/refuses": refuses}}
+    follower.receive(json.dumps({"id": call.id, "result": result}).encode())
+    start_turn(follower, "theirs")
+    started = {"sessionUpdate": "subagent_update", "sessionId": "child"}
+    receive(follower, "session/update", update=started)
+    assert not follower.must_answer(ask(follower, 1, "child"))
+    start_turn(follower, follower.prompt([]).label)
+    assert follower.must_answer(ask(follower, 2, "child")) is refuses
+
+
 def test_another_client_can_get_ahead_in_a_session_that_we_started():
     follower = Follower()
     opening = follower.open(None, "/")

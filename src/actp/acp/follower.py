@@ -11,7 +11,7 @@ from typing import Any
 from actp.acp.client import Call, Client, Notification, Request
 from actp.acp.conversation import Change, Conversation
 from actp.acp.parts import Turn
-from actp.acp.questions import Question, read_question
+from actp.acp.questions import Permission, Question, read_question
 from actp.acp.shapes import Json, string
 from actp.errors import ActpError
 from actp.wire import acp, rpc
@@ -98,6 +98,12 @@ class Follower:
             return True
         turn = self._turn_of(subject)
         return turn is not None and turn.label in self._labels
+
+    def must_answer(self, question: Question) -> bool:
+        """While a refusal's turn runs, nobody else is asked for any permission, not even for an
+        earlier turn's subagent."""
+        only_we_are_asked = self.client.agent.upholds_refusals and self.owns()
+        return self.owns(question) or (only_we_are_asked and isinstance(question, Permission))
 
     def _turn_of(self, subject: Change | Question | Request | None) -> Turn | None:
         match subject:

@@ -170,7 +170,7 @@ class _Prompt(TerminalFollower):
         if isinstance(event, Call):
             return True
         if isinstance(event, Asked | Withdrawn):
-            return self.follower.owns(event.question)
+            return self.follower.must_answer(event.question)
         return self.follower.owns(event) and not _is_turn_mark(line)
 
     def on_change(self, change: Change) -> None:
@@ -191,7 +191,7 @@ class _Prompt(TerminalFollower):
     # Questions
 
     def on_question(self, question: Question) -> None:
-        if not self.follower.owns(question):
+        if not self.follower.must_answer(question):
             self.screen.line("another turn has a question; `actp attach` can answer it", DIM)
         elif self._interrupted:
             self.follower.answer(question, question.cancel())

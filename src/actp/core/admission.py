@@ -52,15 +52,18 @@ def _has_place(board: Board, link: Link) -> bool:
 
 def _can_give_way(board: Board, link: Link, token: Token) -> bool:
     """Only its own user may make it lose anything."""
-    if link.state == "attached" or idling.has_work(board, board.runs[link.home]):
+    if link.state == "attached":
         return False
-    return link.user == token.user or not idling.would_lose_something(board, board.runs[link.home])
+    run = board.runs[link.home]
+    if idling.has_work(board, run):
+        return False
+    loses_nothing = idling.is_inspected(board, run) and not idling.would_lose_something(board, run)
+    return link.user == token.user or loses_nothing
 
 
 def _cost_of_stopping(board: Board, run: Run) -> tuple[bool, bool, float]:
-    watch = board.watch_of(run)
-    uninspected = bool(run.prompted_at) and watch.inspected_at < watch.turn_ended_at
-    return idling.would_lose_something(board, run), uninspected, watch.needed_at
+    uninspected = not idling.is_inspected(board, run)
+    return idling.would_lose_something(board, run), uninspected, board.watch_of(run).needed_at
 
 
 def _describe(board: Board, holders: list[Link], token: Token) -> str:

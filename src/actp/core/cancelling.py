@@ -3,6 +3,7 @@
 from actp.core import runs, sessions
 from actp.core.board import Board
 from actp.core.records import Run, Session
+from actp.core.states import State
 from actp.wire import rpc
 
 CANCEL_GRACE_SECONDS = 6.0  # real agents take under a tenth of a second
@@ -10,6 +11,9 @@ CANCEL_GRACE_SECONDS = 6.0  # real agents take under a tenth of a second
 
 def enforce(board: Board, session: Session) -> None:
     run = board.runs[session.run]
+    if session.cancelled_at and not session.working:  # background work ends with no turn's end
+        session.cancelled_at = 0.0
+        board.wake(session.id)
     overdue = session.cancelled_at and board.now - session.cancelled_at >= CANCEL_GRACE_SECONDS
     if not overdue or run.state == "stopping":
         return
@@ -31,7 +35,11 @@ def _others_need(board: Board, run: Run, stuck: Session) -> bool:
     """Whether another of its sessions is at work, or could not be revived."""
     can_load = "load" in run.abilities or "resume" in run.abilities
     others = [session for session in board.live_on(run) if session is not stuck]
-    return any(other.working or (other.prompted and not can_load) for other in others)
+    return any(_is_at_work(board, other) or (other.prompted and not can_load) for other in others)
+
+
+def _is_at_work(board: Board, session: Session) -> bool:
+    return session.state != State.IDLE or board.has_working_subagent(session)
 
 
 def _abandon(board: Board, run: Run, session: Session, words: str) -> None:

@@ -20,7 +20,8 @@ from actp.wire.jsontext import Members, dig, elements, encode, members, objects,
 
 
 def refuses(board: Board, link: Link) -> bool:
-    return link.refuses or board.grant(link).permissions == "auto_deny"
+    grant = board.rules.find_grant(link.token, link.agent)
+    return link.refuses or (grant is not None and grant.permissions == "auto_deny")
 
 
 def under_refusal(board: Board, session: Session) -> bool:
@@ -131,10 +132,21 @@ def prepare_turn(board: Board, session: Session, link: Link) -> None:
     policy = ModePolicy(board.grant(link), refusing=refuses(board, link))
     if not policy.refusing:
         restore(board, session)
-    elif session.choices.restore is None:
+    elif _needs_to_be_made_to_ask(session):
         _make_it_ask(board, session, policy)
     if session.choices.mode:
         policy.check(session.choices.mode)  # another token may have set it
+
+
+def must_await_a_setter(board: Board, session: Session, link: Link) -> bool:
+    """Whether this link's prompt needs to know the mode that a client's open request leads to."""
+    setters = (r for r in board.requests.values() if r.method in choices.SETTERS)
+    return refuses(board, link) and any(request.session == session.id for request in setters)
+
+
+def _needs_to_be_made_to_ask(session: Session) -> bool:
+    now = session.choices
+    return now.restore is None or not (now.set_for_next_turn or session.turns)
 
 
 def _make_it_ask(board: Board, session: Session, policy: ModePolicy) -> None:
@@ -150,7 +162,9 @@ def _make_it_ask(board: Board, session: Session, policy: ModePolicy) -> None:
         requests.append(choices.mode_request(now, asking))
         if now.mode and now.mode != asking:
             restoring.append(choices.mode_request(now, now.mode))
-    session.choices = replace(now, restore=tuple(restoring))
+    session.choices = replace(
+        now, restore=(*restoring, *(now.restore or ())), set_for_next_turn=True
+    )
     _change(board, session, requests)
 
 
@@ -162,6 +176,7 @@ def restore(board: Board, session: Session) -> None:
     session.choices = replace(session.choices, restore=None)
     if session.run:
         _change(board, session, requests)
+        reset_to_allowed(board, session)  # the rules may have changed since
         return
     before = session.choices
     for request in requests:
@@ -170,9 +185,16 @@ def restore(board: Board, session: Session) -> None:
 
 
 def restore_if_due(board: Board, session: Session) -> None:
-    """A message that waits for the session may be the next refusal's prompt."""
-    due = session.choices.restore is not None and session.state == State.IDLE
-    if due and not any(held.method == "session/prompt" for held in board.held_for(session.id)):
+    """A refusal's turn may leave work in the background, which must go on asking. So the session
+    gets its mode back only for a watcher that would use it, and once its subagents are done."""
+    if session.choices.restore is None or session.state != State.IDLE:
+        return
+    if any(held.method == "session/prompt" for held in board.held_for(session.id)):
+        return  # it may be the next refusal's
+    if session.choices.set_for_next_turn:
+        session.choices = replace(session.choices, set_for_next_turn=False)
+    wanted = not all(refuses(board, link) for link in board.watchers(session))
+    if wanted and not board.has_working_subagent(session):
         restore(board, session)
 
 

@@ -36,6 +36,8 @@ def review_all(board: Board) -> None:
             idle[run.token].append(run)
     for waiting in idle.values():
         _keep_few_warm(board, waiting)
+    for id in board.watches.keys() - board.runs.keys():  # of starts that were rolled back
+        del board.watches[id]
 
 
 def review(board: Board, run: Run) -> bool:
@@ -49,8 +51,13 @@ def review(board: Board, run: Run) -> bool:
     watch = board.watch_of(run)
     links = links_of(board, run)
     attached = any(link.state == "attached" for link in links)
-    if has_work(board, run) or (attached and not run.abandoned):
+    if has_work(board, run):
         watch.needed_at = board.now
+        return False
+    if attached and not run.abandoned:
+        watch.needed_at = board.now
+        if board.links[run.link].state != "attached" and not is_inspected(board, run):
+            _is_quiet(board, run, watch)  # a new link may want its place
         return False
     if not run.link:
         _stop_after(board, run, board.rules.server.idle_close, "it was an unused spare")
@@ -86,8 +93,9 @@ def _keep_few_warm(board: Board, idle: list[Run]) -> None:
     """An editor that kills its bridges leaves a process for every thread."""
     used = [run for run in idle if run.prompted_at]
     used.sort(key=lambda run: board.watch_of(run).needed_at, reverse=True)
+    answering = {request.run for request in board.requests.values() if request.link}
     for run in idle:
-        if run not in used[:WARM_RUNS]:
+        if run not in used[:WARM_RUNS] and run.id not in answering:
             _stop_after(board, run, BLIP_SECONDS, "it was idle, with no client attached")
 
 
@@ -107,12 +115,18 @@ def _is_quiet(board: Board, run: Run, watch: Watch) -> bool:
         return True
     if board.now - watch.turn_ended_at < min(SETTLE_SECONDS, board.rules.server.idle_close):
         return False
-    fresh = watch.inspected_at >= watch.turn_ended_at
+    fresh = is_inspected(board, run)
     due = not fresh or (watch.commands and board.now - watch.inspected_at >= INSPECT_EVERY_SECONDS)
     if due and not watch.inspecting:
         watch.inspecting = True
         board.commands.append(InspectRun(run))
     return fresh and not background_work(board, run)
+
+
+def is_inspected(board: Board, run: Run) -> bool:
+    """Whether we know what commands its turns have left running."""
+    watch = board.watch_of(run)
+    return not run.prompted_at or watch.inspected_at >= watch.turn_ended_at
 
 
 def inspected(board: Board, run: Run, commands: list[str], started_at: float) -> None:
@@ -130,8 +144,7 @@ def background_work(board: Board, run: Run) -> str:
     watch = board.watch_of(run)
     if watch.commands:
         return "; ".join(watch.commands[:SHOWN_COMMANDS])
-    sessions = (board.sessions[id] for id in run.sessions.values())
-    if any(session.parent and session.working for session in sessions):
+    if any(map(board.has_working_subagent, board.live_on(run))):
         return "a subagent"
     spoke_lately = board.now - watch.spoke_at < board.rules.server.idle_close
     return "work that sends updates" if watch.spoke_at and spoke_lately else ""
@@ -189,6 +202,7 @@ def _limit_unattended_work(board: Board, session: Session) -> None:
         setting = "max_unattended" if allowed else "on_client_exit"
         board.record_notice(session, f"No client watched this turn, so `{setting}` cancelled it.")
         turns.cancel(board, session)
+        session.cancelled_at = board.now  # also for background work, which a client's cancel spares
 
 
 def _limit_background_work(board: Board, run: Run, links: list[Link]) -> None:

@@ -91,6 +91,7 @@ class Choices(Struct, omit_defaults=True, frozen=True):
     options: Mapping[str, bytes] = {}  # the parameters of each `session/set_config_option`
     # While the session is made to ask for a refusal's turn: the requests that undo that.
     restore: tuple[SetupRequest, ...] | None = None
+    set_for_next_turn: bool = False  # it has been made to ask, and no turn has begun since
 
 
 class Outcome(Struct, omit_defaults=True, frozen=True):

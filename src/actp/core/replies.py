@@ -83,6 +83,8 @@ class _Reply:
 
     def __init__(self, board: Board, request: Request, lookups: Lookups) -> None:
         board.delete(request)
+        if request.link and request.method in choices.SETTERS:
+            board.wake(request.session)  # a refusal's prompt may wait for it
         self.board = board
         self.request = request
         self.method = request.method

@@ -204,6 +204,11 @@ class Tables:
     def root(self, session: Session) -> Session:
         return self.session(session.parent) or session
 
+    def has_working_subagent(self, root: Session) -> bool:
+        """For a live session."""
+        live = (self.sessions[id] for id in self.runs[root.run].sessions.values())
+        return any(session.parent == root.id and session.working for session in live)
+
     def newest(self, query: Query) -> Iterator[Session]:
         """Root sessions that have not expired, newest first, read as they are needed.
 

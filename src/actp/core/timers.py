@@ -70,6 +70,12 @@ def skip(board: Board, seconds: float) -> None:
         watch.turn_ended_at += seconds
         if watch.spoke_at:
             watch.spoke_at += seconds
+        watch.inspected_at = 0.0
+    for key, (count, until, problem) in board.crashes.items():
+        board.crashes[key] = count, until and until + seconds, problem
+    for run in board.runs.values():
+        if run.prompted_at and seconds < 0:  # so that its later commands still seem later
+            run.prompted_at += seconds
 
 
 def tick(board: Board) -> None:

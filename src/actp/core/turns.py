@@ -39,6 +39,8 @@ def begin(board: Board, session: Session, link: Link, request: Request, prompt: 
         refuses=configuring.refuses(board, link),
     )
     session.turns += (turn,)
+    if session.choices.set_for_next_turn:
+        session.choices = replace(session.choices, set_for_next_turn=False)
     session.prompted = True
     session.token = link.token
     run = board.runs[session.run]

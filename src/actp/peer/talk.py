@@ -100,7 +100,7 @@ class Talk(BlockingFollower):
         log.info("%s", one_line(text))
 
     def on_question(self, question: Question) -> None:
-        if not self.follower.owns(question):
+        if not self.follower.must_answer(question):
             return
         result = question.decline()
         if isinstance(question, Permission):

@@ -107,7 +107,7 @@ class Sessions:
     def _is_abandoned(self, session: Session) -> bool:
         """Editors open a session for each new thread, whether or not it is ever used."""
         attached = (link.state == "attached" for link in self.watchers(session))
-        return not (session.prompted or session.label or any(attached))
+        return not (session.prompted or session.last_turn or session.label or any(attached))
 
     def page(
         self, token: Token | None, query: Query = EVERY_SESSION, limit: int = PAGE_SESSIONS

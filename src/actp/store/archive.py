@@ -86,7 +86,7 @@ class ArchiveJournal(Journal):
             session.updated_at,
             not session.parent and session.state != State.EXPIRED,
             bool(session.run or session.watchers),
-            bool(session.prompted or session.parent),
+            bool(session.prompted or session.last_turn or session.parent),
             None if session.parent else session.created_at,
             body,
         )

@@ -24,6 +24,8 @@ def session_from_format_2(body: bytes, others: Mapping[int, AnyRecord]) -> Sessi
         request = others.get(id)
         if isinstance(request, Request) and isinstance(link := others.get(request.link), Link):
             session.turns += (Turn(id=id, link=link.id, token=link.token, label=label(request)),)
+    if not session.working:
+        session.cancelled_at = 0.0  # the end of a turn did not clear it
     if fields.get("removed"):
         session.state = State.EXPIRED
     elif session.run and fields.get("opening"):
