@@ -1,9 +1,11 @@
-"""`actp setup`: print an editor's configuration."""
+"""`actp setup`: print or write an editor's configuration."""
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Callable
+from string import Template
 from typing import Any, NamedTuple
 
 import click
@@ -11,9 +13,11 @@ import click
 from actp.cli._common import note, target_options
 from actp.client.paths import parse_map
 from actp.client.target import resolve, split_address
+from actp.config import editors
 from actp.config.home import absolute, home
 from actp.config.remotes import find_remote
 from actp.config.saved_remote import check_variable_name
+from actp.errors import ActpError
 from actp.system.program import own_command
 
 
@@ -31,32 +35,101 @@ class BridgeCommand(NamedTuple):
         return ["env", *variables, *self.argv] if variables else self.argv
 
 
+class SettingsFile(NamedTuple):
+    """A client that is configured in a JSON file."""
+
+    path: Callable[[], str]
+    settings: Callable[[BridgeCommand], dict[str, Any]]
+    next_step: str
+
+
+class Snippet(NamedTuple):
+    """A client whose configuration actp can only print."""
+
+    text: Callable[[BridgeCommand], str]
+    advice: str
+
+
+CODECOMPANION = """\
+require("codecompanion").setup({
+  adapters = {
+    acp = {
+      [$key] = function()
+        return require("codecompanion.adapters").extend("claude_code", {
+          name = $key,
+          formatted_name = $name,
+          commands = { default = { $argv } },
+          -- The agent is logged in on the server.
+          handlers = { auth = function() return true end },
+        })
+      end,
+    },
+  },
+  interactions = { chat = { adapter = $key } },
+})"""
+
+
+def _codecompanion(bridge: BridgeCommand) -> str:
+    return Template(CODECOMPANION).substitute(
+        key=_lua_string(re.sub(r"\W", "_", bridge.name, flags=re.ASCII)),
+        name=_lua_string(bridge.name),
+        argv=", ".join(map(_lua_string, bridge.argv_with_env())),
+    )
+
+
+def _lua_string(text: str) -> str:
+    escaped = re.sub(r'["\\]', r"\\\g<0>", text)
+    return '"' + re.sub(r"[\x00-\x1f]", lambda found: f"\\{ord(found[0]):03}", escaped) + '"'
+
+
 def _json(content: object) -> str:
     return json.dumps(content, indent=2)
 
 
-# Each client: what to print, and where that goes.
-CLIENTS: dict[str, tuple[Callable[[BridgeCommand], str], str]] = {
-    "zed": (
-        lambda bridge: _json({"agent_servers": {bridge.name: {"type": "custom"} | bridge.entry()}}),
-        "Add this to Zed's settings.json, then choose {name} in the agent panel.",
+CLIENTS: dict[str, SettingsFile | Snippet] = {
+    "zed": SettingsFile(
+        editors.zed_settings,
+        lambda bridge: {"agent_servers": {bridge.name: {"type": "custom"} | bridge.entry()}},
+        "choose {name} in the agent panel",
     ),
-    "jetbrains": (
-        lambda bridge: _json({"agent_servers": {bridge.name: bridge.entry()}}),
-        "Add this to ~/.jetbrains/acp.json, then choose {name} in AI Chat.",
+    "jetbrains": SettingsFile(
+        lambda: absolute("~/.jetbrains/acp.json"),
+        lambda bridge: {"agent_servers": {bridge.name: bridge.entry()}},
+        "choose {name} in AI Chat",
     ),
-    "acpx": (
-        lambda bridge: _json({"agents": {bridge.name: {"argv": bridge.argv_with_env()}}}),
-        "Add this to ~/.acpx/config.json, then try: acpx {name} exec hello",
+    "neovim": Snippet(
+        _codecompanion, "Merge this into your CodeCompanion set-up, then run :CodeCompanionChat."
     ),
-    "toad": (
+    "acpx": SettingsFile(
+        lambda: absolute("~/.acpx/config.json"),
+        lambda bridge: {"agents": {bridge.name: {"argv": bridge.argv_with_env()}}},
+        "try: acpx {name} exec hello",
+    ),
+    "toad": Snippet(
         lambda bridge: shlex.join(
             ["toad", "acp", shlex.join(bridge.argv_with_env()), "--title", bridge.name]
         ),
         "Run this in your project's folder.",
     ),
-    "json": (lambda bridge: _json(bridge.entry()), ""),
+    "json": Snippet(lambda bridge: _json(bridge.entry()), ""),
 }
+
+
+def _configure(client: SettingsFile | Snippet, bridge: BridgeCommand, write: bool) -> None:
+    if isinstance(client, Snippet):
+        click.echo(client.text(bridge))
+        if client.advice:
+            note(client.advice)
+        return
+    path = client.path()
+    next_step = client.next_step.format(name=bridge.name)
+    if not write:
+        click.echo(_json(client.settings(bridge)))
+        note(f"Add this to {path}, or let --write do that. Then {next_step}")
+    elif editors.add_settings(path, client.settings(bridge)):
+        note(f"Saved {bridge.name} in {path}. Now {next_step}")
+    else:
+        note(f"{path} already has {bridge.name}. Now {next_step}")
 
 
 @click.command("setup")
@@ -65,6 +138,7 @@ CLIENTS: dict[str, tuple[Callable[[BridgeCommand], str], str]] = {
 @click.option("--cwd", metavar="FOLDER", help="Start every session there, such as actp://website.")
 @click.option("--map", "maps", metavar="FROM=TO", multiple=True, help="Translate a folder.")
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
+@click.option("--write", is_flag=True, help="Add it to the editor's settings file.")
 @target_options
 def command(
     client: str,
@@ -72,12 +146,15 @@ def command(
     cwd: str | None,
     maps: tuple[str, ...],
     offer_env: tuple[str, ...],
+    write: bool,
     **connection: Any,
 ) -> None:
     """Print the configuration that connects an editor to an agent.
 
-    CLIENT is zed, jetbrains, acpx or toad, or json for any other.
+    CLIENT is zed, jetbrains, neovim, acpx or toad, or json for any other.
     """
+    if write and isinstance(CLIENTS[client], Snippet):
+        raise ActpError(f"{client} has no JSON settings file to change. Leave out --write.")
     agent, server = split_address(address)
     values: dict[str, list[Any]] = {
         "--cwd": [cwd],
@@ -95,11 +172,8 @@ def command(
     target = resolve(server, token=stand_in_token, **connection)
     saved = None if "://" in server else find_remote(server, connection["config"])
     name = f"{agent}@{server if saved else target.host}"
-    render, advice = CLIENTS[client]
     env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
-    click.echo(render(BridgeCommand(name, argv, env)))
-    if advice:
-        note(advice.format(name=name))
+    _configure(CLIENTS[client], BridgeCommand(name, argv, env), write)
     if not (cwd or maps):
         note(
             "The editor will ask for its own folder, which is refused unless the server has it "
