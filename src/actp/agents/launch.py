@@ -26,7 +26,7 @@ class NotInstalled(ActpError):
 
 
 def base_environment(server: ServerSettings) -> dict[str, str]:
-    """The environment that every agent starts from, with no tokens. Blocks for up to 5 s."""
+    """The environment that every agent starts from, with no tokens. Blocks for up to 13 s."""
     own = _without_secrets(server, dict(os.environ))
     env = _without_secrets(server, login_environment(own)) if server.shell_env else dict(own)
     folders = [*env.get("PATH", os.defpath).split(os.pathsep), in_home("agents", "bin")]

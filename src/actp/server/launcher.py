@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from actp.agents import guarded, offered, sandbox
-from actp.agents.launch import Launch, NotInstalled, base_environment, locate, prepare
+from actp.agents.launch import Launch, NotInstalled, locate, prepare
 from actp.agents.overlay import Overlay
 from actp.config.settings import Agent
 from actp.config.tokens import Token
@@ -12,10 +12,13 @@ from actp.core import events, runs
 from actp.core.policy import Grant
 from actp.core.records import Run
 from actp.errors import ActpError
+from actp.server.environment import Environment
 from actp.server.hub import Hub
 from actp.server.readiness import Readiness
 from actp.server.starting import Installs, gather_credentials
 from actp.wire.rpc import RpcError
+
+PROFILE_POLL_SECONDS = 2.0
 
 
 class Launcher:
@@ -24,19 +27,38 @@ class Launcher:
         self._hub = hub
         self._settings_path = settings_path
         self._installs = Installs(hub)
+        self._environment = Environment(lambda: hub.rules.server, self._environment_changed)
         self.read_environment()
+        self._watching = asyncio.create_task(self._watch_profile())
         hub.listeners += [self.readiness.observe, self._observe]
 
     def read_environment(self) -> None:
         """Reads the agents' environment again in the background, then probes every agent."""
-        self._environment = asyncio.ensure_future(
-            asyncio.to_thread(base_environment, self._hub.rules.server)
-        )
-        self.readiness.probe_all(self._hub.rules.server, self._environment)
+        self._environment.read_again()
+        self._probe()
 
     async def environment(self) -> dict[str, str]:
         """What every agent's environment starts from."""
-        return await asyncio.shield(self._environment)
+        return await self._environment.current()
+
+    def _probe(self) -> None:
+        self.readiness.probe_all(self._hub.rules.server, asyncio.ensure_future(self.environment()))
+
+    def _environment_changed(self) -> None:
+        self._drop_all_spares()
+        self._probe()
+
+    async def _watch_profile(self) -> None:
+        """A session that comes back takes a spare without asking for the environment."""
+        while True:
+            await asyncio.sleep(PROFILE_POLL_SECONDS)
+            if runs.spares(self._hub.board) and await self._environment.profile_changed():
+                self._drop_all_spares()
+
+    def _drop_all_spares(self) -> None:
+        with self._hub.step() as board:
+            for run in runs.spares(board):
+                runs.stop(board, run, "the environment has changed")
 
     async def launch(self, run: Run) -> Launch:
         """Works out how to start a run. Raises ActpError.
@@ -79,6 +101,7 @@ class Launcher:
 
     def _observe(self, event: events.Event) -> None:
         if isinstance(event, events.AgentNeedsLogin):
+            self._environment.doubt()
             asyncio.get_running_loop().call_soon(self._drop_spares, event.agent)
 
     def _drop_spares(self, agent: str) -> None:

@@ -2,6 +2,7 @@
 
 child       a keeper's view of its agent: pipes, exit, descendants (and `child_windows`)
 shell       the login shell's environment, and quoting for it
+profiles    the files that the shell reads as it starts
 keyboard    the terminal that a person types into
 polling     waiting for descriptors
 threads     work that must not keep a process from ending

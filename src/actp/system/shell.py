@@ -5,44 +5,67 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
+INTERACTIVE_TIMEOUT_SECONDS = 8
 LOGIN_TIMEOUT_SECONDS = 5
 _MARK = "actp-environment-follows"
+_PRINT = f"echo {_MARK}; /usr/bin/env -0"
 _SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
 def login_environment(own: dict[str, str]) -> dict[str, str]:
-    """What a login shell makes of the environment `own`; on Windows or failure, `own` itself."""
+    """What a terminal's shell makes of the environment `own`; on Windows or failure, `own`."""
     if sys.platform == "win32":
         return dict(own)
     import logging  # imported late, since most commands need only `command_line`
+
+    log = logging.getLogger(__name__)
+    shell = own.get("SHELL") or "/bin/sh"
+    env = _listing(_interactive(shell), own, INTERACTIVE_TIMEOUT_SECONDS)
+    if not env:  # its file may wait for a person, or become another program
+        log.warning("agents miss what only an interactive %s sets: it failed or hung", shell)
+        env = _listing([shell, "-l", "-c", _PRINT], own, LOGIN_TIMEOUT_SECONDS)
+    if not env:
+        log.warning("agents get actp's own environment, as `%s -l` failed or hung", shell)
+        return dict(own)
+    return env | {"PATH": _merge_paths(own.get("PATH", ""), env.get("PATH", ""))}
+
+
+def _interactive(shell: str) -> list[str]:
+    if os.path.basename(shell) == "bash":  # as a login shell, it does not read .bashrc by itself
+        return [shell, "-l", "-c", f"exec {shlex.join([shell, '-i', '-c', _PRINT])}"]
+    return [shell, "-l", "-i", "-c", _PRINT]
+
+
+def _listing(argv: list[str], env: dict[str, str], timeout: float) -> dict[str, str]:
+    """The variables that the shell prints; none if it fails."""
+    import signal
     import subprocess
     import tempfile
 
-    shell = own.get("SHELL") or "/bin/sh"
-    try:
-        # A file, not a pipe: a profile may start a program that would hold a pipe open.
-        with tempfile.TemporaryFile() as output:
-            subprocess.run(
-                [shell, "-l", "-c", f"echo {_MARK}; env -0"],
-                env=own,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-                timeout=LOGIN_TIMEOUT_SECONDS,
-                check=True,
-            )
-            output.seek(0)
-            # What comes before the mark is the profile's own output, such as a greeting.
-            listing = os.fsdecode(output.read()).partition(f"{_MARK}\n")[2]
-    except (OSError, subprocess.SubprocessError) as error:
-        log = logging.getLogger(__name__)
-        log.warning("agents get actp's own environment, as the login shell failed: %s", error)
-        return dict(own)
-    pairs = (entry.partition("=") for entry in listing.split("\0"))
-    env = {name: value for name, equals, value in pairs if name and equals} or dict(own)
-    return env | {"PATH": _merge_paths(own.get("PATH", ""), env.get("PATH", ""))}
+    # A file, not a pipe: a profile may start a program that would hold a pipe open.
+    with suppress(OSError), tempfile.TemporaryFile() as output:
+        shell = subprocess.Popen(
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            shell.wait(timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(shell.pid, signal.SIGKILL)
+            shell.wait()
+            return {}
+        output.seek(0)
+        # Before the mark and after the last NUL is the profile's own output, such as a greeting.
+        entries = os.fsdecode(output.read()).partition(f"{_MARK}\n")[2].split("\0")[:-1]
+        pairs = (entry.partition("=") for entry in entries)
+        return {name: value for name, equals, value in pairs if name and equals}
+    return {}
 
 
 def _merge_paths(own: str, login: str) -> str:
