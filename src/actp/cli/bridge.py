@@ -3,6 +3,9 @@
 import sys
 
 from actp.cli import USAGE_EXIT_CODE
+from actp.client import stdio
+from actp.client.paths import Paths
+from actp.client.target import Target, resolve, split_address
 from actp.errors import ActpError
 
 # Each flag: what it takes, if anything, and its help.
@@ -74,40 +77,60 @@ def _check(words: list[str], flags: dict[str, list[str]]) -> None:
             raise ActpError(f"pass --{one} or --{other}, not both")
 
 
-def main(argv: list[str]) -> int:
-    from actp.client.target import resolve, split_address
+def _sends_prompt(argv: list[str]) -> bool:
+    """For flags that cannot be parsed. With a prompt, stdin is not an ACP client's."""
+    return any(word.partition("=")[0] in ("-p", "--p", "-prompt", "--prompt") for word in argv)
 
+
+def _find_target(words: list[str], flags: dict[str, list[str]]) -> tuple[Target, str]:
+    """The server, and the agent's name."""
+    agent, server = split_address(words[0] if words else "")
+    _check(words, flags)
+    target = resolve(
+        server,
+        config=_last(flags, "config"),
+        token_env=_last(flags, "token-env"),
+        token_file=_last(flags, "token-file"),
+        insecure="insecure" in flags,
+        offer_env=flags.get("offer-env", []),
+    )
+    return target, agent
+
+
+def _last(flags: dict[str, list[str]], name: str) -> str | None:
+    return flags[name][-1] if name in flags else None
+
+
+def _send_prompt(words: list[str], flags: dict[str, list[str]]) -> int:
+    target, agent = _find_target(words, flags)
+    from actp.client.prompt import PromptOptions, run_prompt
+
+    options = PromptOptions(
+        cwd=_last(flags, "cwd"),
+        maps=flags.get("map", []),
+        name=_last(flags, "name"),
+        answer="yes" if "yes" in flags else "no" if "no" in flags else None,
+        json_output="json" in flags,
+        session=_last(flags, "session"),
+        continues="continue" in flags,
+    )
+    return run_prompt(target, agent, flags["prompt"][-1], options)
+
+
+def main(argv: list[str]) -> int:
     try:
         words, flags = _parse(argv)
     except _Usage as usage:
         print(usage, file=sys.stderr)
+        if str(usage) != help_text() and not _sends_prompt(argv):
+            stdio.refuse_client(str(usage).partition("\n")[0].removeprefix("actp: "))
         return USAGE_EXIT_CODE
-    agent, server = split_address(words[0] if words else "")
-    _check(words, flags)
-    last = {name: items[-1] for name, items in flags.items()}.get
-    target = resolve(
-        server,
-        config=last("config"),
-        token_env=last("token-env"),
-        token_file=last("token-file"),
-        insecure="insecure" in flags,
-        offer_env=flags.get("offer-env", []),
-    )
     if "prompt" in flags:
-        from actp.client.prompt import PromptOptions, run_prompt
-
-        options = PromptOptions(
-            cwd=last("cwd"),
-            maps=flags.get("map", []),
-            name=last("name"),
-            answer="yes" if "yes" in flags else "no" if "no" in flags else None,
-            json_output="json" in flags,
-            session=last("session"),
-            continues="continue" in flags,
-        )
-        return run_prompt(target, agent, flags["prompt"][-1], options)
-    from actp.client.paths import Paths
-    from actp.client.stdio import run_bridge
-
-    paths = Paths(last("cwd"), flags.get("map", []))
-    return run_bridge(target, agent, name=last("name"), paths=paths, log_file=last("log-file"))
+        return _send_prompt(words, flags)
+    with stdio.explaining_failure():
+        target, agent = _find_target(words, flags)
+        paths = Paths(_last(flags, "cwd"), flags.get("map", []))
+    name = _last(flags, "name")
+    return stdio.run_bridge(
+        target, agent, name=name, paths=paths, log_file=_last(flags, "log-file")
+    )

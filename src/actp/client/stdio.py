@@ -6,15 +6,20 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from actp.client.bridge import Bridge
+from actp.client.notices import Notices
 from actp.client.paths import Paths
 from actp.client.target import Target
 from actp.client.text import plain
 from actp.errors import ActpError
+from actp.wire import rpc
 from actp.wire.lines import READ_BYTES, LineSplitter
+
+FIRST_REQUEST_SECONDS = 3.0  # that a bridge which cannot start waits for `initialize`
+WATCH_SECONDS = 0.5  # between looks at whether the bridge is online
 
 _AT_A_TERMINAL = 'waiting for an ACP client on stdin. To ask something yourself, add -p "text".'
 
@@ -23,36 +28,107 @@ def run_bridge(
     target: Target, agent: str, *, name: str | None, paths: Paths, log_file: str | None
 ) -> int:
     """Carry ACP until the client quits. Raises ActpError if the link is refused or lost."""
-    log = _Log(log_file)
-    quit_once = threading.Lock()
-
-    def leave(*_: object) -> None:
-        if quit_once.acquire(blocking=False):
-            threading.Thread(target=bridge.close, daemon=True).start()
-
-    def deliver(data: bytes) -> None:
-        try:
-            _write_all(sys.stdout.fileno(), data)
-        except OSError:
-            leave()
-
-    bridge = Bridge(target, agent, deliver, name=name, paths=paths, on_status=log.say)
-    try:
+    with explaining_failure():
+        log = _Log(log_file)
+        relay = _Relay(target, agent, name, paths, log.say)
         log.note(f"connecting to {agent} at {target.shown}")
-        bridge.start()
-        for signal_name in ("SIGINT", "SIGTERM", "SIGHUP"):
-            if hasattr(signal, signal_name):
-                signal.signal(getattr(signal, signal_name), leave)
-        if sys.stdin.isatty():
-            log.say(_AT_A_TERMINAL)
-        threading.Thread(target=_read_stdin, args=(bridge, leave), daemon=True).start()
-        if loss := bridge.wait():
-            raise ActpError(f"remote session lost: {loss}")
-    except ActpError as error:
-        log.note(str(error))
-        raise
+        try:
+            relay.bridge.start()
+        except ActpError as error:
+            log.note(str(error))
+            raise
+    for signal_name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, signal_name):
+            signal.signal(getattr(signal, signal_name), relay.leave)
+    if sys.stdin.isatty():
+        log.say(_AT_A_TERMINAL)
+    if loss := relay.run():
+        problem = f"remote session lost: {loss}"
+        log.note(problem)
+        raise ActpError(problem)
     log.note("the client has quit")
     return 0
+
+
+@contextmanager
+def explaining_failure() -> Iterator[None]:
+    """Gives a failure to start to the client too, and raises it again."""
+    try:
+        yield
+    except (ActpError, OSError) as error:
+        refuse_client(str(error))
+        raise
+
+
+def refuse_client(problem: str) -> None:
+    """Answers the first request with an error. Editors show that, and hide our stderr."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return
+    error = rpc.RpcError(rpc.INTERNAL_ERROR, f"actp: {plain(problem)}")
+
+    def answer() -> None:
+        first = next(_batches(), b"").partition(b"\n")[0]
+        message = rpc.parse(first)
+        if message and message.method and message.id is not None:
+            with suppress(OSError):
+                _write_all(sys.stdout.fileno(), rpc.error(message.id, error) + b"\n")
+
+    answering = threading.Thread(target=answer, daemon=True)
+    answering.start()
+    answering.join(FIRST_REQUEST_SECONDS)
+
+
+class _Relay:
+    """Joins stdin and stdout to a bridge, and adds the notices for an editor."""
+
+    def __init__(
+        self, target: Target, agent: str, name: str | None, paths: Paths, say: Callable[[str], None]
+    ) -> None:
+        self.bridge = Bridge(target, agent, self._deliver, name=name, paths=paths, on_status=say)
+        self._notices = Notices(target.name)
+        self._notices_lock = threading.Lock()  # never held while blocked
+        self._stdout_lock = threading.Lock()
+        self._quit_once = threading.Lock()
+
+    def run(self) -> str | None:
+        """Blocks until the bridge ends. Returns the reason, if the link was lost."""
+        threading.Thread(target=self._read_stdin, daemon=True).start()
+        if loss := self.bridge.wait():
+            with self._notices_lock:
+                farewell = self._notices.link_lost(loss)
+            self._deliver(farewell)
+        return loss
+
+    def leave(self, *_: object) -> None:
+        if self._quit_once.acquire(blocking=False):
+            threading.Thread(target=self.bridge.close, daemon=True).start()
+
+    def _read_stdin(self) -> None:
+        watching = False
+        for batch in _batches():
+            with self._notices_lock:
+                self._notices.client_sent(batch)
+            self.bridge.send(batch)
+            if self._notices.for_editor and not watching:
+                watching = True
+                threading.Thread(target=self._watch_connection, daemon=True).start()
+        self.leave()
+
+    def _watch_connection(self) -> None:
+        while True:
+            time.sleep(WATCH_SECONDS)
+            self._deliver(b"")
+
+    def _deliver(self, data: bytes) -> None:
+        with self._stdout_lock:
+            if self._notices.for_editor:
+                with self._notices_lock:
+                    news = self._notices.connection(self.bridge._state.online, time.monotonic())
+                    data = news + self._notices.to_client(data)
+            try:
+                _write_all(sys.stdout.fileno(), data)
+            except OSError:
+                self.leave()
 
 
 class _Log:
@@ -81,13 +157,13 @@ def _open_log(path: str) -> int:
         raise ActpError(f"cannot open the log file {path}: {error.strerror}") from None
 
 
-def _read_stdin(bridge: Bridge, at_end: Callable[[], None]) -> None:
+def _batches() -> Iterator[bytes]:
+    """Whole lines from stdin, until it ends."""
     splitter = LineSplitter()
     while chunk := _read(sys.stdin.fileno()):
         if whole := splitter.feed(chunk):
-            bridge.send(whole)
-    bridge.send(splitter.finish())
-    at_end()
+            yield whole
+    yield splitter.finish()
 
 
 def _read(descriptor: int) -> bytes:

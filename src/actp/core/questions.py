@@ -145,13 +145,33 @@ def repeat(board: Board, session: Session, link: Link) -> None:
             _offer(board, question, link)
 
 
-def withdraw(board: Board, question: Question, only: Link | None = None) -> None:
-    """Tell those who were asked that their answer is no longer wanted."""
-    for id, link in question.asked.items():
-        if only is None or link == only.id:
-            _stop_asking(question, id)
-            cancel = rpc.notification(acp.CANCEL_REQUEST, {"requestId": id})
-            board.send(board.links.get(link), cancel)
+def withdraw(board: Board, question: Question, only: Link | None = None, chosen: str = "") -> None:
+    """Tell those who were asked that their answer is no longer wanted.
+
+    Without `only`, the question is over, and `chosen` is the option that settled it, if one did.
+    """
+    asked = {id: link for id, link in question.asked.items() if only is None or link == only.id}
+    for id, link in asked.items():
+        _stop_asking(question, id)
+        board.send(board.links.get(link), rpc.notification(acp.CANCEL_REQUEST, {"requestId": id}))
+    if only is None and question.method == acp.PERMISSION:
+        for link in dict.fromkeys(asked.values()):
+            _close_card(board, question, board.links.get(link), chosen)
+
+
+def _close_card(board: Board, question: Question, link: Link | None, chosen: str) -> None:
+    """Editors ignore `$/cancel_request`, and offer the options until the tool call moves on."""
+    if link is None or not acp.is_editor(link.initialize):
+        return
+    session = text(question.line, "params", "sessionId")
+    options = objects(question.line, "params", "options")
+    option = next((o for o in options if chosen and o.get("optionId") == chosen), None)
+    status = "in_progress" if text(option, "kind").startswith("allow") else "failed"
+    if call := text(question.line, "params", "toolCall", "toolCallId"):
+        board.send(link, acp.update(session, "tool_call_update", toolCallId=call, status=status))
+    if option:
+        words = f'This question was answered elsewhere: "{text(option, "name") or chosen}".'
+        board.send(link, acp.notice(session, words, understood=link.notices))
 
 
 def answer(board: Board, link: Link, message: Message) -> None:
@@ -164,6 +184,7 @@ def answer(board: Board, link: Link, message: Message) -> None:
     if message.failed and question.asked:
         return  # this client cannot answer, and another still may
     message.fields.pop("result" if message.failed else "error", None)  # an agent might read either
+    withdraw(board, question, link)  # it may have been asked twice
     if question.method == acp.PERMISSION and not message.failed:
         _answer_permission(board, question, link, message)
     else:
@@ -255,8 +276,9 @@ def _mark(board: Board, question: Question, **fields: object) -> None:
 
 
 def _settle(board: Board, question: Question, line: bytes) -> None:
-    _mark(board, question, state="settled", optionId=text(line, "result", "outcome", "optionId"))
-    withdraw(board, question)
+    chosen = text(line, "result", "outcome", "optionId")
+    _mark(board, question, state="settled", optionId=chosen)
+    withdraw(board, question, chosen=chosen)
     board.delete(question)
     board.send(board.runs[question.run], line)
     if question.session:

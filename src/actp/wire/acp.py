@@ -2,7 +2,7 @@
 trusting the other to."""
 
 from actp.wire import rpc
-from actp.wire.jsontext import Members, dig, members, objects, value
+from actp.wire.jsontext import Members, dig, members, objects, text, value
 
 # Requests that name folders on the agent's machine. All but the last two open a session.
 SETUP_METHODS = frozenset(
@@ -19,6 +19,10 @@ LABEL_SIGN = "#actp:"  # in a request's id; the rest is the label of the turn th
 # In the `_meta` of a client's capabilities: it refuses for its user, so its turns must ask first.
 # The server confirms that with the same key in the `_meta` of its answer.
 REFUSES = "actp/refuses"
+NOTICE_PREFIX = "[actp] "  # of a notice that is sent as a thought
+
+# How `clientInfo.name` begins, in lower case, for clients that a person reads.
+_EDITORS = ("zed", "jetbrains", "codecompanion", "toad", "agent-shell")
 
 # Where a client's capabilities offer its machine: the parent member, if any, and the name.
 _POWERS = ("", "fs"), ("", "terminal"), ("auth", "terminal"), ("_meta", "terminal-auth")
@@ -27,6 +31,15 @@ _POWERS = ("", "fs"), ("", "terminal"), ("auth", "terminal"), ("_meta", "termina
 def acts_on_client(method: str) -> bool:
     """Whether an agent's call would read, write or run something on the client's machine."""
     return method.startswith(("fs/", "terminal/"))
+
+
+def is_editor(initialize: object) -> bool:
+    """Whether these parameters of `initialize` come from an editor, and so from no script."""
+    return text(initialize, "clientInfo", "name").lower().startswith(_EDITORS)
+
+
+def shows_notices(initialize: object) -> bool:
+    return dig(initialize, "clientCapabilities", "session", "notices") is not None
 
 
 def refuse_on_client(method: str) -> rpc.RpcError:
@@ -96,9 +109,8 @@ def notice(session: str, title: str, *, understood: bool) -> bytes:
     """Words of ours for the user. As a thought, they stay out of the agent's answer."""
     if understood:
         return update(session, "notice", severity="warning", title=title)
-    return update(
-        session, "agent_thought_chunk", content={"type": "text", "text": f"[actp] {title}\n"}
-    )
+    content = {"type": "text", "text": f"{NOTICE_PREFIX}{title}\n"}
+    return update(session, "agent_thought_chunk", content=content)
 
 
 def stand_in(line: bytes, limit: int) -> bytes:
