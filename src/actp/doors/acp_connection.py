@@ -17,7 +17,7 @@ from aiohttp import web
 from actp.core.records import Link
 from actp.doors.acp_messages import translation
 from actp.errors import Refused
-from actp.net.socket import CLOSE_SECONDS
+from actp.net.socket import CLOSE_SECONDS, DOWNLOAD_SECONDS
 from actp.server.context import Context
 from actp.server.hub import Hub
 from actp.wire import lines, rpc, websocket
@@ -52,6 +52,19 @@ class Stream:
     @property
     def open(self) -> bool:
         return self._request.transport is not None and not self._request.transport.is_closing()
+
+    @property
+    def unsent_bytes(self) -> int:
+        transport = self._request.transport
+        return transport.get_write_buffer_size() if transport and self.open else 0
+
+    def abort_when_stalled(self, unsent_before: int | None = None) -> None:
+        """A client that is still downloading may finish."""
+        unsent = self.unsent_bytes
+        if unsent and (unsent_before is None or unsent < unsent_before):
+            asyncio.get_running_loop().call_later(DOWNLOAD_SECONDS, self.abort_when_stalled, unsent)
+        elif unsent or unsent_before is None:
+            self.abort()
 
     def abort(self) -> None:
         if self._request.transport:
@@ -245,4 +258,4 @@ class HttpConnection:
 
     def _abort_unread(self) -> None:
         for stream in self._streams.values():
-            stream.abort()
+            stream.abort_when_stalled()

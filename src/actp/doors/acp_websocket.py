@@ -55,7 +55,7 @@ async def door(request: web.Request, max_message: int) -> web.StreamResponse:
 async def carry(request: web.Request, link: Link) -> web.StreamResponse:
     """Serve a link that was opened just now, until its socket is gone."""
     server = context(request)
-    socket = Socket(lines.MAX_MESSAGE_BYTES)
+    socket = Socket(lines.MAX_MESSAGE_BYTES, probes=True)
     port = FramePort(server, link, socket, translation(request))
     try:
         offered = offered_protocols(request)

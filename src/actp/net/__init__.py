@@ -12,8 +12,10 @@ http_client      requests and WebSocket upgrades that block
 blocking_socket  a WebSocket for threads, as the bridge uses it
 async_dialler    the dialler on an event loop
 socket           a WebSocket on an event loop, accepted or dialled
+probes           pings inside its output, which show that a download goes on
 
 listening        the address that a server listens on
+accepting        takes connections, and limits the idle ones
 http             what every HTTP API shares
 
 backoff          how long to wait before trying again

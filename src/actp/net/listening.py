@@ -1,20 +1,22 @@
 """Listening: the address, its TLS, and the URL that clients should use."""
 
 import asyncio
+import errno
 import os
+import socket
 import ssl
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from aiohttp import web
 
 from actp.config.settings import ServerSettings
 from actp.errors import ActpError
 from actp.net import tls
-from actp.net.http import Handler
+from actp.net.accepting import Acceptor
+from actp.system.background import in_background
 from actp.wire.addresses import is_loopback, join_host, own_address
 
-HEADER_SECONDS = 10.0  # a connection that has not sent a whole request by then is closed
 KEEPALIVE_SECONDS = 75.0  # between the requests of one connection
 SHUTDOWN_SECONDS = 0.1  # for handlers to end; most hold a socket that would never close by itself
 BACKLOG = 1024  # after a restart, every link dials at once
@@ -40,47 +42,46 @@ async def listen(
     chosen_with: str = "`listen` in the settings",
 ) -> AsyncIterator[str]:
     """Serve `app`, and give its URL. Raises ActpError."""
-    runner, accept = await _set_up(app)
-    loop = asyncio.get_running_loop()
-    try:
-        server = await loop.create_server(accept, host or None, port, ssl=context, backlog=BACKLOG)
-    except OSError as error:
-        raise ActpError(
-            f"cannot listen on {join_host(host, port)}: {error.strerror or error}. "
-            f"Stop what uses that address, or choose another with {chosen_with}."
-        ) from None
-    try:
-        port = server.sockets[0].getsockname()[1]
-        yield f"{'https' if context else 'http'}://{join_host(own_address(host), port)}"
-    finally:
-        server.close()
-        await runner.cleanup()
-
-
-async def _set_up(app: web.Application) -> tuple[web.AppRunner, Callable[[], web.RequestHandler]]:
-    """The app's runner, and what accepts a connection, giving it HEADER_SECONDS to ask."""
-    waiting: set[web.RequestHandler] = set()
-
-    @web.middleware
-    async def arrived(request: web.Request, handler: Handler) -> web.StreamResponse:
-        waiting.discard(request.protocol)
-        return await handler(request)
-
-    def expire(protocol: web.RequestHandler) -> None:
-        if protocol in waiting:
-            waiting.remove(protocol)
-            protocol.force_close()
-
-    def accept() -> web.RequestHandler:
-        assert runner.server
-        waiting.add(protocol := runner.server())
-        loop.call_later(HEADER_SECONDS, expire, protocol)
-        return protocol
-
-    app.middlewares.insert(0, arrived)
-    loop = asyncio.get_running_loop()
+    acceptor = Acceptor(context)
+    app.middlewares.insert(0, acceptor.middleware)
     runner = web.AppRunner(
         app, access_log=None, keepalive_timeout=KEEPALIVE_SECONDS, shutdown_timeout=SHUTDOWN_SECONDS
     )
-    await runner.setup()
-    return runner, accept
+    async with AsyncExitStack() as stack:
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        assert runner.server
+        try:
+            listeners = await _bind(stack, host, port)
+        except OSError as error:
+            reason = (error.strerror or str(error)).partition(" (while")[0]
+            raise ActpError(
+                f"cannot listen on {join_host(host, port)}: {reason}. "
+                f"Stop what uses that address, or choose another with {chosen_with}."
+            ) from None
+        for listener in listeners:
+            await stack.enter_async_context(in_background(acceptor.serve(listener, runner.server)))
+        port = listeners[0].getsockname()[1]
+        yield f"{'https' if context else 'http'}://{join_host(own_address(host), port)}"
+
+
+async def _bind(stack: AsyncExitStack, host: str, port: int) -> list[socket.socket]:
+    """A socket for each of the host's addresses that this machine has. Raises OSError."""
+    found = await asyncio.get_running_loop().getaddrinfo(
+        host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+    )
+    listeners = []
+    absent = OSError("it has no address")
+    for family, _, _, _, address in dict.fromkeys(found):
+        try:
+            listener = socket.create_server(address, family=family, backlog=BACKLOG)
+        except OSError as error:
+            if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
+                raise
+            absent = error
+        else:
+            listener.setblocking(False)
+            listeners.append(stack.enter_context(listener))
+    if not listeners:
+        raise absent
+    return listeners

@@ -20,6 +20,7 @@ from aiohttp import web
 from actp.client.text import one_line
 from actp.errors import Refused
 from actp.net import backoff
+from actp.net.accepting import mark_stranger
 from actp.net.socket import offered_protocols
 from actp.peer import frames, sockets, tasks
 from actp.peer.carriers import AckedCarrier, PlainCarrier
@@ -131,6 +132,7 @@ class Network:
         is_actp = request.headers.get("User-Agent", "").startswith(sockets.USER_AGENT)
         try:
             if not (invited or self.node.peer_with_key(claimed)):
+                mark_stranger(request)
                 await self.node.synced()  # the guest takes this refusal as final
                 raise _Rejected("invalid_token")
             async with asyncio.timeout(HANDSHAKE_SECONDS):

@@ -4,11 +4,13 @@ import asyncio
 import hmac
 import time
 from collections.abc import Callable, Iterable
+from typing import NoReturn
 
 from aiohttp import web
 
 from actp.config.tokens import Token, hash_token
 from actp.errors import Refused
+from actp.net.accepting import mark_stranger
 from actp.net.http import Handler, bearer
 from actp.server.context import TOKEN, Context, context
 
@@ -65,13 +67,19 @@ class Gate:
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         source = self._token_sources.get(request.match_info.handler, bearer)
-        if source and TOKEN not in request:  # a fleet's request has been given its token
+        if source is None:
+            mark_stranger(request)
+        elif TOKEN not in request:  # a fleet's request has been given its token
             token = find_token(context(request), bearer(request) or source(request))
             if token is None:
-                await asyncio.sleep(self._delay(request.remote))
-                raise Refused(401, "unauthorized", "missing or invalid token")
+                await self.refuse(request)
             request[TOKEN] = token
         return await handler(request)
+
+    async def refuse(self, request: web.Request) -> NoReturn:
+        mark_stranger(request)
+        await asyncio.sleep(self._delay(request.remote))
+        raise Refused(401, "unauthorized", "missing or invalid token")
 
     def _delay(self, address: str | None) -> float:
         now = time.monotonic()

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 Members = dict[str, Any]  # each value is Raw until someone replaces it
 
 # Bounds the time spent on a text that the fast parser refuses.
-MAX_DEEP_TOKENS = 500_000
+MAX_DEEP_TOKENS = 50_000
 
 UNREADABLE = (ValueError, RecursionError)
 decode_members = msgspec.json.Decoder(dict[str, Raw]).decode

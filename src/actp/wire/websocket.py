@@ -6,6 +6,7 @@ start, so the framing is here. The tests compare it with that of `websockets`.
 
 import os
 import struct
+from collections.abc import Iterator
 
 from actp.wire.lines import PartialFrame
 from actp.wire.masking import KEY_BYTES, apply_mask
@@ -75,6 +76,15 @@ def encode(frames: list[Frame], *, masked: bool = False) -> bytes:
     return b"".join(parts)
 
 
+def encode_fragments(frame: Frame, size: int) -> Iterator[bytes]:
+    """One message, unmasked, in fragments of `size` bytes. Control frames may go between them."""
+    opcode, payload = frame
+    for start in range(0, len(payload) or 1, size):
+        data = encode([(CONTINUATION if start else opcode, payload[start : start + size])])
+        is_last = start + size >= len(payload)
+        yield data if is_last else bytes([data[0] & ~_FINAL]) + data[1:]
+
+
 def close(code: int, reason: str = "") -> Frame:
     """A close frame. A long reason is cut between two characters."""
     cut = reason.encode(errors="replace")[: MAX_CONTROL_BYTES - CLOSE_CODE_BYTES]
@@ -122,6 +132,11 @@ class Reader:
         self._fragmented_opcode = 0  # of the message under way, if there is one
         self._fragments = bytearray()
         self._finished = False
+
+    @property
+    def missing(self) -> int:
+        """The bytes that the frame under way still needs, at least."""
+        return self._partial.missing
 
     def feed(self, data: bytes) -> list[Frame]:
         """Raises Violation."""

@@ -73,7 +73,7 @@ class AhpConnection:
         self._server = server
         self._host = host
         self._token = token
-        self._socket = Socket(lines.MAX_MESSAGE_BYTES)
+        self._socket = Socket(lines.MAX_MESSAGE_BYTES, probes=True)
         self._socket.on_frames = self._receive
         self._tasks: set[asyncio.Task[None]] = set()
         self._in_order = asyncio.Lock()

@@ -2,7 +2,8 @@
 
 pairing       one-time codes that become child tokens
 address       where a phone finds the page
-page          the routes, and the page's WebSocket
+page          the routes
+socket        the page's WebSocket
 overview      the list of a user's sessions
 session_view  one session on one socket
 links         the links that a phone holds

@@ -8,23 +8,25 @@ import asyncio
 import time
 from contextlib import suppress
 
-from aiohttp import WSMsgType, web
+from aiohttp import web
 
 from actp import pages
-from actp.acp.shapes import mapping
 from actp.config.tokens import Token
 from actp.doors import viewers
 from actp.doors.acp_websocket import protocol_token
 from actp.doors.chat import links
 from actp.doors.chat.overview import Overview
 from actp.doors.chat.session_view import SessionView
+from actp.doors.chat.socket import PageSocket
 from actp.errors import Refused
 from actp.net.http import json_response
 from actp.net.socket import offered_protocols
 from actp.server.auth import Routes
 from actp.server.context import Context, context, token_of
+from actp.system.background import in_background
+from actp.wire import websocket
 from actp.wire.folders import WORKSPACE_SCHEME
-from actp.wire.jsontext import Json, encode, text, value
+from actp.wire.jsontext import Json, text
 
 routes = Routes()
 
@@ -33,8 +35,6 @@ POLL_SECONDS = 0.5  # between checks for changes that no line announces
 FRAME_SECONDS = 0.06  # the least time between two frames
 REST_FACTOR = 4  # rendering takes at most one part in this many of the server's time
 KEEPALIVE_SECONDS = 4.0  # the script redials after three of these in silence
-HEARTBEAT_SECONDS = 10.0
-MAX_ACTION_BYTES = 4 << 20  # the script refuses a prompt that could pass it
 
 
 @routes.get("/chat")
@@ -77,24 +77,23 @@ async def new_session(request: web.Request) -> web.Response:
 async def follow(request: web.Request) -> web.StreamResponse:
     if PROTOCOL not in offered_protocols(request):
         raise Refused(426, "no_common_version", f"offer the subprotocol {PROTOCOL}")
-    socket = web.WebSocketResponse(
-        protocols=[PROTOCOL],
-        heartbeat=HEARTBEAT_SECONDS,
-        max_msg_size=MAX_ACTION_BYTES,
-        compress=False,
-    )
-    with suppress(ConnectionError):
-        await socket.prepare(request)
+    socket = PageSocket(in_pieces="pieces" in request.query)
+    async with in_background(socket.drop_when_silent()):
+        serving = asyncio.create_task(socket.serve(request, PROTOCOL))
+        code = websocket.INTERNAL_ERROR
         try:
             with request.app[viewers.VIEWERS].counted(token_of(request)):
                 await _serve(socket, request)
+            code = websocket.NORMAL
         except Refused as refusal:
-            ended = {"code": refusal.code, "message": str(refusal)}
-            await _send(socket, {"ended": ended})
-    return socket
+            await socket.send_json({"ended": {"code": refusal.code, "message": str(refusal)}})
+            code = websocket.NORMAL
+        finally:
+            socket.close(code)
+        return await serving
 
 
-async def _serve(socket: web.WebSocketResponse, request: web.Request) -> None:
+async def _serve(socket: PageSocket, request: web.Request) -> None:
     server = context(request)
     token = token_of(request)
     query = request.query
@@ -116,14 +115,13 @@ async def _serve(socket: web.WebSocketResponse, request: web.Request) -> None:
         await view.close()
 
 
-async def _listen(socket: web.WebSocketResponse, view: SessionView | Overview) -> None:
-    async for frame in socket:
-        if frame.type == WSMsgType.TEXT:
-            await view.act(mapping(value(frame.data.encode())))
+async def _listen(socket: PageSocket, view: SessionView | Overview) -> None:
+    async for action in socket.actions():
+        await view.act(action)
 
 
 async def _send_changes(
-    socket: web.WebSocketResponse, view: SessionView | Overview, server: Context, token: Token
+    socket: PageSocket, view: SessionView | Overview, server: Context, token: Token
 ) -> None:
     """Send the keys of the view's state that have changed, and whatever is under `once`."""
     shown: Json = {}
@@ -136,14 +134,10 @@ async def _send_changes(
         changes = state.pop("once", {})
         changes |= {key: item for key, item in state.items() if shown.get(key) != item}
         if changes or began - sent_at >= KEEPALIVE_SECONDS:
-            await _send(socket, changes)
+            await socket.send_json(changes)
             shown = state
             sent_at = began
             await asyncio.sleep(min(max(FRAME_SECONDS, spent * REST_FACTOR), POLL_SECONDS))
         with suppress(TimeoutError):
             await asyncio.wait_for(view.changed.wait(), POLL_SECONDS)
     raise Refused(401, "unauthorized", "the token was revoked or has expired")
-
-
-async def _send(socket: web.WebSocketResponse, message: Json) -> None:
-    await socket.send_frame(encode(message), WSMsgType.TEXT)

@@ -27,6 +27,7 @@ admin_routes = web.RouteTableDef()
 
 CODE_SECONDS = 300.0
 CODE_BYTES = 16
+MAX_BODY_BYTES = 4 << 10  # of a request that anyone can send
 REMEMBERED_CODES = 100  # spent ones too, to say what became of them
 _AGAIN = "Run `actp pair` on the server's machine for a new one."
 
@@ -102,7 +103,7 @@ async def make_code(request: web.Request) -> web.Response:
 @routes.token_from(None)
 async def pair(request: web.Request) -> web.Response:
     server = context(request)
-    body = await request.read()
+    body = await request.clone(client_max_size=MAX_BODY_BYTES).read()
     server.reloader.refresh()
     codes = request.app[CODES]
     parent = codes.spend(text(body, "code"), server.rules.tokens, time.time())

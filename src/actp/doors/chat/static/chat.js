@@ -177,16 +177,22 @@ function connect() {
   if (ended || document.hidden || !token() || place().has("pair")) return;
   const address = new URL(`chat/socket?${place()}`, location.href);
   address.searchParams.set("sending", sending() ?? "");
+  address.searchParams.set("pieces", "");
   address.protocol = address.protocol.replace("http", "ws");
   socket = new WebSocket(address, ["actp.chat", `bearer.${token()}`]);
   timer = setTimeout(retry, SILENCE_MS);
   socket.onclose = retry;
+  let pieces = "";
   socket.onmessage = ({ data }) => {
     clearTimeout(timer);
     timer = setTimeout(retry, SILENCE_MS);
     failures = 0;
     $("offline").hidden = true;
-    const news = JSON.parse(data);
+    // A long message comes in pieces: "+" starts each but the last, and "=" starts that.
+    if (data[0] === "+" || data[0] === "=") pieces += data.slice(1);
+    if (data[0] === "+") return;
+    const news = JSON.parse(pieces || data);
+    pieces = "";
     for (const key in news) shows[key]?.(news[key], news);
     showComposer();
     keepEnd();
