@@ -27,7 +27,7 @@ MAX_IDLE_CONNECTIONS = 1024
 IDLE_SHARE_OF_DESCRIPTORS = 0.25
 RETRY_SECONDS = 0.1  # after a failure to accept, as for want of descriptors
 
-_MARK_IDLE: web.RequestKey[Callable[[], None]] = web.RequestKey("mark_idle")
+_MARK_IDLE = web.RequestKey[Callable[[], None]]("mark_idle")
 
 
 def mark_stranger(request: web.Request) -> None:
@@ -114,7 +114,8 @@ class Acceptor:
         earlier = self._idle.pop(request.protocol, None)
         if earlier and earlier.deadline:
             earlier.deadline.cancel()
-        mark_idle = partial(self._mark_idle, _Connection(request.protocol, request.remote))
+        connection = _Connection(request.protocol, request.remote)
+        mark_idle: Callable[[], None] = partial(self._mark_idle, connection)
         request[_MARK_IDLE] = mark_idle
         try:
             return await handler(request)
