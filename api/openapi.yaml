@@ -155,6 +155,23 @@ paths:
         "426": {$ref: "#/components/responses/Refused"}
         "429": {$ref: "#/components/responses/Refused"}
         "503": {$ref: "#/components/responses/Refused"}
+  /actp/v1/streams:
+    parameters:
+      - $ref: "#/components/parameters/host"
+      - {name: agent, in: query, description: For a gateway to pick the host by., schema: {type: string}}
+      - {name: Actp-Link-Id, in: header, schema: {type: string}}
+      - {name: Actp-Services, in: header, schema: {type: string}}
+    get:
+      summary: Open or resume a link that carries only side streams, as a WebSocket
+      responses:
+        "101": {description: The link is attached.}
+        "400": {$ref: "#/components/responses/Refused"}
+        "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "410": {$ref: "#/components/responses/Refused"}
+        "426": {$ref: "#/components/responses/Refused"}
+        "429": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /acp/{agent}:
     parameters:
       - $ref: "#/components/parameters/agent"

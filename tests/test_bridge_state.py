@@ -10,6 +10,7 @@ from actp.client import bridge_state
 from actp.client.bridge_state import BridgeState, Dial, Stop, Wait
 from actp.doors.link import Handshake, LinkPort, choose_codec
 from actp.errors import ActpError, Refused
+from actp.server.streams import StreamLink
 from actp.wire import codecs, lines, rpc, websocket
 from actp.wire.channel import Channel
 from actp.wire.connection import TICK_SECONDS
@@ -29,6 +30,7 @@ class Pair:
         self.rules = SimpleNamespace(server=SimpleNamespace(prompt_timeout=60))
         self.writable = SimpleNamespace(is_set=lambda: True)
         self.link = SimpleNamespace(id=1, secret="s", label="1", agent="a", offers=())
+        self.streams = StreamLink(None, self.link)
 
     def channel(self, link):
         return self.server_channel
@@ -57,7 +59,7 @@ class Pair:
         codec = choose_codec(headers["Sec-WebSocket-Protocol"].split(", "))
         self.socket = MemorySocket(self.bridge, lambda: self.now)
         self.port = LinkPort(
-            self, self.link, self.socket, codec, Handshake(headers), lambda: self.now
+            self, self.link, self.socket, codec, Handshake(headers), lambda: self.now, self.streams
         )
         self.socket.finish_handshake(codec, self.port)
 

@@ -14,6 +14,14 @@ class Refused(ActpError):
         self.code = code
 
 
+class StreamReset(ActpError):
+    """A side stream has failed, or could not be opened. docs/wire.md lists the values of `code`."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 def install_extra(name: str) -> str:
     """How to get an optional part. It names no package, since actp is installed from its source."""
     return (

@@ -1,7 +1,7 @@
 """Composes the doors and add-ons of `actp serve`. The server itself imports none of them."""
 
 from actp.addons import audit, notify, tunnel
-from actp.doors import acp_http, acp_websocket, ahp, chat, harness, link
+from actp.doors import acp_http, acp_websocket, ahp, chat, harness, link, stream_link
 from actp.doors.viewers import Viewers
 from actp.fleet import host
 from actp.server.context import Context
@@ -13,6 +13,7 @@ def make_features(server: Context) -> list[Feature]:
     viewers = Viewers(server)
     doors = [
         Feature(routes=[link.routes]),
+        stream_link.feature(server),
         acp_websocket.feature(server),
         acp_http.feature(server),
         harness.feature(),

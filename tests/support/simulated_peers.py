@@ -8,6 +8,7 @@ from actp.client.bridge_state import BridgeState, Dial
 from actp.core import lifecycle
 from actp.doors.link import Handshake, LinkPort, choose_codec
 from actp.errors import Refused
+from actp.server.streams import StreamLink
 from actp.wire import codecs
 from actp.wire.channel import Channel, Gap
 
@@ -34,7 +35,7 @@ class Editor:
         self.world, self.user, self.id = world, user, next(world.numbers)
         self.bridge = BridgeState("w", "editor", jitter=world.rng.random)
         self.protocol = world.rng.choice(list(codecs.CODECS))
-        self.socket = self.port = None
+        self.socket = self.port = self.streams = None
         self.asked, self.open, self.questions = 0, {}, []
         self.seen = {}  # the number of the next chunk, for each session
         self.refuses = world.rng.random() < 0.3
@@ -59,7 +60,11 @@ class Editor:
             return
         self.socket = MemorySocket(self.bridge, self.world.clock)
         self.socket.pause(not hub.writable.is_set())
-        self.port = LinkPort(hub, link, self.socket, codec, handshake, self.world.clock)
+        if isinstance(codec, codecs.StreamsCodec) and not self.streams:
+            self.streams = StreamLink(token, link)
+        self.port = LinkPort(
+            hub, link, self.socket, codec, handshake, self.world.clock, self.streams
+        )
         self.socket.finish_handshake(codec, self.port)
 
     def read(self, most=None):
@@ -86,7 +91,7 @@ class Editor:
     def server_died(self):
         if self.socket and self.bridge.online:
             self.read()  # what had been sent still arrives
-        self.port = None
+        self.port = self.streams = None
         self.cut()
 
     def wires(self):

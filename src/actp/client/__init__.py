@@ -5,9 +5,11 @@ text       other people's text, made safe to show
 
 bridge_state  the bridge's end of a link, with no I/O
 bridge        the threads and sockets around it
+streams       side streams, for threads
 guard         what the bridge does to messages
 paths         --cwd and --map
 stdio         the bridge as an editor's agent command
+notices       actp's own words, where an editor shows them
 transport     `actp.connect`, for the Python SDK
 
 api        requests to a server, and advice when they fail

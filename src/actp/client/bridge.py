@@ -8,17 +8,22 @@ The other keeps time. Callers send from their own threads.
 import socket
 import threading
 import time
-from collections.abc import Callable
-from urllib.parse import quote
+from collections.abc import Callable, Mapping
+from urllib.parse import quote, urlencode
 
 from actp.client import api
-from actp.client.bridge_state import BridgeState, Dial, Stop, Wait
+from actp.client.bridge_state import BridgeState, Dial, Stop, Wait, too_old
 from actp.client.paths import Paths
+from actp.client.streams import BlockingStream, Service, serve_in_thread
 from actp.client.target import Target
 from actp.errors import ActpError
 from actp.net.blocking_socket import BlockingSocket, Closed
 from actp.net.dialler import Dialler
+from actp.net.http_client import StatusError
+from actp.wire.codecs import StreamsCodec
 from actp.wire.connection import TICK_SECONDS
+from actp.wire.jsontext import Json
+from actp.wire.streams import Stream
 from actp.wire.websocket import Violation
 
 BYE_SECONDS = 3.0  # for the server to take the client's last messages
@@ -28,7 +33,8 @@ Output = tuple[bytes, list[str]]  # lines for the client, and words for a person
 
 class Bridge:
     """`deliver` gets whole lines, one call at a time. `on_status` gets words for a person.
-    `dialler` replaces the target's own."""
+    `dialler` replaces the target's own. `services` are all that the server may open streams to;
+    each stream is handled in a thread of its own."""
 
     def __init__(
         self,
@@ -40,6 +46,7 @@ class Bridge:
         paths: Paths | None = None,
         on_status: Callable[[str], None] | None = None,
         dialler: Dialler | None = None,
+        services: Mapping[str, Service] = {},
     ) -> None:
         self._target = target
         self._dialler = dialler or target.dialler()
@@ -47,13 +54,22 @@ class Bridge:
         self._deliver = deliver
         self._on_status = on_status or (lambda words: None)
         self._state = BridgeState(
-            target.name, name or socket.gethostname(), paths=paths, offered=target.offered
+            target.name,
+            name or socket.gethostname(),
+            paths=paths,
+            offered=target.offered,
+            services=tuple(services),
+            on_stream=lambda stream: serve_in_thread(services[stream.service], self._wrap(stream)),
         )
         self._socket: BlockingSocket | None = None
         self._lock = threading.RLock()  # for the two above; never held while blocked
         self._client_acted = threading.Condition(self._lock)  # cuts a back-off short
         self._delivery_lock = threading.RLock()
         self._ended = threading.Event()
+
+    @property
+    def online(self) -> bool:
+        return self._state.online
 
     def start(self) -> None:
         """Makes the first connection, which is not tried again. Raises ActpError."""
@@ -71,6 +87,13 @@ class Bridge:
                 self._client_acted.notify()
             output = self._flush()
         self._emit(output)
+
+    def open_stream(self, service: str, params: Json | None = None) -> BlockingStream:
+        """Does not wait for the server, whose refusal comes as a reset. Raises StreamReset."""
+        with self._lock:
+            stream = self._wrap(self._state.open_stream(service, params or {}))
+            self._write_frames()
+            return stream
 
     def close(self) -> None:
         """Tells the server that the client has quit, after all that it sent."""
@@ -91,6 +114,9 @@ class Bridge:
         return self._state.loss
 
     # Under the lock
+
+    def _wrap(self, stream: Stream) -> BlockingStream:
+        return BlockingStream(stream, self._lock, self._write_frames)
 
     def _write_frames(self) -> None:
         if self._socket is None:
@@ -197,3 +223,35 @@ class Bridge:
                     self._state.heard(self._socket.heard_at)
                 self._state.tick(time.monotonic())
                 self._write_frames()
+
+
+class StreamsBridge(Bridge):
+    """A link that carries only side streams, and starts no agent. A gateway picks the host as it
+    would for `agent`."""
+
+    def __init__(
+        self,
+        target: Target,
+        agent: str = "",
+        *,
+        on_status: Callable[[str], None] | None = None,
+        services: Mapping[str, Service] = {},
+    ) -> None:
+        super().__init__(target, agent, lambda lines: None, on_status=on_status, services=services)
+        self._path = "/actp/v1/streams" + (f"?{urlencode({'agent': agent})}" if agent else "")
+
+    def start(self) -> None:
+        try:
+            super().start()
+        except ActpError as error:
+            # To a released server the path is unknown, as if the URL were wrong.
+            if isinstance(error.__context__, StatusError) and self._server_is_older():
+                raise too_old(self._target.name) from None
+            raise
+
+    def _server_is_older(self) -> bool:
+        try:
+            versions = api.get_json(self._target, "/api/v1/info").get("wireVersions")
+        except ActpError:
+            return False
+        return isinstance(versions, list) and StreamsCodec.name not in versions

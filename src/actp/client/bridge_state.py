@@ -3,6 +3,7 @@
 Its owner reports what happened:
 
     from the client   client_sent, client_quit, delivered
+    from its streams  open_stream, and the calls of each `Stream`
     from the dialler  connected, dial_failed
     from the socket   frames_received, heard, socket_lost
     from the clock    tick
@@ -11,19 +12,21 @@ After each report it collects `take_frames`, `take_lines` and `take_status`, and
 if the state is no longer `online`. While it has no socket, it follows `next_action`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 
 from actp.client.guard import Guard, Lines
 from actp.client.paths import Paths
-from actp.errors import ActpError, Refused
+from actp.errors import ActpError, Refused, StreamReset
 from actp.net import backoff
 from actp.net.liveness import LinkLiveness
 from actp.wire import codecs, lines
 from actp.wire.channel import Channel, Gap
 from actp.wire.connection import TICK_SECONDS, LinkProtocol
 from actp.wire.jsontext import Json, text
+from actp.wire.multiplexed import MultiplexedProtocol
+from actp.wire.streams import Multiplexer, Stream, refuse
 from actp.wire.websocket import Frame, Violation
 
 DIAL_SECONDS = 15.0
@@ -72,9 +75,15 @@ class _Offline(msgspec.Struct):
     awake_seconds: float = 0.0  # counted in ticks, which stop while the machine sleeps
 
 
+def too_old(server: str) -> StreamReset:
+    message = f"{server} runs an actp that is too old for this; upgrade actp there and restart it"
+    return StreamReset("unsupported", message)
+
+
 class BridgeState:
     """`server` names the server in words for a person. `offered` holds the variables that it gets
-    if it asks for them. `jitter` is a source of random fractions."""
+    if it asks for them. `jitter` is a source of random fractions. The server may open streams to
+    `services` and no others; `on_stream` gets each."""
 
     def __init__(
         self,
@@ -83,15 +92,22 @@ class BridgeState:
         *,
         paths: Paths | None = None,
         offered: Mapping[str, str] = {},
+        services: Collection[str] = (),
+        on_stream: Callable[[Stream], None] = refuse,
         jitter: Callable[[], float] = backoff.random_fraction,
     ) -> None:
         self.channel = Channel()
+        self.streams = Multiplexer(dials=True)
+        self.streams.on_open = self._stream_opened
         self.ended = False
         self.loss: str | None = None  # why the link ended, unless the client quit
         self._server = server
         self._client_name = client_name[:MAX_CLIENT_NAME_CHARACTERS]
         self._offered = offered
         self._jitter = jitter
+        self._services = services
+        self._on_stream = on_stream
+        self._epoch = ""  # names the server's memory of our streams
         self._link_id = ""
         self._codecs = dict(codecs.CODECS)
         self._max_message = min(codec.max_message for codec in self._codecs.values())
@@ -115,7 +131,7 @@ class BridgeState:
         if online is None:
             return []
         frames = online.protocol.outgoing(now)
-        if self._quitting and not online.said_bye and self.channel.sent == self.channel.queued:
+        if self._quitting and not online.said_bye and online.protocol.all_sent:
             frames.append(codecs.control("bye"))
             online.said_bye = True
         return frames
@@ -165,6 +181,15 @@ class BridgeState:
     def client_quit(self) -> None:
         """The server is told so, after all that the client sent."""
         self._quitting = True
+        self.streams.reset_unclosed("link_ended", "the client has quit")
+
+    def open_stream(self, service: str, params: Json) -> Stream:
+        """Raises StreamReset."""
+        if self.ended or self._quitting:
+            raise StreamReset("link_ended", self.loss or "the client has quit")
+        if codecs.StreamsCodec.name not in self._codecs:
+            raise too_old(self._server)
+        return self.streams.open(service, params)
 
     def delivered(self, now: float) -> None:
         """The client has all lines from `frames_received`. Only now are they acknowledged."""
@@ -178,6 +203,7 @@ class BridgeState:
         if self.ended:
             return
         self.ended = True
+        self.streams.end("link_ended", reason)
         self._online = None
         self._offline = None
         if not self._quitting:
@@ -207,7 +233,7 @@ class BridgeState:
         self._link_id = link_id
         self._codecs = {codec.name: codec}  # what is queued was sized for this one
         self._max_message = codec.max_message
-        protocol = LinkProtocol(self.channel, codec(), int(their_ack), now)
+        protocol = self._start_protocol(codec(), headers, int(their_ack), now)
         self._online = _Online(protocol, LinkLiveness(protocol, now), since=now)
         self._offline = None
 
@@ -219,7 +245,9 @@ class BridgeState:
             return
         if offline.awake_seconds >= OFFLINE_SECONDS:
             minutes = round(offline.awake_seconds / 60)
-            self._fail_requests(f"offline for {minutes} minutes, and still trying: {error}")
+            reason = f"offline for {minutes} minutes, and still trying: {error}"
+            self._fail_requests(reason)
+            self.streams.reset_unclosed("away", reason)
         offline.earliest_dial = now + backoff.REDIAL.shortest
         offline.next_dial = now + backoff.REDIAL.pause(now - offline.since, self._jitter())
 
@@ -231,7 +259,7 @@ class BridgeState:
         if online is None:
             return
         try:
-            data, controls = online.protocol.receive(frames)
+            data, controls = online.protocol.receive(frames, now)
         except (Gap, Violation) as error:
             self._go_offline(online, str(error), now, VIOLATION_SPACING_SECONDS)
             return
@@ -283,6 +311,25 @@ class BridgeState:
         if onward:
             self.channel.queue(lines.join(onward), len(onward))
 
+    def _start_protocol(
+        self, codec: codecs.Codec, headers: Mapping[str, str], their_ack: int, now: float
+    ) -> LinkProtocol:
+        if not isinstance(codec, codecs.StreamsCodec):
+            refusal = too_old(self._server)
+            self.streams.end(refusal.code, str(refusal))
+            return LinkProtocol(self.channel, codec, their_ack, now)
+        epoch = headers.get("actp-streams-epoch", "")
+        if self._epoch not in ("", epoch):
+            self.streams.restart("restarted", f"{self._server} was restarted, or gave up waiting")
+        self._epoch = epoch
+        return MultiplexedProtocol(self.channel, codec, their_ack, now, self.streams)
+
+    def _stream_opened(self, stream: Stream) -> None:
+        if stream.service in self._services and not self._quitting:
+            self._on_stream(stream)
+        else:
+            refuse(stream)
+
     def _request_headers(self) -> dict[str, str]:
         headers = {
             "Sec-WebSocket-Protocol": ", ".join(self._codecs),
@@ -290,6 +337,8 @@ class BridgeState:
         }
         if self._offered:
             headers["Actp-Offer-Env"] = ", ".join(self._offered)
+        if self._services:
+            headers["Actp-Services"] = ", ".join(self._services)
         if self._link_id:
             headers["Actp-Link-Id"] = self._link_id
             headers["Actp-Last-Seq"] = str(self.channel.ack())

@@ -1,6 +1,7 @@
 """Each door turns one outside protocol into links. None holds policy or routing.
 
 link            actp's own wire, which the bridge speaks
+stream_link     the same wire with side streams only, and no agent
 acp_websocket   ACP's WebSocket transport; `acp_messages` is what it shares with the next
 acp_http        ACP's Streamable HTTP transport; `acp_connection` is one of its connections
 harness         a WebSocket with an agent process of its own

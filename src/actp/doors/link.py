@@ -18,10 +18,12 @@ from actp.server.context import context, token_of
 from actp.server.hub import Hub
 from actp.server.links import Caller
 from actp.server.startup_port import StartupPort
+from actp.server.streams import StreamLink
 from actp.wire import codecs, websocket
 from actp.wire.channel import Gap
 from actp.wire.connection import LinkProtocol
 from actp.wire.jsontext import Json
+from actp.wire.multiplexed import MultiplexedProtocol
 from actp.wire.websocket import Frame, Violation
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,9 @@ async def link_door(request: web.Request) -> web.StreamResponse:
     else:
         link = await server.links.open(handshake.caller(token, agent, codec))
     socket = Socket(codecs.MAX_FRAME_BYTES)
-    port = LinkPort(server.hub, link, socket, codec, handshake)
+    has_streams = isinstance(codec, codecs.StreamsCodec)
+    streams = server.streams.admit(token, link.secret, link) if has_streams else None
+    port = LinkPort(server.hub, link, socket, codec, handshake, streams=streams)
     try:
         return await socket.serve(request, codec.name, port.response_headers)
     finally:
@@ -61,6 +65,7 @@ class Handshake:
         self.their_ack = int(last_seq) if self.link_id else 0
         self.client_name = headers.get("Actp-Client-Name", "")
         self.offers = set(headers.get("Actp-Offer-Env", "").replace(",", " ").split())
+        self.services = frozenset(headers.get("Actp-Services", "").replace(",", " ").split())
 
     def caller(self, token: Token, agent: str, codec: codecs.Codec) -> Caller:
         offers = tuple(self.offers) if codec.extra_controls else ()
@@ -87,13 +92,21 @@ class LinkPort(StartupPort):
         codec: codecs.Codec,
         handshake: Handshake,
         clock: Callable[[], float] = time.monotonic,
+        streams: StreamLink | None = None,
     ) -> None:
         self._hub = hub
         self._link = link
         self._socket = socket
         self._clock = clock
         channel = hub.channel(link)
-        self._protocol = LinkProtocol(channel, codec, handshake.their_ack, clock())
+        self._streams = streams
+        if streams and isinstance(codec, codecs.StreamsCodec):
+            self._protocol: LinkProtocol = MultiplexedProtocol(
+                channel, codec, handshake.their_ack, clock(), streams.multiplexer
+            )
+            streams.attach(self._flush_through_hub, handshake.services)
+        else:
+            self._protocol = LinkProtocol(channel, codec, handshake.their_ack, clock())
         self._liveness = LinkLiveness(self._protocol, clock())
         self._credential_requests: set[asyncio.Future[Json]] = set()
         self.response_headers = {
@@ -101,6 +114,8 @@ class LinkPort(StartupPort):
             "Actp-Last-Seq": str(channel.ack()),
             "Actp-Prompt-Timeout": str(int(hub.rules.server.prompt_timeout)),
         }
+        if streams:
+            self.response_headers["Actp-Streams-Epoch"] = streams.epoch
         socket.on_frames = self._receive
         hub.ports[link.id] = self
         hub.flush(link.id)
@@ -112,11 +127,13 @@ class LinkPort(StartupPort):
 
     def socket_lost(self) -> None:
         self._answer_credential_requests({})
+        if self._streams:
+            self._streams.detach(self._flush_through_hub)
         self._hub.detach(self._link, self)
 
     def _receive(self, frames: list[Frame]) -> None:
         try:
-            data, controls = self._protocol.receive(frames)
+            data, controls = self._protocol.receive(frames, self._clock())
         except Gap as gap:
             self._drop("sequence_gap", str(gap), codecs.CLOSE_PROTOCOL)
             return
@@ -126,7 +143,7 @@ class LinkPort(StartupPort):
         if data:
             self._hub.receive_soon(self._link, data)
         # After lines alone, their commit flushes. Any other frame may have been a ping or an ack.
-        if controls or len(frames) > 1 or not data:
+        if controls or len(frames) > 1 or not data or self._protocol.wants_flush:
             self._hub.flush(self._link.id)
         for control in controls:
             if control.get("t") == "bye":
@@ -161,7 +178,10 @@ class LinkPort(StartupPort):
         if self._socket.drained.is_set():
             self._socket.send(self._protocol.outgoing(self._clock()))
         else:
-            self._socket.on_drained = lambda: self._hub.flush(self._link.id)
+            self._socket.on_drained = self._flush_through_hub
+
+    def _flush_through_hub(self) -> None:
+        self._hub.flush(self._link.id)
 
     def tick(self) -> None:
         now = self._clock()

@@ -41,6 +41,7 @@ DIRECTORY = web.AppKey("directory", Directory)
 CALLER = web.RequestKey("caller", FleetToken)
 LIST_SECONDS = 10.0  # for a host to send its agents or sessions
 PROTOCOLS = "Sec-WebSocket-Protocol"
+STREAMS_PATH = "/actp/v1/streams"
 LINK_ID = "Actp-Link-Id"
 ID_HEADERS = (LINK_ID, CONNECTION_HEADER)  # to clients these are HOST.ID, and so lead back there
 STAND_IN = TOKEN_PROTOCOL + "fleet"  # for a token among the subprotocols, which a door may echo
@@ -196,6 +197,7 @@ async def _plain_names(request: web.Request, rows: list[Json]) -> list[Json]:
 
 
 @routes.get("/actp/v1/agents/{agent}/link")
+@routes.get(STREAMS_PATH)
 @routes.route("*", "/api/v1/agents/{agent}/{rest:.+}")
 @routes.route("*", "/acp/{agent}")
 @routes.get("/acp/{agent}/ws")
@@ -204,7 +206,8 @@ async def _plain_names(request: web.Request, rows: list[Json]) -> list[Json]:
 async def relay(request: web.Request) -> web.StreamResponse:
     directory = request.app[DIRECTORY]
     token = request[CALLER]
-    name = request.match_info.get("agent") or request.query.get("harness") or ANY_AGENT
+    key = "agent" if request.path == STREAMS_PATH else "harness"
+    name = request.match_info.get("agent") or request.query.get(key) or ANY_AGENT
     host, agent = await directory.locate(token, name, _named_host(request))
     body = await request.read() if request.can_read_body and request.method != "GET" else b""
     head = _head(request, agent, len(body))

@@ -7,6 +7,7 @@ feature     what a door or an add-on gives the server
 Only these reach into the core on behalf of others:
 sessions    the session API: list, subscribe, prompt, answer, cancel, remove
 links       admits clients, and finds and ends their links
+streams     side streams to and from clients
 control     events, tokens, and the server's start and end
 status      what `actp status` shows
 
@@ -21,6 +22,7 @@ watching    knows when a file's save is finished
 preflight   whether a server could start
 
 launcher    decides how each agent process starts
+environment what agents inherit, kept in step with the profile
 keepers     starts and adopts keepers
 starting    installs and credentials that a run awaits
 startup_port  a port's part in that

@@ -55,6 +55,7 @@ async def _run(settings: Settings, make_features: MakeFeatures) -> str:
         server = Context(hub, settings.path)
         features = make_features(server)
         for feature in features:
+            server.streams.services |= feature.services
             if feature.listener:
                 server.control.listen(feature.listener)
         return await _serve(server, features)

@@ -13,6 +13,7 @@ from actp.server.links import Links
 from actp.server.reloading import Reloader
 from actp.server.sessions import Sessions
 from actp.server.status import Status
+from actp.server.streams import Streams
 
 
 class Context:
@@ -24,6 +25,7 @@ class Context:
         self.readiness = self.launcher.readiness
         self.sessions = Sessions(hub)
         self.links = Links(hub, self.launcher)
+        self.streams = Streams(hub)
         self.control = Control(hub)
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.reloader = Reloader(hub, settings_path, self.launcher.read_environment)

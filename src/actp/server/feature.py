@@ -10,6 +10,7 @@ from aiohttp import web
 from actp.core import events
 from actp.server.auth import Routes
 from actp.server.context import CONTEXT, Context
+from actp.server.streams import Service
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,13 @@ class Feature:
 
     `routes` are served on the server's URL, behind tokens, and `admin_routes` to this machine's
     commands. Their handlers find `state` in the application. `running` is entered once the server
-    listens, and left as it ends.
+    listens, and left as it ends. Each of `services` handles the side streams that name it.
     """
 
     routes: Sequence[Routes] = ()
     admin_routes: Sequence[web.AbstractRouteDef] = ()
     state: Mapping[web.AppKey[Any], object] = field(default_factory=dict)
+    services: Mapping[str, Service] = field(default_factory=dict)
     listener: Callable[[events.Event], None] | None = None
     running: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
 

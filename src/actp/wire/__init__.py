@@ -3,7 +3,10 @@
 lines           cuts a byte stream into whole lines of bounded size
 channel         numbers lines, and resends what was not acknowledged
 connection      `LinkProtocol` runs a channel over one WebSocket: acks and heartbeats
-codecs          the two frame formats of a link
+codecs          the three frame formats of a link
+streams         side streams: bytes beside a link's messages, each with its own window
+multiplexed     `MultiplexedProtocol` runs a channel and side streams over one WebSocket
+pacing          how much may be on its way on one socket
 keeper_frames   the frame format between the server and a keeper
 websocket       WebSocket framing; `masking` is its XOR mask
 handshake       the heads of HTTP messages, and a WebSocket client's handshake

@@ -124,10 +124,10 @@ class Channel:
         self.outbox.add(batch)
         self.queued = batch.last
 
-    def take(self, window_lines: int = UNLIMITED) -> Batch | None:
+    def take(self, window_lines: int = UNLIMITED, window_bytes: int = 0) -> Batch | None:
         """The next lines to send, if the window is open. The last batch may exceed the window."""
         sent = self.sent
-        if sent >= self.queued or self.flight_bytes >= WINDOW_BYTES:
+        if sent >= self.queued or self.flight_bytes >= (window_bytes or WINDOW_BYTES):
             return None
         if (room := window_lines - (sent - self.acked)) <= 0:
             return None

@@ -1,11 +1,14 @@
 """The frames of a link. docs/wire.md is their specification.
 
 `actp.v1` puts each message in a JSON text frame. `actp.batch.v1` keeps those frames for control,
-and carries many lines in one compressed binary frame.
+and carries many lines in one compressed binary frame. `actp.streams.v1` adds side streams.
 """
 
+import struct
 import zlib
 from types import ModuleType
+
+import msgspec
 
 from actp.wire import acp, lines, websocket
 from actp.wire.channel import UNLIMITED, Batch
@@ -80,6 +83,7 @@ class BatchCodec(Codec):
     FRAME_BYTES = 512 << 10  # a batch is cut at the first line end past this
     LONG_LINE_BYTES = 1 << 20  # such a line is an image, which takes long to compress, for little
     SHORT_BYTES = 128  # less than any update: a short request or reply, which someone waits for
+    MAX_INFLATED_BYTES = 2 << 20  # more than is ever compressed into one frame
     WINDOW_BITS = 15
     MEMORY_LEVEL = 5
     _FLUSH_TAIL = b"\0\0\xff\xff"  # ends every flush, so it need not travel
@@ -103,8 +107,7 @@ class BatchCodec(Codec):
             if end - at > self.FRAME_BYTES + self.LONG_LINE_BYTES:
                 frames.append((BINARY, self.PLAIN + body))
             else:
-                packed = self._deflate.compress(body) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
-                frames.append((BINARY, self.DEFLATED + packed[: -len(self._FLUSH_TAIL)]))
+                frames.append((BINARY, self.DEFLATED + self._compress(body)))
             if end < len(data):
                 seq += data.count(b"\n", at, end)
             at = end
@@ -117,10 +120,8 @@ class BatchCodec(Codec):
             body = payload
             start = 1
             if payload[:1] == self.DEFLATED:
-                body = self._inflate.decompress(payload[1:] + self._FLUSH_TAIL, MAX_FRAME_BYTES)
+                body = self._decompress(payload[1:])
                 start = 0
-                if self._inflate.unconsumed_tail or self._inflate.eof:
-                    raise Violation("a batch is too long, or ends the stream")
             end = body.index(b"\n", start, ENVELOPE_BYTES)
             seq, ack = body[start:end].split(b" ")
             data = body[end + 1 :]
@@ -130,6 +131,60 @@ class BatchCodec(Codec):
         except (ValueError, zlib.error) as error:
             raise Violation(f"unreadable batch: {error}") from error
 
+    def _compress(self, body: bytes) -> bytes:
+        packed: bytes = self._deflate.compress(body) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
+        return packed[: -len(self._FLUSH_TAIL)]
+
+    def _decompress(self, packed: bytes) -> bytes:
+        body = self._inflate.decompress(packed + self._FLUSH_TAIL, self.MAX_INFLATED_BYTES)
+        if self._inflate.unconsumed_tail or self._inflate.eof:
+            raise Violation("a batch is too long, or ends the stream")
+        return body
+
+
+class Record(msgspec.Struct):
+    """One step of a side stream."""
+
+    seq: int
+    data: bytes
+
+
+class Receipt(msgspec.Struct):
+    size: int  # the bytes that were read from this socket
+    record: int  # the last that has been taken
+
+
+class StreamsCodec(BatchCodec):
+    """`actp.streams.v1`."""
+
+    name = "actp.streams.v1"
+
+    RECORD = 2
+    RECEIPT = 3
+    _RECORD_HEAD = struct.Struct("!BQ")
+    _RECEIPT = struct.Struct("!BQQ")
+
+    def encode_record(self, record: Record) -> Frame:
+        return BINARY, self._RECORD_HEAD.pack(self.RECORD, record.seq) + record.data
+
+    def encode_receipt(self, receipt: Receipt) -> Frame:
+        return BINARY, self._RECEIPT.pack(self.RECEIPT, receipt.size, receipt.record)
+
+    def decode_any(self, opcode: int, payload: bytes) -> Decoded | tuple[int, Record | Receipt]:
+        """As `decode`, which knows only the frames of `actp.batch.v1`."""
+        if opcode != BINARY or not payload or payload[0] < self.RECORD:
+            return self.decode(opcode, payload)
+        try:
+            if payload[0] == self.RECORD:
+                _, seq = self._RECORD_HEAD.unpack_from(payload)
+                return 0, Record(seq, payload[self._RECORD_HEAD.size :])
+            if payload[0] == self.RECEIPT:
+                return 0, Receipt(*self._RECEIPT.unpack(payload)[1:])
+        except struct.error as error:
+            raise Violation(f"unreadable frame: {error}") from error
+        raise Violation(f"no binary frame starts with {payload[0]}")
+
 
 MAX_FRAME_BYTES = lines.MAX_MESSAGE_BYTES + BatchCodec.FRAME_BYTES + (64 << 10)
-CODECS: dict[str, type[Codec]] = {codec.name: codec for codec in (BatchCodec, Codec)}  # best first
+_BEST_FIRST = StreamsCodec, BatchCodec, Codec
+CODECS: dict[str, type[Codec]] = {codec.name: codec for codec in _BEST_FIRST}

@@ -24,7 +24,7 @@ class LinkProtocol:
         channel.rewind(their_ack)
         channel.ack_after_batches = codec.ack_after_batches
 
-    def receive(self, frames: list[Frame]) -> tuple[bytes, list[Json]]:
+    def receive(self, frames: list[Frame], now: float = 0.0) -> tuple[bytes, list[Json]]:
         """Returns the new lines and the control messages in `frames`.
 
         Raises Gap or Violation with none of the lines accepted, so that resuming brings them again.
@@ -36,12 +36,25 @@ class LinkProtocol:
             self.channel.acknowledge(ack)
             if isinstance(content, Batch):
                 batches.append(content)
-            elif content and content.get("t") == "ping":
-                self.queue_control("pong")
-                del self._controls[MAX_UNSENT_CONTROLS:]
-            elif content and content.get("t") not in ("ack", "pong"):
-                controls.append(content)
+            elif content:
+                self._take_control(content, controls)
         return self.channel.accept(*batches), controls
+
+    def _take_control(self, control: Json, for_owner: list[Json]) -> None:
+        if control.get("t") == "ping":
+            self.queue_control("pong")
+            del self._controls[MAX_UNSENT_CONTROLS:]
+        elif control.get("t") not in ("ack", "pong"):
+            for_owner.append(control)
+
+    @property
+    def wants_flush(self) -> bool:
+        """Whether something should be written now, though no line was queued and no ack is due."""
+        return False
+
+    @property
+    def all_sent(self) -> bool:
+        return self.channel.sent == self.channel.queued
 
     def queue_control(self, kind: str, **fields: object) -> None:
         """A control message has no number, so it is lost with the socket."""
@@ -55,16 +68,21 @@ class LinkProtocol:
 
     def outgoing(self, now: float) -> list[Frame]:
         """Takes the frames to write: control messages, then the lines that the window allows."""
-        channel = self.channel
-        codec = self.codec
         frames = self._controls
         self._controls = []
-        while channel.sent < channel.queued and (batch := channel.take(codec.window_lines)):
-            frames += codec.encode(batch, channel.ack())
-        if channel.ack_due:
+        frames += self._data_frames(now)
+        if self.channel.ack_due:
             frames.append(self._ack_frame())
         if frames:
             self._wrote_at = now
+        return frames
+
+    def _data_frames(self, now: float) -> list[Frame]:
+        channel = self.channel
+        codec = self.codec
+        frames: list[Frame] = []
+        while channel.sent < channel.queued and (batch := channel.take(codec.window_lines)):
+            frames += codec.encode(batch, channel.ack())
         return frames
 
     @property
