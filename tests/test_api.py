@@ -8,7 +8,7 @@ from support.web import HttpConnection
 
 from actp.addons import audit
 from actp.core import events
-from actp.doors import acp_http, acp_websocket, ahp, harness, link
+from actp.doors import acp_http, acp_websocket, ahp, harness, link, stream_link
 from actp.server import api, logs
 
 SPEC = YAML(typ="safe").load(ROOT / "api/openapi.yaml")
@@ -16,6 +16,7 @@ OPERATIONS = [(m, path) for path, item in SPEC["paths"].items() for m in item if
 # What a request with a token, but no other header and no body, gets where that is not 200.
 BARE = {
     ("get", "/actp/v1/agents/{agent}/link"): 426,
+    ("get", "/actp/v1/streams"): 426,
     ("post", "/acp/{agent}"): 415,
     ("get", "/acp/{agent}"): 406,
     ("delete", "/acp/{agent}"): 400,
@@ -40,7 +41,7 @@ def described_status(method, path, response):
 
 
 def test_every_route_is_described():
-    doors = link, acp_http, acp_websocket, harness, ahp
+    doors = link, stream_link, acp_http, acp_websocket, harness, ahp
     routes = [*api.routes, *api.session_routes, *(route for door in doors for route in door.routes)]
     # The harness route takes any method only to answer the others with 404.
     assert {(r.method.lower().replace("*", "get"), r.path) for r in routes} == set(OPERATIONS)
