@@ -34,7 +34,7 @@ def command(words: tuple[str, ...], as_json: bool, **connection: Any) -> None:
     this machine's server; if none runs here, your sessions on the only saved remote.
     """
     server, action, prefix = _parse(list(words))
-    target = resolve(server, **connection) if server else _default_target(connection)
+    target = resolve(server, **connection) if server else default_target(connection, "sessions")
     if action:
         session = find(target, None, prefix)
         if session is None:
@@ -66,7 +66,7 @@ def _parse(words: list[str]) -> tuple[str | None, str | None, str]:
     return server, action, prefix
 
 
-def _default_target(connection: dict[str, Any]) -> Target:
+def default_target(connection: dict[str, Any], command: str) -> Target:
     from actp.client.admin import Admin, NoServer
     from actp.config.remote_store import load_remotes
     from actp.config.settings import load_settings
@@ -80,7 +80,7 @@ def _default_target(connection: dict[str, Any]) -> Target:
             return resolve(names[0], **connection)
         saved = f" (saved: {', '.join(names)})" if names else ""
         raise ActpError(
-            f"{error} For another machine, use `actp sessions SERVER`{saved}."
+            f"{error} For another machine, use `actp {command} SERVER`{saved}."
         ) from None
     return admin.target
 

@@ -23,6 +23,7 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True):
     keys: tuple[str, ...] = ()  # Variables that stand in for a login.
     key_settings: tuple[str, ...] = ()  # Other variables that a client may offer with a key.
     rival_variables: tuple[str, ...] = ()  # Variables that would outrank an offered key.
+    secret_variables: tuple[str, ...] = ()  # Other logins, which a sandbox does not get either.
     key_auth_method: str = ""  # The ACP authentication method that means "use the key".
     config_folder: str = ""  # Under the home folder, unless `config_variable` moves it.
     config_variable: str = ""
@@ -64,6 +65,12 @@ _CLAUDE = Preset(
         "CLAUDE_CODE_USE_FOUNDRY",
         "CLAUDE_CODE_USE_VERTEX",
     ),
+    secret_variables=(
+        "ANTHROPIC_FOUNDRY_API_KEY",
+        "AWS_BEARER_TOKEN_BEDROCK",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+    ),
     config_folder=".claude",
     config_variable="CLAUDE_CONFIG_DIR",
     login_variable="CLAUDE_SECURESTORAGE_CONFIG_DIR",
@@ -90,6 +97,7 @@ _CODEX = Preset(
     login_files=(".codex/auth.json",),
     keys=("OPENAI_API_KEY", "CODEX_API_KEY"),
     rival_variables=("CODEX_ACCESS_TOKEN",),
+    secret_variables=("CODEX_ACCESS_TOKEN",),
     key_auth_method="api-key",
     config_folder=".codex",
     config_variable="CODEX_HOME",
@@ -106,6 +114,7 @@ _COPILOT = Preset(
     login_args=("login",),
     login_files=(".copilot/config.json",),
     keys=("COPILOT_GITHUB_TOKEN",),
+    secret_variables=("GH_TOKEN", "GITHUB_TOKEN"),
     project_settings=(".copilot", ".mcp.json", ".github/hooks", ".github/copilot"),
     asking_modes=(f"{_COPILOT_MODE}agent", f"{_COPILOT_MODE}plan"),
     unsafe_modes=(f"{_COPILOT_MODE}autopilot",),
@@ -160,6 +169,7 @@ PRESETS = {
         login_files=(".gemini/oauth_creds.json", ".gemini/google_accounts.json"),
         keys=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
         rival_variables=("GOOGLE_GENAI_USE_GCA", "GOOGLE_CLOUD_ACCESS_TOKEN"),
+        secret_variables=("GOOGLE_CLOUD_ACCESS_TOKEN",),
         key_auth_method="gemini-api-key",
         project_settings=(".gemini",),
         asking_modes=("default", "plan"),
@@ -221,6 +231,7 @@ PRESETS = {
         login_files=(".pi/agent/auth.json",),
         keys=_MODEL_KEYS,
         rival_variables=("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_OAUTH_TOKEN"),
+        secret_variables=("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_OAUTH_TOKEN"),
         project_settings=(".pi",),
     ),
     "prime-agent": Preset(name="Prime Agent", command="prime-agent", args=("--mode", "acp")),
@@ -326,3 +337,13 @@ def login_hint(agent: _Configured) -> str:
     if preset.packages:  # its own program may be on no PATH
         return f"{preset.login}, or `actp runtimes login {agent.preset}`"
     return preset.login or "log in with the agent's own program"
+
+
+def sandbox_login_hint(agent: _Configured) -> str:
+    """The ways to a login for a sandboxed agent that does not get the owner's."""
+    variable = next(iter(credential_names(agent)), "NAME")
+    return (
+        "A sandbox does not get the owner's login. Log in as yourself with `actp login`, or "
+        f"connect with `--offer-env {variable}`, or have the server's owner set "
+        "`share_login: true` for this agent"
+    )

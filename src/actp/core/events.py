@@ -53,6 +53,13 @@ class PromptSent(Event):
 
 
 @dataclass
+class SandboxTurnBegan(Event):
+    account: str  # the token that the run's key proxy charges, if it has one
+    budget: int
+    spent: int  # today, as agents have reported it
+
+
+@dataclass
 class TurnUnattended(Event):
     session: Session
 

@@ -20,4 +20,6 @@ http             what every HTTP API shares
 
 backoff          how long to wait before trying again
 liveness         when a connection counts as dead
+
+key_proxy        adds the owner's key to a sandboxed agent's requests to its model
 """

@@ -8,6 +8,8 @@ polling     waiting for descriptors
 threads     work that must not keep a process from ending
 sockets     the private socket between the server and a keeper
 bubblewrap  the command for a sandbox; `confine` is the process that it starts with
+routes      the addresses that a sandbox cannot reach
+limits      holds a sandbox to its limits on processes and memory
 links       following, and not following, the links that a sandboxed agent can make
 processes   starting keepers, ending leftovers, restarting, and knowing that the host rebooted
 background_work  the commands that an agent has left running
@@ -20,4 +22,5 @@ autostart   starting the tray at login
 program     how to start this actp, its place on the PATH, and the user's screen and browser
 
 proxy_settings  the proxies that are set in the system or its desktop
+key_listener    starts a sandbox's key proxy; `meter` is the count that such proxies share
 """
