@@ -54,15 +54,21 @@ def review(board: Board, run: Run) -> bool:
     if has_work(board, run):
         watch.needed_at = board.now
         return False
+    if _has_lost_its_folders(board, run):
+        _inspect_if_due(board, run)
+        if background_work(board, run):
+            stop(board, run, "the settings changed, and its token may no longer use its folder")
+            return False
     if attached and not run.abandoned:
         watch.needed_at = board.now
         if board.links[run.link].state != "attached" and not is_inspected(board, run):
-            _is_quiet(board, run, watch)  # a new link may want its place
+            _inspect_if_due(board, run)  # a new link may want its place
         return False
     if not run.link:
         _stop_after(board, run, board.rules.server.idle_close, "it was an unused spare")
         return False
-    if not _is_quiet(board, run, watch):
+    _inspect_if_due(board, run)
+    if not _is_quiet(board, run):
         _limit_background_work(board, run, links)
         return False
     return _review_quiet(board, run, links)
@@ -106,21 +112,36 @@ def has_work(board: Board, run: Run) -> bool:
     """Whether it has a turn, a question, or a message that waits for it."""
     if board.held_for(run.id) or any(q.run == run.id for q in board.questions.values()):
         return True
+    if any(held.link == run.link and held.waits_for == held.id for held in board.held.values()):
+        return True  # it comes to the run once its folders are looked up
     return any(s.working or board.held_for(s.id) for s in board.live_on(run))
 
 
-def _is_quiet(board: Board, run: Run, watch: Watch) -> bool:
-    """Whether it is known to do nothing in the background. Asks for a look at its processes."""
+def _has_lost_its_folders(board: Board, run: Run) -> bool:
+    used = [session for session in board.live_on(run) if session.prompted]
+    return bool(used) and not any(s.watchers or board.rules.may_use(s.token, s) for s in used)
+
+
+def _is_quiet(board: Board, run: Run) -> bool:
+    """Whether it is known to do nothing in the background."""
     if not run.prompted_at:
         return True
-    if board.now - watch.turn_ended_at < min(SETTLE_SECONDS, board.rules.server.idle_close):
-        return False
-    fresh = is_inspected(board, run)
-    due = not fresh or (watch.commands and board.now - watch.inspected_at >= INSPECT_EVERY_SECONDS)
+    return _has_settled(board, run) and is_inspected(board, run) and not background_work(board, run)
+
+
+def _has_settled(board: Board, run: Run) -> bool:
+    waited = board.now - board.watch_of(run).turn_ended_at
+    return waited >= min(SETTLE_SECONDS, board.rules.server.idle_close)
+
+
+def _inspect_if_due(board: Board, run: Run) -> None:
+    """Ask for a look at its processes."""
+    watch = board.watch_of(run)
+    again = watch.commands and board.now - watch.inspected_at >= INSPECT_EVERY_SECONDS
+    due = (again or not is_inspected(board, run)) and _has_settled(board, run)
     if due and not watch.inspecting:
         watch.inspecting = True
         board.commands.append(InspectRun(run))
-    return fresh and not background_work(board, run)
 
 
 def is_inspected(board: Board, run: Run) -> bool:
