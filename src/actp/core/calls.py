@@ -174,7 +174,7 @@ class Call:
         root = self.board.root(session)
         if self.method == "session/cancel" and self._cancel_waiting_prompts(root):
             # An editor that has reopened a running turn shows Stop only for a prompt of its own.
-            if root.turns and not any(map(self._has_its_client, root.turns)):
+            if root.turns and not any(self._has_its_client(root, turn) for turn in root.turns):
                 turns.cancel(self.board, root)
             return
         if self._must_wait(root):
@@ -184,8 +184,8 @@ class Call:
         elif self.message.id is not None:  # nothing runs that could take a notification
             self._to_stopped(session, root)
 
-    def _has_its_client(self, turn: Turn) -> bool:
-        return self.board.links[turn.link].state == "attached"
+    def _has_its_client(self, session: Session, turn: Turn) -> bool:
+        return turn.link in session.watchers and self.board.links[turn.link].state == "attached"
 
     def _must_wait(self, root: Session) -> bool:
         if self.method == "session/cancel" and root.working:
@@ -238,7 +238,8 @@ class Call:
             questions.ask_again(board, session, link)
         elif not link.marks:  # our own clients show a question whenever it comes
             questions.repeat(board, session, link)
-        if session.cancelled_at or any(turn.link != link.id for turn in session.turns):
+        is_busy = session.cancelled_at or any(turn.link != link.id for turn in session.turns)
+        if is_busy or configuring.must_await_a_setter(board, session, link):
             self._hold(session)
             return
         configuring.prepare_turn(board, session, link)
@@ -310,7 +311,7 @@ class Call:
 
     def _check_can_come_back(self, session: Session, root: Session) -> None:
         must_load_it = self.link.private and self.method not in OPENERS
-        if session is not root or root.state == State.EXPIRED or must_load_it:
+        if session.parent or root.state == State.EXPIRED or must_load_it:
             raise policy.unknown_session(self.name)
         if not self._opens_it_itself(root) and (self.link.version != 1 or root.version != 1):
             raise RpcError(

@@ -8,7 +8,7 @@ told what was lost.
 from collections import defaultdict
 
 from actp.core import cancelling, configuring, events, runs, turns
-from actp.core.board import Board, Watch
+from actp.core.board import Board
 from actp.core.effects import InspectRun
 from actp.core.records import Link, Run, Session
 
