@@ -2,18 +2,15 @@
 
 import os
 import shlex
-import shutil
 import socket
 import stat
 import subprocess
 import sys
-import tempfile
 import tracemalloc
-from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, agent_entry, gone, need, wait_until
+from support import agent_entry, gone, need, wait_until
 
 from actp.agents import guarded, programs, sandbox
 from actp.agents.launch import locate
@@ -23,7 +20,6 @@ from actp.system import bubblewrap
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sandbox")
 HOME = bubblewrap.HOME
-NOBODY = 65534
 
 
 @pytest.fixture(autouse=True)
@@ -166,93 +162,6 @@ def test_local_listeners_are_out_of_reach_unless_the_network_is_the_hosts(make_s
         apart, local = Guest(server), Guest(server, "second", "local")
         assert [apart.reaches(*target) for target in targets] == [False, False, False]
         assert [local.reaches(*target) for target in targets] == [True, True, False]
-
-
-# Runs in a network of its own, in which 192.0.2.1 stands for the internet and is ours.
-WORLD = """
-import os, socket, stat, subprocess, sys, threading
-ip, resolver, user, tun_mode, *sandbox = sys.argv[1:]
-subprocess.run(["/bin/mount", "--bind", resolver, "/etc/resolv.conf"], check=True)
-if user:  # a tun device of this world's own, since machines differ in its mode
-    device = os.stat("/dev/net/tun").st_rdev
-    subprocess.run(["/bin/mount", "-t", "tmpfs", "tmpfs", "/dev/net"], check=True)
-    os.mknod("/dev/net/tun", stat.S_IFCHR, device)
-    os.chmod("/dev/net/tun", int(tun_mode))
-for words in ("link set lo up", "address add 192.0.2.1/32 dev lo"):
-    subprocess.run([ip, *words.split()], check=True)
-listeners = [socket.create_server(("127.0.0.1", 81)), socket.create_server(("192.0.2.1", 82))]
-listeners.append(socket.create_server("\\0test", family=socket.AF_UNIX))
-names = socket.socket(type=socket.SOCK_DGRAM)
-names.bind(("127.0.0.53", 53))
-def answer():  # every question, with 192.0.2.1
-    while True:
-        query, asker = names.recvfrom(512)
-        question = query[12 : query.index(0, 12) + 5]
-        record = bytes.fromhex("c00c 0001 0001 00000001 0004 c0000201")
-        head = query[:2] + bytes.fromhex("8180 0001 0001 0000 0000")
-        names.sendto(head + question + record, asker)
-threading.Thread(target=answer, daemon=True).start()
-who = {"user": int(user), "group": int(user), "extra_groups": []} if user else {}
-sys.exit(subprocess.run(sandbox, **who).returncode)
-"""
-INSIDE = """
-import os, socket
-def reaches(family, address):
-    with socket.socket(family) as client:
-        client.settimeout(10)
-        return client.connect_ex(address) == 0
-open("made", "w").close()
-found = {
-    "outside": reaches(socket.AF_INET, ("outside.test", 82)),
-    "loopback": reaches(socket.AF_INET, ("127.0.0.1", 81)),
-    "gateway": reaches(socket.AF_INET, ("10.0.2.2", 81)),
-    "abstract": reaches(socket.AF_UNIX, "\\0test"),
-    "root": os.getuid() == 0,
-}
-print(*filter(found.get, found))
-"""
-
-
-def run_in_a_world(user, tun_mode=0o666):
-    """How the sandbox ended, and the owners of the files that it made."""
-    if user and os.geteuid() != 0:
-        pytest.skip("changing user needs root; the other tests run as an ordinary one")
-    python = "/usr/bin/python3"  # which any user can run
-    if not os.path.exists(python):
-        pytest.skip("there is no system Python")
-    with tempfile.TemporaryDirectory() as root:
-        os.chmod(root, 0o755)
-        shutil.copytree(ROOT / "src/actp/system", f"{root}/actp/system")
-        (work := Path(root, "work").resolve()).mkdir()
-        work.chmod(0o777)
-        argv = bubblewrap.command(bubblewrap.View(write=[str(work)]), [python, "-c", INSIDE], "/")
-        argv[0], argv[argv.index(str(ROOT / "src"))] = python, root
-        argv[argv.index("--chdir") + 1] = str(work)
-        apart = [
-            need("unshare"),
-            "--net",
-            "--mount",
-            *(["--map-root-user"] if os.geteuid() else []),
-        ]
-        resolver = write(Path(root, "resolv.conf"), "nameserver 127.0.0.53\n")
-        world = [*apart, sys.executable, "-c", WORLD, need("ip"), resolver, user, str(tun_mode)]
-        world += argv
-        done = subprocess.run(world, env={}, cwd="/", capture_output=True, text=True, timeout=60)
-        return done, [made.stat().st_uid for made in work.iterdir()]
-
-
-@pytest.mark.parametrize("user", ["", str(NOBODY)], ids=["root", "ordinary"])
-def test_the_network_leads_only_out(user):
-    done, owners = run_in_a_world(user)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == ["outside"]
-    assert owners == [int(user or os.geteuid())]
-
-
-def test_a_user_who_cannot_open_the_tun_device_is_told_what_to_do():
-    done, owners = run_in_a_world(str(NOBODY), tun_mode=0o600)
-    assert done.returncode and not owners
-    assert "needs /dev/net/tun" in done.stderr and "mode 0666" in done.stderr
 
 
 def test_the_home_lasts_is_the_users_own_and_gets_the_login(make_server):

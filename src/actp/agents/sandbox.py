@@ -14,6 +14,7 @@ from actp.agents.overlay import SandboxOverlay
 from actp.config.catalog import credential_names, preset_of
 from actp.config.harnesses import CATALOG_VARIABLE, Harness
 from actp.config.home import home, in_home
+from actp.config.names import short_name
 from actp.config.schema import Agent, ServerSettings, Token
 from actp.errors import ActpError
 from actp.system import bubblewrap
@@ -21,6 +22,8 @@ from actp.system.bubblewrap import View
 from actp.system.links import Untrusted, inside, links_to, resolve
 
 TRIAL_SECONDS = 20
+MEMORY_SHARE = 1 / 2  # of the machine's memory, for one sandbox by default
+TMP_SHARE = 1 / 8  # for its /tmp, and again for its /dev/shm
 BASIC_VARIABLES = ("PATH", "LANG", "LANGUAGE", "TERM", "TZ", "SHELL")
 CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
 AGENTS_FOLDERS = ("homes", "agents", "runtimes")  # in actp's own; no workspace may lie in one
@@ -133,6 +136,7 @@ def confine(
     check(server, settings_path, agent, folders, token)
     untrusted = _agent_writable(server, settings_path)
     env = _environment(agent, launch.env)
+    env |= _git_identity(user, token)
     present = list(filter(os.path.isdir, folders))
     start = os.path.realpath(launch.cwd)
     start = start if _in_any(start, present) else bubblewrap.HOME
@@ -141,7 +145,7 @@ def confine(
         view.hide += map(os.path.realpath, _own_paths(server, settings_path))
         _add_readable(view, server, agent, launch.argv, env, untrusted)
         _guard(view, server, env.get("PATH", ""))
-        view.host_network = agent.sandbox_network == "host"
+        _limit(view, agent)
         view.home = homes.sandbox_home(user, agent, launch.env, untrusted)
         confined = Launch(list(launch.argv), env, start)
         overlay = SandboxOverlay(agent, view.home, untrusted)
@@ -149,6 +153,26 @@ def confine(
         return Launch(bubblewrap.command(view, confined.argv, start), confined.env, os.sep)
     except (OSError, RuntimeError) as error:  # the second is a loop of links
         raise ActpError(f"cannot prepare its sandbox: {error}") from None
+
+
+def _limit(view: View, agent: Agent) -> None:
+    view.host_network = agent.sandbox_network == "host"
+    view.reachable = agent.sandbox_reach
+    view.processes = agent.sandbox_processes
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = agent.sandbox_memory
+    view.memory_bytes = int(machine * MEMORY_SHARE) if memory is None else memory
+    view.tmp_bytes = int(machine * TMP_SHARE) if agent.sandbox_tmp is None else agent.sandbox_tmp
+
+
+def _git_identity(user: str, token: Token | None) -> dict[str, str]:
+    default = f"{user} <{short_name(user, 'user')}@actp.invalid>"
+    name, _, email = ((token and token.git_author) or default).rpartition(" <")
+    return {
+        f"GIT_{role}_{part}": value
+        for role in ("AUTHOR", "COMMITTER")
+        for part, value in (("NAME", name), ("EMAIL", email.removesuffix(">")))
+    }
 
 
 def _add_readable(

@@ -25,6 +25,7 @@ from actp.config.schema import Agent, ServerSettings, Settings, Token
 from actp.config.settings import load_settings, unknown_references
 from actp.config.tokens import load_tokens
 from actp.errors import ActpError, install_extra
+from actp.system import bubblewrap
 
 CHECKS_AT_ONCE = 3
 
@@ -162,7 +163,8 @@ def _check_sandbox(server: ServerSettings, settings_path: str, env: dict[str, st
                 confined = sandbox.confine(launch, server, settings_path, reader, "", ())
                 _start_in(confined, agent)
                 tried.add(agent.id)
-    return f"ok ({', '.join(sorted(tried)) or 'no agent'} started in it)"
+    started = ", ".join(sorted(tried)) or "no agent"
+    return f"ok ({started} started in it). Here {'; '.join(bubblewrap.unenforced())}"
 
 
 def _located(server: ServerSettings, agent: Agent, env: dict[str, str]) -> Launch | None:

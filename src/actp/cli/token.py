@@ -43,6 +43,7 @@ def _lifetime(text: str) -> float:
 @click.option("--user", default="", help="Tokens with one user share sessions (default: the name).")
 @click.option("--expires", type=_lifetime, metavar="DURATION", help="Its life, such as 12h or 30d.")
 @click.option("--no-sandbox", is_flag=True, help="No sandbox, even with --workspaces.")
+@click.option("--git-author", type=values.parse_author, metavar="AUTHOR", help="As NAME <EMAIL>.")
 @click.option("--hosts", metavar="H,I", help="With --fleet: the hosts it may use (default: all).")
 @fleet_options(required=False)
 @config_option
@@ -54,6 +55,7 @@ def create(
     user: str,
     expires: float | None,
     no_sandbox: bool,
+    git_author: str | None,
     hosts: str | None,
     fleet: Nats | None,
     config: str | None,
@@ -68,6 +70,7 @@ def create(
         user=user,
         lifetime_seconds=expires,
         sandbox=False if no_sandbox else None,
+        git_author=git_author or "",
     )
     click.echo(text)
     note(f"Created token {name}. Copy it now: only its hash is kept.")

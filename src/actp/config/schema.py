@@ -65,6 +65,10 @@ class Agent(msgspec.Struct, kw_only=True):
     credentials: list[str] = []
     sandbox_read: list[Location] = []
     sandbox_network: Annotated[str, values.one_of("outbound", "host")] = "outbound"
+    sandbox_reach: list[Annotated[str, values.parse_network]] = []
+    sandbox_processes: int = 2048  # With their threads. 0 is no limit, here and below.
+    sandbox_memory: Annotated[int | None, values.parse_size] = None  # A share of the machine's.
+    sandbox_tmp: Annotated[int | None, values.parse_size] = None
 
     def __post_init__(self) -> None:
         preset = PRESETS.get(self.preset)
@@ -88,6 +92,7 @@ class Token(msgspec.Struct, kw_only=True):
     user: Annotated[str, values.parse_label] = ""
     expires: Annotated[float | None, values.parse_time] = None
     sandbox: bool | None = None
+    git_author: Annotated[str, values.parse_author] = ""
     notify: list[str] = []
     parent: str = ""  # A paired device's token has this token's settings, whatever they become.
     parent_hash: str = ""  # A new token under the parent's name has no children.

@@ -88,6 +88,7 @@ def create_token(
     user: str = "",
     lifetime_seconds: float | None = None,
     sandbox: bool | None = None,
+    git_author: str = "",
     owns_sessions: Callable[[str], bool] = lambda user: False,
 ) -> tuple[str, Token]:
     """Store a new token's hash. Returns the token's text, which is kept nowhere, and its entry.
@@ -104,6 +105,7 @@ def create_token(
         user=user,
         expires=None if lifetime_seconds is None else round(time.time() + lifetime_seconds),
         sandbox=sandbox,
+        git_author=git_author,
     )
     _check_new(server, token)
     if not user and owns_sessions(name):
@@ -117,6 +119,7 @@ def create_token(
         "user": user or None,
         "expires": token.expires and values.format_time(token.expires),
         "sandbox": sandbox,
+        "git_author": git_author or None,
     }
     entry = {key: value for key, value in entry.items() if value is not None}
     with locked(server.tokens_file):

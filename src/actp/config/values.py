@@ -74,6 +74,23 @@ def parse_folder(text: str) -> str:
     return os.path.normpath(path)
 
 
+def parse_network(text: str) -> str:
+    from ipaddress import IPv4Network
+
+    try:
+        return str(IPv4Network(text))
+    except ValueError:
+        raise ValueError(
+            f"{text!r} is not an IPv4 address or network; write one like 10.1.2.3 or 10.1.0.0/16"
+        ) from None
+
+
+def parse_author(text: str) -> str:
+    if not re.fullmatch(r"[^<>\x00-\x20][^<>\x00-\x1f]* <[^<>\x00-\x20]+>", text):
+        raise ValueError(f"{text!r} is not an author; write one like 'Ada King <ada@example.com>'")
+    return text
+
+
 def parse_label(text: str) -> str:
     """A token's name or user."""
     if text.startswith(FLEET_PREFIX):

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 import actp
 from actp.errors import ActpError
+from actp.system import routes
 from actp.system.links import inside, links_to
 
 HOME = "/actp/home"
 USER = "agent"
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
 STAND_IN_FOR_ROOT = 1000  # Codex's own sandbox fails for uid 0
-SLIRP_NAME_SERVER = "10.0.2.3"
 
 _PINS = "/actp/pins"
 _WHOLE_FILE_LOCK = struct.Struct("h62x")  # a `struct flock` starts with its type
@@ -26,6 +26,15 @@ _ISOLATION = (
     *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
     *("--new-session", "--die-with-parent", "--cap-drop", "ALL"),
 )
+
+
+@dataclass(frozen=True, order=True)
+class Cover:
+    """A mount over a path in a writable folder. Both are real paths."""
+
+    path: str
+    source: str
+    writable: bool = False
 
 
 @dataclass
@@ -37,7 +46,12 @@ class View:
     read: list[str] = field(default_factory=list)  # paths that exist, and may be links
     hide: list[str] = field(default_factory=list)  # real paths, in case `read` covers them
     pin: list[str] = field(default_factory=list)  # folders in `write` that cannot be renamed
+    covers: list[Cover] = field(default_factory=list)
     host_network: bool = False
+    reachable: list[str] = field(default_factory=list)  # local networks that it may reach
+    processes: int = 0  # 0 is no limit, here and below
+    memory_bytes: int = 0
+    tmp_bytes: int = 0
 
 
 def command(view: View, argv: list[str], cwd: str) -> list[str]:
@@ -45,7 +59,7 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
     if sys.platform != "linux":
         raise ActpError("actp has a sandbox only on Linux")
     bwrap = _program("bwrap", "bubblewrap")
-    slirp = "" if view.host_network else _program("slirp4netns", "slirp4netns")
+    plan = _plan(view)
     uid = str(os.geteuid() or STAND_IN_FOR_ROOT)
     gid = str(os.getegid() or STAND_IN_FOR_ROOT)
     generated_files = {
@@ -55,7 +69,9 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
     if not view.host_network:
         generated_files["/etc/resolv.conf"] = _resolver()
     options = [*_ISOLATION, "--uid", uid, "--gid", gid]
-    options += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+    options += ["--proc", "/proc", "--dev", "/dev"]
+    size = ["--size", str(view.tmp_bytes)] if view.tmp_bytes else []
+    options += [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
     options += ["--bind-fd", view.home, HOME] if view.home else ["--dir", HOME]
     options += _mounts(view)
     for path, text in generated_files.items():
@@ -66,8 +82,34 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
     for name, value in (("HOME", HOME), ("USER", USER), ("LOGNAME", USER), ("TMPDIR", "/tmp")):
         options += ["--setenv", name, value]
     packages = os.path.dirname(os.path.dirname(actp.__file__))
-    launcher = [sys.executable, "-I", "-S", "-c", _START, packages, slirp]
-    return [*launcher, bwrap, *options, "--remount-ro", "/", "--chdir", cwd, "--", *argv]
+    launcher = [sys.executable, "-I", "-S", "-c", _START, packages, *plan, "--"]
+    options += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", cwd]
+    return [*launcher, bwrap, *options, "--", *argv]
+
+
+def _plan(view: View) -> list[str]:
+    """What `confine` does before bubblewrap starts."""
+    words = [f"processes={view.processes}", f"memory={view.memory_bytes}"]
+    if not view.host_network:
+        words.append(f"slirp={_program('slirp4netns', 'slirp4netns')}")
+        for network in routes.rejected(view.reachable):
+            words.append(f"reject={int(network.network_address):08x}{int(network.netmask):08x}")
+    for cover in sorted(set(view.covers)):  # so parents come first
+        mode = "rw" if cover.writable else "ro"
+        words += [f"source={cover.source}", f"mode={mode}", f"on={cover.path}"]
+    return words
+
+
+def unenforced() -> list[str]:
+    """How this machine's kernel falls short of enforcing a sandbox's limits by itself."""
+    from actp.system import limits
+
+    gaps = [f"memory is checked every {limits.CHECK_SECONDS} s, so a burst can pass its limit"]
+    if os.geteuid() == 0:
+        gaps.append("so are processes, since the kernel does not limit root's")
+    elif not limits.counts_each_namespace():
+        gaps.append("so are processes, which only Linux 5.14 and later limit for each sandbox")
+    return [*gaps, "processor time and disk space are not limited"]
 
 
 def _program(name: str, package: str) -> str:
@@ -81,7 +123,7 @@ def _resolver() -> str:
     kept = []
     with suppress(OSError), open("/etc/resolv.conf", errors="replace") as file:
         kept = [line for line in file if line.startswith(("search", "domain", "options"))]
-    return "".join([f"nameserver {SLIRP_NAME_SERVER}\n", *kept])
+    return "".join([f"nameserver {routes.NAME_SERVER}\n", *kept])
 
 
 def _mounts(view: View) -> list[str]:

@@ -1,41 +1,127 @@
-"""Exec bubblewrap, with a network of its own. Linux only, and the standard library only.
+"""Exec bubblewrap, with its network, mounts and limits. Linux only, and the standard library only.
 
-It runs under a keeper, in place of the agent. Arguments: slirp4netns, or "" to keep the host's
-network; then bubblewrap's command, in which `--bind-fd` and `--ro-bind-fd` are followed by a real
-path, and `--ro-bind-data` by the text itself. Those are opened here.
+It runs under a keeper, in place of the agent. Its arguments are words of the form NAME=VALUE, `--`,
+and bubblewrap's command. In that, `--bind-fd` and `--ro-bind-fd` are followed by a real path, and
+`--ro-bind-data` by the text itself. Those are opened here.
+
+slirp              slirp4netns; without it, the host's network is kept
+reject             an address and a mask, as 16 hexadecimal digits, to make unreachable
+source, mode, on   a real path to mount, "ro" or "rw", and where, before bubblewrap starts
+processes, memory  the limits; 0 is none
 """
 
+import _signal as signal  # type: ignore[import-not-found]  # `signal` without its enums
 import ctypes
 import os
-import signal
+import struct
 import sys
 
+from actp.system import limits
+
+CLONE_NEWNS = 0x00020000
 CLONE_NEWUSER = 0x10000000
 CLONE_NEWNET = 0x40000000
+MS_RDONLY = 1
+MS_REMOUNT = 32
+MS_BIND = 4096
+MS_REC = 16384
+LOCKED_MOUNT_FLAGS = 14  # nosuid, nodev and noexec, which a remount must repeat
+AF_INET = 2
+SOCK_DGRAM = 2
+SIOCADDRT = 0x890B
+RTF_UP_AND_REJECT = 0x0201
 MTU_BYTES = 65520
 FAILED_EXIT_CODE = 126
 SLIRP_ERROR_BYTES = 1000
 TUN_DEVICE = "/dev/net/tun"
 
+_ROUTE = struct.Struct("L H2x4s8x 16x H2x4s8x H 64x")  # a `struct rtentry`: address, mask, flags
+
 
 def main() -> None:
-    slirp, *argv = sys.argv[1:]
+    end = sys.argv.index("--")
+    plan: dict[str, list[str]] = {"reject": [], "source": [], "mode": [], "on": []}
+    for word in sys.argv[1:end]:
+        name, _, value = word.partition("=")
+        plan.setdefault(name, []).append(value)
+    bwrap, *options = sys.argv[end + 1 :]
     try:
-        sync_options = ["--sync-fd", str(_unshare_network(slirp))] if slirp else []
-        _allow_open_files(len(argv))
-        for index in range(argv.index("--")):
-            if argv[index] in ("--bind-fd", "--ro-bind-fd"):
-                descriptor = open_exactly(argv[index + 1])
-                os.set_inheritable(descriptor, True)
-                argv[index + 1] = str(descriptor)
-            elif argv[index] == "--ro-bind-data":
-                argv[index + 1] = str(_open_text(argv[index + 1]))
+        _allow_open_files(len(sys.argv))
+        processes = int(plan["processes"][0])
+        descriptors = ["--info-fd", str(limits.fork_watchdog(processes, int(plan["memory"][0])))]
+        if "slirp" in plan:
+            descriptors += ["--sync-fd", str(_unshare_network(plan["slirp"][0]))]
+            _reject(plan["reject"])
+        else:
+            _unshare(0)
+        limits.restrict(processes)
+        _mount_all(plan["source"], plan["mode"], plan["on"])
+        _open_arguments(options)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
             signal.signal(number, signal.SIG_DFL)
-        os.execv(argv[0], [argv[0], *sync_options, *argv[1:]])
+        os.execv(bwrap, [bwrap, *descriptors, *options])
     except OSError as error:
         print(f"cannot make the sandbox: {error}", file=sys.stderr)
         sys.exit(FAILED_EXIT_CODE)
+
+
+def _open_arguments(options: list[str]) -> None:
+    for index in range(options.index("--")):
+        if options[index] in ("--bind-fd", "--ro-bind-fd"):
+            descriptor = open_exactly(options[index + 1])
+            os.set_inheritable(descriptor, True)
+            options[index + 1] = str(descriptor)
+        elif options[index] == "--ro-bind-data":
+            options[index + 1] = str(_open_text(options[index + 1]))
+
+
+def _mount_all(sources: list[str], modes: list[str], targets: list[str]) -> None:
+    """Makes mounts that bubblewrap takes along with the folder that holds them.
+
+    It would read the whole mount table for each one that it made itself.
+    """
+    mount = ctypes.CDLL(None, use_errno=True).mount
+
+    def attempt(source: int, target: str, flags: int) -> bool:
+        place = open_exactly(target)
+        names = (b"/proc/self/fd/%d" % descriptor for descriptor in (source, place))
+        failed = mount(*names, None, ctypes.c_ulong(flags), None)
+        os.close(place)
+        return not failed
+
+    opened = list(map(open_exactly, sources))  # first, since a mount may cover a later source
+    for source, mode, target in zip(opened, modes, targets, strict=True):
+        # The kernel insists on taking along the machine's own mounts, if the source has any.
+        done = attempt(source, target, MS_BIND) or attempt(source, target, MS_BIND | MS_REC)
+        if done and mode == "ro":
+            kept = os.statvfs(source).f_flag & LOCKED_MOUNT_FLAGS
+            done = attempt(source, target, MS_REMOUNT | MS_BIND | MS_RDONLY | kept)
+        if not done:
+            raise OSError(f"cannot mount {target}: {os.strerror(ctypes.get_errno())}")
+
+
+def _reject(networks: list[str]) -> None:
+    libc = ctypes.CDLL(None, use_errno=True)
+    control = libc.socket(AF_INET, SOCK_DGRAM, 0)
+    for network in map(bytes.fromhex, networks):
+        route = _ROUTE.pack(0, AF_INET, network[:4], AF_INET, network[4:], RTF_UP_AND_REJECT)
+        if libc.ioctl(control, SIOCADDRT, route):
+            raise OSError(f"cannot close the local network: {os.strerror(ctypes.get_errno())}")
+    os.close(control)
+
+
+def _unshare(flags: int) -> None:
+    """Moves to new user and mount namespaces, and those in `flags`."""
+    id_files = {
+        "setgroups": "deny",
+        "uid_map": f"0 {os.geteuid()} 1",
+        "gid_map": f"0 {os.getegid()} 1",
+    }
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWUSER | CLONE_NEWNS | flags):
+        raise OSError(f"user namespaces are not allowed ({os.strerror(ctypes.get_errno())})")
+    for name, text in id_files.items():
+        with open(f"/proc/self/{name}", "wb") as file:
+            file.write(text.encode())
 
 
 def _allow_open_files(count: int) -> None:
@@ -86,11 +172,6 @@ def _unshare_network(slirp: str) -> int:
     slirp_stderr = _memory_file()
     os.set_inheritable(slirp_stderr, False)
     pid = os.getpid()
-    id_files = {
-        "setgroups": "deny",
-        "uid_map": f"0 {os.geteuid()} 1",
-        "gid_map": f"0 {os.getegid()} 1",
-    }
     if os.fork() == 0:
         try:
             os.close(unshared_write)
@@ -99,11 +180,7 @@ def _unshare_network(slirp: str) -> int:
         finally:
             os._exit(FAILED_EXIT_CODE)
     os.close(ready_write)
-    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWUSER | CLONE_NEWNET):
-        raise OSError(f"user namespaces are not allowed ({os.strerror(ctypes.get_errno())})")
-    for name, text in id_files.items():
-        with open(f"/proc/self/{name}", "w", encoding="ascii") as file:
-            file.write(text)
+    _unshare(CLONE_NEWNET)
     os.write(unshared_write, b"1")
     if not os.read(ready_read, 1):
         reason = os.pread(slirp_stderr, SLIRP_ERROR_BYTES, 0).decode(errors="replace")
