@@ -26,10 +26,11 @@ from actp.acp.parts import (
 )
 from actp.acp.settings import Settings
 from actp.acp.shapes import Json, mapping, number, objects, string
-from actp.wire.acp import TURN_MARK
+from actp.wire.acp import FORM_MARK, TURN_MARK
 from actp.wire.jsontext import dig
 
 UNREPORTED_FAILURE = "the agent met an error and did not finish; its answer says more"
+_METHODS = ("session/update", TURN_MARK, FORM_MARK)
 
 TurnChange = Literal["started", "ended", "prompt", "added", "updated", "replaced"]
 SessionChange = Literal["title", "mode", "model", "commands", "usage"]
@@ -121,7 +122,7 @@ class Conversation:
         method = message.get("method")
         params = mapping(message.get("params"))
         session_id = params.get("sessionId")
-        if method not in ("session/update", TURN_MARK) or not isinstance(session_id, str):
+        if method not in _METHODS or not isinstance(session_id, str):
             return []
         if self.session_id is None:
             self.session_id = session_id
@@ -130,6 +131,8 @@ class Conversation:
         self._changes = []
         if method == TURN_MARK:
             self._mark(params)
+        elif method == FORM_MARK:
+            self._add(Notice("answer", string(params.get("message")), string(params.get("answer"))))
         else:
             update = mapping(params.get("update"))
             if handler := _HANDLERS.get(string(update.get("sessionUpdate"))):

@@ -17,6 +17,17 @@ MAX_PATTERN_CHARACTERS = 2000
 MAX_PATTERN_EXPANSION = 200_000  # its length, times all its minimum repeat counts
 PATTERN_SECONDS = 0.02
 
+_LIMITS = {
+    "minLength": "at least {} characters",
+    "maxLength": "at most {} characters",
+    "minItems": "at least {} of them",
+    "maxItems": "at most {} of them",
+    "minimum": "at least {}",
+    "maximum": "at most {}",
+    "exclusiveMinimum": "more than {}",
+    "exclusiveMaximum": "less than {}",
+}
+
 
 class InvalidAnswer(ActpError):
     """A value breaks a rule of its field. The message names the field and the rule."""
@@ -52,6 +63,36 @@ class Field:
     @property
     def is_list(self) -> bool:
         return self.type == "array"
+
+    @property
+    def format(self) -> str:
+        return string(self.schema.get("format"))
+
+    @property
+    def is_secret(self) -> bool:
+        """Whether its value must be neither shown nor stored."""
+        marked = mapping(mapping(self.schema.get("_meta")).get("codex")).get("isSecret") is True
+        return marked or self.format == "password" or self.schema.get("writeOnly") is True
+
+    @property
+    def rules(self) -> str:
+        """Its limits in words, to show before anything is typed."""
+        limits = ((words, number(self.schema.get(key))) for key, words in _LIMITS.items())
+        found = [words.format(limit) for words, limit in limits if limit is not None]
+        if self.format in _FORMATS:
+            found.append(_FORMATS[self.format][1])
+        if pattern := string(self.schema.get("pattern")):
+            found.append(f"matching {pattern}")
+        if self.is_list and not self.choices:
+            found.append("separated by commas")
+        words = ", ".join(found)
+        return words[:1].upper() + words[1:]
+
+    def describe(self, value: object) -> str:
+        """An answer in the form's own words."""
+        if isinstance(value, list) and self.is_list:
+            return ", ".join(map(self._item.describe, value))
+        return next((each.title for each in self.choices if each.value == value), str(value))
 
     @property
     def default(self) -> Any:
@@ -155,7 +196,7 @@ class Field:
         if not isinstance(value, str):
             raise self._invalid("must be text")
         self._check_range(len(value), "minLength", "maxLength", "must have {} characters")
-        if known := _FORMATS.get(string(self.schema.get("format"))):
+        if known := _FORMATS.get(self.format):
             is_valid, example = known
             if not is_valid(value):
                 raise self._invalid(f"must be {example}")
@@ -173,6 +214,25 @@ class Field:
 
     def _invalid(self, rule: str) -> InvalidAnswer:
         return InvalidAnswer(f"“{self.title}” {rule}.")
+
+
+def read_fields(schema: Json) -> list[Field]:
+    required = {string(name) for name in sequence(schema.get("required"))}
+    properties = mapping(schema.get("properties"))
+    return [Field(name, mapping(entry), name in required) for name, entry in properties.items()]
+
+
+def describe_answer(request: Json, result: Json) -> str:
+    """What a form was answered with, a line for each field. Secrets are left out."""
+    if result.get("action") != "accept":
+        return "Declined" if result.get("action") == "decline" else "Not answered"
+    content = mapping(result.get("content"))
+    lines = [
+        f"{field.title}: {'(hidden)' if field.is_secret else field.describe(content[field.name])}"
+        for field in read_fields(mapping(request.get("requestedSchema")))
+        if content.get(field.name) is not None
+    ]
+    return "\n".join(lines) or "Accepted"
 
 
 def _titled_choice(option: Json) -> Choice:

@@ -194,6 +194,8 @@ class Plan(Struct, tag="plan"):
 
 
 class Notice(Struct, tag="notice"):
+    """With the severity "answer", a form's message and what it was answered with."""
+
     severity: str
     title: str
     description: str = ""

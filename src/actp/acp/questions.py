@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from actp.acp.conversation import Conversation
-from actp.acp.fields import Field
+from actp.acp.fields import Field, read_fields
 from actp.acp.parts import ToolCall, Turn
-from actp.acp.shapes import Json, mapping, objects, sequence, string
+from actp.acp.shapes import Json, mapping, objects, string
 from actp.wire import acp
 
 
@@ -101,10 +101,7 @@ def read_permission(id: Any, params: Json, conversation: Conversation) -> Permis
 
 def read_form(id: Any, params: Json, conversation: Conversation) -> Form:
     turn = conversation.turn_of(string(params.get("sessionId")))
-    schema = mapping(params.get("requestedSchema"))
-    required = {string(name) for name in sequence(schema.get("required"))}
-    properties = mapping(schema.get("properties"))
-    fields = [Field(name, mapping(entry), name in required) for name, entry in properties.items()]
+    fields = read_fields(mapping(params.get("requestedSchema")))
     return Form(id, turn, string(params.get("message")), string(params.get("url")), fields)
 
 

@@ -27,7 +27,7 @@ from actp.wire import acp, rpc
 from actp.wire.jsontext import dig
 
 FROM_STDIN = "-"
-_TURN_MARK = acp.TURN_MARK.encode()
+_MARKS = (acp.TURN_MARK, acp.FORM_MARK)
 
 
 @dataclass
@@ -166,12 +166,12 @@ class _Prompt(TerminalFollower):
         event = events[-1] if events else None
         if isinstance(event, Change):
             is_echo = event.kind == "prompt" and not event.subagent
-            return not is_echo and self._is_for_us(event) and not _is_turn_mark(line)
+            return not is_echo and self._is_for_us(event) and not _is_mark(line)
         if isinstance(event, Call):
             return True
         if isinstance(event, Asked | Withdrawn):
             return self.follower.must_answer(event.question)
-        return self.follower.owns(event) and not _is_turn_mark(line)
+        return self.follower.owns(event) and not _is_mark(line)
 
     def on_change(self, change: Change) -> None:
         if not self._options.json_output and self._is_for_us(change):
@@ -258,8 +258,8 @@ class _Prompt(TerminalFollower):
         self.drop_closed_questions()
 
 
-def _is_turn_mark(line: bytes) -> bool:
-    return _TURN_MARK in line and dig(line, "method") == acp.TURN_MARK  # most are never parsed
+def _is_mark(line: bytes) -> bool:
+    return b"_actp/" in line and dig(line, "method") in _MARKS  # most are never parsed
 
 
 def _outcome_of_cancel(prompt: Call) -> str:

@@ -1,11 +1,13 @@
 """An agent's requests to people. Every watcher is asked, and the first answer wins."""
 
+from actp.acp.fields import describe_answer
+from actp.acp.shapes import mapping
 from actp.core import checks, choices, configuring, events
 from actp.core.board import Board
 from actp.core.modes import ModePolicy
 from actp.core.records import Link, Question, Run, Session
 from actp.wire import acp, rpc
-from actp.wire.jsontext import Json, members, objects, text
+from actp.wire.jsontext import Json, dig, members, objects, text
 from actp.wire.rpc import Message, RpcError
 
 PERMISSION_MARK = "_actp/permission"
@@ -275,9 +277,23 @@ def _mark(board: Board, question: Question, **fields: object) -> None:
         board.output((), [rpc.notification(PERMISSION_MARK, params)], session.id, mark=True)
 
 
+def _mark_form(board: Board, question: Question, response: bytes) -> None:
+    """Keep a form's answer in the transcript, where no agent puts it."""
+    if question.method == acp.ELICITATION and (session := board.sessions.get(question.session)):
+        request = mapping(dig(question.line, "params"))
+        params = {
+            "sessionId": session.client_session_id,
+            "message": text(request, "message"),
+            "answer": describe_answer(request, mapping(dig(response, "result"))),
+        }
+        wanting = [link.id for link in board.watchers(session) if link.marks]
+        board.output(wanting, [rpc.notification(acp.FORM_MARK, params)], session.id, mark=True)
+
+
 def _settle(board: Board, question: Question, line: bytes) -> None:
     chosen = text(line, "result", "outcome", "optionId")
     _mark(board, question, state="settled", optionId=chosen)
+    _mark_form(board, question, line)
     withdraw(board, question, chosen=chosen)
     board.delete(question)
     board.send(board.runs[question.run], line)

@@ -14,6 +14,7 @@ ELICITATION = "elicitation/create"
 
 # Ours: the notification that a turn began or ended, and the key in `_meta` that asks for those.
 TURN_MARK = "_actp/turn"
+FORM_MARK = "_actp/form"  # to the same clients: what a form was answered with
 WANTS_MARKS = "actp/turns"
 LABEL_SIGN = "#actp:"  # in a request's id; the rest is the label of the turn that it starts
 # In the `_meta` of a client's capabilities: it refuses for its user, so its turns must ask first.
