@@ -56,6 +56,15 @@ def subagent(script, state, parent="s"):
 # Refusals
 
 
+def test_auto_allow_does_not_answer_for_a_client_that_refuses(script):
+    set_permissions(script, "auto_allow")
+    start_a_refusals_turn(script)
+    script.read(script.run)
+    ask(script)
+    assert script.read(script.run) == []
+    assert script.methods(script.link)[-1] == PERMISSION
+
+
 def test_work_that_outlasts_a_refusals_turn_still_has_to_ask(script):
     script.update("current_mode_update", currentModeId="acceptEdits")
     script.left_running = ["a task"]
@@ -100,6 +109,28 @@ def test_a_refusals_prompt_waits_for_a_change_of_mode_that_is_on_its_way(script)
 
 
 # Cancelled turns
+
+
+@pytest.mark.parametrize("why", ["its folder went", "its link was ended"])
+def test_auto_allow_permits_nothing_to_a_turn_that_was_cancelled(script, why):
+    set_permissions(script, "auto_allow")
+    script.join()
+    script.prompt()
+    if why == "its folder went":
+        script.settings.workspaces = []
+        lifecycle.apply_rules(script.board, script.rules())
+    else:
+        lifecycle.end(script.board, script.link, "link_ended", why)
+    ask(script)
+    assert script.read(script.run)[-1]["result"] == {"outcome": {"outcome": "cancelled"}}
+
+
+def test_a_question_that_crosses_a_cancel_does_not_cost_the_agent_its_process(script):
+    script.prompt()
+    lifecycle.leave(script.board, script.link)
+    turns.cancel(script.board, session(script))
+    ask(script)
+    assert script.read(script.run)[-1]["result"] == {"outcome": {"outcome": "cancelled"}}
 
 
 @pytest.mark.parametrize("other_has", ["a question", "a subagent"])

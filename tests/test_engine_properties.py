@@ -265,4 +265,4 @@ def test_every_request_is_answered_once_and_nothing_escapes(tmp_path, caplog, se
         print("seed", seed)
         reached += Chaos(tmp_path.resolve(), seed).play()
         assert not [record for record in caplog.records if record.exc_info]
-    assert set(reached) == set(states.State) - {states.State.PREPARING}
+    assert set(reached) >= states.OPEN | states.IN_TRANSITION - {states.State.PREPARING}

@@ -55,6 +55,9 @@ def ask(board: Board, run: Run, message: Message, session: Session | None, link:
     )
     if session:
         board.follow_activity(session)
+    if session and session.cancelled_at and message.method in _FOR_PEOPLE:
+        cancel(board, question)  # as its turn's other questions were
+        return
     audience = _audience(board, question)
     if message.method == acp.PERMISSION and _answer_by_policy(board, question):
         return
@@ -73,7 +76,7 @@ def _answer_by_policy(board: Board, question: Question) -> bool:
     if owner is None or grant is None:
         return False
     policy = "auto_deny" if owner.refuses and owner.state == "left" else grant.permissions
-    if policy not in _AUTOMATIC_KINDS:
+    if policy not in _AUTOMATIC_KINDS or (owner.refuses and policy == "auto_allow"):
         return False
     options = objects(question.line, "params", "options")
     fitting = (o for o in options if o.get("kind") == _AUTOMATIC_KINDS[policy])
