@@ -7,7 +7,7 @@ from support import ROOT
 
 # A package may import those in the rows above its own.
 LAYERS = [
-    "errors",
+    "allowance errors",
     "wire",
     "acp config",
     "system",

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from actp.allowance import Allowance
 from actp.core import events
 from actp.core.records import Link
 from actp.server.context import Context
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 ROTATE_BYTES = 10 << 20
 KEPT_FILES = 5
 LONGEST_VALUE = 2000  # characters; a client chooses some of them
+REPEATS_A_MINUTE = 100  # of one kind of refusal for a token, or of opening one session
 LOGGED = frozenset(("link_opened", "link_resumed", "link_ended", "agent_exited"))
 
 Entry = tuple[str, Link | None, Mapping[str, object]]  # the event's name in the log, and its fields
@@ -65,15 +67,34 @@ def _entry(event: events.Event) -> Entry | None:
     return None
 
 
+def _repeat_key(event: events.Event) -> tuple[str, str, int] | None:
+    """For the events that a client can cause at no cost, and so could push all else out with."""
+    match event:
+        case events.RequestRefused(link, kind, _):
+            return link.token, kind, 0
+        case events.SessionOpened(link, session, _):
+            return link.token, "", session.id
+    return None
+
+
 class Audit:
     def __init__(self, log_dir: str) -> None:
         self._folder = log_dir
         self._path = os.path.join(log_dir, "audit.jsonl")
+        self._repeats: Allowance[tuple[str, str, int]] = Allowance(REPEATS_A_MINUTE, 60)
 
     def __call__(self, event: events.Event) -> None:
         if (entry := _entry(event)) is None:
             return
         name, link, details = entry
+        key = _repeat_key(event)
+        count = self._repeats.count(key, time.monotonic()) if key else 0
+        if key and count > REPEATS_A_MINUTE:
+            # At each doubling, so that the log still shows the size of a flood.
+            if (count - REPEATS_A_MINUTE).bit_count() != 1:
+                return
+            details = {"of": name, "token": key[0], "count": count - REPEATS_A_MINUTE}
+            name = "entries_omitted"
         fields = {"link": link.label} if link else {}
         fields |= {key: str(item)[:LONGEST_VALUE] for key, item in details.items()}
         if name in LOGGED:

@@ -3,7 +3,6 @@ from typing import Any
 import click
 
 from actp.cli._common import target_options
-from actp.client.attach import run_attach
 from actp.client.target import resolve
 from actp.errors import ActpError
 
@@ -34,7 +33,9 @@ def command(
         raise ActpError(f"{address!r} is not AGENT@SERVER, as in `actp attach claude@workstation`.")
     if new and session:
         raise ActpError("give a SESSION or --new, not both.")
-    status = run_attach(
-        resolve(server, **target_flags), agent, session, new=new, cwd=cwd, name=name
-    )
+    target = resolve(server, **target_flags)
+    target.connect_ahead()
+    from actp.client.attach import run_attach
+
+    status = run_attach(target, agent, session, new=new, cwd=cwd, name=name)
     raise SystemExit(status)

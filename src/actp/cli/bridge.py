@@ -3,8 +3,6 @@
 import sys
 
 from actp.cli import USAGE_EXIT_CODE
-from actp.client import stdio
-from actp.client.paths import Paths
 from actp.client.target import Target, resolve, split_address
 from actp.errors import ActpError
 
@@ -83,7 +81,7 @@ def _sends_prompt(argv: list[str]) -> bool:
 
 
 def _find_target(words: list[str], flags: dict[str, list[str]]) -> tuple[Target, str]:
-    """The server, and the agent's name."""
+    """The server, and the agent's name. Import all else after this, which starts the dial."""
     agent, server = split_address(words[0] if words else "")
     _check(words, flags)
     target = resolve(
@@ -94,6 +92,7 @@ def _find_target(words: list[str], flags: dict[str, list[str]]) -> tuple[Target,
         insecure="insecure" in flags,
         offer_env=flags.get("offer-env", []),
     )
+    target.connect_ahead()
     return target, agent
 
 
@@ -117,20 +116,35 @@ def _send_prompt(words: list[str], flags: dict[str, list[str]]) -> int:
     return run_prompt(target, agent, flags["prompt"][-1], options)
 
 
+def _carry_stdio(words: list[str], flags: dict[str, list[str]]) -> int:
+    try:
+        target, agent = _find_target(words, flags)
+        from actp.client.paths import Paths
+
+        paths = Paths(_last(flags, "cwd"), flags.get("map", []))
+    except (ActpError, OSError) as error:
+        _refuse_client(str(error))
+        raise
+    from actp.client.stdio import run_bridge
+
+    name = _last(flags, "name")
+    return run_bridge(target, agent, name=name, paths=paths, log_file=_last(flags, "log-file"))
+
+
+def _refuse_client(problem: str) -> None:
+    from actp.client.stdio import refuse_client
+
+    refuse_client(problem)
+
+
 def main(argv: list[str]) -> int:
     try:
         words, flags = _parse(argv)
     except _Usage as usage:
         print(usage, file=sys.stderr)
         if str(usage) != help_text() and not _sends_prompt(argv):
-            stdio.refuse_client(str(usage).partition("\n")[0].removeprefix("actp: "))
+            _refuse_client(str(usage).partition("\n")[0].removeprefix("actp: "))
         return USAGE_EXIT_CODE
     if "prompt" in flags:
         return _send_prompt(words, flags)
-    with stdio.explaining_failure():
-        target, agent = _find_target(words, flags)
-        paths = Paths(_last(flags, "cwd"), flags.get("map", []))
-    name = _last(flags, "name")
-    return stdio.run_bridge(
-        target, agent, name=name, paths=paths, log_file=_last(flags, "log-file")
-    )
+    return _carry_stdio(words, flags)

@@ -77,7 +77,10 @@ def _add_dashboard(config: str | None, *, set_up: bool) -> None:
 
 
 def log_to_stderr() -> None:
+    from actp.server.logs import RepeatLimit
+
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger().handlers[0].addFilter(RepeatLimit())
     logging.getLogger("actp").setLevel(logging.INFO)
     # aiohttp would log the headers of a malformed request, and so its token.
     logging.getLogger("aiohttp.server").addFilter(_is_not_bad_request)

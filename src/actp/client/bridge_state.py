@@ -24,6 +24,7 @@ from actp.net.liveness import LinkLiveness
 from actp.wire import codecs, lines
 from actp.wire.channel import Channel, Gap
 from actp.wire.connection import TICK_SECONDS, LinkProtocol
+from actp.wire.handshake import base64
 from actp.wire.jsontext import Json, text
 from actp.wire.multiplexed import MultiplexedProtocol
 from actp.wire.streams import Multiplexer, Stream, refuse
@@ -35,6 +36,7 @@ REDIAL_TIMEOUT_SHARE = 0.25  # of the time offline, added to that
 VIOLATION_SPACING_SECONDS = 0.5  # between sockets that end in a protocol error
 OFFLINE_SECONDS = 600.0  # awake, before the client's open requests are failed
 MAX_CLIENT_NAME_CHARACTERS = 128
+MAX_FIRST_MESSAGE_BYTES = 2048  # as a header, well inside the 8 KiB that proxies allow for all
 FINAL_STATUSES = (401, 403, 404, 409, 410)  # from actp itself, not from a proxy or a portal
 RESUMABLE_ERRORS = ("sequence_gap", "protocol_error")
 
@@ -342,7 +344,17 @@ class BridgeState:
         if self._link_id:
             headers["Actp-Link-Id"] = self._link_id
             headers["Actp-Last-Seq"] = str(self.channel.ack())
+        elif line := self._first_message():
+            headers["Actp-First-Message"] = base64(line)
         return headers
+
+    def _first_message(self) -> bytes:
+        """What need not wait for the upgrade. A server that takes it answers with an ack of 1;
+        for any other it is sent again. Only `initialize`, since proxies may log headers."""
+        batch = self.channel.read(1)
+        line = batch.data.partition(b"\n")[0] if batch else b""
+        fits = 0 < len(line) <= MAX_FIRST_MESSAGE_BYTES
+        return line if fits and text(line, "method") == "initialize" else b""
 
     def _handle_control(self, online: _Online, control: Json) -> None:
         kind = control.get("t")

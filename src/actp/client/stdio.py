@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 
 from actp.client.bridge import Bridge
 from actp.client.notices import Notices
@@ -33,7 +34,7 @@ def run_bridge(
         relay = _Relay(target, agent, name, paths, log.say)
         log.note(f"connecting to {agent} at {target.shown}")
         try:
-            relay.bridge.start()
+            relay.connect()
         except ActpError as error:
             log.note(str(error))
             raise
@@ -85,10 +86,25 @@ class _Relay:
         self, target: Target, agent: str, name: str | None, paths: Paths, say: Callable[[str], None]
     ) -> None:
         self.bridge = Bridge(target, agent, self._deliver, name=name, paths=paths, on_status=say)
+        self._target = target
+        self._watching = False
+        self._sent_early = 0  # bytes of stdin
         self._notices = Notices(target.name)
         self._notices_lock = threading.Lock()  # never held while blocked
         self._stdout_lock = threading.Lock()
         self._quit_once = threading.Lock()
+
+    def connect(self) -> None:
+        """An `initialize` that has come by the end of the dial goes with the upgrade."""
+        if sys.stdin and not sys.stdin.isatty():
+            first_read = _first_read()
+            self._target.wait_for_connection()
+            line, newline, _ = first_read.data.partition(b"\n")
+            message = rpc.parse(line) if newline else None
+            if message and message.method == "initialize":
+                self._sent_early = len(line + newline)
+                self._send(line + newline)
+        self.bridge.start()
 
     def run(self) -> str | None:
         """Blocks until the bridge ends. Returns the reason, if the link was lost."""
@@ -103,16 +119,22 @@ class _Relay:
         if self._quit_once.acquire(blocking=False):
             threading.Thread(target=self.bridge.close, daemon=True).start()
 
+    def _send(self, batch: bytes) -> None:
+        with self._notices_lock:
+            self._notices.client_sent(batch)
+        self.bridge.send(batch)
+
     def _read_stdin(self) -> None:
-        watching = False
-        for batch in _batches():
-            with self._notices_lock:
-                self._notices.client_sent(batch)
-            self.bridge.send(batch)
-            if self._notices.for_editor and not watching:
-                watching = True
-                threading.Thread(target=self._watch_connection, daemon=True).start()
+        self._watch_if_editor()
+        for batch in _batches(skip=self._sent_early):
+            self._send(batch)
+            self._watch_if_editor()
         self.leave()
+
+    def _watch_if_editor(self) -> None:
+        if self._notices.for_editor and not self._watching:
+            self._watching = True
+            threading.Thread(target=self._watch_connection, daemon=True).start()
 
     def _watch_connection(self) -> None:
         while True:
@@ -157,12 +179,32 @@ def _open_log(path: str) -> int:
         raise ActpError(f"cannot open the log file {path}: {error.strerror}") from None
 
 
-def _batches() -> Iterator[bytes]:
-    """Whole lines from stdin, until it ends."""
+class _FirstRead(threading.Thread):
+    """Reads stdin once, while the bridge dials."""
+
+    data = b""
+
+    def run(self) -> None:
+        self.data = _read(sys.stdin.fileno())
+
+
+@cache
+def _first_read() -> _FirstRead:
+    reading = _FirstRead(daemon=True)
+    reading.start()
+    return reading
+
+
+def _batches(skip: int = 0) -> Iterator[bytes]:
+    """Whole lines from stdin, until it ends. Leaves out `skip` bytes of the first read."""
     splitter = LineSplitter()
-    while chunk := _read(sys.stdin.fileno()):
-        if whole := splitter.feed(chunk):
+    _first_read().join()
+    chunk = _first_read().data
+    while chunk:
+        if whole := splitter.feed(chunk[skip:]):
             yield whole
+        skip = 0
+        chunk = _read(sys.stdin.fileno())
     yield splitter.finish()
 
 

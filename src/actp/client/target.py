@@ -8,8 +8,10 @@ from urllib.parse import urlsplit
 from actp.config.remotes import find_remote
 from actp.config.saved_remote import check_variable_name, read_token_file
 from actp.errors import ActpError
-from actp.net.dialler import Dialler, TcpDialler
+from actp.net.dialler import Dialler, ReusingDialler, TcpDialler
 from actp.net.endpoint import Endpoint, endpoint_of
+
+DIAL_AHEAD_SECONDS = 15.0
 
 
 class Target(Endpoint):
@@ -20,6 +22,7 @@ class Target(Endpoint):
         self.url = url
         self.token = token
         self.offered: dict[str, str] = {}  # variables that it gets if it asks for them
+        self._reusing: ReusingDialler | None = None
         try:
             endpoint = endpoint_of(url)
             parts = urlsplit(url)
@@ -41,7 +44,21 @@ class Target(Endpoint):
 
     def dialler(self) -> Dialler:
         """The way to reach this server."""
-        return TcpDialler(self)
+        return self._reusing or TcpDialler(self)
+
+    def connect_ahead(self) -> None:
+        """For a command: starts the one connection that its requests and its link will share.
+
+        It returns at once, so that imports overlap the dial. The first use raises any failure.
+        """
+        self._reusing = ReusingDialler(self.dialler())
+        self._reusing.dial_ahead(DIAL_AHEAD_SECONDS)
+        if self.tls:
+            import actp.net.tls  # noqa: F401  # the dial needs it next
+
+    def wait_for_connection(self) -> None:
+        if self._reusing:
+            self._reusing.wait()
 
 
 def split_address(address: str) -> tuple[str, str]:

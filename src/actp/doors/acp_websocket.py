@@ -17,6 +17,7 @@ from actp.server.context import Context, context, token_of
 from actp.server.feature import Feature
 from actp.server.links import Caller
 from actp.wire import acp, lines, rpc, websocket
+from actp.wire.channel import Batch
 from actp.wire.translation import Translation
 from actp.wire.websocket import PING, TEXT, Frame
 
@@ -105,8 +106,9 @@ class FramePort:
                 onward.append(to_server(payload, self._paths))
             elif opcode == TEXT and self._socket.drained.is_set():
                 self._socket.send([(TEXT, rpc.error(b"null", NO_BATCHES))])
-        if onward:
-            self._hub.receive(self.link, lines.join(onward))
+        if onward and self._hub.ports.get(self.link.id) is self:
+            batch = Batch(self._channel.received + 1, len(onward), lines.join(onward))
+            self._hub.receive_soon(self.link, self._channel.accept(batch))
 
     def _drained(self) -> None:
         self._socket.heard_at = time.monotonic()  # it reads, though our ping may still be queued

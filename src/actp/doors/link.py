@@ -1,6 +1,7 @@
 """actp's own door: a resumable link over a WebSocket, for bridges and native clients."""
 
 import asyncio
+import binascii
 import logging
 import time
 from collections.abc import Callable, Container, Mapping
@@ -66,10 +67,22 @@ class Handshake:
         self.client_name = headers.get("Actp-Client-Name", "")
         self.offers = set(headers.get("Actp-Offer-Env", "").replace(",", " ").split())
         self.services = frozenset(headers.get("Actp-Services", "").replace(",", " ").split())
+        self.first_message = b"" if self.link_id else _first_message(headers)
 
     def caller(self, token: Token, agent: str, codec: codecs.Codec) -> Caller:
         offers = tuple(self.offers) if codec.extra_controls else ()
         return Caller(token, agent, self.client_name, codec.max_message, offers=offers)
+
+
+def _first_message(headers: Mapping[str, str]) -> bytes:
+    """Message 1 of a new link, if the request brings it. Raises Refused."""
+    try:
+        line = binascii.a2b_base64(headers.get("Actp-First-Message", ""), strict_mode=True)
+    except ValueError:
+        line = None
+    if line is None or b"\n" in line:
+        raise Refused(400, "bad_request", "Actp-First-Message must be one line, in base64")
+    return line
 
 
 def choose_codec(offered: Container[str]) -> codecs.Codec:
@@ -109,6 +122,10 @@ class LinkPort(StartupPort):
             self._protocol = LinkProtocol(channel, codec, handshake.their_ack, clock())
         self._liveness = LinkLiveness(self._protocol, clock())
         self._credential_requests: set[asyncio.Future[Json]] = set()
+        socket.on_frames = self._receive
+        hub.ports[link.id] = self
+        if handshake.first_message:
+            hub.receive(link, handshake.first_message + b"\n")
         self.response_headers = {
             "Actp-Link-Id": link.secret,
             "Actp-Last-Seq": str(channel.ack()),
@@ -116,8 +133,6 @@ class LinkPort(StartupPort):
         }
         if streams:
             self.response_headers["Actp-Streams-Epoch"] = streams.epoch
-        socket.on_frames = self._receive
-        hub.ports[link.id] = self
         hub.flush(link.id)
         if not handshake.link_id and (unused := handshake.offers.difference(link.offers)):
             self.say(

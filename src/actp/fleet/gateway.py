@@ -89,8 +89,7 @@ class Gate(auth.Gate):
             digest = hash_token(text).encode()
             found = [t for t in tokens.values() if hmac.compare_digest(t.hash.encode(), digest)]
             if not found or found[0].expired(time.time()):
-                await asyncio.sleep(self._delay(request.remote))
-                raise Refused(401, "unauthorized", "missing or invalid token")
+                await self.refuse(request)
             request[CALLER] = found[0]
         return await handler(request)
 

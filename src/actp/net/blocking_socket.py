@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import suppress
 
+from actp.net.tcp import would_block
 from actp.system import polling
 from actp.wire import codecs, websocket
 from actp.wire.lines import READ_BYTES
@@ -15,11 +16,6 @@ WRITE_BYTES = 256 << 10
 
 class Closed(Exception):
     """The socket is of no more use."""
-
-
-def _would_block(error: OSError) -> bool:
-    # By name, since importing ssl would slow the start of a bridge that does not need it.
-    return isinstance(error, BlockingIOError) or type(error).__name__.startswith("SSLWant")
 
 
 class BlockingSocket:
@@ -73,7 +69,7 @@ class BlockingSocket:
                 self._write_size = WRITE_BYTES
             except OSError as error:
                 self._write_size = len(part)
-                if not _would_block(error):
+                if not would_block(error):
                     self._unsent.clear()  # reading finds the end, after the server's last words
                 return
 
@@ -122,7 +118,7 @@ class BlockingSocket:
             try:
                 data = connection.recv(READ_BYTES)
             except OSError as error:
-                if _would_block(error):
+                if would_block(error):
                     return b""
                 raise Closed(error.strerror or str(error)) from None
         if not data:

@@ -1,11 +1,15 @@
 """The dialler: a byte stream to a server, through the user's proxy and TLS."""
 
 import socket
+import threading
+import time
 from typing import Protocol
 
 from actp.net import tcp
 from actp.net.endpoint import Endpoint
-from actp.net.tcp import Deadline
+from actp.net.tcp import Deadline, would_block
+
+MAX_IDLE_SECONDS = 4.0  # less than servers and proxies leave an idle connection open for
 
 
 class Dialler(Protocol):
@@ -41,3 +45,59 @@ class TcpDialler:
 
                 return open_tunnel(proxy, endpoint, deadline)
         return tcp.connect(endpoint.host, endpoint.port, deadline)
+
+
+class ReusingDialler:
+    """Gives the connection that was kept or dialled ahead, if it is still open. For one thread."""
+
+    def __init__(self, dialler: Dialler) -> None:
+        self._dialler = dialler
+        self._ahead: threading.Thread | None = None
+        self._failure: Exception | None = None  # of the dial ahead
+        self._kept: socket.socket | None = None
+        self._kept_at = 0.0
+
+    def dial_ahead(self, timeout: float) -> None:
+        """Starts a dial on a thread, and returns."""
+
+        def dial() -> None:
+            try:
+                self.keep(self._dialler.dial(Deadline(timeout)))
+            except Exception as error:
+                self._failure = error
+
+        self._ahead = threading.Thread(target=dial, daemon=True, name="actp-dialler")
+        self._ahead.start()
+
+    def wait(self) -> None:
+        """Returns once a dial ahead has succeeded or failed."""
+        if self._ahead:
+            self._ahead.join()
+            self._ahead = None
+
+    def keep(self, connection: socket.socket) -> None:
+        """Takes back a connection whose last response has been read to its end."""
+        self._kept = connection
+        self._kept_at = time.monotonic()
+
+    def dial(self, deadline: Deadline) -> socket.socket:
+        self.wait()
+        if failure := self._failure:
+            self._failure = None
+            raise failure
+        if kept := self._kept:
+            self._kept = None
+            if time.monotonic() - self._kept_at < MAX_IDLE_SECONDS and _is_quiet(kept):
+                return kept
+            kept.close()
+        return self._dialler.dial(deadline)
+
+
+def _is_quiet(connection: socket.socket) -> bool:
+    """False if the other end has closed it, or has sent something that nobody asked for."""
+    connection.setblocking(False)
+    try:
+        connection.recv(1)
+    except OSError as error:
+        return would_block(error)
+    return False

@@ -1,4 +1,4 @@
-"""HTTP requests and WebSocket upgrades, each on a new connection from a dialler. They block.
+"""HTTP requests and WebSocket upgrades, each on a connection from a dialler. They block.
 
 All raise what a dialler raises: OSError, also for an answer that is not HTTP, or ActpError.
 """
@@ -6,14 +6,14 @@ All raise what a dialler raises: OSError, also for an answer that is not HTTP, o
 import io
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urljoin, urlsplit
 
 from actp import __version__
 from actp.net.blocking_socket import BlockingSocket
-from actp.net.dialler import Dialler, TcpDialler
+from actp.net.dialler import Dialler, ReusingDialler, TcpDialler
 from actp.net.endpoint import endpoint_of
 from actp.net.tcp import Deadline
 from actp.wire import handshake
@@ -46,16 +46,23 @@ def request(
 
     `timeout` is for the whole dial, and then for each read. `headers` must include Host.
     """
-    headers = {**COMMON_HEADERS, **headers, "Connection": "close"}
+    headers = {**COMMON_HEADERS, **headers}
+    if not isinstance(dialler, ReusingDialler):
+        headers["Connection"] = "close"
     if method != "GET":
         headers["Content-Length"] = "0"
-    with dialler.dial(Deadline(timeout)) as connection:
+    with ExitStack() as closing:
+        connection = closing.enter_context(dialler.dial(Deadline(timeout)))
         connection.settimeout(timeout)
         connection.sendall(handshake.request_head(method, path, headers))
         with _read_response(connection, method) as response:
             if response.status != OK:
                 raise StatusError(response)
             yield response
+            read_whole = response.isclosed()
+            if isinstance(dialler, ReusingDialler) and read_whole and not response.will_close:
+                closing.pop_all()
+                dialler.keep(connection)
 
 
 @contextmanager

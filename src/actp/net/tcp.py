@@ -146,3 +146,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, socket.gaierror):
         return "no such host"
     return str(getattr(error, "strerror", None) or error)[:200] or "it hung up"
+
+
+def would_block(error: OSError) -> bool:
+    # By name, since importing ssl would slow the start of a bridge that does not need it.
+    return isinstance(error, BlockingIOError) or type(error).__name__.startswith("SSLWant")

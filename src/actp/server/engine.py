@@ -40,6 +40,8 @@ class Engine:
         self._prune_at = now
         self.channels: dict[int, Channel] = {}
         self.stalled = ""  # why the journal cannot be written, while it cannot
+        # By channel: lines that it has accepted, and that wait to be given to `receive`.
+        self.unrouted: dict[int, lines.LineQueue] = {}
         self._tidy_due = False
         self._sources: dict[int, Channel] = {}  # of the lines in the open step
         self._replayed: dict[int, int] = {}  # bytes of a backlog that take no space of their own
@@ -113,7 +115,7 @@ class Engine:
         step = Step(board.now, board.last_id, {}, {}, board.outputs)
         small = not self.stalled  # it may go to the log: short Outputs, and no link or run changed
         for id, channel in self._sources.items():
-            step.positions[id] = channel.received, channel.acked
+            step.positions[id] = channel.received - self._unrouted_count(id), channel.acked
         for id, record in board.changed.items():
             step.records[id] = None if record is None else encode_record(record)
             if id in channels or isinstance(record, _ENDS):
@@ -128,11 +130,15 @@ class Engine:
             self.journal.append(step)
         else:
             self._fold(step)
-        for channel in self._sources.values():
+        for id, channel in self._sources.items():
             channel.settle()
+            channel.settled = step.positions[id][0]
         board.committed()
         self._sources = {}
         return self._queue(step, batches)
+
+    def _unrouted_count(self, id: int) -> int:
+        return self.unrouted[id].count if id in self.unrouted else 0
 
     def _queue(self, step: Step, batches: list[bytes]) -> set[int]:
         """Give a committed step's lines to their channels. Gives those channels."""

@@ -29,6 +29,9 @@ log = logging.getLogger(__name__)
 
 SLEEP_GAP_SECONDS = 10.0  # with no tick for this long, the machine slept or its clock was set
 SYNC_SECONDS = 0.5  # between syncs of a journal that is being written
+ROUTING_SECONDS = 0.01  # of one turn of the event loop; further lines wait for later turns
+# The clock is read after each slice. An agent's are longer, since its updates are routed in bulk.
+SLICE_BYTES = {Link: 256, Run: 8 << 10}
 
 T = TypeVar("T")
 
@@ -61,6 +64,9 @@ class Hub:
         self._closed = False
         self._loop = asyncio.get_running_loop()
         self._sources: set[int] = set()  # of the lines in the open step
+        self._after_routing: dict[int, list[Callable[[], object]]] = {}  # by source
+        self._routing_due = False
+        self._lookups = paths.LookupQueue()
         self.damage: asyncio.Future[Damaged] = self._loop.create_future()
 
     @property
@@ -100,7 +106,8 @@ class Hub:
             timers.skip(self.board, gap)
 
     def receive(self, link: Link, data: bytes) -> None:
-        """Whole lines from a client whose protocol does not number them. Commits at once."""
+        """Whole lines from a client whose protocol does not number them. Commits at once, so it
+        is for a few lines, and never follows `receive_soon` on the same link."""
         channel = self.engine.channels.get(link.id)
         if channel is not None:
             batch = Batch(channel.received + 1, lines.count(data), data)
@@ -109,12 +116,75 @@ class Hub:
 
     def receive_soon(self, source: Link | Run, data: bytes) -> None:
         """Lines that the channel of `source` has accepted. All that is read in one turn of the
-        event loop shares a commit."""
+        event loop shares a commit.
+
+        Those that take too long to route wait for later turns, unacknowledged, with the port of
+        `source` paused. So a flood delays only its sender.
+        """
         self._read_clock()
-        self.engine.receive(source, data)
         if not self._sources:
             self._loop.call_soon(self._commit)
         self._sources.add(source.id)
+        size = SLICE_BYTES[type(source)]
+        at = 0
+        while source.id not in self.engine.unrouted and (not at or self._has_time()):
+            some, at = lines.next_lines(data, at, size)
+            self.engine.receive(source, some)
+            if at == len(data):
+                return
+        self.engine.unrouted.setdefault(source.id, lines.LineQueue()).add(data[at:])
+        self._regulate(source.id)
+        self._route_later()
+
+    def _has_time(self) -> bool:
+        return abs(self._clock() - self.board.now) < ROUTING_SECONDS
+
+    def _route_later(self) -> None:
+        if self.engine.unrouted and not self._routing_due:
+            self._routing_due = True
+            self._loop.call_soon(self._route_waiting_lines)
+
+    def _route_waiting_lines(self) -> None:
+        """Gives one source its turn, and puts it last."""
+        self._routing_due = False
+        unrouted = self.engine.unrouted
+        if self._closed or self.damage.done() or self.engine.stalled:
+            return
+        id = next(iter(unrouted))
+        waiting = unrouted[id] = unrouted.pop(id)
+        source = self.board.links.get(id) or self.board.runs.get(id)
+        if source is None or id not in self.engine.channels:
+            waiting = lines.LineQueue()  # it has ended
+        self._read_clock()
+        self._sources.add(id)
+        while source and waiting.count:
+            self.engine.receive(source, waiting.take(SLICE_BYTES[type(source)]))
+            if not self._has_time():
+                break
+        if not waiting.count:
+            del unrouted[id]
+        self._commit()
+        self._regulate(id)
+        if not waiting.count:
+            for action in self._after_routing.pop(id, ()):
+                action()
+        self._route_later()
+
+    def _regulate(self, id: int) -> None:
+        if port := self.ports.get(id):
+            port.pause(bool(self.engine.stalled) or id in self.engine.unrouted)
+
+    def _when_routed(self, source: Link | Run, action: Callable[[], object]) -> None:
+        if source.id in self.engine.unrouted:
+            self._after_routing.setdefault(source.id, []).append(action)
+        else:
+            action()
+
+    async def routed(self, source: Link | Run) -> None:
+        """Waits until all that `source` has sent is routed."""
+        done = asyncio.Event()
+        self._when_routed(source, done.set)
+        await done.wait()
 
     def _commit(self) -> None:
         if self._closed or self.damage.done():
@@ -166,8 +236,9 @@ class Hub:
         else:
             log.info("the journal can be written again")
             self.writable.set()
-        for port in list(self.ports.values()):
-            port.pause(not self.writable.is_set())
+        for id in list(self.ports):
+            self._regulate(id)
+        self._route_later()
 
     @property
     def problem(self) -> str:
@@ -185,7 +256,9 @@ class Hub:
             case CloseLink(link, code, message) if link.id in self.ports:
                 self.ports.pop(link.id).end(code, message)
             case LookUpFolders(waiter, wanted):
-                self.in_thread(partial(paths.look_up, wanted), partial(self.folders_found, waiter))
+                token = self._token_of(waiter)
+                self._lookups.add(paths.Lookup(token, tuple(wanted), waiter))
+                self._start_lookups(token)
             case InspectRun(run):
                 inspect = partial(commands_left_running, run.keeper_pid, run.prompted_at)
                 self.in_thread(inspect, partial(self.inspected, run, self.board.now))
@@ -209,6 +282,23 @@ class Hub:
                 self._loop.call_soon_threadsafe(finish, result)
 
         threading.Thread(target=run, daemon=True).start()
+
+    def _token_of(self, waiter: int) -> str:
+        record = self.board.held.get(waiter) or self.board.requests.get(waiter)
+        link = self.board.links.get(record.link) if record else None
+        return link.token if link else ""
+
+    def _is_waiting(self, waiter: int) -> bool:
+        return waiter in self.board.held or waiter in self.board.requests
+
+    def _start_lookups(self, token: str) -> None:
+        for lookup in self._lookups.take_ready(token, self._is_waiting):
+            self.in_thread(partial(paths.look_up, lookup.paths), partial(self._looked_up, lookup))
+
+    def _looked_up(self, lookup: paths.Lookup, found: Mapping[str, Found]) -> None:
+        self._lookups.finish(lookup)
+        self.folders_found(lookup.waiter, found)
+        self._start_lookups(lookup.token)
 
     def folders_found(self, waiter: int, found: Mapping[str, Found]) -> None:
         with self.step() as board:
@@ -284,10 +374,15 @@ class Hub:
         """The socket of `port` is lost. Does nothing if another has taken its place."""
         if self.ports.get(link.id) is port:
             self.ports.pop(link.id, None)
-            with self.step() as board:
-                lifecycle.detach(board, link)
+            if link.resumable:
+                self._change(lifecycle.detach, link)
+            else:  # it quits, after all that it sent
+                self._when_routed(link, partial(self._change, lifecycle.detach, link))
 
     def leave(self, link: Link) -> None:
-        """The client has quit."""
+        """The client has quit, after all that it sent."""
+        self._when_routed(link, partial(self._change, lifecycle.leave, link))
+
+    def _change(self, change: Callable[[Board, Link], None], link: Link) -> None:
         with self.step() as board:
-            lifecycle.leave(board, link)
+            change(board, link)

@@ -1,6 +1,7 @@
 """Whole lines and frames from a byte stream. The keeper imports this, so it stays light."""
 
 import io
+from collections import deque
 
 MAX_MESSAGE_BYTES = 64 << 20
 # For one read(), which allocates this much first. From 128 KiB, malloc maps and unmaps memory each
@@ -32,6 +33,35 @@ def split(data: bytes) -> list[bytes]:
 
 def join(lines: list[bytes]) -> bytes:
     return b"\n".join([*lines, b""])
+
+
+class LineQueue:
+    """Whole lines that wait, and are taken a few at a time."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._batches: deque[bytes] = deque()
+        self._at = 0  # in the first batch
+
+    def add(self, data: bytes) -> None:
+        self._batches.append(data)
+        self.count += count(data)
+
+    def take(self, size: int) -> bytes:
+        """At least one line, and then those that start within `size` bytes."""
+        first = self._batches[0]
+        data, self._at = next_lines(first, self._at, size)
+        if self._at == len(first):
+            self._batches.popleft()
+            self._at = 0
+        self.count -= count(data)
+        return data
+
+
+def next_lines(data: bytes, start: int, size: int) -> tuple[bytes, int]:
+    """The lines that begin within `size` bytes from `start`, and where they end."""
+    end = data.find(b"\n", start + size - 1) + 1 or len(data)
+    return data[start:end], end
 
 
 class PartialFrame:
