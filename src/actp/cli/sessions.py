@@ -35,6 +35,7 @@ def command(words: tuple[str, ...], as_json: bool, **connection: Any) -> None:
     """
     server, action, prefix = _parse(list(words))
     target = resolve(server, **connection) if server else default_target(connection, "sessions")
+    target.connect_ahead()
     if action:
         session = find(target, None, prefix)
         if session is None:

@@ -143,6 +143,7 @@ class KeeperPort(asyncio.Protocol):
             await self._keepers.clear(run.name)
             why = "its keeper was killed, or the machine restarted; last output may be missing"
             self._exit = None, why
+        await hub.routed(run)  # its last lines come before its exit
         with hub.step() as board:
             lifecycle.run_exited(board, run, *self._exit)
         await hub.writable.wait()  # the keeper may go only once its exit is in the journal
