@@ -37,7 +37,7 @@ def test_they_reach_one_process_and_no_file(server, sandbox):
     [spare] = wait_until(lambda: spares(server), "a spare")
     offering = server.connect("test", *OFFER, "--log-file", "~/log", token=token, env=KEYS)
     assert lengths(offering, offering.new_session()) == OFFERED
-    assert lengths(plain, plain.new_session()) == SERVERS_OWN
+    assert lengths(plain, plain.new_session()) == ("0,0" if sandbox else SERVERS_OWN)
     assert spares(server) == [spare]
 
     later = server.connect(token=token)

@@ -74,6 +74,7 @@ def test_claude_finds_its_login(make_server, model, how):
         login = {"accessToken": key, "expiresAt": 4e12, "scopes": ["user:inference"]}
         path = server.home.parent / ".claude/.credentials.json"
         real_agents.write(path, json.dumps({"claudeAiOauth": login}))
+    entry["share_login"] = how == "sandboxed"
     server.configure(agents=[entry | {"sandbox_network": "host", "spare": False}])
     token = server.create_token("guest", sandbox=how == "sandboxed")
     client = server.start().connect("claude", *flags, token=token, env={"ANTHROPIC_API_KEY": key})
@@ -127,6 +128,7 @@ def test_other_agents_install_answer_and_load(make_server, model, name):
     server = empty_machine(make_server, getattr(real_agents, name), model)
     settings = ["~/.gemini/settings.json", "~/.pi/agent/models.json", "~/.pi/agent/settings.json"]
     extra = {"sandbox_network": "host", "sandbox_read": settings}
+    extra["share_login"] = name != "gemini"
     server.configure(agents=[server.settings["agents"][0] | extra])
     server.start()
     for sandbox in (False, True):

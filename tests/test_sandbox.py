@@ -58,6 +58,7 @@ def test_only_its_own_files_processes_and_variables_exist(make_server):
     other = server.folder("shared/other")  # inside what the agent may read, and still hidden
     gitconfig = write(real_home / ".gitconfig", "[user]")
     entry = agent_entry(env={"MINE": "m"}, credentials=["NAMED"], sandbox_read=[shared, gitconfig])
+    entry["share_login"] = True
     spaces = [*server.settings["workspaces"], {"name": "other", "path": other}]
     server.configure(agents=[entry], workspaces=spaces)
     guest = Guest(server.start())
@@ -165,7 +166,7 @@ def test_local_listeners_are_out_of_reach_unless_the_network_is_the_hosts(make_s
 
 
 def test_the_home_lasts_is_the_users_own_and_gets_the_login(make_server):
-    server = make_server(agents=[agent_entry(preset="claude-code", spare=False)])
+    server = make_server(agents=[agent_entry(preset="claude-code", spare=False, share_login=True)])
     login = write(server.home.parent / ".claude/.credentials.json", "first")
     write(server.home.parent / ".claude/settings.json")
     guest, elsewhere = Guest(server), server.folder("elsewhere")
@@ -304,7 +305,8 @@ def test_a_workspace_that_is_the_home_leaves_agents_installed_there_usable(unsta
 def test_a_login_is_not_copied_through_a_link_in_a_workspace(unstarted):
     login = write(unstarted.workspace / "codex/auth.json", "login")
     env = {"CODEX_HOME": str(login.parent)}
-    unstarted.configure(agents=[shell_agent("cat ~/.codex/auth.json", preset="codex", env=env)])
+    entry = shell_agent("cat ~/.codex/auth.json", preset="codex", env=env, share_login=True)
+    unstarted.configure(agents=[entry])
     assert run_confined(confined(unstarted, "project")) == "login"
     login.unlink()
     login.symlink_to(write(unstarted.folder("outside") / "key"))
@@ -313,7 +315,7 @@ def test_a_login_is_not_copied_through_a_link_in_a_workspace(unstarted):
 
 def test_nothing_that_an_agent_leaves_in_its_home_stops_the_next_start(unstarted):
     script = "cd ~/.codex; cat auth.json; rm -f auth.json; mkdir -p auth.json/x; chmod 0 . ~"
-    unstarted.configure(agents=[shell_agent(script, preset="codex")])
+    unstarted.configure(agents=[shell_agent(script, preset="codex", share_login=True)])
     run_confined(confined(unstarted, "project"))
     write(unstarted.home.parent / ".codex/auth.json", "login")
     assert run_confined(confined(unstarted, "project")) == "login"

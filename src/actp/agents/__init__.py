@@ -6,6 +6,9 @@ A keeper owns a running one. `demo` is an agent that needs no account.
 install   installs the catalog's packages in actp's own folder
 homes     an agent's own settings folder, or its home in a sandbox
 offered   makes an agent use the key that a client offered
+owner_keys  finds the owner's key for Claude Code, Codex and Gemini
+withheld  keeps the owner's secrets out of a sandbox
+logins    the login files in a sandbox's home
 overlay   files that stand in for an agent's settings
 sandbox   what a confined agent can see
 programs  the files that an agent's program needs

@@ -1,4 +1,4 @@
-"""Folders that an agent keeps between runs in place of the user's own, and its login in them."""
+"""Folders that an agent keeps between runs in place of the user's own."""
 
 import hashlib
 import os
@@ -23,10 +23,10 @@ def real_home() -> str:
 
 def _login_files(preset: Preset, env: dict[str, str]) -> dict[str, str]:
     """Maps each login file's usual name under a home folder to its real path."""
-    return {name: _owners_path(preset, name, env) for name in preset.login_files}
+    return {name: owners_path(preset, name, env) for name in preset.login_files}
 
 
-def _owners_path(preset: Preset, name: str, env: dict[str, str]) -> str:
+def owners_path(preset: Preset, name: str, env: dict[str, str]) -> str:
     """Where the owner keeps the file that is usually at `name` under a home folder."""
     if moved := env.get(preset.config_variable):
         return os.path.join(moved, os.path.relpath(name, preset.config_folder))
@@ -78,10 +78,10 @@ def sandbox_home(user: str, agent: Agent, env: dict[str, str], untrusted: Untrus
     home = os.path.join(user_folder(user), agent.id)
     make_private_folder(home)
     home = os.path.realpath(home)
-    logins = _login_files(preset_of(agent), env)
+    logins = preset_of(agent).login_files
     shown = [path for path in agent.sandbox_read if Path(real_home()) in Path(path).parents]
     links = {os.path.relpath(path, real_home()): path for path in filter(os.path.exists, shown)}
-    folders = {home / parent for name in [*logins, *links] for parent in Path(name).parents}
+    folders = {home / above for name in [*logins, *links] for above in Path(name).parents}
     for folder in sorted({Path(home), *folders}):
         with (
             suppress(OSError),
@@ -89,8 +89,6 @@ def sandbox_home(user: str, agent: Agent, env: dict[str, str], untrusted: Untrus
         ):  # the agent may have changed its mode
             if os.path.isdir(found):
                 os.chmod(found, 0o700)
-    for name, source in logins.items():
-        _copy_login(home, name, resolve(os.path.abspath(source), untrusted))
     _copy_first_mode(home, preset_of(agent), env, untrusted)
     for name, path in links.items():
         with suppress(IsADirectoryError):  # the agent has made its own
@@ -106,7 +104,7 @@ def _copy_first_mode(home: str, preset: Preset, env: dict[str, str], untrusted: 
     if not preset.mode_setting:
         return
     name, section, key = preset.mode_setting
-    source = resolve(os.path.abspath(_owners_path(preset, name, env)), untrusted)
+    source = resolve(os.path.abspath(owners_path(preset, name, env)), untrusted)
     mode = text(read_exactly(source), section, key)
     if not mode:
         return
@@ -121,32 +119,11 @@ def _copy_first_mode(home: str, preset: Preset, env: dict[str, str], untrusted: 
             put_file(home, name, encode(settings))
 
 
-def _copy_login(home: str, name: str, source: str) -> None:
-    """Copies the owner's login into a sandbox's home, unless the copy there is newer.
-
-    A link would not do, since agents replace the file. It is never copied back, since the agent
-    could forge it.
-    """
-    with _parent(home, name) as (folder, leaf):
-        with suppress(OSError):  # the slash makes it move only a folder, which is in the way
-            os.rename(
-                f"{leaf}/", f"{leaf}.{secrets.token_hex(4)}", src_dir_fd=folder, dst_dir_fd=folder
-            )
-        if (login := read_exactly(source)) is None:
-            with suppress(FileNotFoundError):
-                os.unlink(leaf, dir_fd=folder)
-            return
-        with suppress(FileNotFoundError):
-            if os.lstat(leaf, dir_fd=folder).st_mtime_ns > os.stat(source).st_mtime_ns:
-                return  # the agent has refreshed it, or it is our copy of this very login
-    put_file(home, name, login)
-
-
 def put_file(home: str, name: str, content: bytes, mode: int = 0o600) -> None:
     """Writes a file under `home` in one step, following no link. Raises OSError."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with (
-        _parent(home, name) as (folder, leaf),
+        parent(home, name) as (folder, leaf),
         _replacing(folder, leaf) as temporary,
         open(os.open(temporary, flags, mode, dir_fd=folder), "wb") as file,
     ):
@@ -155,7 +132,7 @@ def put_file(home: str, name: str, content: bytes, mode: int = 0o600) -> None:
 
 def make_folder(home: str, name: str) -> None:
     """Creates a folder under `home`, following no link. Raises OSError."""
-    with _parent(home, name) as (folder, leaf), suppress(FileExistsError):
+    with parent(home, name) as (folder, leaf), suppress(FileExistsError):
         os.mkdir(leaf, 0o700, dir_fd=folder)
 
 
@@ -163,7 +140,7 @@ def put_link(home: str, name: str, target: str) -> None:
     """Creates or replaces a link under `home`, following no link. Raises OSError."""
     if os.symlink not in os.supports_dir_fd:  # Windows, where only `login_variable` carries it
         return
-    with _parent(home, name) as (folder, leaf), _replacing(folder, leaf) as temporary:
+    with parent(home, name) as (folder, leaf), _replacing(folder, leaf) as temporary:
         os.symlink(target, temporary, dir_fd=folder)
 
 
@@ -180,7 +157,7 @@ def _replacing(folder: int, leaf: str) -> Iterator[str]:
 
 
 @contextmanager
-def _parent(home: str, name: str) -> Iterator[tuple[int, str]]:
+def parent(home: str, name: str) -> Iterator[tuple[int, str]]:
     """The open folder that holds `name`, and its last part.
 
     An agent writes in `home`, so a link there is replaced and never followed.

@@ -8,16 +8,15 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 import actp
-from actp.agents import guarded, homes, offered, programs
+from actp.agents import guarded, homes, programs, withheld
 from actp.agents.launch import Launch
-from actp.agents.overlay import SandboxOverlay
 from actp.config.catalog import credential_names, preset_of
 from actp.config.harnesses import CATALOG_VARIABLE, Harness
 from actp.config.home import home, in_home
 from actp.config.names import short_name
 from actp.config.schema import Agent, ServerSettings, Token
 from actp.errors import ActpError
-from actp.system import bubblewrap
+from actp.system import bubblewrap, meter
 from actp.system.bubblewrap import View
 from actp.system.links import Untrusted, inside, links_to, resolve
 
@@ -148,8 +147,15 @@ def confine(
         _limit(view, agent)
         view.home = homes.sandbox_home(user, agent, launch.env, untrusted)
         confined = Launch(list(launch.argv), env, start)
-        overlay = SandboxOverlay(agent, view.home, untrusted)
-        offered.apply(confined, agent, credentials or {}, overlay)
+        withheld.apply(
+            confined,
+            view,
+            agent,
+            owners_env=launch.env,
+            offered_values=credentials or {},
+            untrusted=untrusted,
+            meter=meter.path_of(server.state_dir, token.account if token else ""),
+        )
         return Launch(bubblewrap.command(view, confined.argv, start), confined.env, os.sep)
     except (OSError, RuntimeError) as error:  # the second is a loop of links
         raise ActpError(f"cannot prepare its sandbox: {error}") from None

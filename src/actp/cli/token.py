@@ -9,6 +9,7 @@ import click
 from actp.cli._common import config_option, note, print_table
 from actp.cli._fleet import fleet_options
 from actp.config import last_run, tokens, values
+from actp.config.budgets import parse_budget
 from actp.config.schema import Nats, ServerSettings
 from actp.config.settings import load_settings
 from actp.errors import ActpError
@@ -44,6 +45,7 @@ def _lifetime(text: str) -> float:
 @click.option("--expires", type=_lifetime, metavar="DURATION", help="Its life, such as 12h or 30d.")
 @click.option("--no-sandbox", is_flag=True, help="No sandbox, even with --workspaces.")
 @click.option("--git-author", type=values.parse_author, metavar="AUTHOR", help="As NAME <EMAIL>.")
+@click.option("--budget", type=parse_budget, metavar="TOKENS", help="Its limit a day, such as 2M.")
 @click.option("--hosts", metavar="H,I", help="With --fleet: the hosts it may use (default: all).")
 @fleet_options(required=False)
 @config_option
@@ -55,6 +57,7 @@ def create(
     user: str,
     expires: float | None,
     no_sandbox: bool,
+    budget: int | None,
     git_author: str | None,
     hosts: str | None,
     fleet: Nats | None,
@@ -69,6 +72,7 @@ def create(
         default_workspace=default_workspace,
         user=user,
         lifetime_seconds=expires,
+        budget=budget or 0,
         sandbox=False if no_sandbox else None,
         git_author=git_author or "",
     )
@@ -82,6 +86,8 @@ def create(
         )
     if token.expires:
         note(f"It expires at {values.format_time(token.expires)}.")
+    if token.budget:
+        note(f"Its agents may use {token.budget:,} tokens a day, counted from midnight UTC.")
     if token.sandboxed:
         _describe_sandbox(token, runs_here=fleet is None)
     else:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import field
 
 from actp.config import values
+from actp.config.budgets import parse_budget
 from actp.config.catalog import PRESETS
 from actp.config.home import in_home, settings_path
 from actp.config.saved_remote import Location, SavedRemote
@@ -63,6 +64,7 @@ class Agent(msgspec.Struct, kw_only=True):
     spare: bool = True
     isolate_config: bool | None = None  # None defers to the preset.
     credentials: list[str] = []
+    share_login: bool = False
     sandbox_read: list[Location] = []
     sandbox_network: Annotated[str, values.one_of("outbound", "host")] = "outbound"
     sandbox_reach: list[Annotated[str, values.parse_network]] = []
@@ -93,6 +95,7 @@ class Token(msgspec.Struct, kw_only=True):
     expires: Annotated[float | None, values.parse_time] = None
     sandbox: bool | None = None
     git_author: Annotated[str, values.parse_author] = ""
+    budget: Annotated[int, parse_budget] = 0  # A model's tokens for each day. No limit.
     notify: list[str] = []
     parent: str = ""  # A paired device's token has this token's settings, whatever they become.
     parent_hash: str = ""  # A new token under the parent's name has no children.
@@ -104,6 +107,11 @@ class Token(msgspec.Struct, kw_only=True):
     @property
     def sandboxed(self) -> bool:
         return EVERY not in self.workspaces if self.sandbox is None else self.sandbox
+
+    @property
+    def account(self) -> str:
+        """The token whose budget it spends. A paired device shares its parent's."""
+        return self.parent or self.name
 
     def may_use(self, agent_id: str) -> bool:
         return EVERY in self.agents or agent_id in self.agents

@@ -89,6 +89,7 @@ def create_token(
     lifetime_seconds: float | None = None,
     sandbox: bool | None = None,
     git_author: str = "",
+    budget: int = 0,
     owns_sessions: Callable[[str], bool] = lambda user: False,
 ) -> tuple[str, Token]:
     """Store a new token's hash. Returns the token's text, which is kept nowhere, and its entry.
@@ -105,6 +106,7 @@ def create_token(
         user=user,
         expires=None if lifetime_seconds is None else round(time.time() + lifetime_seconds),
         sandbox=sandbox,
+        budget=budget,
         git_author=git_author,
     )
     _check_new(server, token)
@@ -119,6 +121,7 @@ def create_token(
         "user": user or None,
         "expires": token.expires and values.format_time(token.expires),
         "sandbox": sandbox,
+        "budget": budget or None,
         "git_author": git_author or None,
     }
     entry = {key: value for key, value in entry.items() if value is not None}

@@ -47,6 +47,7 @@ class View:
     hide: list[str] = field(default_factory=list)  # real paths, in case `read` covers them
     pin: list[str] = field(default_factory=list)  # folders in `write` that cannot be renamed
     covers: list[Cover] = field(default_factory=list)
+    stand_ins: dict[str, str] = field(default_factory=dict)  # the text that these files show
     host_network: bool = False
     reachable: list[str] = field(default_factory=list)  # local networks that it may reach
     processes: int = 0  # 0 is no limit, here and below
@@ -65,6 +66,7 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
     generated_files = {
         "/etc/passwd": f"root:x:0:0::/:/bin/sh\n{USER}:x:{uid}:{gid}::{HOME}:/bin/sh\n",
         "/etc/group": f"root:x:0:\n{USER}:x:{gid}:\n",
+        **view.stand_ins,
     }
     if not view.host_network:
         generated_files["/etc/resolv.conf"] = _resolver()

@@ -17,6 +17,7 @@ import struct
 import sys
 
 from actp.system import limits
+from actp.system.key_listener import PendingProxy
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWUSER = 0x10000000
@@ -46,6 +47,7 @@ def main() -> None:
         plan.setdefault(name, []).append(value)
     bwrap, *options = sys.argv[end + 1 :]
     try:
+        key_proxy = PendingProxy()  # first, so that it stays outside the network and the limits
         _allow_open_files(len(sys.argv))
         processes = int(plan["processes"][0])
         descriptors = ["--info-fd", str(limits.fork_watchdog(processes, int(plan["memory"][0])))]
@@ -54,6 +56,7 @@ def main() -> None:
             _reject(plan["reject"])
         else:
             _unshare(0)
+        key_proxy.listen()
         limits.restrict(processes)
         _mount_all(plan["source"], plan["mode"], plan["on"])
         _open_arguments(options)

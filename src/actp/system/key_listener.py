@@ -7,8 +7,6 @@ listens on the sandbox's loopback, and does not load its code until somebody con
 import _socket
 import ctypes
 import os
-import select
-import signal
 import sys
 
 ROUTE_VARIABLE = "ACTP_KEY_ROUTE"  # holds the key, so it must not pass the launcher
@@ -16,6 +14,7 @@ ADDRESS_MARK = "actp-key-proxy.invalid"  # in the agent's variables, stands for 
 LOOPBACK = "127.0.0.1"
 BACKLOG = 128
 PR_SET_PDEATHSIG = 1
+SIGKILL = 9  # the module `signal` is slow to import
 DESCRIPTOR_BYTES = 4
 
 _START = "import sys; sys.path.append(sys.argv[1]); from actp.net.key_proxy import main; main()"
@@ -58,7 +57,9 @@ class PendingProxy:
 
 def _become_proxy(to_launcher: _socket.socket, launcher: int) -> None:
     """Execs the proxy, with the listening socket as its stdin."""
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    import select
+
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0)
     if os.getppid() != launcher:
         return
     null = os.open(os.devnull, os.O_RDWR)
