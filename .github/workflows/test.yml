@@ -22,6 +22,9 @@ jobs:
         with:
           fetch-depth: 0  # the upgrade tests run the last release
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: .ci/run
 
   # Most tests drive Linux's programs. These do not, and smoke.py uses the real commands.

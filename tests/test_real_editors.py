@@ -1,0 +1,181 @@
+"""Unmodified Zed, Toad and Claude Code. Only the model is scripted. `make test-editors` runs these.
+
+Each test leaves screenshots and Zed's log in its `tmp_path`.
+"""
+
+import re
+
+import pytest
+from support import agent_entry, counted, real_agents, wait_until
+from support.scripted_model import ScriptedModel
+from support.toad import Toad
+from support.zed import NEW_THREAD, QUESTION, Zed
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(300)]
+
+IN_PROJECT = ("--cwd", "actp://project")
+CHUNKS = 150
+STREAM = f"do:stream {CHUNKS} 70"
+
+
+@pytest.fixture
+def claude(make_server):
+    """A running server whose agent is Claude Code."""
+    with ScriptedModel() as model:
+        server = make_server(start=False)
+        server.configure(agents=[real_agents.claude(server.home.parent, model.url)])
+        yield server.start()
+
+
+def sessions(server, state):
+    return [session for session in server.status()["sessions"] if session["state"] == state]
+
+
+def wait_for(server, state):
+    return wait_until(lambda: sessions(server, state), f"a session to be {state}")[0]["id"]
+
+
+def cut_and_kill(server, proxy):
+    """Both, in the middle of the answer to STREAM."""
+    session = wait_for(server, "running")
+    wait_until(lambda: counted(3) in server.actp("sessions", "show", session).stdout, "a chunk")
+    proxy.cut_and_wait()
+    assert sessions(server, "running"), "the turn was over too soon"
+    server.kill()
+    server.start()
+    wait_for(server, "idle")
+
+
+def has_each_chunk_once(shown):
+    answer = re.sub(r"actp:.*", "", shown.rpartition(STREAM)[2])  # a slow restart is announced
+    return re.findall(r"\d+", answer)[:CHUNKS] == counted(CHUNKS).split()
+
+
+def test_zed_loses_nothing_in_a_cut_and_a_server_kill(claude, tmp_path):
+    proxy = claude.proxy()
+    file = claude.workspace / "hello.txt"
+    with Zed(claude, tmp_path) as zed:
+        zed.set_up("claude", *IN_PROJECT, via=proxy)
+        zed.start()
+        zed.new_thread()
+        zed.say(f"do:write {file} hello")
+        wait_for(claude, "waiting")
+        proxy.cut_and_wait()
+        zed.allow()
+        zed.screen.see("tool result")
+        assert file.read_text() == "hello\n" and not any(zed.project.iterdir())
+
+        wait_for(claude, "idle")
+        zed.say(STREAM)
+        cut_and_kill(claude, proxy)
+        zed.screen.see(f"{CHUNKS - 2} {CHUNKS - 1}")
+        assert has_each_chunk_once(zed.thread())
+
+
+def test_zed_opens_twelve_threads_in_a_row(server, tmp_path):
+    with Zed(server, tmp_path) as zed:
+        zed.set_up("test", *IN_PROJECT)
+        zed.start()
+        for _ in range(12):
+            zed.new_thread()
+        zed.say("stream 5")
+        zed.screen.see(counted(5))
+
+
+def test_a_reopened_thread_has_its_slash_commands(claude, tmp_path):
+    command = "---\ndescription: Greets the harbour\n---\ndo:echo the command has run\n"
+    real_agents.write(claude.workspace / ".claude/commands/wave.md", command)
+    other = claude.connect("claude")  # it keeps the session live, so that actp answers the load
+    other.ask(other.new_session(), "do:echo lighthouse")
+    with Zed(claude, tmp_path) as zed:
+        zed.set_up("claude", *IN_PROJECT)
+        zed.start()
+        zed.new_thread()
+        zed.reopen("lighthouse")
+        zed.screen.see("for commands")
+        zed.say("/wave now")
+        zed.screen.see("the command has run")
+
+
+def test_zed_closes_a_question_that_was_answered_elsewhere(claude, tmp_path):
+    with Zed(claude, tmp_path) as zed:
+        zed.set_up("claude", *IN_PROJECT)
+        zed.start()
+        zed.new_thread()
+        zed.say("do:shell touch begun; until test -e gate; do sleep 0.1; done")
+        zed.screen.see(QUESTION)
+        zed.screen.screenshot("asked")
+        phone = claude.connect("claude")
+        phone.load(wait_for(claude, "waiting"))
+        phone.choose(phone.question())
+        wait_until((claude.workspace / "begun").exists, "the command to start")
+        zed.screen.see("This question was answered elsewhere")
+        zed.screen.screenshot("answered")
+        assert not zed.screen.find(QUESTION)
+        (claude.workspace / "gate").touch()
+        zed.screen.see("tool result")
+
+
+def test_zed_shows_what_is_wrong(server, tmp_path):
+    proxy = server.proxy()
+    tools = {"context_servers": {"notebook": {"command": "/bin/cat", "args": []}}}
+    with Zed(server, tmp_path, settings=tools) as zed:
+
+        def shows(text):
+            zed.screen.see(text)
+            zed.screen.screenshot(text.replace(" ", "-"))
+
+        zed.set_up("test", *IN_PROJECT, via=proxy)
+        proxy.refuse()
+        zed.start()
+        zed.screen.press(NEW_THREAD)
+        shows("no actp server answers")
+
+        proxy.restore()
+        zed.new_thread()
+        shows("notebook")
+        zed.say("fail -32000 Authentication required")
+        shows("must be logged in on workstation")
+
+        zed.new_thread()
+        zed.say("gate never")
+        wait_for(server, "running")
+        proxy.refuse()
+        shows("Lost the connection to workstation")
+        zed.screen.press("Escape")
+        shows("the agent may still be working")
+        proxy.restore()
+        shows("The agent has now stopped")
+    assert not any(b"actp:**" in line for line in server.agent_lines())
+
+
+def test_zed_shows_how_to_log_in_before_a_session_opens(make_server, tmp_path):
+    server = make_server(agents=[agent_entry("test", "--needs-login")])
+    with Zed(server, tmp_path) as zed:
+        zed.set_up("test", *IN_PROJECT)
+        zed.start()
+        zed.screen.press(NEW_THREAD)
+        zed.screen.see("must be logged in on workstation")
+
+
+def test_toad_loses_nothing_in_a_cut_and_a_server_kill(claude):
+    proxy = claude.proxy()
+    file = claude.workspace / "hello.txt"
+    with Toad(claude, f"claude@{proxy.url}", *IN_PROJECT) as toad:
+        wait_for(claude, "idle")
+        toad.see("How can I help you")
+        toad.say(f"do:write {file} hello")
+        toad.see("Yes")
+        proxy.refuse()
+        toad.press("Enter")
+        toad.see("Lost the connection")
+        proxy.restore()
+        toad.see("tool result")
+        assert file.read_text() == "hello\n"
+
+        wait_for(claude, "idle")
+        toad.say(STREAM)
+        cut_and_kill(claude, proxy)
+        wait_until(lambda: has_each_chunk_once(toad.screen()), "each chunk, once")
+        toad.press("C-q")
+        wait_until(lambda: not claude.status()["links"], "its link to end")
