@@ -88,12 +88,20 @@ def test_an_outage_and_a_stop_during_it_are_told_to_editors_only(server):
     assert script.text() == "begun" and not script.updates(kind="agent_thought_chunk")
 
 
-def test_an_idle_editor_is_told_why_its_link_ended(server):
+@pytest.mark.parametrize("then", ["quits", "opens a session"])
+def test_an_editor_keeps_its_thread_and_the_reason_when_its_link_ends(server, then):
     editor = editor_of(server)
-    editor.ask(editor.new_session(), "echo hi")
+    session = editor.new_session()
+    editor.ask(session, "echo hi")
     server.actp("token", "revoke", "laptop", check=True)
+    editor.wait_for_text("This thread is disconnected")
+    assert "revoked" in editor.text()
+    assert "revoked" in editor.prompt(session, "echo more").error()["message"]
+    if then == "quits":
+        editor.close()
+    else:
+        assert "revoked" in editor.setup("session/new").error()["message"]
     assert editor.wait() == 1
-    assert "This thread is disconnected" in editor.text() and "revoked" in editor.text()
 
 
 @pytest.mark.parametrize(

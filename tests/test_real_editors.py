@@ -146,6 +146,11 @@ def test_zed_shows_what_is_wrong(server, tmp_path):
         shows("the agent may still be working")
         proxy.restore()
         shows("The agent has now stopped")
+
+        server.actp("token", "revoke", "laptop", check=True)
+        shows("This thread is disconnected")
+        zed.say("echo more")
+        shows("remote session lost")
     assert not any(b"actp:**" in line for line in server.agent_lines())
 
 

@@ -17,6 +17,7 @@ from actp.wire.rpc import Message
 
 BLIP_SECONDS = 2.0  # a shorter outage is not worth an interruption
 
+_AFTER_LOGIN = "A key that you add to the shell's profile there applies to the next new thread."
 _THOUGHT_MARK = f'"{acp.NOTICE_PREFIX}'.encode()
 _CODE_OR_MARKUP = re.compile(r"(`[^`]+`)|[\\\[<*~&]|\b_|_\b")
 
@@ -33,6 +34,8 @@ class Notices:
 
     def __init__(self, server: str) -> None:
         self.for_editor = False
+        self.needs_new_bridge = False  # the link is lost, and the editor opens another session
+        self._lost = False
         self._server = server
         self._initialized = False
         self._understood = False  # whether the editor shows `notice` updates
@@ -50,6 +53,8 @@ class Notices:
                 self._initialized = True
                 self.for_editor = acp.is_editor(message.params)
                 self._understood = acp.shows_notices(message.params)
+            elif self._lost:
+                self.needs_new_bridge |= message.method in acp.SETUP_METHODS
             elif message.method and (session := text(message.params, "sessionId")):
                 self._follow(message, session)
 
@@ -99,7 +104,9 @@ class Notices:
         )
 
     def link_lost(self, reason: str) -> bytes:
-        return self._tell(self._sessions, f"This thread is disconnected: {reason}")
+        self._lost = True
+        words = f"This thread is disconnected: {reason.rstrip('.')}. Open it again to go on."
+        return self._tell(self._sessions, words)
 
     def _after_outage(self) -> bytes:
         told = self._told_of_outage
@@ -114,7 +121,7 @@ class Notices:
         stop_was_late = self._stops.pop(wait.session, False)
         error = reply.fields.get("error")
         if dig(error, "code") == rpc.LOGIN_NEEDED:  # Zed shows words of its own for this code
-            return [self._notice(wait.session, text(error, "message"))]
+            return [self._notice(wait.session, f"{text(error, 'message')} {_AFTER_LOGIN}")]
         if not stop_was_late or reply.failed:
             return []
         if text(reply.fields.get("result"), "stopReason") == "cancelled":

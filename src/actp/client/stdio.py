@@ -93,6 +93,7 @@ class _Relay:
         self._notices_lock = threading.Lock()  # never held while blocked
         self._stdout_lock = threading.Lock()
         self._quit_once = threading.Lock()
+        self._may_exit = threading.Event()
 
     def connect(self) -> None:
         """An `initialize` that has come by the end of the dial goes with the upgrade."""
@@ -113,9 +114,12 @@ class _Relay:
             with self._notices_lock:
                 farewell = self._notices.link_lost(loss)
             self._deliver(farewell)
+            if farewell:  # Zed would replace the thread, and those words, with our exit code
+                self._may_exit.wait()
         return loss
 
     def leave(self, *_: object) -> None:
+        self._may_exit.set()
         if self._quit_once.acquire(blocking=False):
             threading.Thread(target=self.bridge.close, daemon=True).start()
 
@@ -123,6 +127,8 @@ class _Relay:
         with self._notices_lock:
             self._notices.client_sent(batch)
         self.bridge.send(batch)
+        if self._notices.needs_new_bridge:
+            self._may_exit.set()
 
     def _read_stdin(self) -> None:
         self._watch_if_editor()
@@ -145,7 +151,7 @@ class _Relay:
         with self._stdout_lock:
             if self._notices.for_editor:
                 with self._notices_lock:
-                    news = self._notices.connection(self.bridge._state.online, time.monotonic())
+                    news = self._notices.connection(self.bridge.online, time.monotonic())
                     data = news + self._notices.to_client(data)
             try:
                 _write_all(sys.stdout.fileno(), data)
