@@ -103,7 +103,6 @@ def test_what_runs_outside_later_is_read_only(make_server):
         assert not guest.can(f"echo x >> {path}"), path
     for path in (
         ".git",
-        ".git/hooks",
         ".claude",
         ".mcp.json",
         "libs",
@@ -322,7 +321,9 @@ def test_nothing_that_an_agent_leaves_in_its_home_stops_the_next_start(unstarted
 
 
 def test_only_the_start_of_a_file_that_an_agent_left_is_read(unstarted):
-    os.truncate(write(unstarted.workspace / "sub/.git/config", ""), 200 << 20)
+    write(unstarted.workspace / "sub/.git/HEAD")
+    for name in ("sub/.git/config", "a/b/c/.git/config"):
+        os.truncate(write(unstarted.workspace / name, ""), 200 << 20)
     tracemalloc.start()
     try:
         confined(unstarted, "project")
@@ -349,12 +350,12 @@ def test_clearing_up_takes_nothing_of_the_users(tmp_path):
 def test_many_repositories_start_under_a_low_file_limit_and_too_many_are_refused(unstarted):
     def make(count):
         for number in range(count):
-            write(unstarted.workspace / f"{number}/.git/config", "")
+            write(unstarted.workspace / f"{number}/.git/HEAD", "")
 
     make(30)
     launch = confined(unstarted, "project")
     launch.argv[:0] = ["/bin/sh", "-c", 'ulimit -Sn 64; exec "$@"', "sh"]
     assert run_confined(launch) == "started\n"
-    make(guarded.MAX_MOUNTS // 4 + 1)
+    make(guarded.MAX_PINS + 1)
     with pytest.raises(ActpError, match="too many repositories"):
         confined(unstarted, "project")

@@ -13,4 +13,5 @@ overlay   files that stand in for an agent's settings
 sandbox   what a confined agent can see
 programs  the files that an agent's program needs
 guarded   what stays read-only in a workspace
+git       keeps the owner's Git from running what a confined agent wrote
 """

@@ -1,10 +1,11 @@
 """The parts of a workspace that stay read-only in a sandbox, since they later run outside it."""
 
-import glob
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from actp.config.catalog import PROJECT_SETTINGS
@@ -12,12 +13,14 @@ from actp.system.bubblewrap import in_use
 from actp.system.links import exactly, inside, read_exactly
 
 PROJECT_DEPTH = 2  # how many folders below a workspace projects are looked for
-MAX_MOUNTS = 2000  # four a repository; bubblewrap's time grows with their square
+MAX_PINS = 2000  # one a project; bubblewrap takes only so many arguments
+INDEX_BYTES = 32 << 20
 PLACEHOLDER_MODE = 0o1755  # the sticky bit tells an empty folder of ours from the user's
 _NO_PLACEHOLDER = {"opencode.json", "opencode.jsonc"}  # OpenCode exits if one is a folder
 _OPENCODE_IGNORES = ".opencode/.gitignore"  # and if this is missing and it cannot write it
 _IGNORES_ITSELF = b".gitignore\n"
-_GIT_SETTINGS = ("config", "config.worktree", "commondir", "hooks")
+# In an index of the default format: a submodule's mode, then 34 bytes, then its path.
+_GITLINK = re.compile(rb"\x00\x00\xe0\x00(?=.{34}([^\x00]{1,4096}))", re.DOTALL)
 
 
 def create_placeholders(workspace: str, names: Iterable[str]) -> None:
@@ -69,23 +72,49 @@ def _placeholder_paths(workspace: str, names: Iterable[str]) -> list[str]:
     return sorted([*paths, *ancestors(workspace, paths)])
 
 
-def find(workspace: str, programs: Iterable[str]) -> list[str]:
-    """The real paths in it to make read-only: Git's and agents' settings, and `programs`."""
+@dataclass
+class Found:
+    """Real paths in a workspace."""
+
+    repositories: list[str] = field(default_factory=list)  # their Git directories
+    read_only: list[str] = field(default_factory=list)
+    absent: list[str] = field(default_factory=list)  # Git would use these, if they were made
+
+
+def find(workspace: str, programs: Iterable[str]) -> Found:
+    """Finds the repositories, what their settings name, agents' settings and `programs`."""
+    found = Found()
     read_only = list(programs)
+    named: list[str] = []
+    trees = []
+    first_parts = set(map(_top, PROJECT_SETTINGS))
     for project, names in _projects(workspace, PROJECT_DEPTH):
-        for setting in PROJECT_SETTINGS:
-            if setting.partition("/")[0] in names:
-                read_only.append(f"{project}/{setting}")
-        if ".git" not in names:
-            continue
-        git = f"{project}/.git"
-        if os.path.isdir(git):
-            read_only += _git_settings(git)
-            read_only += _hook_folders(project)
-        else:
-            read_only.append(git)  # a file that says where the repository is
-    real = map(os.path.realpath, read_only)  # an agent may have left links to anywhere
-    return [p for p in real if p != workspace and inside(p, workspace) and os.path.exists(p)]
+        if not names.isdisjoint(first_parts):
+            read_only += [f"{project}/{each}" for each in PROJECT_SETTINGS if _top(each) in names]
+        if ".git" in names:
+            trees.append(project)
+    for tree in _with_submodules(workspace, trees):
+        git = f"{tree}/.git"
+        if not os.path.islink(git) and os.path.isfile(f"{git}/HEAD"):
+            found.repositories.append(git)
+            named += _named_by_git(tree)
+        elif os.path.isfile(git):  # it says where the repository is
+            read_only.append(git)
+        elif not os.listdir(tree):  # a submodule that is not checked out
+            read_only.append(tree)
+
+    def within(paths: list[str]) -> list[str]:
+        real = map(os.path.realpath, paths)  # an agent may have left links to anywhere
+        held = (path for path in real if path != workspace and inside(path, workspace))
+        return [path for path in held if ".git" not in path.split(os.sep)[:-1]]
+
+    found.read_only = list(filter(os.path.exists, within(read_only + named)))
+    found.absent = [path for path in within(named) if not os.path.exists(path)]
+    return found
+
+
+def _top(name: str) -> str:
+    return name.partition("/")[0]
 
 
 def ancestors(workspace: str, paths: list[str]) -> list[str]:
@@ -107,27 +136,34 @@ def _projects(folder: str, depth: int) -> Iterator[tuple[str, set[str]]]:
                 yield from _projects(entry.path, depth - 1)
 
 
-def _git_settings(git: str) -> Iterator[str]:
-    if os.path.realpath(git) != git:
-        return
-    with suppress(OSError), _no_follow(f"{git}/hooks") as hooks:
-        os.mkdir(hooks)
-    yield from (f"{git}/{name}" for name in _GIT_SETTINGS)
-    for pattern in ("modules/*/HEAD", "modules/*/*/HEAD", "worktrees/*/HEAD"):
-        for head in glob.glob(pattern, root_dir=git):
-            nested = os.path.dirname(head)
-            if os.path.basename(nested) != "logs":
-                yield from _git_settings(f"{git}/{nested}")
+def _with_submodules(workspace: str, trees: list[str]) -> Iterator[str]:
+    """Those working trees, and each folder that `git status` in one of them would enter."""
+    pending = list(trees)
+    seen = set(trees)
+    while pending:
+        yield (tree := pending.pop())
+        pointer = os.fsdecode(read_exactly(f"{tree}/.git") or b".git").removeprefix("gitdir: ")
+        index = os.path.normpath(os.path.join(tree, pointer.strip().replace("\0", ""), "index"))
+        for name in _GITLINK.findall(read_exactly(index, INDEX_BYTES) or b""):
+            path = os.path.join(tree, os.fsdecode(name))
+            is_folder = os.path.isdir(path) and os.path.realpath(path) == path
+            if is_folder and inside(path, workspace) and path not in seen:
+                seen.add(path)
+                pending.append(path)
 
 
-def _hook_folders(project: str) -> list[str]:
-    """Where `core.hooksPath` has moved the hooks, as husky does. Its last value counts."""
-    config = os.fsdecode(read_exactly(f"{project}/.git/config") or b"")
-    lines = config.replace("\0", "").split("\n")
-    entries = (line.partition("=") for line in lines)
-    values = [value for key, _, value in entries if key.strip().lower() == "hookspath"]
-    if not values:
-        return []
-    folder = values[-1].strip().strip('"')
-    # husky's own hooks, in `_`, run the scripts beside that folder.
-    return [os.path.join(project, folder.removesuffix("/_"))]
+def _named_by_git(project: str) -> Iterator[str]:
+    """Where a repository's hooks and included settings really are."""
+    git = f"{project}/.git"
+    yield from (f"{git}/config", f"{git}/hooks")  # either may be a link
+    with suppress(OSError), os.scandir(f"{git}/hooks") as hooks:
+        yield from [hook.path for hook in hooks if hook.is_symlink()]
+    config = os.fsdecode(read_exactly(f"{git}/config") or b"")
+    for line in config.replace("\0", "").split("\n"):
+        key, _, value = line.partition("=")
+        path = os.path.expanduser(value.strip().strip('"'))
+        if key.strip().lower() == "hookspath":
+            # husky's own hooks, in `_`, run the scripts beside that folder.
+            yield os.path.join(project, path.removesuffix("/_"))
+        elif key.strip().lower() == "path":
+            yield os.path.join(git, path)

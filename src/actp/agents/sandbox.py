@@ -9,6 +9,7 @@ from functools import cache
 
 import actp
 from actp.agents import guarded, homes, programs, withheld
+from actp.agents.git import watch
 from actp.agents.launch import Launch
 from actp.config.catalog import credential_names, preset_of
 from actp.config.harnesses import CATALOG_VARIABLE, Harness
@@ -17,7 +18,7 @@ from actp.config.names import short_name
 from actp.config.schema import Agent, ServerSettings, Token
 from actp.errors import ActpError
 from actp.system import bubblewrap, meter
-from actp.system.bubblewrap import View
+from actp.system.bubblewrap import Cover, View
 from actp.system.links import Untrusted, inside, links_to, resolve
 
 TRIAL_SECONDS = 20
@@ -130,8 +131,12 @@ def confine(
     folders: Sequence[str],
     token: Token | None = None,
     credentials: dict[str, str] | None = None,
+    run: str = "run",
 ) -> Launch:
-    """Wraps `launch` in a sandbox that can write only in `folders`. Blocks. Raises ActpError."""
+    """Wraps `launch` in a sandbox that can write only in `folders`. Blocks. Raises ActpError.
+
+    The caller owes `watch` its calls for that `run`.
+    """
     check(server, settings_path, agent, folders, token)
     untrusted = _agent_writable(server, settings_path)
     env = _environment(agent, launch.env)
@@ -143,7 +148,10 @@ def confine(
         view = View(write=present)
         view.hide += map(os.path.realpath, _own_paths(server, settings_path))
         _add_readable(view, server, agent, launch.argv, env, untrusted)
-        _guard(view, server, env.get("PATH", ""))
+        found = _guard(view, server, env.get("PATH", ""))
+        if present:
+            writable = [*_workspaces(server), *map(os.path.realpath, [home(), server.state_dir])]
+            watch.begin(watch.record_path(server.state_dir, run), view, user, found, writable)
         _limit(view, agent)
         view.home = homes.sandbox_home(user, agent, launch.env, untrusted)
         confined = Launch(list(launch.argv), env, start)
@@ -204,7 +212,7 @@ def _add_readable(
     view.read += [each for each in named if programs.is_trusted(each, untrusted)]
 
 
-def _guard(view: View, server: ServerSettings, path: str) -> None:
+def _guard(view: View, server: ServerSettings, path: str) -> guarded.Found:
     """Makes read-only whatever in the writable folders could later run outside the sandbox."""
     commands = [word for agent in server.agents for word in _commands(agent, path)]
     run_outside = [*_our_code(path), *programs.needed_by(commands, path), *path.split(os.pathsep)]
@@ -215,19 +223,25 @@ def _guard(view: View, server: ServerSettings, path: str) -> None:
                 f"{entry} is on the server's PATH and does not exist, so an agent could make it "
                 "and have its programs run outside the sandbox. Create it, or take it off the PATH."
             )
-    mounts: set[str] = set()
+    everything = guarded.Found()
     for folder in view.write:
         guarded.create_placeholders(folder, settings)
-        read_only = guarded.find(folder, filter(os.path.isabs, run_outside))
-        view.read += read_only
-        view.pin += guarded.ancestors(folder, read_only)
-        mounts.update(read_only, view.pin)
-    if len(mounts) > guarded.MAX_MOUNTS:
+        found = guarded.find(folder, filter(os.path.isabs, run_outside))
+        for each in found.read_only:
+            if any(inside(other, each) for other in view.write):
+                view.read.append(each)  # a cover would make that workspace read-only too
+            else:
+                view.covers.append(Cover(each, each))
+        view.pin += guarded.ancestors(folder, found.read_only + found.repositories)
+        everything.repositories += found.repositories
+        everything.absent += found.absent
+    if (count := len(set(view.pin))) > guarded.MAX_PINS:
         raise ActpError(
             f"there are too many repositories in {', '.join(view.write)} for a sandbox: "
-            f"{len(mounts):,} paths need protecting, and the limit is {guarded.MAX_MOUNTS:,}. "
+            f"{count:,} folders need protecting, and the limit is {guarded.MAX_PINS:,}. "
             f"Give the token a narrower workspace, {WAY_OUT}."
         )
+    return everything
 
 
 def _our_code(path: str) -> list[str]:

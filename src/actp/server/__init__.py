@@ -24,6 +24,8 @@ preflight   whether a server could start
 launcher    decides how each agent process starts
 environment what agents inherit, kept in step with the profile
 keepers     starts and adopts keepers
+gate        holds a keeper's stream back until some work is done
+sandbox_git passes a sandbox's commits before a prompt and after a turn
 starting    installs and credentials that a run awaits
 startup_port  a port's part in that
 readiness   whether each agent can start

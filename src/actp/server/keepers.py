@@ -9,16 +9,19 @@ import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import actp
 from actp.agents import keeper
 from actp.agents.launch import Launch
-from actp.core import lifecycle
+from actp.core import events, lifecycle
 from actp.core.records import Run
 from actp.errors import ActpError
+from actp.server.gate import Gate
 from actp.server.hub import Hub
+from actp.server.sandbox_git import SandboxGit
 from actp.system import processes, sockets
 from actp.wire import keeper_frames as frames
 from actp.wire.channel import Gap
@@ -70,12 +73,22 @@ class Keepers:
         self.launch = launch
         self.clear_up = clear_up
         self._tasks: set[asyncio.Task[None]] = set()
+        self.git = SandboxGit(hub.rules.server.state_dir)
         hub.start_run = self._start
+        hub.listeners.append(self._observe)
+
+    def _observe(self, event: events.Event) -> None:
+        """A turn can end with no stop reason, and so pass the gate."""
+        if isinstance(event, events.TurnEnded):
+            run = self.hub.board.runs.get(event.session.run)
+            if run and run.sandbox is not None:
+                self._background(self.git.after_turn(run))
 
     def recover(self) -> None:
         """Adopt the keepers of the journal's runs, and end any others."""
         known = {run.name for run in self.hub.board.runs.values()}
-        for name in {entry.partition(".")[0] for entry in os.listdir(self.folder)} - known:
+        listening = {entry.partition(".")[0] for entry in os.listdir(self.folder)}
+        for name in listening - known | self.git.forgotten(known):
             self._background(self.clear(name))
         for run in self.hub.board.runs.values():
             self._start(run)
@@ -91,6 +104,7 @@ class Keepers:
 
     async def clear(self, name: str) -> None:
         await asyncio.to_thread(processes.end_run_processes, name)
+        await self.git.end_forgotten(name)
         self.remove_files(name)
 
     def remove_files(self, name: str) -> None:
@@ -121,6 +135,13 @@ class KeeperPort(asyncio.Protocol):
         self._lost = asyncio.Event()
         self._exit: tuple[int | None, str] | None = None
         self._greeted = False
+        # With a sandbox, a prompt and the end of a turn wait until the commits before them pass.
+        self._to_agent: Gate | None = None
+        self._from_agent: Gate | None = None
+        if run.sandbox is not None:
+            git = keepers.git
+            self._to_agent = Gate(b'"session/prompt"', partial(git.before_prompt, run), self._send)
+            self._from_agent = Gate(b'"stopReason"', partial(git.after_turn, run), self._receive)
 
     async def serve(self) -> None:
         """From the run's start, or its adoption, until nothing of it is left."""
@@ -137,12 +158,14 @@ class KeeperPort(asyncio.Protocol):
         if self._exit is None:
             await hub.writable.wait()
             with suppress(OSError):
-                self.data_received(Path(self._path + keeper.REMAINS_SUFFIX).read_bytes())
+                self._receive(Path(self._path + keeper.REMAINS_SUFFIX).read_bytes())
         if self._exit is None:
             log.warning("the keeper of agent %s is gone; ending what it left", run.agent)
             await self._keepers.clear(run.name)
             why = "its keeper was killed, or the machine restarted; last output may be missing"
             self._exit = None, why
+        if run.sandbox is not None:
+            await self._keepers.git.end(run)
         await hub.routed(run)  # its last lines come before its exit
         with hub.step() as board:
             lifecycle.run_exited(board, run, *self._exit)
@@ -194,6 +217,12 @@ class KeeperPort(asyncio.Protocol):
             self.end("", "")
 
     def data_received(self, data: bytes) -> None:
+        if self._from_agent:
+            self._from_agent.feed(data)
+        else:
+            self._receive(data)
+
+    def _receive(self, data: bytes) -> None:
         try:
             lines, others = self._reader.feed(data)
         except Gap as error:
@@ -221,6 +250,8 @@ class KeeperPort(asyncio.Protocol):
             self._transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
+        for gate in filter(None, (self._to_agent, self._from_agent)):
+            gate.drop()
         self._transport = None
         self._reader = frames.Reader(self._channel)
         self._lost.set()
@@ -230,6 +261,12 @@ class KeeperPort(asyncio.Protocol):
             self._write(frames.outgoing(self._channel))
 
     def _write(self, data: bytes) -> None:
+        if data and self._to_agent and self._transport:
+            self._to_agent.feed(data)
+        else:
+            self._send(data)
+
+    def _send(self, data: bytes) -> None:
         if data and self._transport and not self._transport.is_closing():
             self._transport.write(data)
 

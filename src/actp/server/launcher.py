@@ -91,6 +91,7 @@ class Launcher:
             run.sandbox,
             grant.token,
             credentials,
+            run=run.name,
         )
 
     def clear_up(self, ended: Run) -> None:

@@ -15,6 +15,7 @@ from actp.system import routes
 from actp.system.links import inside, links_to
 
 HOME = "/actp/home"
+OWNERS_GIT = "/actp/git"
 USER = "agent"
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
 STAND_IN_FOR_ROOT = 1000  # Codex's own sandbox fails for uid 0
@@ -48,6 +49,7 @@ class View:
     pin: list[str] = field(default_factory=list)  # folders in `write` that cannot be renamed
     covers: list[Cover] = field(default_factory=list)
     stand_ins: dict[str, str] = field(default_factory=dict)  # the text that these files show
+    owners_git: str = ""  # mounted at OWNERS_GIT, with the covers in it
     host_network: bool = False
     reachable: list[str] = field(default_factory=list)  # local networks that it may reach
     processes: int = 0  # 0 is no limit, here and below
@@ -75,6 +77,7 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
     size = ["--size", str(view.tmp_bytes)] if view.tmp_bytes else []
     options += [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
     options += ["--bind-fd", view.home, HOME] if view.home else ["--dir", HOME]
+    options += ["--ro-bind-fd", view.owners_git, OWNERS_GIT] if view.owners_git else []
     options += _mounts(view)
     for path, text in generated_files.items():
         if os.path.lexists(path):
@@ -87,6 +90,17 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
     launcher = [sys.executable, "-I", "-S", "-c", _START, packages, *plan, "--"]
     options += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", cwd]
     return [*launcher, bwrap, *options, "--", *argv]
+
+
+def offline(opened: dict[str, int], writable: str) -> list[str]:
+    """The start of a command that sees only the system and the `opened` folders."""
+    options = [*_ISOLATION, "--unshare-net", "--dev", "/dev", "--tmpfs", "/tmp", "--chdir", "/tmp"]
+    options.remove("--die-with-parent")  # Git would leave its locks behind
+    for path in filter(os.path.exists, SYSTEM):
+        options += ["--ro-bind", path, path]
+    for place, descriptor in opened.items():
+        options += ["--bind-fd" if place == writable else "--ro-bind-fd", str(descriptor), place]
+    return [_program("bwrap", "bubblewrap"), *options, "--"]
 
 
 def _plan(view: View) -> list[str]:

@@ -1,0 +1,194 @@
+"""Finds the repositories that a sandbox can write, and sets aside what Git could run in them.
+
+Only what is known to be harmless stays. Nothing is deleted, and Git is not run.
+"""
+
+import hashlib
+import os
+import re
+import secrets
+import stat
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from actp.agents import homes
+from actp.system.links import READ_BYTES, exactly, inside, links_to, read_exactly
+
+SET_ASIDE = ".set-aside-"
+
+_SECTION = re.compile(r'\[([a-z]+)( "[^"\\\0]*")?\]', re.IGNORECASE)
+_SETTING = re.compile(r"([a-z]+)[ \t]*=[ \t]*([^\\\0\r]*)", re.IGNORECASE)
+_HARMLESS = re.compile(
+    r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|autocrlf"
+    r"|eol|precomposeunicode|sparsecheckout|sparsecheckoutcone)=.*"
+    r"|extensions\.(objectformat|refstorage|worktreeconfig|relativeworktrees)=.*"
+    r"|(user\.(name|email)|init\.defaultbranch|pull\.(rebase|ff)|submodule\.active)=.*"
+    r"|branch\.(merge|rebase)=.*|branch\.remote=(\w[\w-]*|\.)"
+    r"|remote\.(fetch|tagopt|promisor|partialclonefilter)=.*"
+    r"|(remote|submodule)\.url=((https?|ssh|git)://\w|\w[\w.-]*@\w[\w.-]*:[\w/~])\S*"
+)
+# Files by which Git finds commands. Settings are judged line by line, and pointers by their end.
+_SETTINGS = ("config", "config.worktree")
+_COMMANDS = re.compile(r"hooks/[^./]+|rebase-merge/[^/]+|(remotes|branches)/[^/]+")
+
+
+@dataclass(frozen=True)
+class Hazard:
+    path: str
+    content: str  # a digest of the file, or of one of its settings
+
+    def __str__(self) -> str:
+        return f"{self.content} {self.path}"
+
+
+@dataclass
+class Area:
+    folders: list[str]  # the real paths that the sandbox can write
+    covered: list[tuple[str, int]]  # Git directories there that it cannot, with their inodes
+    untrusted: list[str]  # all that any sandbox may write
+
+    def hazards(self) -> Iterator[Hazard]:
+        covered = dict(self.covered)
+        pending = [(folder, "") for folder in self.folders]
+        while pending:
+            folder, git = pending.pop()
+            with suppress(OSError):
+                if folder in covered and os.lstat(folder).st_ino == covered[folder]:
+                    continue
+                entries = _entries(folder)
+                names = {entry.name.lower() for entry in entries}
+                git = folder if _is_git_directory(folder, names) else git
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append((entry.path, git))
+                    elif (git or entry.name.lower() == ".git") and SET_ASIDE not in entry.name:
+                        yield from self._hazards_in(entry.path, git)
+
+    def _hazards_in(self, path: str, git: str) -> Iterator[Hazard]:
+        name = path.removeprefix(f"{git}/").lower()
+        if os.path.islink(path):  # Git would read, or write, wherever it leads
+            with suppress(OSError):
+                yield Hazard(path, _digest(f"link {os.readlink(path)}"))
+        elif os.path.basename(name) == ".git":
+            if not self._leads_to_checked(path, text := _read(path)):
+                yield Hazard(path, _digest(text))
+        elif name in _SETTINGS:
+            for header, line in _unknown_settings(path, self.folders):
+                yield Hazard(path, _digest(header + line))
+        elif name == "commondir":
+            is_usual = os.path.basename(os.path.dirname(git)) == "worktrees"
+            if (text := _read(path)) != "../..\n" or not is_usual:
+                yield Hazard(path, _digest(text))
+        elif _COMMANDS.fullmatch(name) and _may_run(name, text := _read(path)):
+            yield Hazard(path, _digest(text))
+
+    def _leads_to_checked(self, path: str, text: str) -> bool:
+        """Whether a `.git` file names a folder that is checked too, or the owner's worktree."""
+        if not (found := re.fullmatch(r"gitdir: ([^\0\r\n]+)\n?", text)):
+            return False
+        target = os.path.join(os.path.dirname(path), found[1])
+        if any(links_to(target)):
+            return False
+        target = os.path.normpath(target)
+        if any(inside(target, folder) for folder in self.folders):
+            return os.path.basename(target) != ".git"  # its relative hooks would be the agent's
+        trusted = not any(inside(target, folder) for folder in self.untrusted)
+        return trusted and _read(f"{target}/gitdir").strip() == path
+
+    def disarm(self, path: str, accepted: Collection[str]) -> None:
+        """Sets a file aside. Of settings, the harmless and the `accepted` ones are put back."""
+        name = os.path.basename(path)
+        if name.lower() not in _SETTINGS or os.path.islink(path):
+            set_aside(path)
+            return
+        kept = [
+            f"{header}\n\t{line}\n"
+            for header, line in _settings(_read(path))
+            if _is_harmless(path, header, line, self.folders)
+            or str(Hazard(path, _digest(header + line))) in accepted
+        ]
+        set_aside(path)
+        with exactly(os.path.dirname(path)) as folder:
+            homes.put_file(folder, name, os.fsencode("".join(kept)), 0o644)
+
+
+def set_aside(path: str) -> None:
+    """Renames a file so that Git ignores it. Raises OSError."""
+    with exactly(os.path.dirname(path)) as folder:
+        _allow_owner(folder)
+        name = os.path.join(folder, os.path.basename(path))
+        os.rename(name, f"{name[: len(folder) + 200]}{SET_ASIDE}{secrets.token_hex(4)}")
+
+
+def _allow_owner(folder: str) -> None:
+    mode = stat.S_IMODE(os.stat(folder).st_mode)
+    if mode & stat.S_IRWXU != stat.S_IRWXU:
+        os.chmod(folder, mode | stat.S_IRWXU)
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except PermissionError:  # Git can still pass through a folder that cannot be listed
+        with exactly(folder) as found:
+            _allow_owner(found)
+        return list(os.scandir(folder))
+
+
+def _is_git_directory(folder: str, names: set[str]) -> bool:
+    """Whether Git could take it for one, under any name, or for the common part of one."""
+    if "objects" in names and "refs" in names:
+        return "head" in names or "worktrees" in names
+    return ("head" in names and "commondir" in names) or folder.endswith("/.git")
+
+
+def _may_run(name: str, text: str) -> bool:
+    if not name.startswith("rebase-merge/"):
+        return True
+    if name.endswith("/git-rebase-todo"):
+        steps = r"(?:(?:pick|reword|edit|squash|fixup|drop) .*\n|#.*\n|\n)*"
+        return len(os.fsencode(text)) >= READ_BYTES or not re.fullmatch(steps, text)
+    return name.endswith("/strategy") and text.strip() not in ("ort", "recursive")
+
+
+def _settings(text: str) -> Iterator[tuple[str, str]]:
+    """Each line that is no header or comment, after its header."""
+    header = ""
+    for line in text.split("\n"):
+        line = line.strip(" \t")
+        if _SECTION.fullmatch(line):
+            header = line
+        elif line and not line.startswith(("#", ";")):
+            yield header, line
+
+
+def _unknown_settings(path: str, folders: Collection[str]) -> Iterator[tuple[str, str]]:
+    text = _read(path)
+    if len(os.fsencode(text)) >= READ_BYTES:
+        yield "", "more than was read"
+    for header, line in _settings(text):
+        if not _is_harmless(path, header, line, folders):
+            yield header, line
+
+
+def _is_harmless(path: str, header: str, line: str, folders: Collection[str]) -> bool:
+    section = _SECTION.fullmatch(header)
+    setting = _SETTING.fullmatch(line)
+    if not section or not setting:
+        return False
+    key = f"{section[1]}.{setting[1]}".lower()
+    if key in ("core.worktree", "remote.url") and re.fullmatch(r"(/|\.\./)[\w./-]+", setting[2]):
+        target = os.path.join(os.path.dirname(path), setting[2])
+        is_exact = key == "core.worktree" or os.path.isabs(setting[2])
+        within = any(inside(os.path.normpath(target), folder) for folder in folders)
+        return is_exact and within and not any(links_to(target))
+    return bool(_HARMLESS.fullmatch(f"{key}={setting[2]}"))
+
+
+def _read(path: str) -> str:
+    return os.fsdecode(read_exactly(path) or b"")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()
