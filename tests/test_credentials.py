@@ -33,15 +33,16 @@ def spares(server):
 @pytest.mark.parametrize("sandbox", [False, True])
 def test_they_reach_one_process_and_no_file(server, sandbox):
     token = server.create_token("guest", sandbox=sandbox)
+    unoffered = "0,0" if sandbox else SERVERS_OWN  # a sandbox does not get the owner's key
     plain = server.connect(token=token, env=KEYS)
     [spare] = wait_until(lambda: spares(server), "a spare")
     offering = server.connect("test", *OFFER, "--log-file", "~/log", token=token, env=KEYS)
     assert lengths(offering, offering.new_session()) == OFFERED
-    assert lengths(plain, plain.new_session()) == ("0,0" if sandbox else SERVERS_OWN)
+    assert lengths(plain, plain.new_session()) == unoffered
     assert spares(server) == [spare]
 
     later = server.connect(token=token)
-    assert lengths(later, later.new_session()) == SERVERS_OWN and spare not in spares(server)
+    assert lengths(later, later.new_session()) == unoffered and spare not in spares(server)
     assert not any(SECRET in " ".join(process.cmdline()) for process in server.processes())
     files = [path for path in server.root.rglob("*") if path.is_file()]
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
