@@ -114,7 +114,7 @@ def actp_server(stack, *, spare=True):
     """A running server whose agent `bench` is the scripted one."""
     agent = {"id": "bench", "command": AGENT[0], "args": AGENT[1:], "max_links": MAX_LINKS}
     server = Server(agents=[agent | {"spare": spare}])
-    stack.callback(_close, server)
+    stack.callback(close_quietly, server)
     server.token = server.create_token("bench", max_links=MAX_LINKS)
     return server.start()
 
@@ -144,7 +144,7 @@ def actp_saved(server):
     return replace(actp(server), argv=[ACTP, "bench@workstation"], env=server.client_env)
 
 
-def _close(server):
+def close_quietly(server):
     with redirect_stdout(None):  # the harness prints the server's log, for pytest
         server.close()
 

@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import uuid
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -82,6 +83,9 @@ class Bare:
         for opcode, payload in self._reader.feed(data):
             if opcode == websocket.TEXT:
                 self.heard.append(json.loads(payload))
+            elif opcode == websocket.PING:
+                with suppress(OSError):
+                    self._socket.sendall(websocket.encode([(websocket.PONG, payload)], masked=True))
             elif opcode == websocket.CLOSE:
                 self.close_code = int.from_bytes(payload[:2])
         return bool(data) and self.close_code is None

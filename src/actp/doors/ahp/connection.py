@@ -77,6 +77,7 @@ class AhpConnection:
         self._socket.on_frames = self._receive
         self._tasks: set[asyncio.Task[None]] = set()
         self._in_order = asyncio.Lock()
+        self._disk = asyncio.Lock()  # so that a client takes one thread at a time
         self._closed = False
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
@@ -156,6 +157,7 @@ class AhpConnection:
     async def _answer(self, message: Message | None) -> None:
         async with self._in_order:  # a client that does not read gets no more to read
             await self._socket.drained.wait()
+            await asyncio.sleep(0)  # one message for each turn of the event loop
         if message is None:
             self._send(rpc.error(b"null", RpcError(rpc.PARSE_ERROR, "this is not JSON-RPC")))
             return
@@ -183,7 +185,8 @@ class AhpConnection:
         if begin and not self.client:
             return await begin(params)
         if self.client and not begin:
-            return await methods.METHODS[method](self.client, params)
+            async with self._disk if method in methods.USE_A_THREAD else nullcontext():
+                return await methods.METHODS[method](self.client, params)
         raise RpcError(rpc.INVALID_REQUEST, "send `initialize` or `reconnect` first, and only once")
 
     # Beginning

@@ -34,6 +34,9 @@ async def subscribe(client: Client, params: Json) -> Json:
     if channel == protocol.ROOT:
         return {"snapshot": client.subscribe(channel, None)}
     async with client.using(channel) as view:
+        # Many of these may have waited for the view together, and each snapshot may be long.
+        while not client.out.socket.drained.is_set():
+            await client.out.socket.drained.wait()
         return {"snapshot": client.subscribe(channel, view)}
 
 
@@ -172,6 +175,7 @@ async def resource_resolve(client: Client, params: Json) -> Json:
     return await asyncio.to_thread(folders.resolved, field(params, "uri", str), workspaces(client))
 
 
+USE_A_THREAD = ("resourceList", "resourceResolve")
 METHODS: dict[str, Callable[[Client, Json], Awaitable[object]]] = {
     "subscribe": subscribe,
     "unsubscribe": unsubscribe,

@@ -1,0 +1,115 @@
+"""Over 80 ms and 10 Mbit/s: actp with TLS, beside ssh on a new and on a shared connection.
+
+Each contender has a delaying proxy of its own. ssh gets its quickest key exchange.
+"""
+
+import shlex
+import shutil
+import subprocess
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from actp.net import tls
+from tests.support import FAR, Proxy, real_agents, wait_until
+from tests.support.programs import search_path
+from tests.support.scripted_model import ScriptedModel
+
+from .claude import SPARE_START_SECONDS
+from .rig import peers
+from .rig.table import Goal, Table
+from .stdio import AGENT_START_SECONDS, compare, throughput
+
+ROUNDS = 7
+CHUNKS = 20_000
+NEW = "ssh"
+SHARED = "shared ssh"
+COMPRESSED = "ssh -C"
+
+
+def run(quick):
+    table = Table(NEW, SHARED, COMPRESSED, "actp")
+    rounds = 1 if quick else ROUNDS
+    with ExitStack() as stack:
+        try:
+            near = peers.ssh(stack)
+        except peers.Missing as reason:
+            table.note(f"ssh is left out: {reason}")
+            return table
+        new = far_ssh(stack, near)
+        others = {NEW: new, SHARED: shared_ssh(stack, new)}
+        ours = far_actp(stack, peers.actp_server(stack))
+        figures = starts(table, others | {"actp": ours}, AGENT_START_SECONDS, rounds)
+        table.add("spawn to session/new reply, ms", figures, Goal("<=", 0.4, NEW))
+
+        label = f"{CHUNKS:,} chunks, ms"
+        everyone = {NEW: new, COMPRESSED: with_options(new, "-C"), "actp": ours}
+        rates = compare(table, label, everyone, partial(throughput, CHUNKS), min(rounds, 3))
+        times = {name: r if isinstance(r, str) else CHUNKS / r * 1e3 for name, r in rates.items()}
+        table.add(label, times, Goal("<=", 1, COMPRESSED))
+        claude_row(stack, table, others, rounds)
+    return table
+
+
+def starts(table, everyone, rest_seconds, rounds):
+    def spawn(peer):
+        everyone["actp"].settle()
+        time.sleep(rest_seconds)
+        with peer.open() as editor:
+            return editor.spawn_seconds * 1e3
+
+    compare(table, "to start", everyone, spawn, 1)  # warms caches, and starts a spare
+    return compare(table, "to start", everyone, spawn, rounds)
+
+
+def claude_row(stack, table, others, rounds):
+    if not (program := shutil.which("claude-agent-acp", path=search_path())):
+        table.note("Claude Code is not installed: run `make tools`")
+        return
+    model = stack.enter_context(ScriptedModel())
+    everyone = {}
+    for name, peer in others.items():
+        env = peer.env | real_agents.claude(peer.cwd, model.url)["env"]
+        command = ["env", "-i", *(f"{key}={item}" for key, item in env.items()), program]
+        everyone[name] = replace(peer, argv=[*peer.argv[:-1], f"exec {shlex.join(command)}"])
+    server = peers.actp_server(stack)
+    entry = real_agents.claude(server.home.parent, model.url)
+    server.configure(agents=[entry | {"id": "bench", "spare": True}])
+    everyone["actp"] = far_actp(stack, server)
+    figures = starts(table, everyone, SPARE_START_SECONDS, rounds)
+    goals = Goal("<=", 0.4, NEW), Goal("<=", 0.75, SHARED)
+    table.add("spawn to session/new reply with Claude Code, ms", figures, *goals)
+
+
+def far_actp(stack, server):
+    certificate = str(server.root / "own.pem")
+    pin = tls.own_certificate(certificate)
+    server.stop()
+    server.configure(tls_cert=certificate, tls_key=certificate)
+    proxy = stack.enter_context(Proxy(server.start().port, network=FAR))
+    return peers.actp(server, f"https://127.0.0.1:{proxy.port}#sha256={pin}")
+
+
+def far_ssh(stack, near):
+    argv = list(near.argv)
+    at = argv.index("-p") + 1
+    port = argv[at]
+    argv[at] = str(stack.enter_context(Proxy(int(port), network=FAR)).port)
+    options = f"-oHostKeyAlias=[127.0.0.1]:{port}", "-oKexAlgorithms=curve25519-sha256"
+    return with_options(replace(near, argv=argv), *options)
+
+
+def shared_ssh(stack, new):
+    control = new.cwd / "control"
+    shared = with_options(new, f"-oControlPath={control}")
+    argv = with_options(shared, "-M", "-N").argv[:-1]
+    master = subprocess.Popen(argv, env=new.env, stdin=subprocess.DEVNULL)
+    stack.callback(master.wait)
+    stack.callback(master.terminate)
+    wait_until(control.exists, "ssh's shared connection")
+    return shared
+
+
+def with_options(peer, *options):
+    return replace(peer, argv=[peer.argv[0], *options, *peer.argv[1:]])
