@@ -59,7 +59,8 @@ def starts(table, everyone, rest_seconds, rounds):
         with peer.open() as editor:
             return editor.spawn_seconds * 1e3
 
-    compare(table, "to start", everyone, spawn, 1)  # warms caches, and starts a spare
+    # This warms caches, and starts a spare.
+    compare(table, "to start", everyone, lambda peer: peer.open().close() or 0, 1)
     return compare(table, "to start", everyone, spawn, rounds)
 
 
