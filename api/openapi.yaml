@@ -139,6 +139,7 @@ paths:
       - $ref: "#/components/parameters/agent"
       - $ref: "#/components/parameters/host"
       - {name: Actp-Client-Name, in: header, schema: {type: string}}
+      - {name: Actp-First-Message, in: header, schema: {type: string}}
       - {name: Actp-Link-Id, in: header, schema: {type: string}}
       - {name: Actp-Offer-Env, in: header, schema: {type: string}}
       - {name: Actp-Last-Seq, in: header, schema: {type: integer, minimum: 0}}
