@@ -116,7 +116,8 @@ def test_a_dev_server_outlives_the_prompt_that_started_it_and_a_restart(make_ser
     # A run that was started later, and has nothing in the background, comes and goes.
     later = server.client_actp(f"test@{server.url}", "-p", "pid", check=True)
     wait_until(lambda: gone(int(later.stdout)))
-    assert not gone(dev_server) and len(server.status()["runs"]) == 1
+    wait_until(lambda: len(server.status()["runs"]) == 1)
+    assert not gone(dev_server)
     os.kill(dev_server, signal.SIGKILL)
     wait_until(lambda: not server.status()["runs"])
 
@@ -132,6 +133,20 @@ def test_an_agent_that_sends_updates_between_turns_is_left_to_finish(script, lea
     script.update("usage_update", used=1)
     script.wait(script.settings.idle_close / 4)
     assert running(script) == []
+
+
+def test_an_agent_has_time_to_go_on_from_a_background_command(script):
+    finish_a_turn(script)
+    script.left_running = ["make"]
+    lifecycle.leave(script.board, script.link)
+    script.wait(idling.INSPECT_EVERY_SECONDS)
+    script.left_running = []
+    script.wait(idling.INSPECT_EVERY_SECONDS)
+    assert running(script)
+    script.update("tool_call", toolCallId="serve")
+    script.left_running = ["vite"]
+    script.wait(HOUR)
+    assert running(script)
 
 
 def test_a_subagent_that_is_running_keeps_its_process(script):

@@ -295,6 +295,12 @@ class AwkwardAgent(DemoAgent):
         session.mode = mode
         session.notify({"sessionUpdate": "current_mode_update", "currentModeId": mode})
 
+    def do_model(self, session, model):
+        """`model NAME`: the agent changes its own model."""
+        session.model = model
+        options = self.describe(session)["configOptions"]
+        session.notify({"sessionUpdate": "config_option_update", "configOptions": options})
+
     def do_subagent(self, session, command):
         """`subagent COMMAND`: announces a child session, which then runs COMMAND."""
         child = Session(self.connection, f"child-{os.urandom(8).hex()}", session.cwd)

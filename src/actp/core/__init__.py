@@ -17,6 +17,8 @@ replies      what an agent's answer changes
 questions    the agent's requests to people
 
 sessions     opening, joining, reviving and closing
+setups       a client that opens a session with other MCP servers or folders
+logins       logs a link's next process in as its last one was
 turns        a turn's start, end and cancellation
 choices      a session's mode, model and options
 configuring  our own requests that set those

@@ -51,6 +51,7 @@ class Board(Tables):
         # For each agent and user: the exits in a row, when it may start again, and the last error.
         self.crashes: dict[tuple[str, str], tuple[int, float, RpcError]] = {}
         self.spares_wanted: set[int] = set()  # links that the next tick starts a spare for
+        self.login_secrets: dict[int, bytes] = {}  # by Login: the parameters that are not stored
 
     def new_secret(self, size: int) -> str:
         return secrets.token_hex(size)

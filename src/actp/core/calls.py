@@ -11,10 +11,12 @@ from actp.core import (
     configuring,
     events,
     folders,
+    logins,
     policy,
     questions,
     runs,
     sessions,
+    setups,
     turns,
 )
 from actp.core.board import Board
@@ -25,7 +27,7 @@ from actp.core.policy import Denied
 from actp.core.records import Link, Request, Run, Session, Turn
 from actp.core.states import State
 from actp.wire import acp, rpc
-from actp.wire.jsontext import dig, encode, members, text, value
+from actp.wire.jsontext import Members, dig, encode, members, text, value
 from actp.wire.rpc import Message, RpcError
 from actp.wire.translation import FOLDERS_KEY, MAX_FOLDERS
 
@@ -35,7 +37,9 @@ WHILE_STOPPED = frozenset(
     f"session/{name}" for name in ("fork", "delete", "archive", "unarchive", "status", "options")
 )
 # Their answers are read together with their parameters.
-_KEEP_PARAMS = frozenset(("initialize", "session/new", "session/fork", *OPENERS, *choices.SETTERS))
+_KEEP_PARAMS = frozenset(
+    ("initialize", "session/new", "session/fork", choices.SET_TITLE, *OPENERS, *choices.SETTERS)
+)
 _MAY_NAME_SESSIONS = re.compile(rb"session|thread|\\u", re.I)
 
 
@@ -133,6 +137,8 @@ class Call:
         """The link's own run, or None with the message held until that is initialized."""
         run = runs.for_link(self.board, self.link, session)
         if run.ready:
+            if self.method.startswith("session/"):
+                logins.check_has_all(run)
             return run
         self.board.hold(self.link, self.message, run.id)
         return None
@@ -144,6 +150,8 @@ class Call:
             self._adopt(run)
         elif self.method == "initialize":
             self._initialize(run)
+        elif self.method in checks.ACCOUNT_METHODS:
+            logins.sent(self.board, self.link, self._request(run), self.params)
         else:
             self._forward(run)
 
@@ -222,11 +230,32 @@ class Call:
             sessions.watch(self.board, session, self.link)
             return
         assert self.message.id is not None
+        kept = setups.offer(self.board, session, self.link, self.params)
+        if setups.renew_if_due(self.board, session):
+            self._hold(session)
+            return
         replay = self.method == "session/load"
+        if replay and self._only_the_agent_has_its_history(session, run):
+            self.check.notes += filter(None, (moved, kept))
+            self._have_agent_replay(session, run)
+            return
         sessions.join(self.board, session, self.link, self.message.id, replay=replay)
         self.board.report(events.SessionOpened(self.link, session, self.method))
-        if moved:
-            self.board.notify(self.link, session, moved)
+        for note in filter(None, (moved, kept, *self.check.notes)):
+            self.board.notify(self.link, session, note)
+
+    def _only_the_agent_has_its_history(self, session: Session, run: Run) -> bool:
+        """As for a fork. An agent's replay cannot be told from the updates of its work."""
+        able = "load" in run.abilities and session.stored and not self.link.marks
+        return able and session.truncated and not setups.is_at_work(self.board, session)
+
+    def _have_agent_replay(self, session: Session, run: Run) -> None:
+        stored = members(session.setup) or {}  # with any other, the agent would open it again
+        self.params = {"mcpServers": []} | stored | {"sessionId": self.name}
+        self.board.move(session, State.CONFIGURING)
+        session.replay_to = (self.link.id,)
+        self._request(run, session).joins = self.link.id not in session.watchers
+        sessions.watch(self.board, session, self.link)
 
     def _prompt(self, session: Session, run: Run) -> None:
         board = self.board
@@ -240,6 +269,9 @@ class Call:
             questions.repeat(board, session, link)
         is_busy = session.cancelled_at or any(turn.link != link.id for turn in session.turns)
         if is_busy or configuring.must_await_a_setter(board, session, link):
+            self._hold(session)
+            return
+        if setups.renew_if_due(board, session):
             self._hold(session)
             return
         configuring.prepare_turn(board, session, link)
@@ -298,13 +330,18 @@ class Call:
     def _to_stopped(self, session: Session, root: Session) -> None:
         if self.method == "session/close":
             self._leave(session)
-        elif self.method in WHILE_STOPPED:
+        elif self.method in WHILE_STOPPED and not self._forks_what_seems_live(session):
             if run := self._ready_run(root):
                 self._request(run, session)
         else:
             self._check_can_come_back(session, root)
             if run := self._ready_run(root):
                 self._bring_back(root, run)
+
+    def _forks_what_seems_live(self, session: Session) -> bool:
+        """A fork takes its mode and model from its live parent, so that is revived first."""
+        watched = self.link.id in session.watchers and not self.link.private
+        return self.method == "session/fork" and watched and session.version == 1
 
     def _opens_it_itself(self, session: Session) -> bool:
         return self.method in OPENERS and (session.prompted or self.link.version != 1)
@@ -326,10 +363,17 @@ class Call:
             self._reopen(session, run)
             return
         # Revived first, a session is then joined like any live one.
+        if self.method in OPENERS and setups.differs(session, self.link, self.params):
+            self._keep_folder(session)
+            sessions.keep_setup(session, self.params)
+        sessions.revive(self.board, session, run, self._stored_setup(session))
+        self._hold(session)
+
+    def _stored_setup(self, session: Session) -> Members:
+        """As much of it as this token may use."""
         setup = members(session.setup) or {}
         checks.Check(self.grant, self.lookups).setup("session/load", setup)
-        sessions.revive(self.board, session, run, setup)
-        self._hold(session)
+        return setup
 
     def _agent_answers(self, session: Session, run: Run) -> bool:
         """Whether this load or resume is passed on. The agent's history is the more current, but
@@ -345,6 +389,8 @@ class Call:
         link = self.link
         if moved := self._keep_folder(session):
             self.check.notes.append(moved)
+        if setups.has_none(link, self.params):
+            self.params |= self._stored_setup(session)
         replays = self.method == "session/load" or "replayFrom" in self.params
         sessions.begin_opening(board, session, run, (link.id,) if replays else None)
         if session.version != link.version:  # versions are never translated

@@ -25,6 +25,19 @@ _HARMLESS_FIELDS = frozenset(("sessionId", "prompt"))  # most messages have no o
 LOGIN_METHODS = frozenset(("authenticate", "auth/login"))
 LOGOUT_METHODS = frozenset(("logout", "auth/logout", "authentication/logout"))
 ACCOUNT_METHODS = LOGIN_METHODS | LOGOUT_METHODS | {"providers/set", "providers/disable"}
+# What passes in the `_meta` of a set-up, True standing for a whole member. These give no right
+# that a prompt does not: instructions, fewer tools, where to fork, a list's length, and tracing.
+_SAFE_META: Json = {
+    "systemPrompt": True,
+    "disableBuiltInTools": True,
+    "mcpStartupAwaitTimeoutMs": True,
+    "jetbrains": {"air": {"version": True, "fork": True, "customInstructions": True, "list": True}},
+    "traceparent": True,
+    "tracestate": True,
+    "baggage": True,
+}
+SHOWN_KEYS = 8
+SHOWN_KEY_CHARACTERS = 60
 
 
 def _spelling(key: str) -> str:
@@ -52,6 +65,20 @@ def _drop_overrides(params: Members, checked: tuple[str, ...]) -> bool:
         if _drop_spellings(meta, *checked, exact_too=True):
             params["_meta"], changed = meta | ({"sessionId": kept} if kept else {}), True
     return changed
+
+
+def _safe_part(given: Members, safe: Json, prefix: str, dropped: list[str]) -> Members:
+    """The members that `safe` names. Adds the others' paths to `dropped`."""
+    kept: Members = {}
+    for key, item in given.items():
+        if safe.get(key) is True:
+            kept[key] = item
+        elif key in safe and (inner := members(item)) is not None:
+            if part := _safe_part(inner, safe[key], f"{prefix}{key}.", dropped):
+                kept[key] = part
+        else:
+            dropped.append(prefix + key)
+    return kept
 
 
 def _is_local(url: str) -> bool:
@@ -159,8 +186,17 @@ class Check:
     def _meta(self, params: Members) -> None:
         keep = set(self._grant.agent.keep_session_meta) - {"claudeCode"}
         given = members(params.pop("_meta", None)) or {}
-        if kept := {key: item for key, item in given.items() if key in keep}:
+        dropped: list[str] = []
+        unchecked = {key: item for key, item in given.items() if key not in keep}
+        kept = _safe_part(unchecked, _SAFE_META, "", dropped)
+        if kept := kept | {key: item for key, item in given.items() if key in keep}:
             params["_meta"] = kept
+        if dropped:
+            names = ", ".join(name[:SHOWN_KEY_CHARACTERS] for name in dropped[:SHOWN_KEYS])
+            self.notes.append(
+                f"Not passed to the agent, as it could get around this token's limits: `_meta` "
+                f"{names}. See `keep_session_meta` in the settings on {self._grant.rules.host}."
+            )
 
     def _initial_options(self, params: Members) -> None:
         if isinstance(options := value(params.get("configOptions")), dict):

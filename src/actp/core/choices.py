@@ -11,6 +11,7 @@ FIELDS = ("modes", "models", "configOptions")
 SET_MODE = "session/set_mode"
 SET_MODEL = "session/set_model"
 SET_OPTION = "session/set_config_option"
+SET_TITLE = "session/set_title"
 SETTERS = frozenset((SET_MODE, SET_MODEL, SET_OPTION))
 
 
@@ -105,11 +106,39 @@ def after_client_request(choices: Choices, request: SetupRequest, result: Any) -
     method, params = request
     mode = sets_mode(choices, method, params)
     if method == SET_OPTION and not mode:
-        name = text(params, "configId")
-        others = {key: item for key, item in choices.options.items() if key != name}
-        choices = replace(choices, options=others | {name: params})  # the latest is set last
+        choices = _chosen(choices, text(params, "configId"), params)
+    elif method == SET_MODEL:
+        models = _model_options(choices)
+        others = {name: item for name, item in choices.options.items() if name not in models}
+        choices = replace(choices, options=others)
     update = {"currentModeId": mode, "configOptions": dig(result, "configOptions")}
-    return after_update(after_request(choices, request), update)
+    return after_agents_change(after_request(choices, request), update)
+
+
+def after_agents_change(choices: Choices, update: Any) -> Choices:
+    """As `after_update`, and a revival keeps what it changes, such as the model after `/model`."""
+    before = {option_id(option): option.get("currentValue") for option in other_options(choices)}
+    choices = after_update(choices, update)
+    now = {option_id(option): option for option in other_options(choices)}
+    for name, option in now.items():
+        current = option.get("currentValue")
+        if before.get(name, current) != current:
+            choices = _chosen(choices, name, option_request(option, current)[1])
+    gone = before.keys() - now.keys()  # such as an effort that the new model lacks
+    kept = {name: params for name, params in choices.options.items() if name not in gone}
+    return replace(choices, options=kept)
+
+
+def _model_options(choices: Choices) -> set[str]:
+    return {option_id(each) for each in other_options(choices) if each.get("category") == "model"}
+
+
+def _chosen(choices: Choices, name: str, params: bytes) -> Choices:
+    """The latest is set last, but a model first, since it decides what else is on offer."""
+    others = {key: item for key, item in choices.options.items() if key != name}
+    if name in _model_options(choices):
+        return replace(choices, model="", options={name: params} | others)
+    return replace(choices, options=others | {name: params})
 
 
 def after_update(choices: Choices, update: Any) -> Choices:
@@ -128,6 +157,16 @@ def _showing(choices: Choices, options: list[Json], mode: str) -> Choices:
             offered["modes"]["currentModeId"] = mode
         for option in _mode_options(offered):
             option["currentValue"] = mode
-    if choices.model and isinstance(offered.get("models"), dict):
-        offered["models"]["currentModelId"] = choices.model
+    if isinstance(offered.get("models"), dict) and (model := choices.model or _model_in(offered)):
+        offered["models"]["currentModelId"] = model
     return replace(choices, mode=mode, offered=encode(offered))
+
+
+def _model_in(offered: Json) -> str:
+    """The entry of `models` that the options amount to. Codex adds the effort in brackets."""
+    options = objects(offered, "configOptions")
+    current = {text(option, "category"): text(option, "currentValue") for option in options}
+    model = current.get("model", "")
+    known = [text(entry, "modelId") for entry in objects(offered, "models", "availableModels")]
+    names = (f"{model}[{current.get('thought_level')}]", model)
+    return next((name for name in names if name in known), "")

@@ -54,9 +54,25 @@ def send_next(board: Board, session: Session) -> None:
     board.move(session, State.CONFIGURING)
     method, params = session.setup_requests[0]
     session.setup_requests = session.setup_requests[1:]
-    named = (members(params) or {}) | {"sessionId": session.agent_session_id}
-    request = runs.ask(board, board.runs[session.run], method, named, session.id)
+    request = runs.ask(board, board.runs[session.run], method, _named(session, params), session.id)
     request.params = params
+
+
+def _named(session: Session, params: bytes) -> Members:
+    return (members(params) or {}) | {"sessionId": session.agent_session_id}
+
+
+def answered(board: Board, session: Session, result: Any) -> None:
+    """The agent has taken one of our requests. A model can bring other options with it."""
+    before = session.choices
+    if options := dig(result, "configOptions"):
+        update = {"configOptions": options, "currentModeId": before.mode}
+        shown = choices.after_update(before, update)
+        for request in session.setup_requests:
+            shown = choices.after_request(shown, request)
+        session.choices = shown
+        announce(board, session, before, session.watchers)
+    send_next(board, session)
 
 
 def after_opening(board: Board, session: Session, result: Members, policy: ModePolicy) -> bool:
@@ -80,6 +96,8 @@ def after_opening(board: Board, session: Session, result: Members, policy: ModeP
     else:
         requests += _leave_forbidden_mode(board, session, policy)
     requests += [off for off, _ in _forbidden_options(session.choices, policy)]
+    if session.naming and not session.stored:
+        runs.ask(board, board.runs[session.run], choices.SET_TITLE, _named(session, session.naming))
     send(board, session, requests)
     if requests:
         shown = value(session.choices.offered)

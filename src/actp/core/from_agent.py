@@ -9,6 +9,7 @@ from msgspec import Raw
 from actp.core import (
     choices,
     configuring,
+    logins,
     questions,
     replies,
     runs,
@@ -30,7 +31,7 @@ FOLLOWED_UPDATES = frozenset(
     f"{name}_update"
     for name in ("current_mode", "config_option", "session_info", "subagent", "state")
 ) | {slash_commands.UPDATE}
-AGENT_TITLE_CHARACTERS = 200
+CHECKED_UPDATES = 8  # of a batch between turns, for signs of work
 LOGGED_NOISE_LINES = 20  # of each batch
 MAX_EARLY_BYTES = 128 << 10  # of updates before a session's id is known, such as its commands
 _MAKERS = ("session/new", "session/fork")
@@ -47,6 +48,8 @@ def receive(board: Board, run: Run, data: bytes) -> None:
         for line in batch:
             if message := rpc.parse(line):
                 _attempt(board, run, _message, message)
+            elif (bare := rpc.without_terminal_noise(line)) != line and rpc.parse(bare):
+                receive(board, run, bare + b"\n")
             elif line.strip():
                 noise.append(line)
                 _attempt(board, run, _unfit, line)
@@ -78,8 +81,10 @@ def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) 
         board.output(root.watchers, batch.copy(), root.id)
     else:
         board.output([id for id in root.replay_to if id in root.watchers], batch.copy())
-    if root.state == State.IDLE and _shows_work(batch[-1]):
-        board.watch_of(run).spoke_at = board.now
+    if root.state == State.IDLE and any(map(_shows_work, batch[-CHECKED_UPDATES:])):
+        watch = board.watch_of(run)
+        watch.spoke_at = board.now
+        watch.turn_ended_at = board.now  # like a turn, such work can leave a command running
     if kind == slash_commands.UPDATE:
         slash_commands.remember(run, session, batch[-1])
     elif kind:
@@ -138,7 +143,7 @@ def _follow(board: Board, run: Run, session: Session, kind: str, update: Any) ->
     if kind == "subagent_update":
         sessions.follow_subagent(board, run, session, update)
     elif kind == "session_info_update":
-        session.title = text(update, "title")[:AGENT_TITLE_CHARACTERS] or session.title
+        session.title = text(update, "title")[: sessions.MAX_TITLE_CHARACTERS] or session.title
     elif session.parent or session.replay_to is not None:
         return
     elif kind == "state_update":
@@ -161,7 +166,7 @@ def _follow_state(board: Board, session: Session, update: Any) -> None:
 
 def _follow_choices(board: Board, session: Session, update: Any) -> None:
     """Agents also switch modes by themselves, as on a slash command."""
-    session.choices = choices.after_update(session.choices, update)
+    session.choices = choices.after_agents_change(session.choices, update)
     try:
         configuring.reset_to_allowed(board, session)
     except Denied as problem:
@@ -195,6 +200,11 @@ def _to_clients(board: Board, run: Run, message: Message) -> None:
         message = _renamed(message, session)
     if message.method == acp.ELICITATION and "requestId" in message.params:
         cause = board.requests.get(rpc.own_id(message.params["requestId"]))
+        if cause and cause.run == run.id and cause.login:
+            logins.asked_a_person(cause)
+            if not cause.link and message.id is not None:  # nobody asked for this login
+                board.send(run, acp.unanswered(message.id, message.method))
+                return
         if cause and cause.run == run.id and cause.link:
             message = message.with_params(requestId=Raw(cause.client_id))
             root = None  # only the client that made the request is asked

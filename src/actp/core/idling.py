@@ -7,7 +7,7 @@ told what was lost.
 
 from collections import defaultdict
 
-from actp.core import cancelling, configuring, events, runs, turns
+from actp.core import cancelling, configuring, events, logins, runs, turns
 from actp.core.board import Board
 from actp.core.effects import InspectRun
 from actp.core.records import Link, Run, Session
@@ -156,6 +156,8 @@ def inspected(board: Board, run: Run, commands: list[str], started_at: float) ->
         watch = board.watch_of(run)
         watch.inspecting = False
         watch.inspected_at = started_at
+        if watch.commands and not commands:  # Claude Code then asks its model what to do next
+            watch.spoke_at = board.now
         watch.commands = commands
         review(board, run)
 
@@ -174,6 +176,7 @@ def background_work(board: Board, run: Run) -> str:
 def _sessions_that_would_be_lost(board: Board, run: Run) -> list[Session]:
     """Those that a new process could not take up by itself. An ACP v2 client must resume its."""
     can_load = "load" in run.abilities or "resume" in run.abilities
+    can_load = can_load and logins.can_repeat_all(board, run)
     return [
         session
         for session in board.live_on(run)

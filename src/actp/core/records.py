@@ -34,6 +34,17 @@ class Record(Struct, tag=True, kw_only=True, omit_defaults=True, eq=False, dict=
                 force_setattr(self, name, value)
 
 
+class Login(Struct, kw_only=True, omit_defaults=True, frozen=True):
+    """A client's request that logs an agent's process in or out, or sets one of its providers."""
+
+    id: int  # that of its first Request
+    method: str
+    subject: str  # a later one with the same subject takes its place
+    params: bytes  # empty if they may hold a secret
+    since: float
+    interactive: bool = False
+
+
 class Link(Record, kw_only=True):
     secret: str  # resumes the link, together with its token
     agent: str
@@ -57,6 +68,7 @@ class Link(Record, kw_only=True):
     notices: bool = False  # understands `notice` updates
     refuses: bool = False  # its client refuses every permission, so its turns must ask
     offers: tuple[str, ...] = ()  # the names of the credentials that its client has for the agent
+    logins: tuple[Login, ...] = ()  # for the next run
 
     @property
     def label(self) -> str:
@@ -74,7 +86,8 @@ class Run(Record, kw_only=True):
     link: int = 0  # that it was started for; none for a spare
     state: Literal["starting", "live", "stopping"] = "starting"
     keeper_pid: int = 0  # shown and reaped, never signalled
-    ready: bool = True  # false while our own `initialize` is open
+    ready: bool = True  # false while our own `initialize` or logins are open
+    missing_logins: tuple[Login, ...] = ()  # its link's, which could not be repeated
     abilities: tuple[str, ...] = ()  # of load, resume, close and delete
     sessions: Mapping[str, int] = {}  # by the agent's id for each
     slash_commands: Mapping[int, bytes] = {}  # each session's latest update that lists them
@@ -134,6 +147,8 @@ class Session(Record, kw_only=True):
     # What revives it
     credentials: tuple[str, ...] = ()  # as its first run's; no later run may do without them
     setup: bytes = b"{}"
+    setup_outdated: bool = False  # it is live with an older one
+    naming: bytes = b""  # a client's `session/set_title`, which an unsaved session would lose
     choices: Choices = Choices()
     prompted: bool = False
     stored: bool = False  # the agent is known to have saved it
@@ -177,6 +192,7 @@ class Request(Record, kw_only=True):
     early: tuple[bytes, ...] = ()  # updates for sessions not yet known, which wait for its answer
     folders: Mapping[str, str] = {}  # the real paths that `initialize` asked about
     answer: bytes = b""  # the agent's, while the folders that it names are looked up
+    login: Login | None = None
 
 
 class Question(Record, kw_only=True):

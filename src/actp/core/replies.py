@@ -11,9 +11,11 @@ from actp.core import (
     configuring,
     events,
     folders,
+    logins,
     policy,
     runs,
     sessions,
+    setups,
     slash_commands,
     turns,
 )
@@ -21,7 +23,7 @@ from actp.core.board import Board
 from actp.core.effects import LookUpFolders
 from actp.core.folders import Found, Lookups
 from actp.core.modes import ModePolicy
-from actp.core.records import Link, Outcome, Request, Run, Session
+from actp.core.records import Choices, Link, Login, Outcome, Request, Run, Session
 from actp.core.states import State
 from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, Members, dig, encode, members, objects, text, value
@@ -104,6 +106,10 @@ class _Reply:
     def _opening_session(self) -> Session | None:
         return self._live_session(State.OPENING) if self.method in _OPENERS else None
 
+    def _replaying_session(self) -> Session | None:
+        """One that stayed live while the agent replayed it for a client."""
+        return self._live_session(State.CONFIGURING) if self.method == "session/load" else None
+
     def take(self, message: Message) -> None:
         if message.failed:
             outcome = {"error": self._failed(message.fields["error"])}
@@ -127,15 +133,25 @@ class _Reply:
         method = self.method
         if method == "initialize":
             return self._initialized(members(raw) or {})
+        if login := self.request.login:
+            self._logged_in(login)
         if method == "session/list" and self.link:
             return self._listed(self.link, members(raw) or {})
         if session := self._opening_session():
             return self._reopened(session, members(raw) or {})
+        if session := self._replaying_session():
+            return self._replayed(session, members(raw) or {})
         if method in ("session/new", "session/fork") and self.link:
             return self._created(self.link, members(raw) or {})
         if self.session and not self.session.parent:
             self._in_session(self.session, raw)
         return None
+
+    def _logged_in(self, login: Login) -> None:
+        if self.link:
+            logins.accepted(self.board, self.link, self.run, login)
+        else:
+            logins.repeat(self.board, self.run, after=login)
 
     def _in_session(self, session: Session, raw: Any) -> None:
         board = self.board
@@ -150,7 +166,10 @@ class _Reply:
             configuring.announce(board, session, before, others)
             configuring.reset_to_allowed(board, session)  # a refusal's turn may have begun since
         elif method in choices.SETTERS and self._live_session(State.CONFIGURING):
-            configuring.send_next(board, session)
+            configuring.answered(board, session, raw)
+        elif method == choices.SET_TITLE:
+            session.title = text(self.request.params, "title")[: sessions.MAX_TITLE_CHARACTERS]
+            session.naming = b"" if session.stored else encode({"title": session.title})
         elif method == "session/close" and self._live_session():
             self._closed(session)
         elif method == "session/delete" and self.link:
@@ -166,11 +185,12 @@ class _Reply:
 
     def _initialized(self, result: Members) -> Members | None:
         self.run.abilities = runs.abilities(result)
-        self.run.ready = True
-        self.board.wake(self.run.id)
         link = self.link
         if link is None:
+            logins.repeat(self.board, self.run)
             return None
+        self.run.ready = True
+        self.board.wake(self.run.id)
         request = self.request
         link.initialize = request.params
         version = value(result.get("protocolVersion"))
@@ -217,6 +237,12 @@ class _Reply:
         modes = ModePolicy(self.board.grant(session), refusing=False)
         return result if self._configure(session, result, modes) else None
 
+    def _replayed(self, session: Session, result: Members) -> Members:
+        self.opened = session
+        session.replay_to = None
+        configuring.send_next(self.board, session)
+        return result | (members(session.choices.offered) or {})
+
     def _configure(self, session: Session, result: Members, modes: ModePolicy) -> bool:
         self.opened = session
         session.replay_to = None
@@ -225,9 +251,14 @@ class _Reply:
         return configuring.after_opening(self.board, session, result, modes)
 
     def _closed(self, session: Session) -> None:
+        renewing = session.setup_outdated
         sessions.take_off(self.board, session)
         if self.link:
             sessions.unwatch(self.board, session, self.link)
+        elif renewing:
+            setups.reopen(self.board, session, self.run)
+        if self.link and session.prompted and not self.link.marks:
+            session.choices = Choices()  # what outlasts an editor's close is the agent's to decide
 
     def _listed(self, link: Link, result: Members) -> Members:
         """Only the sessions that this token may use, under the ids that clients know."""
@@ -294,8 +325,13 @@ class _Reply:
         if self.method == "initialize" and not self.link:
             board.fail_held(self.run, problem)
             runs.stop(board, self.run, "it refused to initialize")
+        elif self.request.login and not self.link:
+            logins.not_repeated(board, self.run, self.request.login)
         elif opening := self._opening_session():
             sessions.failed_to_open(board, opening, problem)
+        elif session := self._replaying_session():
+            session.replay_to = None
+            configuring.send_next(board, session)
         elif session := self._live_session():
             self._undo_in_session(session, problem)
 

@@ -16,6 +16,7 @@ from actp.wire.jsontext import Members, dig, encode, text, value
 from actp.wire.rpc import RpcError
 
 UNNAMED = "unnamed-"  # starts the alias of a session that is being made anew
+MAX_TITLE_CHARACTERS = 200
 MISSING_BEGINNING = (
     "The beginning of this session's history is not kept here; the agent still has it."
 )
@@ -267,6 +268,7 @@ def take_off(board: Board, session: Session, outcome: Outcome = turns.CANCELLED)
         slash_commands.forget(run, session)
     session.replay_to = None
     session.setup_requests = ()
+    session.setup_outdated = False
     session.cancelled_at = 0.0
     configuring.restore(board, session)
     board.wake(session.id)
@@ -299,6 +301,7 @@ def remove(board: Board, session: Session, *, tell_agent: bool = False) -> None:
     session.truncated = True
     session.prompted = True  # so that the record is never dropped
     session.title = ""
+    session.naming = b""
     session.setup = b"{}"
     session.choices = Choices()
     session.last_turn = None

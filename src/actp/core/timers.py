@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from actp.core import idling, lifecycle, questions, replies, runs, slash_commands
+from actp.core import idling, lifecycle, logins, questions, replies, runs, slash_commands
 from actp.core.board import Board
 from actp.wire.rpc import INTERNAL_ERROR, RpcError
 
@@ -82,6 +82,7 @@ def tick(board: Board) -> None:
     lifecycle.end_links_without_tokens(board)
     questions.review_all(board)
     _review_held(board)
+    _review_logins(board)
     slash_commands.repeat_due(board)
     idling.review_all(board)
     _start_spares(board)
@@ -94,6 +95,12 @@ def _start_spares(board: Board) -> None:
         with suppress(RpcError):
             if link and link.token_hash:
                 runs.keep_spare(board, link)
+
+
+def _review_logins(board: Board) -> None:
+    for request in logins.overdue(board):
+        replies.fail(board, request, RpcError(INTERNAL_ERROR, "the agent did not answer"))
+    logins.forget_unused_secrets(board)
 
 
 def _review_held(board: Board) -> None:

@@ -177,6 +177,24 @@ def clean(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\r", b" ") if b"\r" in data else data
 
 
+# A terminal's control strings, such as a title; its control sequences; and its other escapes.
+_ESCAPE = rb"\x1b(?:[\]PX^_][^\x07\x1b]*+(?:\x07|\x1b\\)|\[[0-?]*+[ -/]*+[@-~]|[ -/]*+[0-~])"
+_INVISIBLE = re.compile(rb"(?:%b|\xef\xbb\xbf|[\x01-\x1a\x1c- ])*+" % _ESCAPE)
+_ERASED = re.compile(rb"[^{]*\x1b\[[012]?K")  # such as a spinner, and the escape that wipes it
+_END_OF_JSON = re.compile(rb"[\x01-\x08\x1b]")  # it holds none of these
+MAX_NOISE_BYTES = 4096  # at each end of a line
+
+
+def without_terminal_noise(line: bytes) -> bytes:
+    """What a terminal would show of the line's ends. Visible text stays, since a message that
+    follows it may be one that a log only quotes."""
+    erased = _ERASED.match(line, 0, MAX_NOISE_BYTES)
+    invisible = _INVISIBLE.match(line, erased.end() if erased else 0, MAX_NOISE_BYTES)
+    line = line[invisible.end() if invisible else 0 :]
+    end = _END_OF_JSON.search(line, max(0, len(line) - MAX_NOISE_BYTES))
+    return line[: end.start()] if end and _INVISIBLE.fullmatch(line, end.start()) else line
+
+
 def scan(data: bytes, apart: Container[str] = ()) -> list[tuple[str, str, list[bytes]]]:
     """Group lines as (session, kind, lines): consecutive `session/update`s of one session.
 
