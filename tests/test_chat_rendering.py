@@ -47,7 +47,7 @@ class FedLog(Log):
 
 
 def form(method, params, conversation):
-    return asking.render(read_question(1, method, params, conversation), "1")
+    return asking.render(read_question(1, method, params, conversation))
 
 
 def update(kind, /, **fields):
@@ -84,7 +84,7 @@ def test_a_form_explains_its_choices_and_its_rules():
     properties = {"plan": {"oneOf": [choice]}, "count": {"type": "integer", "maximum": 3}}
     params = {"requestedSchema": {"properties": properties}}
     question = read_question(1, acp.ELICITATION, params, Conversation())
-    assert "Skips the tests" in asking.render(question, "1")
+    assert "Skips the tests" in asking.render(question)
     with pytest.raises(InvalidAnswer, match="at most 3"):
         asking.read_answer(question, "accept", {"1": ["4"]})
     answer = asking.read_answer(question, "accept", {"0": ["0"], "1": ["2"]})

@@ -102,7 +102,7 @@ def test_a_code_says_what_became_of_it():
             codes.spend(code, {"laptop": holder}, now)
         return refused.value.code
 
-    code = codes.make(parent, 0)
+    code = codes.make(parent, 0).long
     assert refusal("guess") == "unknown_code"
     assert refusal(code, now=CODE_SECONDS) == "code_expired"
     assert refusal(code, holder=Token(name="laptop", hash="sha256:2")) == "token_gone"

@@ -99,6 +99,8 @@ def test_a_gateway_loses_no_session_among_those_of_one_time():
 
 def test_the_chat_page_is_admitted_like_any_client(make_server):
     server = make_server(agents=[{"id": "gone", "command": "no-such-agent"}])
-    answer = server.http("/chat/sessions", "POST", body=b'{"agent": "gone", "workspace": "w"}')
+    answer = server.http(
+        "/chat/sessions", "POST", body=b'{"agent": "gone", "workspace": "project"}'
+    )
     assert (answer.status, answer.json()["error"]) == (503, "agent_unavailable")
     assert server.status()["links"] == []

@@ -13,9 +13,14 @@ _SET_HIDDEN = """hidden => {
 class Phone:
     """Paired on creation, with `url` or else a code for the token `laptop`."""
 
-    def __init__(self, browser, server, url=None, **options):
+    def __init__(self, browser, server, url=None, *, via=None, **options):
         self.page = browser.page(phone=True, reduced_motion="reduce", **options)
         url = url or server.admin("POST", "/pair?token=laptop").json()["url"]
+        if via:
+            url = url.replace(server.url, via.url)
+        self.alert = self.page.get_by_role("alert")
+        self.draft = self.page.get_by_label("Prompt")
+        self.badge = self.page.locator("#badge")
         self.address = url.partition("#")[0]
         self.log, self.tail = self.page.locator("#log"), self.page.locator("#tail")
         self.page.goto(url)
@@ -29,12 +34,24 @@ class Phone:
     def tap(self, name):
         self.button(name).tap()
 
+    def double_tap(self, name):
+        """Two taps on one spot, whatever is there by the second."""
+        expect(self.button(name)).to_be_enabled()
+        self.button(name).scroll_into_view_if_needed()
+        box = self.button(name).bounding_box()
+        for _ in range(2):
+            self.page.touchscreen.tap(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+
+    def reload(self):
+        self.page.reload()
+        self.wait_until_live()
+
     def open(self, session, agent="test"):
         self.page.goto(f"{self.address}#{urlencode({'agent': agent, 'session': session})}")
         self.wait_until_live()
 
     def wait_until_live(self):
-        expect(self.page.locator("#tail:not([inert]) > [data-key=status]")).to_be_attached()
+        expect(self.page.locator("#session[data-live]")).to_be_attached()
 
     def start_session(self):
         self.tap("New session")

@@ -29,6 +29,7 @@ def command(token: str, config: str | None) -> None:
     click.echo(offer["url"])
     minutes = round((offer["expiresAt"] - time.time()) / 60)
     note(f"Open this on the phone. It works once, within {minutes} minutes.")
+    note(f"In a page that is on the home screen, type this code instead: {offer['code']}")
     note(f"The phone can then do all that token {offer['token']} can.")
     if offer["warning"]:
         note(f"\n{offer['warning']}")

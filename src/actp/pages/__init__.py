@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
-        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+        "manifest-src 'self'; connect-src 'self'; form-action 'self'; "
+        "base-uri 'none'; frame-ancestors 'none'"
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -29,7 +30,13 @@ HEADERS = {
     "Referrer-Policy": "same-origin",  # no-referrer would blank a form's Origin header too
     "X-Content-Type-Options": "nosniff",
 }
-_ASSET_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_ASSET_TYPES = {
+    "css": "text/css",
+    "js": "text/javascript",
+    "png": "image/png",
+    "svg": "image/svg+xml",
+    "webmanifest": "application/manifest+json",
+}
 
 
 @cache
@@ -66,8 +73,9 @@ def asset_response(package: str, name: str) -> web.Response:
             continue
         for file in folder.iterdir():
             if file.name == name:
+                charset = None if kind == "image/png" else "utf-8"
                 return web.Response(
-                    body=file.read_bytes(), content_type=kind, charset="utf-8", headers=HEADERS
+                    body=file.read_bytes(), content_type=kind, charset=charset, headers=HEADERS
                 )
     raise web.HTTPNotFound
 

@@ -8,9 +8,8 @@ from actp.acp.shapes import Json, sequence, string
 from actp.doors.chat.markup import show
 
 
-def render(question: Question, key: str) -> str:
-    """`key` is the same on every socket, so that a half-filled form survives a lost one."""
-    return show("permission" if isinstance(question, Permission) else "form", question, key)
+def render(question: Question) -> str:
+    return show("permission" if isinstance(question, Permission) else "form", question)
 
 
 def read_answer(question: Question, button: str, inputs: Json) -> Json:

@@ -13,7 +13,7 @@ from actp.server.context import Context
 from actp.server.links import Caller
 from actp.system.background import in_background
 from actp.wire import acp, lines
-from actp.wire.jsontext import encode, text
+from actp.wire.jsontext import Json, encode, text
 
 DOOR = "chat"
 CLIENT = "chat page"
@@ -49,6 +49,20 @@ async def attach(server: Context, token: Token, session: Session) -> Attachment:
             return Attachment(server.hub, opened)
         server.hub.leave(opened)
     return Attachment(server.hub, server.links.take_up(token, own))
+
+
+async def answer(
+    server: Context, token: Token, session: Session, question: int, result: Json
+) -> None:
+    """Answer without a page, and without taking the link from one. Raises Refused."""
+    own = _own_link(server, token, session)
+    port = server.hub.ports.get(own.id) if own else None
+    if isinstance(port, Attachment):
+        await server.sessions.answer(port, question, result)
+        return
+    async with await attach(server, token, session) as attachment:
+        server.sessions.subscribe(attachment.link, session, "answering", replay=False)
+        await server.sessions.answer(attachment, question, result)
 
 
 async def start_session(server: Context, token: Token, agent: str, cwd: str) -> str:

@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 
 PIECE_CHARACTERS = 4_000  # a long message is cut at the first paragraph's end past this
 LONGEST_PIECE_CHARACTERS = 16_000  # or failing that, here
+LONGEST_TABLE_CHARACTERS = 64_000  # a longer table goes on in another, under the same header
 IMAGE_CHARACTERS = 2_000_000
 DEEPEST_LEVEL = 40  # of JSON, whose indentation grows with the square of its depth
 
 _STRETCH = rf"[^\n]{{1,{LONGEST_PIECE_CHARACTERS}}}"
 _LINE = re.compile(rf"\n|{_STRETCH}+(?:\n|\Z)|{_STRETCH} |{_STRETCH}")  # a long one ends at a space
 _FENCE = re.compile(r" {0,3}(`{3,80}(?=[^`]*$)|~{3,80})")
+_TABLE_RULE = re.compile(r"(?=.*\|)(?=.*-)[ \t|:-]+$")  # the line under a header
+_TASK = re.compile(r"\[([ xX])\] ")
 _WEB_ADDRESS = re.compile(r"https?://[^\s/]", re.I)
 # What could hide or reorder part of a command that someone is about to approve.
 _INVISIBLE = re.compile(
@@ -42,7 +45,7 @@ def _macros() -> object:
 
     environment = pages.environment(__package__)
     environment.filters["markdown"] = lambda text: Markup(_markdown().render(text))
-    environment.filters.update(revealed=_revealed, readable=_readable, image=_image, label=label)
+    environment.filters.update(revealed=revealed, readable=_readable, image=_image, label=label)
     environment.tests["web_address"] = _WEB_ADDRESS.match
     return environment.get_template("parts.html").module
 
@@ -67,10 +70,25 @@ def _markdown() -> "MarkdownIt":
     parser = MarkdownIt("js-default").disable("image")
     for name, rule in (("link_open", link), ("th_open", cell), ("td_open", cell)):
         parser.add_render_rule(name, rule)
+    parser.core.ruler.push("tasks", _mark_tasks)
     return parser
 
 
-def _revealed(text: str) -> str:
+def _mark_tasks(state: Any) -> None:
+    """Turn `[ ]` and `[x]` at the start of a list item into a box."""
+    from markdown_it.token import Token
+
+    for item, inline in zip(state.tokens, state.tokens[2:], strict=False):
+        task = item.type == "list_item_open" and inline.children and _TASK.match(inline.content)
+        if task and inline.children[0].content.startswith(task[0]):
+            item.attrs["class"] = "task"
+            inline.children[0].content = inline.children[0].content.removeprefix(task[0])
+            checked = "" if task[1] == " " else " checked"
+            box = f'<input type="checkbox" disabled{checked}>'
+            inline.children.insert(0, Token("html_inline", "", 0, content=box))
+
+
+def revealed(text: str) -> str:
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -97,13 +115,21 @@ def pieces(text: str) -> list[str]:
     found = []
     piece = ""
     fence = ""
+    header = ""  # of the table that the line is in
+    previous = ""
     for line in _LINE.findall(text):
         if len(piece) >= PIECE_CHARACTERS:
             at_paragraph = not fence and piece.endswith("\n\n") and not line[0].isspace()
-            if at_paragraph or len(piece) >= LONGEST_PIECE_CHARACTERS:
+            longest = LONGEST_TABLE_CHARACTERS if header else LONGEST_PIECE_CHARACTERS
+            if at_paragraph or len(piece) >= longest:
                 found.append(piece)
-                piece = fence and fence + "\n"
+                piece = fence + "\n" if fence else header
         piece += line
+        if fence or line.isspace():
+            header = ""
+        elif not header and len(previous + line) < PIECE_CHARACTERS and _TABLE_RULE.match(line):
+            header = previous + line
+        previous = line
         if mark := _FENCE.match(line):
             closes = fence and mark[1].startswith(fence) and not line[mark.end() :].strip()
             if closes:

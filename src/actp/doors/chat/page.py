@@ -5,8 +5,10 @@ by its script alone, so no other site can make the browser act with it.
 """
 
 import asyncio
+import re
 import time
 from contextlib import suppress
+from importlib.resources import files
 
 from aiohttp import web
 
@@ -14,9 +16,11 @@ from actp import pages
 from actp.config.tokens import Token
 from actp.doors import viewers
 from actp.doors.acp_websocket import protocol_token
-from actp.doors.chat import links
+from actp.doors.chat import folders, links
+from actp.doors.chat.log import Position
 from actp.doors.chat.overview import Overview
-from actp.doors.chat.session_view import SessionView
+from actp.doors.chat.receipts import RECEIPTS
+from actp.doors.chat.session_view import SessionView, Visit
 from actp.doors.chat.socket import PageSocket
 from actp.errors import Refused
 from actp.net.http import json_response
@@ -35,12 +39,17 @@ POLL_SECONDS = 0.5  # between checks for changes that no line announces
 FRAME_SECONDS = 0.06  # the least time between two frames
 REST_FACTOR = 4  # rendering takes at most one part in this many of the server's time
 KEEPALIVE_SECONDS = 4.0  # the script redials after three of these in silence
+WORKER = "worker.js"
 
 
 @routes.get("/chat")
 @routes.token_from(None)
 async def page(request: web.Request) -> web.Response:
-    return pages.html_response(pages.render(__package__, "chat.html", static="chat/static/"))
+    # Named up front, the scripts load in one round trip.
+    names = sorted(file.name for file in (files(__package__) / "static").iterdir())
+    scripts = [name for name in names if name.endswith(".js") and name != WORKER]
+    html = pages.render(__package__, "chat.html", static="chat/static/", scripts=scripts)
+    return pages.html_response(html)
 
 
 @routes.get("/chat/")
@@ -55,13 +64,32 @@ async def asset(request: web.Request) -> web.Response:
     return pages.asset_response(__package__, request.match_info["name"])
 
 
+@routes.get(f"/chat/{WORKER}")
+@routes.token_from(None)
+async def worker(request: web.Request) -> web.Response:
+    response = pages.asset_response(__package__, WORKER)
+    response.headers["Service-Worker-Allowed"] = "../chat"
+    return response
+
+
+@routes.get("/chat/folders")
+async def list_folders(request: web.Request) -> web.Response:
+    workspaces = folders.workspaces_of(context(request), token_of(request))
+    place = request.query.get("workspace", ""), request.query.get("folder", "")
+    return json_response(await asyncio.to_thread(folders.listing, workspaces, *place))
+
+
 @routes.post("/chat/sessions")
 async def new_session(request: web.Request) -> web.Response:
+    server = context(request)
+    token = token_of(request)
     body = await request.read()
-    cwd = f"{WORKSPACE_SCHEME}{text(body, 'workspace')}/{text(body, 'folder')}".rstrip("/")
-    starting = asyncio.create_task(
-        links.start_session(context(request), token_of(request), text(body, "agent"), cwd)
-    )
+    workspace = text(body, "workspace")
+    folder = text(body, "folder")
+    # The core checks it too, but in words that are meant for a command line.
+    await asyncio.to_thread(folders.find, folders.workspaces_of(server, token), workspace, folder)
+    cwd = f"{WORKSPACE_SCHEME}{workspace}/{folder}".rstrip("/")
+    starting = asyncio.create_task(links.start_session(server, token, text(body, "agent"), cwd))
     try:
         while request.transport:  # an agent that hangs must not hold a link for nobody
             await asyncio.wait([starting], timeout=POLL_SECONDS)
@@ -99,11 +127,9 @@ async def _serve(socket: PageSocket, request: web.Request) -> None:
     query = request.query
     view: SessionView | Overview
     if "session" in query:
-        agent = query.get("agent", "")
-        sending = query.get("sending", "")
-        view = await SessionView.open(server, token, agent, query["session"], sending)
+        view = await SessionView.open(server, token, _read_visit(request), request.app[RECEIPTS])
     else:
-        view = Overview(server, token)
+        view = Overview(server, token, query.get("search", ""))
     work = _listen(socket, view), _send_changes(socket, view, server, token)
     tasks = [asyncio.create_task(each) for each in work]
     try:
@@ -113,6 +139,20 @@ async def _serve(socket: PageSocket, request: web.Request) -> None:
         for task in tasks:
             task.cancel()
         await view.close()
+
+
+def _read_visit(request: web.Request) -> Visit:
+    """Raises Refused for a page that an older release served, which could not show questions."""
+    query = request.query
+    if "sending" in query:
+        raise Refused(409, "outdated", "actp was upgraded. Reload this page.")
+    row = re.fullmatch(r"([0-9]{1,9})\.([0-9]{1,9})", query.get("from", ""))
+    return Visit(
+        agent=query.get("agent", ""),
+        session=query["session"],
+        unsettled=list(filter(None, query.get("unsettled", "").split(","))),
+        first_row=Position(int(row[1]), int(row[2])) if row else None,
+    )
 
 
 async def _listen(socket: PageSocket, view: SessionView | Overview) -> None:

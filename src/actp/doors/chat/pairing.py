@@ -1,12 +1,15 @@
 """One-time codes, each of which a browser can trade for a child of one token.
 
+An offer has a long code for a link, and a short one to type. Using either spends both.
 Codes live in memory, so a restart ends them.
 """
 
 import asyncio
+import re
 import secrets
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -27,8 +30,12 @@ admin_routes = web.RouteTableDef()
 
 CODE_SECONDS = 300.0
 CODE_BYTES = 16
+# 50 bits: at 10,000 guesses a second, one code in 375 million is hit before it expires.
+SHORT_CODE_CHARACTERS = 10
+_ALPHABET = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
+_LOOKALIKES = str.maketrans("OIL", "011")
 MAX_BODY_BYTES = 4 << 10  # of a request that anyone can send
-REMEMBERED_CODES = 100  # spent ones too, to say what became of them
+REMEMBERED_CODES = 200  # spent ones too, to say what became of them
 _AGAIN = "Run `actp pair` on the server's machine for a new one."
 
 
@@ -39,22 +46,36 @@ class _Offer:
     used: bool = False
 
 
+class Code(NamedTuple):
+    long: str
+    short: str
+
+
+def _normalised(typed: str) -> str:
+    return re.sub(r"[\s-]", "", typed).upper().translate(_LOOKALIKES)
+
+
 class Codes:
     def __init__(self) -> None:
         self._offers: dict[str, _Offer] = {}  # by the code's hash
 
-    def make(self, parent: Token, now: float) -> str:
-        code = secrets.token_urlsafe(CODE_BYTES)
-        self._offers[tokens.hash_token(code)] = _Offer(parent, now + CODE_SECONDS)
-        if len(self._offers) > REMEMBERED_CODES:
+    def make(self, parent: Token, now: float) -> Code:
+        long = secrets.token_urlsafe(CODE_BYTES)
+        short = "".join(secrets.choice(_ALPHABET) for _ in range(SHORT_CODE_CHARACTERS))
+        offer = _Offer(parent, now + CODE_SECONDS)
+        for code in (long, short):
+            self._offers[tokens.hash_token(code)] = offer
+        while len(self._offers) > REMEMBERED_CODES:
             del self._offers[next(iter(self._offers))]
-        return code
+        half = SHORT_CODE_CHARACTERS // 2
+        return Code(long, f"{short[:half]}-{short[half:]}")
 
     def spend(self, code: str, in_force: dict[str, Token], now: float) -> Token:
         """The token that the code was made for. Raises Refused."""
         offer = self._offers.get(tokens.hash_token(code))
+        offer = offer or self._offers.get(tokens.hash_token(_normalised(code)))
         if offer is None:
-            reason = "This pairing code is not known; the server may have restarted since."
+            reason = "This pairing code is not known. It is mistyped, or the server has restarted."
             raise Refused(404, "unknown_code", f"{reason} {_AGAIN}")
         if offer.used:
             raise Refused(410, "code_used", f"This pairing code has been used already. {_AGAIN}")
@@ -85,8 +106,10 @@ def _offer(server: Context, codes: Codes, name: str) -> Json:
         problem = f"cannot pair with token {name!r}" if name else "there are several tokens"
         message = f"{problem}. Choose one with --token: {', '.join(usable)}"
         raise Refused(400, "choose_token", message)
+    code = codes.make(parent, now)
     return {
-        "url": chat_url(server, pair=codes.make(parent, now)),
+        "url": chat_url(server, pair=code.long),
+        "code": code.short,
         "expiresAt": now + CODE_SECONDS,
         "token": parent.name,
         "warning": obstacle(server),
@@ -114,7 +137,17 @@ async def pair(request: web.Request) -> web.Response:
     except ActpError as error:
         raise Refused(503, "not_saved", f"The server {error}. {_AGAIN}") from None
     server.control.report(events.DevicePaired(name, parent.name))
-    return json_response({"token": secret, "name": name})
+    return json_response({"token": secret, "name": name, "user": parent.user})
+
+
+@routes.get("/chat/device")
+async def device(request: web.Request) -> web.Response:
+    """What revoking this token would stop."""
+    sessions = context(request).sessions
+    token = token_of(request)
+    turns = [turn for session in sessions.live(token) for turn in sessions.running_turns(session)]
+    own = sum(turn.token == token.name for turn in turns)
+    return json_response({"name": token.name, "turns": own})
 
 
 @routes.delete("/chat/pair")

@@ -8,15 +8,15 @@ from typing import Self
 from actp.acp.client import Call, Request
 from actp.acp.conversation import Change
 from actp.acp.follower import Asked, Event, Follower, Withdrawn
-from actp.acp.parts import text_block
 from actp.acp.questions import Question
 from actp.acp.shapes import Json, mapping, string
 from actp.config.tokens import Token
 from actp.core.records import Session
-from actp.doors.chat import asking, links
-from actp.doors.chat.log import Log
+from actp.doors.chat import asking, links, pickers, prompts
+from actp.doors.chat.log import START, Log, Position
 from actp.doors.chat.markup import show
 from actp.doors.chat.overview import describe
+from actp.doors.chat.receipts import Handler, Receipts
 from actp.errors import ActpError, Refused
 from actp.server.attachment import Attachment
 from actp.server.context import Context
@@ -24,8 +24,9 @@ from actp.server.sessions import QueuedPrompt
 from actp.wire import acp, lines
 
 JOINED = "joined"  # the id of the reply that follows the replay
-LABEL_CHARACTERS = 32
-NOT_ARRIVED = "The connection dropped before your prompt arrived. Send it again."
+LISTED_COMMANDS = 500
+COMMAND_CHARACTERS = 200
+MOST_EARLIER_PAGES = 8  # for one tap; each tap brings twice as many as the last
 NOT_SHARED = (
     "This session is open over ACP v2 or the harness route, and cannot be shared. "
     "This is its history so far; answer and prompt in its own client."
@@ -41,34 +42,50 @@ def _require(server: Context, token: Token, session: Session | None) -> Session:
 @dataclass
 class _ShownQuestion:
     question: Question
-    key: str
+    key: str  # the same on every socket, so that a half-filled form survives a lost one
 
     @cached_property
     def html(self) -> str:
-        return asking.render(self.question, self.key)
+        return asking.render(self.question)
+
+
+@dataclass
+class Visit:
+    """What a page says as it connects."""
+
+    agent: str
+    session: str
+    unsettled: list[str]  # the labels of its prompts that are not known to have begun
+    first_row: Position | None  # of those that it has from an older socket
 
 
 class SessionView:
     """`open` attaches a link, and `close` detaches it.
 
-    `sending` labels a prompt that the page sent on an older socket, and heard no more of. That
-    socket can deliver nothing from here on, so the page can be told for sure whether it arrived.
+    To add to the page, give `render_state` a key and `_handlers` an action.
     """
 
     @classmethod
-    async def open(cls, server: Context, token: Token, agent: str, name: str, sending: str) -> Self:
+    async def open(cls, server: Context, token: Token, visit: Visit, receipts: Receipts) -> Self:
         """Raises Refused."""
-        session = _require(server, token, server.sessions.by_name(token, agent, name))
+        found = server.sessions.by_name(token, visit.agent, visit.session)
+        session = _require(server, token, found)
         attachment = await links.attach(server, token, session)
         try:
             _require(server, token, session)  # it may have been removed meanwhile
         except Refused:
             server.hub.leave(attachment.link)
             raise
-        return cls(server, token, session, attachment, sending)
+        return cls(server, token, session, attachment, visit, receipts)
 
     def __init__(
-        self, server: Context, token: Token, session: Session, attachment: Attachment, sending: str
+        self,
+        server: Context,
+        token: Token,
+        session: Session,
+        attachment: Attachment,
+        visit: Visit,
+        receipts: Receipts,
     ) -> None:
         self.changed = asyncio.Event()
         self._server = server
@@ -77,18 +94,21 @@ class SessionView:
         self._session = session
         self._attachment = attachment
         self._link = attachment.link
+        self._receipts = receipts
         channel = server.hub.channel(self._link)
         self._stale_lines = channel.queued - channel.acked  # the replay repeats them
         self._follower = Follower(session.client_session_id)
         self._log = Log()
+        if visit.first_row:
+            self._log.reach_back_to(visit.first_row)
         self._rendering = asyncio.Lock()  # a thread reads the conversation meanwhile
         self._questions: dict[Question, _ShownQuestion] = {}
         self._joined = False
         self._wants_earlier = False
-        self._once: Json = {}  # what the page is told a single time
-        self._failure = ""  # of the latest prompt
-        self._sending = sending
-        self._was_queued = any(prompt.label == sending for prompt in self._queued())
+        self._earlier_pages = 1
+        self._replies: list[Json] = []
+        self._problem = ""  # a request of ours has failed
+        self._fates = prompts.Fates(visit.unsettled, [each.label for each in self._queued()])
         self._shared = self._sessions.subscribe(self._link, session, JOINED)
         self._reader = asyncio.create_task(self._read())
 
@@ -115,18 +135,27 @@ class SessionView:
 
     def _receive(self, line: bytes) -> None:
         message = self._follower.client.receive(line)
-        if isinstance(message, Call) and message.error:
-            self._failure = message.error.message
+        if isinstance(message, Call):
+            self._note_reply(message)
         if self._stale_lines:
             self._stale_lines -= 1
             return
         for event in self._follower.handle(message):
             self._handle(event)
 
+    def _note_reply(self, call: Call) -> None:
+        reason = call.error.message if call.error else ""
+        if call.label:
+            self._fates.answered(call.label, reason)
+        elif reason:
+            self._problem = reason
+
     def _handle(self, event: Event) -> None:
         match event:
             case Change():
                 self._log.record(event)
+                if event.kind == "started" and event.turn:
+                    self._fates.began(event.turn.label)
             case Asked(question):
                 if number := self._sessions.question_behind(question.id):
                     self._questions[question] = _ShownQuestion(question, str(number))
@@ -148,26 +177,39 @@ class SessionView:
         self._require_link()
         if not self._joined:
             return {}
+        # Taken first, so that the state that goes with a reply shows what its action did.
+        replies = self._replies
+        self._replies = []
         async with self._rendering:
-            questions = list(self._questions.values())
-            rows, forms = await asyncio.to_thread(self._render, self._log, questions)
+            if self._sessions.state(self._session) == "stopped":
+                self._log.abandon_tools()
+            questions = self._open_questions()
+            once, cards = await asyncio.to_thread(self._render, self._log, questions)
+            news = {"replies": replies, "fates": self._fates.take_news(), "problem": self._problem}
+        self._problem = ""
+        if self._log.is_catching_up:
+            self.changed.set()
+        once |= {key: item for key, item in news.items() if item}
+        return self._describe() | {"questions": cards, "once": once}
+
+    def _describe(self) -> Json:
         session = _require(self._server, self._token, self._session)
-        self._report_arrival()
-        self._report_failure()
         facts = describe(self._server, self._token, session)
-        queued = [prompt.blocks[0]["text"] for prompt in self._queued()]
-        status = show("status", facts, queued, self._log.empty, "" if self._shared else NOT_SHARED)
-        once = self._once | rows
-        self._once = {}
+        queued = [(each.label, show("queued", each, facts)) for each in self._queued()]
+        empty = self._log.empty and not queued
         return {
             "heading": show("heading", facts),
-            "tail": [*forms, ("status", status)],
-            "composer": {
-                "shown": self._shared,
-                "working": self._sessions.is_working(session) or bool(queued),
-                "open": not self._has_prompt(),
-            },
-            "once": once,
+            "activity": facts["state"],
+            "status": show("status", facts, empty, "" if self._shared else NOT_SHARED),
+            "queued": queued,
+            "shared": self._shared,
+            "turn": self._turn(),
+            "has_prompt": self._has_prompt(),
+            "pickers": pickers.describe(self._sessions.choices(session)),
+            "commands": [
+                [words[:COMMAND_CHARACTERS] for words in (each.name, each.hint, each.description)]
+                for each in self._follower.conversation.settings.commands[:LISTED_COMMANDS]
+            ],
         }
 
     def _require_link(self) -> None:
@@ -179,32 +221,28 @@ class SessionView:
             reason = "This session is open in another tab."
         raise Refused(410, code, reason)
 
-    def _report_arrival(self) -> None:
-        if not self._sending:
-            return
-        if self._was_queued or self._follower.turn_for(self._sending):
-            self._once["sent"] = True
-        else:
-            self._once["refused"] = NOT_ARRIVED
-        self._sending = ""
-
-    def _report_failure(self) -> None:
-        """A prompt that failed before it began has no turn to show the reason, or to keep it."""
-        latest_turns = self._follower.conversation.turns[-2:]
-        if self._failure and not any(turn.error == self._failure for turn in latest_turns):
-            self._once |= {"error": self._failure, "unsent": True}
-        self._failure = ""
-
     def _render(
         self, log: Log, questions: list[_ShownQuestion]
     ) -> tuple[Json, list[tuple[str, str]]]:
         """Runs in a thread."""
         updates = log.take_updates()
-        if self._wants_earlier:
+        if self._wants_earlier and "replaces" not in updates:
+            earlier = log.earlier(self._earlier_pages)
+            updates = earlier | {"rows": earlier["rows"] + updates.get("rows", [])}
             self._wants_earlier = False
-            earlier = log.earlier()
-            updates |= earlier | {"rows": earlier["rows"] + updates.get("rows", [])}
+            self._earlier_pages = min(self._earlier_pages * 2, MOST_EARLIER_PAGES)
         return updates, [(shown.key, shown.html) for shown in questions]
+
+    def _open_questions(self) -> list[_ShownQuestion]:
+        """A notification's button answers on this link, which is then sent no withdrawal."""
+        keys = {str(question.id) for question in self._sessions.questions(self._session)}
+        return [shown for shown in self._questions.values() if shown.key in keys]
+
+    def _turn(self) -> int | None:
+        """What Stop would stop: a turn's id, or 0 for work outside a turn."""
+        if not self._sessions.is_working(self._session):
+            return None
+        return next((turn.id for turn in self._sessions.running_turns(self._session)), 0)
 
     def _queued(self) -> list[QueuedPrompt]:
         queued = self._sessions.queued_prompts(self._session)
@@ -213,53 +251,75 @@ class SessionView:
     def _has_prompt(self) -> bool:
         return self._sessions.owns_turn(self._link, self._session) or bool(self._queued())
 
-    # From the page
+    # From the page. Each action names what it is about, so a late one touches nothing else.
 
     async def act(self, action: Json) -> None:
-        try:
-            match action.get("do"):
-                case "earlier":
-                    self._wants_earlier = True
-                case "prompt" if self._shared:
-                    await self._prompt(string(action.get("text")), string(action.get("label")))
-                case "answer":
-                    await self._answer(action)
-                case "cancel" if self._shared:
-                    await self._cancel()
-        except ActpError as error:
-            self._once["error"] = str(error)
+        handler = self._handlers().get(string(action.get("do")), _refuse_unknown)
+        if self._attachment.ended is None:  # or else the page repeats it on its next socket
+            reply = await self._receipts.run(self._token.name, action, handler)
+            self._replies.append(reply)
         self.changed.set()
 
-    async def _prompt(self, words: str, label: str) -> None:
+    def _handlers(self) -> dict[str, Handler]:
+        reading: dict[str, Handler] = {"earlier": self._earlier, "start": self._start}
+        if not self._shared:
+            return reading
+        return reading | {
+            "prompt": self._prompt,
+            "take_back": self._take_back,
+            "stop": self._stop,
+            "answer": self._answer,
+            "pick": self._pick,
+        }
+
+    async def _earlier(self, action: Json) -> None:
+        self._wants_earlier = True
+
+    async def _start(self, action: Json) -> None:
+        self._log.reach_back_to(START)
+
+    async def _prompt(self, action: Json) -> None:
         if self._has_prompt():
-            self._once["refused"] = "Your last prompt is still running. Wait for it, or stop it."
-        elif not words.strip():
-            self._once["refused"] = "The prompt is empty."
-        elif self._attachment.ended is None:
-            request_id = acp.LABEL_SIGN + label[:LABEL_CHARACTERS]
-            blocks = [text_block(words)]
-            await self._sessions.prompt(self._attachment, self._session, blocks, request_id)
-            if self._attachment.ended is None:  # or else the page's next socket finds out
-                self._once["sent"] = True
+            raise ActpError("Your last prompt is still running. Wait for it, or stop it.")
+        agent = self._server.rules.grant(self._token.name, self._session.agent).agent
+        blocks = prompts.read_blocks(action, self._server.readiness.describe(agent))
+        label = string(action.get("label"))[: prompts.LABEL_CHARACTERS]
+        self._fates.sent(label)
+        await self._sessions.prompt(self._attachment, self._session, blocks, acp.LABEL_SIGN + label)
+
+    async def _take_back(self, action: Json) -> None:
+        label = string(action.get("label"))
+        if label not in [prompt.label for prompt in self._queued()]:
+            if self._follower.turn_for(label) or self._has_prompt():
+                raise ActpError("That prompt had already begun.")
+            return
+        self._fates.taken_back(label)
+        self._follower.client.notify(acp.CANCEL_REQUEST, {"requestId": acp.LABEL_SIGN + label})
+        await self._flush()
+
+    async def _stop(self, action: Json) -> None:
+        if action.get("turn") == self._turn():
+            self._sessions.cancel(self._session)
 
     async def _answer(self, action: Json) -> None:
         key = action.get("question")
-        question = next((each for each, shown in self._questions.items() if shown.key == key), None)
+        question = next((s.question for s in self._open_questions() if s.key == key), None)
         if question is None:
-            raise ActpError("That question has been answered already.")
+            raise ActpError("That question was already answered or withdrawn.")
         button = string(action.get("choice"))
         result = asking.read_answer(question, button, mapping(action.get("values")))
         del self._questions[question]
         self._follower.answer(question, result)
         await self._flush()
 
-    async def _cancel(self) -> None:
-        """Take back a prompt of ours that still waits, or else stop the running turn."""
-        if self._queued():
-            self._follower.client.notify(
-                "session/cancel", {"sessionId": self._session.client_session_id}
-            )
-            await self._flush()
-            self._once["unsent"] = True
-        elif self._attachment.ended is None:
-            self._sessions.cancel(self._session)
+    async def _pick(self, action: Json) -> None:
+        offered = self._sessions.choices(self._session)
+        chosen = string(action.get("value"))
+        method, params = pickers.request(offered, string(action.get("picker")), chosen)
+        session = {"sessionId": self._session.client_session_id}
+        self._follower.client.request(method, session | params)
+        await self._flush()
+
+
+async def _refuse_unknown(action: Json) -> None:
+    raise ActpError("This session cannot do that. If the server was upgraded, reload the page.")

@@ -1,0 +1,63 @@
+"""Folders as the page names them: a workspace, then the way down from it."""
+
+import os
+from pathlib import Path
+
+from actp.config.tokens import Token
+from actp.errors import Refused
+from actp.server.context import Context
+from actp.wire.jsontext import Json
+
+LISTED_FOLDERS = 500
+
+
+def workspaces_of(server: Context, token: Token) -> dict[str, str]:
+    """The real path of each, by name."""
+    paths = server.rules.real_paths
+    names = (space.name for space in token.granted(server.settings))
+    return {name: paths[name] for name in names if paths.get(name)}
+
+
+def short_name(workspaces: dict[str, str], cwd: str) -> str:
+    """Such as `website/src`, counted from the nearest workspace."""
+    folder = Path(cwd)
+    holders = [name for name, path in workspaces.items() if folder.is_relative_to(path)]
+    if not holders:
+        return folder.name
+    nearest = max(holders, key=lambda name: len(workspaces[name]))
+    return "/".join([nearest, *folder.relative_to(workspaces[nearest]).parts])
+
+
+def find(workspaces: dict[str, str], workspace: str, inside: str) -> Path:
+    """The real path. Reads the disk. Raises Refused."""
+    if workspace not in workspaces:
+        raise Refused(404, "unknown_folder", "This device may not use that workspace.")
+    root = workspaces[workspace]
+    try:
+        folder = Path(os.path.realpath(os.path.join(root, inside.lstrip("/"))))
+    except ValueError:
+        raise Refused(404, "unknown_folder", "That is not a folder's name.") from None
+    if not folder.is_relative_to(root):
+        raise Refused(404, "unknown_folder", "That folder leads out of the workspace.")
+    if not os.path.isdir(folder):
+        raise Refused(404, "unknown_folder", "That folder is no longer there. Choose another.")
+    return folder
+
+
+def listing(workspaces: dict[str, str], workspace: str, inside: str) -> Json:
+    """The folders in one, hidden ones last. Reads the disk. Raises Refused."""
+    folder = find(workspaces, workspace, inside)
+    try:
+        with os.scandir(folder) as entries:
+            names = [each.name for each in entries if _can_enter(each, workspaces[workspace])]
+    except OSError as error:
+        message = f"That folder cannot be read: {error.strerror}."
+        raise Refused(403, "unreadable_folder", message) from None
+    names.sort(key=lambda name: (name.startswith("."), name.casefold()))
+    return {"folders": names[:LISTED_FOLDERS], "more": max(0, len(names) - LISTED_FOLDERS)}
+
+
+def _can_enter(entry: os.DirEntry[str], root: str) -> bool:
+    if entry.name == ".git" or not entry.name.isprintable() or not os.path.isdir(entry):
+        return False
+    return not entry.is_symlink() or Path(os.path.realpath(entry)).is_relative_to(root)
