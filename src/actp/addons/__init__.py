@@ -1,6 +1,8 @@
 """Features that listen to the server's events, and add no branches to the relay.
 
-audit    the audit log
-notify   tells people that a session needs them
-tunnel/  a Cloudflare tunnel to the server
+audit      the audit log
+attention  decides when a session needs a person
+notify     tells them through Apprise
+push/      tells them through Web Push, on the chat page
+tunnel/    a Cloudflare tunnel to the server
 """

@@ -4,7 +4,6 @@ They name the agent and the host, and link to the chat page. They leave this mac
 nothing that was said in the session, not even its title.
 """
 
-import asyncio
 import logging
 import threading
 import time
@@ -13,8 +12,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from importlib.util import find_spec
 
-from actp.core import events
-from actp.core.records import Session
+from actp.addons.attention import Attention, News
 from actp.doors.chat.address import chat_url
 from actp.errors import install_extra
 from actp.server.context import Context
@@ -23,7 +21,6 @@ from actp.system.background import in_background
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.5
 THREAD_NAME = "actp-notify"
 MAX_DELIVERIES = 16  # under way at once for each URL; past that, a service that hangs loses some
 NOT_INSTALLED = f"a token has `notify`, but nothing is sent until you {install_extra('notify')}"
@@ -32,35 +29,16 @@ NOT_INSTALLED = f"a token has `notify`, but nothing is sent until you {install_e
 class Notifier:
     def __init__(self, server: Context) -> None:
         self._server = server
-        self._announced: set[int] = set()  # open questions
         self._slots: dict[str, threading.Semaphore] = {}
 
-    def observe(self, event: events.Event) -> None:
-        if isinstance(event, events.TurnEnded):
-            session = event.session
-            if all(link.state != "attached" for link in self._server.sessions.watchers(session)):
-                self._announce(session, "has ended its turn")
-
-    async def watch_questions(self) -> None:
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            asked_by = time.time() - self._server.settings.notify_after
-            due = [each for each in self._server.sessions.questions() if each.since <= asked_by]
-            waiting = {each.session for each in due if each.id not in self._announced}
-            self._announced = {each.id for each in due}
-            for session in filter(None, waiting):
-                self._announce(session, "is waiting for your answer")
-
-    def _announce(self, session: Session, news: str) -> None:
-        rules = self._server.rules
-        for url in rules.notify_urls(session, time.time()):
-            agent = rules.server.agent(session.agent)
-            title = f"{agent.name if agent else session.agent} on {rules.host} {news}"
+    def announce(self, news: News) -> None:
+        session = news.session
+        for url in self._server.rules.notify_urls(session, time.time()):
             link = chat_url(self._server, agent=session.agent, session=session.client_session_id)
             slots = self._slots.setdefault(url, threading.Semaphore(MAX_DELIVERIES))
             if slots.acquire(blocking=False):
                 # A daemon, so that a service which hangs cannot hold up a restart either.
-                delivery = partial(_deliver, url, title, link, slots)
+                delivery = partial(_deliver, url, news.title, link, slots)
                 threading.Thread(target=delivery, name=THREAD_NAME, daemon=True).start()
             else:
                 log.warning("dropped a notification: %s is not answering", _service(url))
@@ -96,16 +74,16 @@ def _deliver(url: str, title: str, link: str, slots: threading.Semaphore) -> Non
 
 
 @asynccontextmanager
-async def _running(server: Context, notifier: Notifier) -> AsyncIterator[None]:
+async def _running(server: Context, attention: Attention) -> AsyncIterator[None]:
     logging.getLogger("apprise").propagate = False  # also from threads of its own
     for handler in logging.getLogger().handlers:
         handler.addFilter(_is_safe_to_log)
     if any(token.notify for token in server.rules.tokens.values()) and not find_spec("apprise"):
         log.warning(NOT_INSTALLED)
-    async with in_background(notifier.watch_questions()):
+    async with in_background(attention.watch_questions()):
         yield
 
 
 def feature(server: Context) -> Feature:
-    notifier = Notifier(server)
-    return Feature(listener=notifier.observe, running=partial(_running, server, notifier))
+    attention = Attention(server, Notifier(server).announce)
+    return Feature(listener=attention.observe, running=partial(_running, server, attention))

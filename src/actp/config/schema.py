@@ -165,6 +165,7 @@ class ServerSettings(msgspec.Struct, kw_only=True):
     prompt_timeout: Duration = DAY
     reopen_grace: Duration = 2 * MINUTE
     notify_after: Duration = 20.0
+    push_origins: list[str] = []
     spool_limit: Size = GB
     transcript_age: Duration = 30 * DAY
     transcript_limit: Size = 2 * GB

@@ -17,6 +17,7 @@ from actp.wire.jsontext import Json, encode, text
 
 DOOR = "chat"
 CLIENT = "chat page"
+QUESTION_CLOSED = "That question was already answered or withdrawn."
 _INITIALIZE = own_links.initialize(DOOR, forms=True)
 
 
@@ -58,11 +59,17 @@ async def answer(
     own = _own_link(server, token, session)
     port = server.hub.ports.get(own.id) if own else None
     if isinstance(port, Attachment):
-        await server.sessions.answer(port, question, result)
+        await _answer_on(server, port, question, result)
         return
     async with await attach(server, token, session) as attachment:
         server.sessions.subscribe(attachment.link, session, "answering", replay=False)
-        await server.sessions.answer(attachment, question, result)
+        await _answer_on(server, attachment, question, result)
+
+
+async def _answer_on(server: Context, attachment: Attachment, question: int, result: Json) -> None:
+    if question not in [each.id for each in server.sessions.questions()]:
+        raise Refused(410, "question_closed", QUESTION_CLOSED)
+    await server.sessions.answer(attachment, question, result)
 
 
 async def start_session(server: Context, token: Token, agent: str, cwd: str) -> str:

@@ -305,7 +305,7 @@ class SessionView:
         key = action.get("question")
         question = next((s.question for s in self._open_questions() if s.key == key), None)
         if question is None:
-            raise ActpError("That question was already answered or withdrawn.")
+            raise ActpError(links.QUESTION_CLOSED)
         button = string(action.get("choice"))
         result = asking.read_answer(question, button, mapping(action.get("values")))
         del self._questions[question]

@@ -37,11 +37,12 @@ function bytesOf(base64url) {
   return Uint8Array.from(atob(base64url.replaceAll("-", "+").replaceAll("_", "/")), (letter) => letter.charCodeAt(0));
 }
 
-// Uses the browser's subscription if it is for the server's key, and otherwise makes one.
-async function subscribe({ pushManager }, key) {
+// Uses the browser's subscription if it is alive and for the server's key, and otherwise makes one.
+async function subscribe({ pushManager }, { key, lapsed }) {
   const wanted = bytesOf(key);
   let subscription = await pushManager.getSubscription();
-  if (subscription && String(new Uint8Array(subscription.options.applicationServerKey)) !== String(wanted)) {
+  const isOurs = String(new Uint8Array(subscription?.options.applicationServerKey)) === String(wanted);
+  if (subscription && (lapsed || !isOurs)) {
     await subscription.unsubscribe();
     subscription = null;
   }
@@ -59,8 +60,8 @@ export async function checkPush() {
   if (obstacle()) return show("unavailable", obstacle());
   try {
     const worker = await registration();
-    const { key, wanted } = await call("GET", "chat/push");
-    if (wanted && Notification.permission === "granted") await subscribe(worker, key);
+    const known = await call("GET", "chat/push");
+    if (known.wanted && Notification.permission === "granted") await subscribe(worker, known);
     else show("off");
   } catch (error) {
     show(error.isLasting ? "unavailable" : "off", error.message);
@@ -70,7 +71,7 @@ export async function checkPush() {
 async function turnOn() {
   // First, since Safari asks only straight from a tap.
   if ((await Notification.requestPermission()) !== "granted") throw new Error(obstacle() || "Notifications were not allowed.");
-  await subscribe(await registration(), (await call("GET", "chat/push")).key);
+  await subscribe(await registration(), await call("GET", "chat/push"));
 }
 
 async function turnOff() {
