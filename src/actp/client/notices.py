@@ -17,7 +17,7 @@ from actp.wire.rpc import Message
 
 BLIP_SECONDS = 2.0  # a shorter outage is not worth an interruption
 
-_AFTER_LOGIN = "A key that you add to the shell's profile there applies to the next new thread."
+_AFTER_LOGIN = "Then start a new thread."  # a running agent does not see a new key
 _THOUGHT_MARK = f'"{acp.NOTICE_PREFIX}'.encode()
 _CODE_OR_MARKUP = re.compile(r"(`[^`]+`)|[\\\[<*~&]|\b_|_\b")
 
@@ -105,8 +105,7 @@ class Notices:
 
     def link_lost(self, reason: str) -> bytes:
         self._lost = True
-        words = f"This thread is disconnected: {reason.rstrip('.')}. Open it again to go on."
-        return self._tell(self._sessions, words)
+        return self._tell(self._sessions, f"This thread is disconnected: {reason.rstrip('.')}.")
 
     def _after_outage(self) -> bytes:
         told = self._told_of_outage
