@@ -54,9 +54,9 @@ class Daemon(Process):
 class Fleet:
     """Running NATS, and the token `ada` (its text is `token`). `edit` changes nats.conf's text."""
 
-    def __init__(self, edit=str):
+    def __init__(self, edit=str, nodes=1):
         self.stack = ExitStack()
-        self._edit = edit
+        self._edit, self._count = edit, nodes
 
     def __enter__(self):
         with ExitStack() as on_failure:
@@ -78,23 +78,36 @@ class Fleet:
         return port
 
     def _start_nats(self):
-        self.nats, websocket_port = Daemon(self, "nats", "Server is ready"), self.reserve_port()
-        self.nats.argv = [need("nats-server"), "-c", "nats.conf"]
-        self.url = f"tls://127.0.0.1:{self.nats.port}"
-        self.websocket_url = f"wss://127.0.0.1:{websocket_port}"
-        conf = documented("include")
-        [account] = re.findall(r"^  ws1 {$.*?^  }\n", conf, re.M | re.S)
-        conf = conf.replace(account, "".join(account.replace("ws1", host) for host in HOSTS))
-        conf = conf.replace("0.0.0.0:4222", f"127.0.0.1:{self.nats.port}")
-        conf = conf.replace("0.0.0.0:8443", f"127.0.0.1:{websocket_port}")
-        assert conf.count("127.0.0.1") == conf.count("listen:")
-        (self.root / "nats.conf").write_text(self._edit(conf))
         need("openssl")
         script = documented("umask").replace("ws1", " ".join(HOSTS))
         script += documented("openssl").partition("nats-server")[0]
         script = script.replace("DNS:nats.example.com", "IP:127.0.0.1")
         subprocess.run(script, shell=True, cwd=self.root, env=self.env, capture_output=True)
-        self.nats.start()
+        routes = [self.reserve_port() for _ in range(self._count)]
+        self.nodes = [self._start_node(number, routes) for number in range(self._count)]
+        self.nats = self.nodes[0]
+        self.url = ",".join(f"tls://127.0.0.1:{node.port}" for node in self.nodes)
+        if self._count > 1:
+            wait_until(lambda: any("new metadata leader" in node.log() for node in self.nodes))
+
+    def _start_node(self, number, routes):
+        name = f"nats{number + 1}"
+        node, websocket_port = Daemon(self, name, "Server is ready"), self.reserve_port()
+        node.argv = [need("nats-server"), "-c", f"{name}.conf"]
+        self.websocket_url = f"wss://127.0.0.1:{websocket_port}"
+        conf = documented("include").replace('"store"', f'"store-{name}"')
+        [account] = re.findall(r"^  ws1 {$.*?^  }\n", conf, re.M | re.S)
+        conf = conf.replace(account, "".join(account.replace("ws1", host) for host in HOSTS))
+        conf = conf.replace("0.0.0.0:4222", f"127.0.0.1:{node.port}")
+        conf = conf.replace("0.0.0.0:8443", f"127.0.0.1:{websocket_port}")
+        if len(routes) > 1:
+            conf += documented("server_name").replace("nats1\n", f"{name}\n")
+            conf = conf.replace("0.0.0.0:6222", f"127.0.0.1:{routes[number]}")
+            for other, port in enumerate(routes, 1):
+                conf = conf.replace(f"nats{other}.example.com:6222", f"127.0.0.1:{port}")
+        assert "0.0.0.0" not in conf and "example.com" not in conf
+        (self.root / f"{name}.conf").write_text(self._edit(conf))
+        return node.start()
 
     def login(self, user):
         password, authority = self.root / f"{user}.password", self.root / "nats.pem"

@@ -6,6 +6,7 @@ from actp.cli import _tables
 from actp.cli._common import note, print_table
 from actp.cli._fleet import fleet_options
 from actp.config.schema import Nats
+from actp.errors import ActpError
 
 
 @click.group()
@@ -29,6 +30,19 @@ def status(as_json: bool, fleet: Nats) -> None:
         )
     else:
         click.echo("No host has joined. Set `server.fleet` on one, and restart its server.")
+
+
+@command.command()
+@fleet_options(required=True)
+def replicate(fleet: Nats) -> None:
+    """Keep the fleet's records on three nodes of a NATS cluster."""
+    from actp.fleet import admin
+
+    if not admin.replicate(fleet):
+        raise ActpError(
+            "the NATS cluster has fewer than three nodes up. Start more, and try again."
+        )
+    note("In a NATS cluster, the fleet's records are now kept on three nodes.")
 
 
 def _row(host: _tables.Row) -> list[object]:

@@ -45,6 +45,7 @@ def _command(
 @_command
 async def _add_token(fleet: Directory, token: FleetToken, *, user_is_given: bool) -> None:
     await fleet.store.make()
+    await fleet.store.replicate()
     tokens = fleet.store.tokens
     key = key_for(token.name)
     taken = key in await tokens.refresh()
@@ -88,6 +89,11 @@ async def revoke_token(fleet: Directory, name: str) -> None:
         )
     if not await fleet.store.tokens.put(key_for(name), None):
         raise ActpError(CONFLICT_MESSAGE)
+
+
+@_command
+async def replicate(fleet: Directory) -> bool:
+    return await fleet.store.replicate()
 
 
 async def _users_by_host(fleet: Directory) -> Users:

@@ -8,23 +8,29 @@ import asyncio
 import base64
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 from nats.js import JetStreamContext, api
-from nats.js.errors import APIError, NotFoundError
+from nats.js.errors import APIError, NoStreamResponseError, NotFoundError, ServiceUnavailableError
 
 from actp.config.fleet import FleetToken
 from actp.fleet.bus import Bus, NatsError, unavailable
 
 WRITE_SECONDS = 5.0
-READ_SECONDS = (1.0, 2.0, 4.0)  # for each try, since NATS may drop a request or its answer
+# For each try. NATS may drop a request or its answer, and a cluster that has lost a node takes up
+# to nine seconds to choose a new leader.
+READ_SECONDS = (1.0, 1.0, 2.0, 2.0, 2.0, 2.0, 4.0)
+REPLICAS = 3  # in a cluster, so that it can lose a node
 WRONG_REVISION = (10071, 10164)
 NO_SUCH_MESSAGE = 10037
 NO_SUCH_STREAM = 10059
 
+_NOT_TAKEN = (ServiceUnavailableError, NoStreamResponseError)  # so a write can be made again
+
+T = TypeVar("T")
 V = TypeVar("V")
 Machine = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 
@@ -70,27 +76,56 @@ class Bucket(Generic[V]):
         """Create the bucket if it is missing. It takes no roll-ups: one would erase every key."""
         with self._jetstream() as jetstream:
             try:
-                await jetstream.stream_info(self._stream)
+                await self._patiently(lambda js: js.stream_info(self._stream))
             except NotFoundError:
-                await jetstream.add_stream(
+                config = api.StreamConfig(
                     name=self._stream,
                     subjects=[self._prefix + ">"],
                     max_msgs_per_subject=1,
                     discard=api.DiscardPolicy.NEW,
                 )
+                try:
+                    await jetstream.add_stream(config, num_replicas=REPLICAS)
+                except APIError:  # it is no cluster, or too few of its nodes are up
+                    await jetstream.add_stream(config)
+
+    async def replicate(self) -> bool:
+        """In a cluster, keep it on three nodes. False if the cluster has too few for that now."""
+        with self._jetstream() as jetstream:
+            info = await self._patiently(lambda js: js.stream_info(self._stream))
+            clustered = info.cluster is not None and bool(info.cluster.name)
+            if not clustered or (info.config.num_replicas or 1) >= REPLICAS:
+                return True
+            try:
+                await jetstream.update_stream(info.config, num_replicas=REPLICAS)
+            except APIError:
+                return False
+        return True
+
+    async def _patiently(
+        self,
+        request: Callable[[JetStreamContext], Awaitable[T]],
+        retry_on: tuple[type[Exception], ...] = (TimeoutError, *_NOT_TAKEN),
+    ) -> T:
+        """Try again for as long as a cluster may be without a leader."""
+        loop = asyncio.get_running_loop()
+        for pause in READ_SECONDS[:-1]:
+            next_try = loop.time() + pause
+            timeout = pause if TimeoutError in retry_on else WRITE_SECONDS
+            with suppress(*retry_on):
+                return await request(self._bus.jetstream(timeout))
+            await asyncio.sleep(next_try - loop.time())
+        return await request(self._bus.jetstream(READ_SECONDS[-1]))
 
     async def refresh(self) -> dict[str, V]:
         """The entries, with every change that was made before this call."""
         asked_at = next(self._clock)
         async with self._lock:
-            for timeout in READ_SECONDS:
-                if self._fresh_at >= asked_at:  # callers that queued up share one read
-                    break
-                retry_on = () if timeout == READ_SECONDS[-1] else (TimeoutError,)
-                with self._jetstream(timeout) as jetstream, suppress(*retry_on):
-                    started_at = next(self._clock)
-                    await self._catch_up(jetstream)
-                    self._fresh_at = started_at
+            if self._fresh_at < asked_at:  # callers that queued up share one read
+                started_at = next(self._clock)
+                with self._jetstream():
+                    await self._patiently(self._catch_up)
+                self._fresh_at = started_at
         return self.entries
 
     async def _catch_up(self, jetstream: JetStreamContext) -> None:
@@ -140,9 +175,11 @@ class Bucket(Generic[V]):
             data = b""
         else:
             data = msgspec.json.encode(value)
-        with self._jetstream() as jetstream:
+        with self._jetstream():
             try:
-                await jetstream.publish(self._prefix + key, data, headers=headers)
+                await self._patiently(
+                    lambda js: js.publish(self._prefix + key, data, headers=headers), _NOT_TAKEN
+                )
             except APIError as error:
                 if error.err_code in WRONG_REVISION:
                     return False
@@ -162,7 +199,12 @@ class Store:
         self.hosts = Bucket[str](bus, "actp_hosts", Machine)
         self.users = Bucket[dict[str, str]](bus, "actp_users", dict[str, str])  # host by agent
         self.drained = Bucket[bool](bus, "actp_drained", bool)
+        self._buckets = (self.hosts, self.users, self.drained, self.tokens)
 
     async def make(self) -> None:
-        for bucket in (self.hosts, self.users, self.drained, self.tokens):
+        for bucket in self._buckets:
             await bucket.make()
+
+    async def replicate(self) -> bool:
+        """False if a cluster keeps some bucket on too few nodes. Needs the admin's rights."""
+        return all([await bucket.replicate() for bucket in self._buckets])
