@@ -3,6 +3,8 @@
 import json
 import os
 import shlex
+import ssl
+import subprocess
 import sys
 import threading
 import urllib.error
@@ -20,6 +22,7 @@ from actp.wire.key_route import TokenCounter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sandbox")
 KEY = "sk-made-up-owners-key"
+LOGIN = {"accessToken": "made-up-owners-login", "expiresAt": 4e12, "scopes": ["user:inference"]}
 OTHER_SECRET = "made-up-owners-database-password"
 # The pattern does not match itself, since the command is in the agent's history.
 SEARCH = (
@@ -77,7 +80,7 @@ def proxies_of(server):
     return [p for p in server.processes() if "key_proxy" in " ".join(p.cmdline())]
 
 
-@pytest.mark.parametrize("network", ["outbound", "host"])
+@pytest.mark.parametrize("network", ["outbound", pytest.param("host", marks=pytest.mark.full)])
 def test_it_adds_the_key_for_the_models_paths_and_lives_as_long_as_the_run(
     make_server, model, network
 ):
@@ -108,6 +111,24 @@ def test_only_its_own_run_can_use_it(make_server, model):
             opener.open(urllib.request.Request(f"{address}/v1/messages", b"{}", headers))
         refusal.value.close()
     assert model.keys == set()
+
+
+@pytest.mark.full
+def test_the_key_goes_only_to_a_model_whose_certificate_is_trusted(make_server, tmp_path):
+    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
+    argv = [need("openssl"), *request.split(), "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*argv, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    model = ScriptedModel()
+    model.socket = context.wrap_socket(model.socket, server_side=True)
+    with model:
+        url = model.url.replace("http:", "https:")
+        refusal = Guest(serve(make_server, url)).post()
+        assert refusal.startswith("502 ") and "not trusted" in refusal and model.keys == set()
+        trusting = serve(make_server, url, {"NODE_EXTRA_CA_CERTS": str(certificate)})
+        assert "message_stop" in Guest(trusting).post() and model.keys == {KEY}
 
 
 class Quoting(BaseHTTPRequestHandler):
@@ -200,6 +221,9 @@ def test_tokens_are_counted_however_an_answer_is_cut(events, answer, tokens):
 
 # Real agents
 
+# In their first modes, the agents would ask the model whether a command is safe.
+ASKING_MODES = {claude: "default", codex: "read-only", gemini: "default"}
+
 
 def in_server(server, variable):
     server.env[variable] = KEY
@@ -272,9 +296,7 @@ def test_a_real_agent_answers_and_finds_no_key(make_server, model, agent, place,
     write(server.workspace / "search.sh", SEARCH)
     editor = server.connect(agent.__name__, token=server.create_token("guest", sandbox=True))
     session = editor.new_session()
-    # In their first modes, the agents would ask the model whether a command is safe.
-    mode = "read-only" if agent is codex else "default"
-    editor.request("session/set_mode", sessionId=session, modeId=mode)
+    editor.request("session/set_mode", sessionId=session, modeId=ASKING_MODES[agent])
     assert "hello" in editor.ask(session, "do:echo hello")
     server.kill()
     server.start()
@@ -289,3 +311,46 @@ def test_codex_gets_the_owners_provider_without_seeing_its_settings(make_server,
     editor = server.start().connect("codex", token=server.create_token("guest", sandbox=True))
     editor.ask(editor.new_session(), "do:echo hello")
     assert model.keys == {real_agents.KEY}
+
+
+def test_the_budget_holds_for_requests_that_the_agent_does_not_report(make_server, model):
+    server = serve(make_server, model.url)
+    first = Guest(server, budget=30)
+    assert first.post().startswith("200 ")
+    assert first.post("/v1/messages/count_tokens").startswith("200 ")
+    assert first.post().startswith("200 ")
+    server.kill()
+    server.start()
+    refusal = first.post()
+    assert (
+        refusal.startswith("400 ") and "budget of 30 tokens a day is used up (40 today)" in refusal
+    )
+    assert Guest(server, "other").post().startswith("200 ")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("agent, name", [(claude, "ANTHROPIC_API_KEY"), (codex, "OPENAI_API_KEY")])
+def test_a_real_agent_shows_a_budget_that_ends_in_mid_turn(make_server, model, agent, name):
+    server = set_up(make_server, model, agent, in_server, name)
+    token = server.create_token("guest", sandbox=True, budget=10)
+    editor = server.connect(agent.__name__, token=token)
+    session = editor.new_session()
+    editor.request("session/set_mode", sessionId=session, modeId=ASKING_MODES[agent])
+    turn = editor.prompt(session, "do:shell true")
+    assert "budget of 10 tokens a day is used up" in json.dumps([turn.reply(), editor.text()])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("agent", [claude, codex])
+def test_a_login_that_cannot_stay_outside_gets_an_error_with_the_ways_on(make_server, model, agent):
+    def logged_in(server, _):
+        home = server.home.parent
+        write(home / ".claude/.credentials.json", json.dumps({"claudeAiOauth": LOGIN}))
+        write(home / ".codex/auth.json", json.dumps({"tokens": {"access_token": KEY}}))
+
+    server = set_up(make_server, model, agent, logged_in, "")
+    token = server.create_token("guest", sandbox=True)
+    done = server.client_actp(f"{agent.__name__}@{server.url}", "-p", "do:echo hi", token=token)
+    assert done.returncode and model.keys == set()
+    for way in ("share_login: true", "actp login", "--offer-env"):
+        assert way in done.stderr

@@ -5,4 +5,5 @@ attention  decides when a session needs a person
 notify     tells them through Apprise
 push/      tells them through Web Push, on the chat page
 tunnel/    a Cloudflare tunnel to the server
+usage    reports of turns, tokens and cost; budgets for the key proxies
 """

@@ -34,4 +34,5 @@ policy       whose sessions and folders a token may use
 checks       what it may put in a message
 folders      which folder a client means
 modes        which modes are allowed, and what a refusal needs
+usage        what turns use, and a token's budget
 """

@@ -100,6 +100,7 @@ class AgentReady(Event):
 @dataclass
 class AgentNeedsLogin(Event):
     agent: str
+    withheld: bool = False  # in a sandbox that would not get the owner's login anyway
 
 
 @dataclass

@@ -124,6 +124,15 @@ class Turn(Struct, kw_only=True, omit_defaults=True, frozen=True):
     outcome: Outcome | None = None  # an open turn has one if we have already failed its prompt
 
 
+class Cost(Struct, omit_defaults=True, frozen=True):
+    """A session's cost so far, as its agent last stated it."""
+
+    currency: str
+    amount: float = 0.0
+    run: int = 0  # that stated it
+    at_start: float = 0.0  # what that run began with
+
+
 class Session(Record, kw_only=True):
     agent: str
     client_session_id: str = field(name="name")
@@ -136,6 +145,7 @@ class Session(Record, kw_only=True):
     parent: int = 0  # a subagent's session shares its root's watchers and transcript
     title: str = ""
     label: str = ""  # of the request that made it
+    cost: Cost | None = None
 
     # Who may use it
     user: str
@@ -220,6 +230,22 @@ class Held(Record, kw_only=True):
     client_id: bytes | None
     session: int = 0
     session_name: str = ""  # as the message spells it, also where the session is unknown
+
+
+class Usage(Struct, kw_only=True, omit_defaults=True):
+    """What a turn used, or a rise in a session's cost. It is stored with its step."""
+
+    time: float
+    user: str
+    account: str  # the token whose budget it spends
+    agent: str
+    session: str  # as clients know it
+    turns: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0  # with the cached ones
+    cost: float = 0.0
+    currency: str = ""
 
 
 AnyRecord = Link | Run | Session | Request | Question | Held

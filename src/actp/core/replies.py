@@ -157,7 +157,7 @@ class _Reply:
         board = self.board
         method = self.method
         if method == "session/prompt":
-            self._prompt_answered(session, text(raw, "stopReason"))
+            self._prompt_answered(session, raw)
         elif method in choices.SETTERS and self.link:
             before = session.choices
             request = (method, self.request.params)
@@ -175,12 +175,12 @@ class _Reply:
         elif method == "session/delete" and self.link:
             sessions.remove(board, session)
 
-    def _prompt_answered(self, session: Session, stop_reason: str) -> None:
+    def _prompt_answered(self, session: Session, result: Any) -> None:
         turn = turns.find(session, self.request.id)
         if turn and session.version == 1:  # in v2 the answer only says that the turn has begun
             self.board.crashes.pop((self.run.agent, self.run.user), None)
             session.stored = True
-            turns.end(self.board, session, turn, Outcome(stop_reason))
+            turns.end(self.board, session, turn, Outcome(text(result, "stopReason")), result)
             configuring.restore_if_due(self.board, session)
 
     def _initialized(self, result: Members) -> Members | None:
@@ -313,8 +313,11 @@ class _Reply:
         body = members(error) or {}
         if agent is None:
             return body
-        self.board.report(events.AgentNeedsLogin(agent.id))
+        withheld = self.run.sandbox is not None and not agent.share_login
+        self.board.report(events.AgentNeedsLogin(agent.id, withheld))
         hint = f"Agent {agent.id} must be logged in on {rules.host}: {catalog.login_hint(agent)}."
+        if withheld:
+            hint = f"{catalog.sandbox_login_hint(agent)}."
         return body | {"message": f"{text(error, 'message').rstrip('.')}. {hint}"}
 
     def undo(self, problem: RpcError) -> None:

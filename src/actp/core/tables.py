@@ -6,6 +6,7 @@ archive when something names them, and dropped again by `evict`.
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,18 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import force_setattr
 
-from actp.core.records import OBSERVER, AnyRecord, Held, Link, Question, Request, Run, Session
+from actp.config.budgets import DAY_SECONDS, day_of
+from actp.core.records import (
+    OBSERVER,
+    AnyRecord,
+    Held,
+    Link,
+    Question,
+    Request,
+    Run,
+    Session,
+    Usage,
+)
 from actp.core.states import State
 
 # Ids start again from 1 after this one. Some JSON-RPC libraries read an id as a 32-bit integer,
@@ -84,6 +96,8 @@ class Archive(Protocol):
 
     def highest_id(self) -> int: ...
 
+    def tokens_by_account(self, since: float) -> dict[str, int]: ...
+
 
 class Tables:
     def __init__(self, archive: Archive, records: Iterable[AnyRecord], last_id: int) -> None:
@@ -102,12 +116,15 @@ class Tables:
             Held: self.held,
         }
         self.changed: dict[int, AnyRecord | None] = {}  # None for one that is deleted
+        self.usage: list[Usage] = []  # of the open step
         self.undo_log: list[Callable[[], object]] = []
         self._archive = archive
         self._by_name: dict[tuple[str, str], Session] = {}
         # So that whoever still holds an evicted session holds the only object for it.
         self._alive: WeakValueDictionary[int, Session] = WeakValueDictionary()
         self._deleted_sessions: set[int] = set()  # the archive may still have them
+        self._spent: Counter[str] = Counter()  # tokens by account, on `_spent_day`
+        self._spent_day = -1
         self.last_id = last_id
         self._highest_id = max(last_id, archive.highest_id())
         for record in sorted(records, key=self._age_order):
@@ -177,6 +194,24 @@ class Tables:
         """Take back every change after the first `keep` of this step."""
         while len(self.undo_log) > keep:
             self.undo_log.pop()()
+
+    # Usage
+
+    def add_usage(self, usage: Usage) -> None:
+        self.usage.append(usage)
+        self.undo_log.append(self.usage.pop)
+        if usage.total_tokens:
+            spent = self.spent_on_day(usage.time)
+            added = {usage.account: usage.total_tokens}
+            spent.update(added)
+            self.undo_log.append(partial(spent.subtract, added))
+
+    def spent_on_day(self, now: float) -> Counter[str]:
+        """Each account's tokens. The archive is read before the day's first are added."""
+        if (day := day_of(now)) != self._spent_day:
+            self._spent = Counter(self._archive.tokens_by_account(day * DAY_SECONDS))
+            self._spent_day = day
+        return self._spent
 
     # Sessions
 

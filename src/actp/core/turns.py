@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from actp.core import configuring, events, questions
+from actp.core import configuring, events, questions, usage
 from actp.core.board import Board
 from actp.core.records import Link, Outcome, Request, Session, Turn
 from actp.wire import acp, rpc
@@ -30,7 +30,8 @@ def find(session: Session, id: int) -> Turn | None:
 
 
 def begin(board: Board, session: Session, link: Link, request: Request, prompt: Any) -> None:
-    """Show the prompt to the other watchers, and keep it in the transcript."""
+    """Show the prompt to the other watchers, and keep it in the transcript. Raises Denied."""
+    usage.admit_turn(board, session, link)
     turn = Turn(
         id=request.id,
         link=link.id,
@@ -62,19 +63,22 @@ def begin(board: Board, session: Session, link: Link, request: Request, prompt: 
     board.follow_activity(session)
 
 
-def end(board: Board, session: Session, turn: Turn, outcome: Outcome) -> None:
+def end(board: Board, session: Session, turn: Turn, outcome: Outcome, report: Any = None) -> None:
+    """`report` is the agent's message that ends it, which may state its usage."""
+    usage.turn_ended(board, session, turn.token, report)
     outcome = turn.outcome or outcome
     session.turns = tuple(other for other in session.turns if other.id != turn.id)
     session.last_turn = replace(turn, outcome=outcome)
     _ended(board, session, turn, outcome)
 
 
-def end_all(board: Board, session: Session, outcome: Outcome) -> None:
+def end_all(board: Board, session: Session, outcome: Outcome, report: Any = None) -> None:
     """Also ends work that an ACP v2 agent began with no prompt, which belongs to no turn."""
     if not session.turns:
         _ended(board, session, None, outcome)
     for turn in session.turns:
-        end(board, session, turn, outcome)
+        end(board, session, turn, outcome, report)
+        report = None  # it covers them all
 
 
 def _ended(board: Board, session: Session, turn: Turn | None, outcome: Outcome) -> None:

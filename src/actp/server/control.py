@@ -10,6 +10,8 @@ from actp.core.policy import Rules as Rules
 from actp.server import storage
 from actp.server.hub import Hub
 from actp.store.journal import Damaged, Unwritable
+from actp.store.reports import Totals as Totals
+from actp.store.reports import UsageReports
 
 
 @contextmanager
@@ -28,6 +30,7 @@ def open_hub(rules: Rules) -> Iterator[Hub]:
 class Control:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
+        self.usage = UsageReports(hub.engine.journal)
 
     def listen(self, listener: Callable[[events.Event], None]) -> None:
         """Call `listener` with each event, after its commit."""

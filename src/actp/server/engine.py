@@ -112,7 +112,7 @@ class Engine:
         # Nothing in memory changes before the commit, so that a failed one can be tried again.
         board = self.board
         channels = self.channels
-        step = Step(board.now, board.last_id, {}, {}, board.outputs)
+        step = Step(board.now, board.last_id, {}, {}, board.outputs, usage=tuple(board.usage))
         small = not self.stalled  # it may go to the log: short Outputs, and no link or run changed
         for id, channel in self._sources.items():
             step.positions[id] = channel.received - self._unrouted_count(id), channel.acked
@@ -134,6 +134,7 @@ class Engine:
             channel.settle()
             channel.settled = step.positions[id][0]
         board.committed()
+        board.usage.clear()
         self._sources = {}
         return self._queue(step, batches)
 

@@ -42,7 +42,7 @@ class Readiness:
         self._task = asyncio.create_task(probe_each())
 
     def observe(self, event: events.Event) -> None:
-        if isinstance(event, events.AgentNeedsLogin):
+        if isinstance(event, events.AgentNeedsLogin) and not event.withheld:
             self._logged_out.add(event.agent)
         elif isinstance(event, events.AgentReady):
             self._logged_out.discard(event.agent)

@@ -11,7 +11,8 @@ from actp.core.records import Session
 from actp.core.states import State
 from actp.core.tables import Cursor, Query
 from actp.store import upgrade
-from actp.store.journal import Damaged, Journal, decode_record, encode_record, reading
+from actp.store.journal import Damaged, decode_record, encode_record, reading
+from actp.store.usage import UsageJournal
 
 VERSION = 3  # 2 kept sessions among the other records, with flags in place of a state
 PAGE_ROWS = 256
@@ -55,7 +56,7 @@ _decode_head = msgspec.msgpack.Decoder(_Head).decode
 _decode_session = msgspec.msgpack.Decoder(Session).decode
 
 
-class ArchiveJournal(Journal):
+class ArchiveJournal(UsageJournal):
     """The core's `Archive`."""
 
     version = VERSION

@@ -11,7 +11,7 @@ tables or valid in the log: never both, and never without those before it.
 import io
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ import msgspec
 from zlib_ng.zlib_ng import crc32
 
 from actp.core.effects import Erase, Output, Replay
+from actp.core.records import Usage
 from actp.store.archive import ArchiveJournal
 from actp.wire import lines
 from actp.wire.channel import Batch
@@ -38,6 +39,7 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     records: dict[int, bytes | None]  # None for one that is deleted
     outputs: list[Output | Replay | Erase]
     closed: tuple[int, ...] = ()  # channels
+    usage: Sequence[Usage] = ()
 
 
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Step).decode
@@ -61,7 +63,8 @@ class Merged:
 
     def __init__(self, *steps: Step) -> None:
         self.count = 0
-        self.step = Step(0.0, 0, {}, {}, [])
+        self._usage: list[Usage] = []
+        self.step = Step(0.0, 0, {}, {}, [], usage=self._usage)
         self._open: dict[_Stream, Output] = {}  # those that can still grow
         self._latest: dict[int, _Stream] = {}  # for each channel and transcript
         for step in steps:
@@ -73,6 +76,7 @@ class Merged:
         whole.now, whole.last_id, whole.closed = step.now, step.last_id, step.closed
         whole.positions |= step.positions
         whole.records |= step.records
+        self._usage += step.usage
         for item in step.outputs:
             if not isinstance(item, Output):
                 self._open.clear()
@@ -170,6 +174,7 @@ class StepJournal(ArchiveJournal):
         for id, body in records.items():
             self.put_record(id, body)
         for step in steps:
+            self.put_usage(step.usage)
             for item in step.outputs:
                 if isinstance(item, Output):
                     self._store_output(item, step.now)
