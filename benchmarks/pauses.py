@@ -40,12 +40,19 @@ def longest_wait(server):
     waits = []
     done = threading.Event()
 
+    def ask(connection):
+        connection.request("GET", "/health")
+        connection.getresponse().read()
+
     def probe():
         connection = http.client.HTTPConnection("127.0.0.1", server.port)
         while not done.wait(PROBE_SECONDS):
             began = time.perf_counter()
-            connection.request("GET", "/health")
-            connection.getresponse().read()
+            try:
+                ask(connection)
+            except ConnectionError:  # as an idle connection, it may be closed to make room
+                connection.close()
+                ask(connection)
             waits.append(time.perf_counter() - began)
         connection.close()
 

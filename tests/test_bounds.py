@@ -19,6 +19,7 @@ from support.floods import (
 from support.script import Script
 
 from actp.addons import audit
+from actp.core import board, from_agent
 from actp.net import tls
 from actp.server import logs, paths
 from actp.server.engine import Engine
@@ -141,3 +142,33 @@ def test_look_ups_take_a_few_threads_and_one_that_hangs_takes_one():
     assert len(ready("bob")) == 1
     queue.finish(started[1])
     assert [each.paths for each in ready("ann")] == [("/15",)]
+
+
+def test_malformed_lines_get_few_replies_and_few_log_lines(server):
+    with RawLink(server) as link:
+        link.send(b"x\n" * 200_000 + b'{"id":"mine","method":"m",broken}\n')
+        link.catch_up()
+        ids = [json.loads(line)["id"] for line in link.lines[1:-1]]
+    assert ids == [None] * board.PARSE_ERRORS_A_MINUTE + ["mine"]
+    assert server.log().count("not a JSON-RPC message") <= 2 * logs.REPEATS_A_MINUTE
+
+
+def test_a_session_is_replayed_only_so_often(tmp_path):
+    script = Script(tmp_path)
+
+    def load():
+        script.call(script.link, "session/load", sessionId="s", cwd=script.folder)
+        return "result" in script.read(script.link)[-1]
+
+    assert sum(load() for _ in range(50)) == board.REPLAYS_A_PERIOD
+    script.wait(board.REPLAY_PERIOD_SECONDS)
+    assert load()
+
+
+def test_an_agent_may_have_only_so_many_questions_open(tmp_path):
+    script = Script(tmp_path)
+    most = from_agent.MAX_OPEN_QUESTIONS
+    script.engine.receive(script.run, repeated(most + 5, "_test/question", sessionId="s"))
+    script.commit()
+    assert len(script.read(script.link)) == most
+    assert [refusal["id"] for refusal in script.read(script.run)] == list(range(most, most + 5))

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from actp.allowance import Allowance
 from actp.core import events, states
 from actp.core.effects import Command, Erase, LookUpFolders, Output, Replay
 from actp.core.policy import Denied, Grant, Rules
@@ -16,6 +17,9 @@ from actp.wire.rpc import Message, RpcError
 
 MAX_HELD_MESSAGES = 256  # for each link
 MAX_HELD_BYTES = 128 << 20
+PARSE_ERRORS_A_MINUTE = 100  # for each link, in answer to lines that have no id
+REPLAYS_A_PERIOD = 20  # of one session to one link
+REPLAY_PERIOD_SECONDS = 10.0
 
 # How far the step had got: its changes, its outputs, the last one's lines, and its commands.
 Savepoint = tuple[int, int, int, int]
@@ -46,6 +50,10 @@ class Board(Tables):
         self.woken: list[int] = []  # the ids that held messages need no longer wait for
         # Forgotten at a restart
         self.closing = False
+        self.parse_errors: Allowance[int] = Allowance(PARSE_ERRORS_A_MINUTE, 60)
+        self.replays: Allowance[tuple[int, int]] = Allowance(
+            REPLAYS_A_PERIOD, REPLAY_PERIOD_SECONDS
+        )
         self.watches: dict[int, Watch] = {}  # by run
         self.clogged: set[int] = set()  # runs that have stopped reading or answering
         # For each agent and user: the exits in a row, when it may start again, and the last error.

@@ -33,10 +33,12 @@ FOLLOWED_UPDATES = frozenset(
 ) | {slash_commands.UPDATE}
 CHECKED_UPDATES = 8  # of a batch between turns, for signs of work
 LOGGED_NOISE_LINES = 20  # of each batch
+MAX_OPEN_QUESTIONS = 1000  # of one run
 MAX_EARLY_BYTES = 128 << 10  # of updates before a session's id is known, such as its commands
 _MAKERS = ("session/new", "session/fork")
 # The reply that makes a session is newer than these updates, if it has that field.
 _SUPERSEDED_BY = {"current_mode_update": "modes", "config_option_update": "configOptions"}
+_MESSAGE_STARTS = (lines.STUB_MARK, b'{"jsonrpc"')  # any other line is mere noise
 
 
 def receive(board: Board, run: Run, data: bytes) -> None:
@@ -52,7 +54,8 @@ def receive(board: Board, run: Run, data: bytes) -> None:
                 receive(board, run, bare + b"\n")
             elif line.strip():
                 noise.append(line)
-                _attempt(board, run, _unfit, line)
+                if line.startswith(_MESSAGE_STARTS):
+                    _attempt(board, run, _unfit, line)
     for line in noise[:LOGGED_NOISE_LINES]:
         log.warning("agent %s wrote a line that cannot be forwarded: %r", run.agent, line[:200])
 
@@ -183,8 +186,17 @@ def _message(board: Board, run: Run, message: Message) -> None:
             board.send(run, rpc.error(message.id, acp.refuse_on_client(message.method)))
     elif message.method == acp.CANCEL_REQUEST:
         questions.cancelled_by_agent(board, run, bytes(message.params.get("requestId", b"")))
+    elif message.id is not None and _has_too_many_questions(board, run):
+        reason = f"{MAX_OPEN_QUESTIONS:,} requests already wait for an answer"
+        board.send(run, rpc.error(message.id, rpc.RpcError(rpc.INTERNAL_ERROR, reason)))
     else:
         _to_clients(board, run, message)
+
+
+def _has_too_many_questions(board: Board, run: Run) -> bool:
+    if len(board.questions) < MAX_OPEN_QUESTIONS:
+        return False
+    return sum(each.run == run.id for each in board.questions.values()) >= MAX_OPEN_QUESTIONS
 
 
 def _to_clients(board: Board, run: Run, message: Message) -> None:
@@ -219,8 +231,6 @@ def _to_clients(board: Board, run: Run, message: Message) -> None:
 
 def _unfit(board: Board, run: Run, line: bytes) -> None:
     """A message that is too long or malformed fails alone, and whoever waits for it is told."""
-    if not line.startswith(lines.STUB_MARK) and not line.startswith(b'{"jsonrpc"'):
-        return  # mere noise
     problem = rpc.why_unfit(line, lines.MAX_MESSAGE_BYTES)
     envelope = rpc.salvage(line)
     if envelope.id is not None and envelope.method:

@@ -97,6 +97,8 @@ def _awaited_lookup(board: Board, link: Link, message: Message) -> Held | None:
 
 def _unfit(board: Board, link: Link, line: bytes) -> Message | None:
     """A line that is too long or malformed fails alone. For an answer, gives an error instead."""
+    if b'"id"' not in line and not board.parse_errors.allows(link.id, board.now):
+        return None  # nobody waits for its answer
     problem = rpc.why_unfit(line, link.max_message)
     envelope = rpc.salvage(line)
     log.warning("link %s: %s", link.label, problem)
