@@ -26,3 +26,7 @@ class Allowance(Generic[K]):
 
     def allows(self, key: K, now: float) -> bool:
         return self.count(key, now) <= self.most
+
+    def take_back(self, key: K) -> None:
+        """Undoes the latest count for this key."""
+        self._counts[key] -= 1

@@ -158,6 +158,14 @@ class Board(Tables):
             (), [acp.notice(session.client_session_id, title, understood=False)], session.id
         )
 
+    def count_replay(self, link: Link, session: Session) -> None:
+        """Raises RpcError past the limit. One that is rolled back does not count."""
+        key = link.id, session.id
+        self.undo_log.append(lambda: self.replays.take_back(key))
+        if not self.replays.allows(key, self.now):
+            reason = "this session was loaded too often just now; wait a few seconds, or resume it"
+            raise RpcError(rpc.INTERNAL_ERROR, reason)
+
     def report(self, event: events.Event) -> None:
         self.commands.append(event)
 

@@ -145,9 +145,7 @@ def why_not_shared(board: Board, session: Session, link: Link) -> str:
 def join(board: Board, session: Session, link: Link, client_id: bytes, *, replay: bool) -> None:
     """Answer a load or resume of a live session from our own records."""
     if replay:
-        if not board.replays.allows((link.id, session.id), board.now):
-            reason = "this session was loaded too often just now; wait a few seconds, or resume it"
-            raise RpcError(rpc.INTERNAL_ERROR, reason)
+        board.count_replay(link, session)
         if session.truncated:
             board.notify(link, session, MISSING_BEGINNING)
         board.outputs.append(Replay(session.id, link.id, link.marks))
