@@ -6,8 +6,8 @@ from collections import deque
 
 import pytest
 
-from actp.fleet import stream
-from actp.fleet.stream import Stream
+from actp.fleet.stream import HEAD, Stream
+from actp.wire.streams import MAX_WINDOW_BYTES
 
 
 class End:
@@ -86,16 +86,25 @@ def test_every_byte_arrives_once_before_the_end(seed):
 def test_a_full_socket_stops_the_sender_for_as_long_as_it_takes():
     def scenario(one, other):
         other.stream.pause_writing()
-        one.stream.data_received(bytes(3 * stream.WINDOW_BYTES))
+        one.stream.data_received(bytes(3 * MAX_WINDOW_BYTES))
         for _ in range(200):
             exchange(one, other)
         assert not one.reading and not one.closed
-        assert len(other.written) < stream.WINDOW_BYTES + one.max_payload
+        assert not other.written
         other.stream.resume_writing()
         exchange(one, other)
-        assert one.reading and len(other.written) == 3 * stream.WINDOW_BYTES
+        assert one.reading and len(other.written) == 3 * MAX_WINDOW_BYTES
 
     in_a_loop(scenario)
+
+
+def test_an_end_of_the_released_version_is_named_in_the_log(caplog):
+    def scenario(one, other):
+        one.stream.receive(HEAD.pack(0, 0, 1, 0) + b"GET / HTTP/1.1")
+        assert one.closed and not one.written
+
+    in_a_loop(scenario)
+    assert "upgrade gateways and hosts together" in caplog.text
 
 
 def test_silence_ends_a_stream_unless_nats_is_down():

@@ -4,7 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import wait_until
+from support import ACTP, wait_until
 from support.released import released_actp
 from support.stream_services import SERVE_STREAMS
 from support.waiting import PATIENCE_SECONDS
@@ -121,3 +121,19 @@ def test_the_released_server_is_said_to_be_too_old(make_server, link):
         link(server)
     with pytest.raises(StreamReset, match="upgrade actp there"):
         link(server, "test").open_stream("echo")
+
+
+@pytest.mark.parametrize("released", ["server", "bridge"])
+def test_long_messages_pass_between_this_version_and_the_released_one(make_server, released):
+    server = make_server(start=False)
+    server.start(command=released_actp() if released == "server" else ACTP)
+    proxy = server.proxy()
+    command = released_actp() if released == "bridge" else ACTP
+    client = server.client([*command, f"test@{proxy.url}"], {"ACTP_TOKEN": server.token})
+    client.initialize()
+    session = client.new_session()
+    for size in (1_000_000, 3_000_000):  # one is compressed, and one is not
+        text = random.Random(size).randbytes(size // 2).hex()
+        turn = client.prompt(session, f"echo {text}")
+        proxy.cut()
+        assert turn.text() == text

@@ -7,6 +7,7 @@ test_fuzz.py runs them on seeded mutations, and on the inputs that once broke th
 
 import json
 import logging
+import struct
 import sys
 from contextlib import nullcontext, suppress
 
@@ -28,6 +29,8 @@ with atheris.instrument_imports(include=["actp"]) if __name__ == "__main__" else
     from actp.wire import codecs, handshake, jsontext, keeper_frames, lines, rpc, websocket
     from actp.wire.channel import Channel, Gap
     from actp.wire.connection import LinkProtocol
+    from actp.wire.multiplexed import LinkEnd, MultiplexedProtocol
+    from actp.wire.pieces import read_progress
 
 
 def refuse(name):
@@ -73,6 +76,68 @@ def frames(data):
         with suppress(websocket.Violation, Gap):
             received, _ = connection.receive(parts)
             assert received.count(b"\n") == connection.channel.received
+
+
+def multiplexed(data):
+    """A progress header and frames, separated by `|`, for either end of `actp.streams.v1`.
+
+    The end echoes all that it gets. A violation costs the socket, and the next one goes on.
+    """
+    header, *payloads = data.split(b"|")
+    for dials in (True, False):
+        end = LinkEnd(dials=dials)
+        end.streams.on_open = lambda stream: None
+        channel = Channel()
+        channel.queue(b'{"method":"a","params":{"sessionId":"%b"}}\n{}\n' % (b"s" * 200_000))
+        protocol = None
+        delivered = 0
+        for now, payload in enumerate(payloads):
+            if protocol is None:
+                theirs = read_progress(header.decode(errors="surrogateescape"))
+                protocol = MultiplexedProtocol(channel, codecs.StreamsCodec(), 0, now, end, theirs)
+            try:
+                received, _ = protocol.receive([(websocket.BINARY, payload)], now)
+            except (websocket.Violation, Gap):
+                if dials:
+                    protocol.release()
+                protocol = None
+                continue
+            delivered += received.count(b"\n")
+            early = sum(last - first + 1 for first, last in end.early.ranges)
+            assert delivered == channel.received + early
+            if received:
+                channel.queue(received)
+            for stream in list(end.streams.streams.values()):
+                try:
+                    if (part := stream.read(100)) == b"":
+                        stream.close()
+                    elif part:
+                        stream.write(part)
+                except ActpError:
+                    stream.close()
+            protocol.outgoing(now)
+        end.progress().header()
+
+
+def record(seq, kind, stream, body=b""):
+    return struct.pack("!BQBQ", 2, seq, kind, stream) + body
+
+
+OPEN_STREAM = b'{"service":"a","params":{}}'
+MULTIPLEXED = [
+    b'{"parts":[[0,200041,5,"a"]],"early":[[2,2]]}',
+    record(1, 0, 3, OPEN_STREAM),
+    record(2, 0, 2, OPEN_STREAM),
+    record(3, 1, 3, b"data"),
+    record(4, 2, 2, b"\0\0\1\0"),
+    record(5, 3, 3),
+    record(6, 4, 2, b'{"code":"a","message":"b"}'),
+    struct.pack("!BBIIQ", 4, 1, 3, 0, 0) + b"{",
+    struct.pack("!BBIIQ", 4, 1, 3, 1, 1) + b"}\n",
+    struct.pack("!BQQ", 3, 200, 1),
+    b'\x004 1\n{"id":1,"result":{}}\n',
+    b'\x002 0\n{"id":1,"method":"a","params":{"sessionId":"s"}}\n{}\n{}\n',
+]
 
 
 def url(data):
@@ -167,6 +232,7 @@ TARGETS = {
     splitter: b'{"id":1,"method":"a long line of text"}\nb\n',
     members: b'{"a": [1, {"b": "\\ud800"}], "c": -1.5e3}',
     frames: b'\x81\x82abcdef|{"t":"msg","seq":1,"msg":{}}|\x002 0\n{}\n|{"t":"ping"}',
+    multiplexed: b"|".join(MULTIPLEXED),
     url: b"https://host.example:7860/prefix#sha256=" + b"a" * 64,
     bridge: TALK.replace(b"<", b"").replace(b"%", b"1").replace(b"#", b"2"),
     switchboard: TALK,

@@ -13,6 +13,7 @@ from actp.wire import codecs
 from actp.wire.channel import Channel, Gap
 
 from .memory_socket import MemorySocket
+from .simulated_streams import StreamUser
 
 SETUP = {"cwd": "/w", "mcpServers": []}
 MODES = {"modes": {"currentModeId": "auto", "availableModes": [{"id": "auto"}, {"id": "default"}]}}
@@ -33,8 +34,16 @@ class Editor:
 
     def __init__(self, world, user):
         self.world, self.user, self.id = world, user, next(world.numbers)
-        self.bridge = BridgeState("w", "editor", jitter=world.rng.random)
-        self.protocol = world.rng.choice(list(codecs.CODECS))
+        self.our_streams = StreamUser(world.outcomes)
+        self.their_streams = StreamUser(world.outcomes)  # the server's end
+        self.bridge = BridgeState(
+            "w",
+            "editor",
+            jitter=world.rng.random,
+            services=["echo"],
+            on_stream=self.our_streams.accept,
+        )
+        self.protocol = world.rng.choice([*codecs.CODECS, codecs.StreamsCodec.name])
         self.socket = self.port = self.streams = None
         self.asked, self.open, self.questions = 0, {}, []
         self.seen = {}  # the number of the next chunk, for each session
@@ -62,6 +71,8 @@ class Editor:
         self.socket.pause(not hub.writable.is_set())
         if isinstance(codec, codecs.StreamsCodec) and not self.streams:
             self.streams = StreamLink(token, link)
+            self.streams.multiplexer.on_open = self.their_streams.accept
+            self.streams.multiplexer.on_output = lambda: None  # `carry` flushes
         self.port = LinkPort(
             hub, link, self.socket, codec, handshake, self.world.clock, self.streams
         )
@@ -78,9 +89,23 @@ class Editor:
             self.cut()
             self.dial(hub)
             return
+        if self.streams:
+            self.use_streams(hub, rng)
         self.read(rng.randint(0, len(self.socket.down)))
         if self.bridge.online:
             self.socket.carry_up(rng.choice([None, None, 1, 2]))
+
+    def use_streams(self, hub, rng):
+        ends = {self.our_streams: self.bridge.streams, self.their_streams: self.streams.multiplexer}
+        for user, multiplexer in ends.items():
+            if self.world.faults and rng.random() < 0.05:
+                user.open(multiplexer, rng)
+            user.work()
+        hub.flush(self.streams.record.id)
+
+    def is_settled(self):
+        busy = self.open or self.our_streams.jobs or self.their_streams.jobs
+        return self.bridge.online and not busy and self.bridge._online.protocol.all_sent
 
     def cut(self):
         port, self.port, self.socket = self.port, None, None
@@ -92,6 +117,7 @@ class Editor:
         if self.socket and self.bridge.online:
             self.read()  # what had been sent still arrives
         self.port = self.streams = None
+        self.their_streams.jobs.clear()
         self.cut()
 
     def wires(self):
@@ -169,6 +195,7 @@ class Editor:
             self.seen.pop(params["sessionId"], None)
         elif method == "session/prompt" and result and result["stopReason"] == "end_turn":
             assert world.prompts[params["prompt"][0]["text"]] == 1, "an answered prompt never ran"
+            assert self.seen[params["sessionId"]] >= result["chunks"], "a reply passed its chunks"
         world.outcomes[method, result is not None] += 1
 
 
@@ -310,7 +337,7 @@ class Process:
                 )
                 while question in self.questions:
                     yield
-        self.write(id=id, result={"stopReason": "end_turn"})
+        self.write(id=id, result={"stopReason": "end_turn", "chunks": self.world.chunks[name]})
 
     def work(self):
         if not self.dead:

@@ -23,6 +23,7 @@ from actp.store.journal import Unwritable, encode_record
 from actp.store.steps import StepJournal, read_log
 
 from .simulated_peers import Editor, Process
+from .simulated_streams import small_limits
 
 USERS = ("ann", "ann", "ann", "bob", "bob")
 FAULTY_STEPS = 800
@@ -225,7 +226,7 @@ class World:
         ends = [channels[id] for id in self.hub.ports if id in channels]
         ends += [editor.bridge.channel for editor in self.editors]
         ends += [process.channel for process in self.processes.values()]
-        idle = all(editor.bridge.online and not editor.open for editor in self.editors)
+        idle = all(editor.is_settled() for editor in self.editors)
         return idle and not self.hub.board.requests and all(c.acked == c.queued for c in ends)
 
     async def _run(self):
@@ -248,7 +249,8 @@ class World:
 
     def run(self):
         try:
-            asyncio.run(self._run())  # the hub wants a loop, though nothing here awaits
+            with small_limits():
+                asyncio.run(self._run())  # the hub wants a loop, though nothing here awaits
         finally:
             self.journal.close()
         return self.outcomes

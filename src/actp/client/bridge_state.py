@@ -26,8 +26,9 @@ from actp.wire.channel import Channel, Gap
 from actp.wire.connection import TICK_SECONDS, LinkProtocol
 from actp.wire.handshake import base64
 from actp.wire.jsontext import Json, text
-from actp.wire.multiplexed import MultiplexedProtocol
-from actp.wire.streams import Multiplexer, Stream, refuse
+from actp.wire.multiplexed import LinkEnd, MultiplexedProtocol
+from actp.wire.pieces import PROGRESS_HEADER, read_progress
+from actp.wire.streams import Stream, refuse
 from actp.wire.websocket import Frame, Violation
 
 DIAL_SECONDS = 15.0
@@ -99,7 +100,8 @@ class BridgeState:
         jitter: Callable[[], float] = backoff.random_fraction,
     ) -> None:
         self.channel = Channel()
-        self.streams = Multiplexer(dials=True)
+        self._end = LinkEnd(dials=True)
+        self.streams = self._end.streams
         self.streams.on_open = self._stream_opened
         self.ended = False
         self.loss: str | None = None  # why the link ended, unless the client quit
@@ -172,6 +174,8 @@ class BridgeState:
     def client_sent(self, data: bytes) -> None:
         """`data` is whole lines."""
         waiting = self.channel.outbox.size
+        if self._online:
+            waiting += self._online.protocol.held_bytes
         onward, errors = self._guard.from_client(data, self._max_message, waiting)
         self._queue(onward)
         self._for_client += errors
@@ -206,6 +210,8 @@ class BridgeState:
             return
         self.ended = True
         self.streams.end("link_ended", reason)
+        if self._online:
+            self._online.protocol.release()
         self._online = None
         self._offline = None
         if not self._quitting:
@@ -324,7 +330,8 @@ class BridgeState:
         if self._epoch not in ("", epoch):
             self.streams.restart("restarted", f"{self._server} was restarted, or gave up waiting")
         self._epoch = epoch
-        return MultiplexedProtocol(self.channel, codec, their_ack, now, self.streams)
+        theirs = read_progress(headers.get(PROGRESS_HEADER.lower(), ""))
+        return MultiplexedProtocol(self.channel, codec, their_ack, now, self._end, theirs)
 
     def _stream_opened(self, stream: Stream) -> None:
         if stream.service in self._services and not self._quitting:
@@ -344,6 +351,7 @@ class BridgeState:
         if self._link_id:
             headers["Actp-Link-Id"] = self._link_id
             headers["Actp-Last-Seq"] = str(self.channel.ack())
+            headers |= self._end.progress().header()
         elif line := self._first_message():
             headers["Actp-First-Message"] = base64(line)
         return headers
@@ -371,6 +379,7 @@ class BridgeState:
     def _go_offline(self, online: _Online, cause: str, now: float, spacing: float) -> None:
         # What ended a socket at once may end the next one too, so sockets are spaced.
         due = online.since + spacing
+        online.protocol.release()
         self._online = None
         self._offline = _Offline(since=now, earliest_dial=due, next_dial=due)
         if not self._quitting:

@@ -25,6 +25,7 @@ from actp.wire.channel import Gap
 from actp.wire.connection import LinkProtocol
 from actp.wire.jsontext import Json
 from actp.wire.multiplexed import MultiplexedProtocol
+from actp.wire.pieces import PROGRESS_HEADER, read_progress
 from actp.wire.websocket import Frame, Violation
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ class Handshake:
         self.their_ack = int(last_seq) if self.link_id else 0
         self.client_name = headers.get("Actp-Client-Name", "")
         self.offers = set(headers.get("Actp-Offer-Env", "").replace(",", " ").split())
+        self.progress = read_progress(headers.get(PROGRESS_HEADER, "") if self.link_id else "")
         self.services = frozenset(headers.get("Actp-Services", "").replace(",", " ").split())
         self.first_message = b"" if self.link_id else _first_message(headers)
 
@@ -115,7 +117,7 @@ class LinkPort(StartupPort):
         self._streams = streams
         if streams and isinstance(codec, codecs.StreamsCodec):
             self._protocol: LinkProtocol = MultiplexedProtocol(
-                channel, codec, handshake.their_ack, clock(), streams.multiplexer
+                channel, codec, handshake.their_ack, clock(), streams.end, handshake.progress
             )
             streams.attach(self._flush_through_hub, handshake.services)
         else:
@@ -133,6 +135,7 @@ class LinkPort(StartupPort):
         }
         if streams:
             self.response_headers["Actp-Streams-Epoch"] = streams.epoch
+            self.response_headers |= streams.end.progress().header()
         hub.flush(link.id)
         if not handshake.link_id and (unused := handshake.offers.difference(link.offers)):
             self.say(

@@ -22,6 +22,7 @@ from actp.wire import codecs, websocket
 from actp.wire.channel import Channel, Gap
 from actp.wire.connection import TICK_SECONDS
 from actp.wire.multiplexed import MultiplexedProtocol
+from actp.wire.pieces import Progress
 from actp.wire.websocket import Frame, Violation
 
 routes = Routes()
@@ -74,7 +75,7 @@ class _StreamPort:
         self._socket = socket
         now = time.monotonic()
         codec = codecs.StreamsCodec()
-        self._protocol = MultiplexedProtocol(Channel(), codec, 0, now, link.multiplexer)
+        self._protocol = MultiplexedProtocol(Channel(), codec, 0, now, link.end, Progress())
         self._liveness = LinkLiveness(self._protocol, now)
         socket.on_frames = self._receive
         socket.on_drained = self.flush

@@ -1,28 +1,31 @@
 """One socket's bytes over NATS, which may drop any message but never reorders them.
 
-Bytes travel in numbered blocks on a channel. An end that finds blocks missing, from a later block
-or a heartbeat, asks for them again. Each resend starts a new round, and a request counts only for
-the round in which it was made, so one loss causes one resend. A block is acknowledged once the
-socket has room for more, which makes the window the back-pressure. An empty block ends the stream.
+The bytes are a side stream, as on a link, and each message holds one of its records. An end that
+finds records missing, from a later one or a heartbeat, asks for them again. Each resend starts a
+new round, and a request counts only for the round that it was made in: one loss, one resend.
 """
 
 import asyncio
+import logging
 import struct
 from collections.abc import Callable
 from typing import cast
 
+from actp.errors import StreamReset
 from actp.fleet.bus import Bus
 from actp.net.liveness import Liveness, Verdict
-from actp.wire.channel import Batch, Channel
 from actp.wire.connection import TICK_SECONDS
+from actp.wire.streams import Multiplexer
+from actp.wire.websocket import Violation
 
-BLOCK, BEAT, AGAIN, GONE = range(4)
-HEAD = struct.Struct("!BIQQ")  # kind, round, the last block sent, ack
+log = logging.getLogger(__name__)
+
+GONE, RECORD, BEAT, AGAIN = range(3, 7)  # lower kinds are those of 0.2.0
+HEAD = struct.Struct("!BIQQ")  # kind, round, the last record sent, ack
 GONE_MESSAGE = HEAD.pack(GONE, 0, 0, 0)
 
 BLOCK_BYTES = 128 << 10
-ENVELOPE_BYTES = 256  # of NATS's limit, for our head and the headers that it adds between accounts
-WINDOW_BYTES = 1 << 20  # small, since NATS cuts off a reader that is 64 MiB behind
+ENVELOPE_BYTES = 256  # of NATS's limit, for our heads and the headers that it adds between accounts
 IDLE_BEAT_SECONDS = 1.5
 SILENCE_SECONDS = 30.0  # counted only while NATS is in reach
 LINGER_SECONDS = 60.0  # for the socket to take the last bytes
@@ -33,14 +36,18 @@ class Stream(asyncio.Protocol):
 
     def __init__(self, bus: Bus, subject: str, reply: str = "") -> None:
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.edit_first: Callable[[bytes], bytes] = lambda block: block
+        self.edit_first: Callable[[bytes], bytes] = _unchanged
         self._bus = bus
         self._subject = subject
         self._reply = reply
-        self._channel = Channel()
+        self._multiplexer = Multiplexer(dials=bool(reply))
+        self._channel = self._multiplexer.channel
+        self._stream = self._multiplexer.open_agreed()
         self._transport: asyncio.Transport | None = None
-        self._round = 0
+        self._from_socket = bytearray()  # that the stream has no room for yet
         self._socket_full = False
+        self._socket_lost = False
+        self._round = 0
         self._age = 0.0  # seconds, counted in ticks; the clock of the two below
         self._sent_at = 0.0
         self._liveness = Liveness(self._age, silence=SILENCE_SECONDS)
@@ -53,13 +60,11 @@ class Stream(asyncio.Protocol):
             transport.close()
 
     def data_received(self, data: bytes) -> None:
-        size = min(BLOCK_BYTES, self._bus.max_payload - ENVELOPE_BYTES)
-        for start in range(0, len(data), size):
-            self._queue(data[start : start + size])
+        self._from_socket += data
         self._flush()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._queue(b"")
+        self._socket_lost = True
         self.resume_writing()
 
     def pause_writing(self) -> None:
@@ -73,25 +78,28 @@ class Stream(asyncio.Protocol):
 
     def receive(self, message: bytes) -> None:
         if len(message) < HEAD.size or self._transport is None or self.ended.done():
-            return None
+            return
         channel = self._channel
         self._liveness.heard(self._age)
         kind, their_round, seq, ack = HEAD.unpack_from(message)
         channel.acknowledge(ack)
-        if kind == GONE:
-            return self.end()
-        if kind == AGAIN:
+        if kind < GONE:
+            log.error("%s runs an older actp; upgrade gateways and hosts together", self._subject)
+            self.end()
+        elif kind == GONE:
+            self.end()
+        elif kind == AGAIN:
             if their_round == self._round:
                 self._round += 1
                 channel.rewind(ack)
-        elif seq > channel.received + (kind == BLOCK):
+        elif seq > channel.received + (kind == RECORD):
             self._send(AGAIN, their_round)
-        elif kind == BLOCK and seq > channel.received:
-            if not (block := channel.accept(Batch(seq, 1, message[HEAD.size :]))):
-                return self.end()
-            if not self._transport.is_closing():
-                self._transport.write(self.edit_first(block) if seq == 1 else block)
-        return self._flush()
+        elif kind == RECORD:
+            try:
+                self._multiplexer.receive(seq, message[HEAD.size :])
+            except Violation:
+                self.end()
+        self._flush()
 
     def tick(self) -> None:
         """Call it every TICK_SECONDS."""
@@ -105,39 +113,65 @@ class Stream(asyncio.Protocol):
             self._send(BEAT, self._round)
 
     def end(self) -> None:
-        if not self.ended.done():
-            self._bus.send(self._subject, GONE_MESSAGE, self._reply)
-            self.ended.set_result(None)
-            if self._transport and not self._transport.is_closing():
-                self._transport.close()
-                if self._transport.get_write_buffer_size():
-                    asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transport.abort)
-
-    def _queue(self, block: bytes) -> None:
-        self._channel.queued += 1  # a block counts as one line, whatever it holds
-        self._channel.outbox.add(Batch(self._channel.queued, 1, block))
+        if self.ended.done():
+            return
+        self._bus.send(self._subject, GONE_MESSAGE, self._reply)
+        self.ended.set_result(None)
+        if self._transport and not self._transport.is_closing():
+            self._transport.close()
+            if self._transport.get_write_buffer_size():
+                asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transport.abort)
 
     def _flush(self) -> None:
         if self.ended.done():
             return
-        channel = self._channel
-        transport = self._transport
-        if not self._socket_full:
-            channel.settle()
-        while channel.flight_bytes < WINDOW_BYTES and (batch := channel.take()):
-            self._send(BLOCK, self._round, batch.data)
-        if channel.ack_due:
-            self._send(BEAT, self._round)
-        if transport and not transport.is_closing():
-            if channel.outbox.size >= WINDOW_BYTES:
-                transport.pause_reading()
-            else:
-                transport.resume_reading()
+        try:
+            if self._write_to_socket():
+                self._send_records()
+                return
+        except StreamReset:
+            pass
+        self.end()
 
-    def _send(self, kind: int, in_round: int, block: bytes = b"") -> None:
+    def _write_to_socket(self) -> bool:
+        """Returns False at the end of the stream."""
+        while self._transport and not self._socket_full and self._stream.readable:
+            block = self._stream.read(BLOCK_BYTES)
+            if not block:
+                return False
+            if not self._transport.is_closing():
+                self._transport.write(self.edit_first(block))
+            self.edit_first = _unchanged
+        return True
+
+    def _send_records(self) -> None:
+        most = min(BLOCK_BYTES, self._bus.max_payload - ENVELOPE_BYTES)
+        waiting = self._from_socket
+        while True:
+            if waiting:
+                del waiting[: self._stream.write(waiting)]
+            if self._socket_lost and not waiting:
+                self._stream.write_eof()
+            record = self._multiplexer.take(most)
+            if record is None:
+                break
+            self._send(RECORD, self._round, record.data)
+        if self._channel.ack_due:
+            self._send(BEAT, self._round)
+        if self._transport and not self._transport.is_closing():
+            if waiting:
+                self._transport.pause_reading()
+            else:
+                self._transport.resume_reading()
+
+    def _send(self, kind: int, in_round: int, record: bytes = b"") -> None:
         self._sent_at = self._age
         head = HEAD.pack(kind, in_round, self._channel.sent, self._channel.ack())
-        self._bus.send(self._subject, head + block, self._reply)
+        self._bus.send(self._subject, head + record, self._reply)
+
+
+def _unchanged(block: bytes) -> bytes:
+    return block
 
 
 class Streams(dict[str, Stream]):

@@ -14,6 +14,7 @@ from actp.server.hub import Hub
 from actp.wire import streams
 from actp.wire.connection import TICK_SECONDS
 from actp.wire.jsontext import Json
+from actp.wire.multiplexed import LinkEnd
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,8 @@ class StreamLink:
         self.record = record
         self.services: frozenset[str] = frozenset()  # that the client says it serves
         self.epoch = secrets.token_hex(8)  # tells the client whether we still have its streams
-        self.multiplexer = streams.Multiplexer(dials=False)
+        self.end = LinkEnd(dials=False)
+        self.multiplexer = self.end.streams
         self.multiplexer.on_output = self._flush_soon
         self.away_since = time.monotonic()
         self.ended: tuple[str, str] | None = None

@@ -6,6 +6,8 @@ connection      `LinkProtocol` runs a channel over one WebSocket: acks and heart
 codecs          the three frame formats of a link
 streams         side streams: bytes beside a link's messages, each with its own window
 multiplexed     `MultiplexedProtocol` runs a channel and side streams over one WebSocket
+backlog         the messages that wait for room; `lanes` says which may pass which
+pieces          joins a long message's pieces, and remembers which messages came early
 pacing          how much may be on its way on one socket
 keeper_frames   the frame format between the server and a keeper
 websocket       WebSocket framing; `masking` is its XOR mask

@@ -1,7 +1,8 @@
 """The frames of a link. docs/wire.md is their specification.
 
 `actp.v1` puts each message in a JSON text frame. `actp.batch.v1` keeps those frames for control,
-and carries many lines in one compressed binary frame. `actp.streams.v1` adds side streams.
+and carries many lines in one compressed binary frame. `actp.streams.v1` adds side streams, and
+pieces of long messages.
 """
 
 import struct
@@ -154,6 +155,20 @@ class Receipt(msgspec.Struct):
     record: int  # the last that has been taken
 
 
+class Piece(msgspec.Struct):
+    """Part of a long line."""
+
+    slot: int
+    size: int  # of the whole line
+    offset: int
+    seq: int  # the line's number, in its last piece
+    data: bytes
+
+    @property
+    def is_last(self) -> bool:
+        return self.offset + len(self.data) == self.size
+
+
 class StreamsCodec(BatchCodec):
     """`actp.streams.v1`."""
 
@@ -161,6 +176,9 @@ class StreamsCodec(BatchCodec):
 
     RECORD = 2
     RECEIPT = 3
+    PLAIN_PIECE = 4
+    DEFLATED_PIECE = 5
+    _PIECE_HEAD = struct.Struct("!BBIIQ")
     _RECORD_HEAD = struct.Struct("!BQ")
     _RECEIPT = struct.Struct("!BQQ")
 
@@ -170,7 +188,20 @@ class StreamsCodec(BatchCodec):
     def encode_receipt(self, receipt: Receipt) -> Frame:
         return BINARY, self._RECEIPT.pack(self.RECEIPT, receipt.size, receipt.record)
 
-    def decode_any(self, opcode: int, payload: bytes) -> Decoded | tuple[int, Record | Receipt]:
+    def encode_slice(self, batch: Batch, ack: int) -> Frame:
+        """Lines of at most MAX_INFLATED_BYTES, in one frame."""
+        body = b"%d %d\n%b" % (batch.seq, ack, batch.data)
+        return BINARY, self.DEFLATED + self._compress(body)
+
+    def encode_piece(self, piece: Piece, *, is_slow: bool) -> Frame:
+        deflates = is_slow or piece.size <= self.LONG_LINE_BYTES
+        kind = self.DEFLATED_PIECE if deflates else self.PLAIN_PIECE
+        head = self._PIECE_HEAD.pack(kind, piece.slot, piece.size, piece.offset, piece.seq)
+        return BINARY, head + (self._compress(piece.data) if deflates else piece.data)
+
+    def decode_any(
+        self, opcode: int, payload: bytes
+    ) -> Decoded | tuple[int, Record | Receipt | Piece]:
         """As `decode`, which knows only the frames of `actp.batch.v1`."""
         if opcode != BINARY or not payload or payload[0] < self.RECORD:
             return self.decode(opcode, payload)
@@ -180,7 +211,13 @@ class StreamsCodec(BatchCodec):
                 return 0, Record(seq, payload[self._RECORD_HEAD.size :])
             if payload[0] == self.RECEIPT:
                 return 0, Receipt(*self._RECEIPT.unpack(payload)[1:])
-        except struct.error as error:
+            if payload[0] in (self.PLAIN_PIECE, self.DEFLATED_PIECE):
+                kind, slot, size, offset, seq = self._PIECE_HEAD.unpack_from(payload)
+                data = payload[self._PIECE_HEAD.size :]
+                if kind == self.DEFLATED_PIECE:
+                    data = self._decompress(data)
+                return 0, Piece(slot, size, offset, seq, data)
+        except (struct.error, zlib.error) as error:
             raise Violation(f"unreadable frame: {error}") from error
         raise Violation(f"no binary frame starts with {payload[0]}")
 

@@ -56,6 +56,14 @@ class LinkProtocol:
     def all_sent(self) -> bool:
         return self.channel.sent == self.channel.queued
 
+    @property
+    def held_bytes(self) -> int:
+        """Of lines that were taken from the channel, and wait for room."""
+        return 0
+
+    def release(self) -> None:
+        """A client calls this when the socket is lost. Lines that were held go back."""
+
     def queue_control(self, kind: str, **fields: object) -> None:
         """A control message has no number, so it is lost with the socket."""
         self._controls.append(codecs.control(kind, **fields))

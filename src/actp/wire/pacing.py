@@ -5,17 +5,20 @@ sender writes only what the path carries in a round trip and a little more, and 
 an urgent message can still pass it. Receipts from the other end measure the path. No I/O, no clock.
 """
 
+import math
 from collections import deque
 
-QUEUE_SECONDS = 0.25  # how long a new frame should wait behind earlier ones
+QUEUE_SECONDS = 0.2  # how long a new frame should wait behind earlier ones
 RECEIPT_AFTER_BYTES = 8 << 10
 MIN_WINDOW_BYTES = 2 * RECEIPT_AFTER_BYTES
-FIRST_WINDOW_BYTES = 128 << 10  # a second at 1 Mbit/s
+FIRST_WINDOW_BYTES = 96 << 10  # under a second at 1 Mbit/s
 MAX_WINDOW_BYTES = 8 << 20
 MAX_GROWTH = 4  # in one round trip, since a short burst can pass faster than a long one
 PIECES_PER_WINDOW = 8
 MIN_PIECE_BYTES = RECEIPT_AFTER_BYTES
 MAX_PIECE_BYTES = 256 << 10
+NEAR_SECONDS = 0.02  # a round trip on a local network is shorter
+FAST_WINDOW_BYTES = 2 << 20  # a path that holds this much is about as fast as compression
 SHORTEST_SECONDS = 1e-6  # for a clock that did not move
 
 
@@ -23,16 +26,20 @@ class Pacer:
     def __init__(self) -> None:
         self.window = FIRST_WINDOW_BYTES
         self.room = self.window  # sending pauses while this is not above 0
-        self.is_slow = False  # whether the path has ever been what held the sender back
         self._sent = 0
         self._received = 0
-        self._round_trip = float("inf")  # the shortest seen
+        self._round_trip = math.inf  # the shortest seen
         # For each frame on its way: the total up to its end, when it left, and what was in flight.
         self._flight: deque[tuple[int, float, int]] = deque()
 
     @property
     def piece_bytes(self) -> int:
         return min(max(self.window // PIECES_PER_WINDOW, MIN_PIECE_BYTES), MAX_PIECE_BYTES)
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether it is known that even an image is worth compressing."""
+        return NEAR_SECONDS < self._round_trip < math.inf and self.window < FAST_WINDOW_BYTES
 
     def sent(self, size: int, now: float) -> None:
         self._sent += size
@@ -47,7 +54,9 @@ class Pacer:
         if newest is None:
             return
         end, sent_at, in_flight = newest
-        if end - self._received >= RECEIPT_AFTER_BYTES:  # a receipt for less waited for a timer
+        # The first receipt is sent at once, which times the path while it is still empty. Later
+        # ones for so little have waited for a timer.
+        if end - self._received >= RECEIPT_AFTER_BYTES or not self._received:
             self._measure(in_flight, max(now - sent_at, SHORTEST_SECONDS))
         self._received = end
         self.room = self.window - (self._sent - end)
@@ -58,7 +67,6 @@ class Pacer:
         wanted_seconds = self._round_trip + QUEUE_SECONDS
         fitting = int(size * min(wanted_seconds / seconds, MAX_GROWTH))
         if seconds > wanted_seconds:
-            self.is_slow = True
             self.window = max(fitting, MIN_WINDOW_BYTES)
         else:
             self.window = min(max(fitting, self.window), MAX_WINDOW_BYTES)

@@ -71,7 +71,7 @@ class Stream:
         self._require_open()
         return None
 
-    def write(self, data: bytes | memoryview) -> int:
+    def write(self, data: bytes | bytearray | memoryview) -> int:
         """Takes as much as fits in the buffer, and returns that size. Raises StreamReset."""
         self._require_open()
         if self._writing_ended:
@@ -197,6 +197,11 @@ class Multiplexer:
         self.streams[stream.id] = stream
         self._queue(OPEN, stream.id, body)
         return stream
+
+    def open_agreed(self) -> Stream:
+        """Stream 0, for two ends that both call this and need no other."""
+        self.streams[0] = Stream(self, 0, "", {})
+        return self.streams[0]
 
     def restart(self, code: str, message: str) -> None:
         """The other end has forgotten its streams. Resets all but those that it never heard of."""
