@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import ACTP, wait_until
+from support.fleet import Fleet
 from support.released import released_actp
 from support.stream_services import SERVE_STREAMS
 from support.waiting import PATIENCE_SECONDS
@@ -113,6 +114,19 @@ def test_revoking_a_token_ends_its_streams(serving, link):
     stream = bridge.open_stream("ignore")
     serving.actp("token", "revoke", "guest")
     assert "revoked" in str(reset_of(stream))
+
+
+def test_streams_pass_through_a_gateway(link):
+    with Fleet() as fleet:
+        fleet.host("ws1", command=SERVE_STREAMS)
+        gateway = fleet.gateway()
+        data = random.Random(2).randbytes(3 << 20)
+        for agent in (None, "test"):
+            bridge = link(gateway, agent, token=fleet.token)
+            with bridge.open_stream("echo") as stream, ThreadPoolExecutor() as pool:
+                pool.submit(lambda: (stream.write(data), stream.write_eof()))
+                assert read_all(stream) == data
+            bridge.close()
 
 
 def test_the_released_server_is_said_to_be_too_old(make_server, link):

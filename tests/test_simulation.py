@@ -20,6 +20,7 @@ def test_the_promises_hold_when_any_step_can_crash_drop_or_duplicate(first, capl
         "answer",
         "set_mode",
         "dormant",
+        "stream",
         "session/prompt",
         "session/load",
     ):

@@ -121,13 +121,13 @@ class Fleet:
     def create_token(self, name, *flags):
         return self.actp("token", "create", "--name", name, *flags, check=True).stdout.strip()
 
-    def host(self, name, url=None, joins=True, **settings):
+    def host(self, name, url=None, joins=True, command=ACTP, **settings):
         """A running Server that has joined."""
         member = YAML(typ="safe").load(documented("server:"))["server"]["fleet"]
         member |= self.login(name) | {"name": name, "url": url or self.url}
         server = Server(fleet=member, **settings)
         self.stack.callback(server.close)
-        server.start()
+        server.start(command=command)
         wait_until(lambda: not joins or f"joined as {name}" in server.log(), f"{name} to join")
         return server
 

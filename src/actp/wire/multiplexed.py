@@ -19,7 +19,7 @@ from actp.wire.streams import Multiplexer
 from actp.wire.websocket import BINARY, Frame
 
 SORT_AFTER_SECONDS = 0.1  # of waiting for room; a shorter wait is not worth reading the messages
-READ_AHEAD_BYTES = 16 << 20  # how far past the oldest unacknowledged message another can be found
+READ_AHEAD_BYTES = 32 << 20  # how far past the oldest unacknowledged message another can be found
 READ_STEP_BYTES = 2 << 20  # of that, in one turn of the event loop
 MAX_COMPRESSION = 4  # by which a slice of lines may be longer than a piece
 

@@ -11,7 +11,7 @@ from collections import deque
 QUEUE_SECONDS = 0.2  # how long a new frame should wait behind earlier ones
 RECEIPT_AFTER_BYTES = 8 << 10
 MIN_WINDOW_BYTES = 2 * RECEIPT_AFTER_BYTES
-FIRST_WINDOW_BYTES = 96 << 10  # under a second at 1 Mbit/s
+FIRST_WINDOW_BYTES = 64 << 10  # half a second at 1 Mbit/s
 MAX_WINDOW_BYTES = 8 << 20
 MAX_GROWTH = 4  # in one round trip, since a short burst can pass faster than a long one
 PIECES_PER_WINDOW = 8
