@@ -28,6 +28,17 @@ paths:
           content: {application/json: {schema: {$ref: "#/components/schemas/Info"}}}
         "401": {$ref: "#/components/responses/Refused"}
         "503": {$ref: "#/components/responses/Refused"}
+  /metrics:
+    get:
+      summary: Prometheus metrics, if they are on and the token has no sandbox
+      responses:
+        "200":
+          description: The text format.
+          content: {text/plain: {schema: {type: string}}}
+        "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /api/v1/agents:
     parameters: [{$ref: "#/components/parameters/only"}]
     get:

@@ -1,11 +1,13 @@
 """The audit log: one JSON object a line, for who did what."""
 
+import errno
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+from actp.addons.tool_calls import ToolCalls
 from actp.allowance import Allowance
 from actp.core import events
 from actp.core.records import Link
@@ -77,15 +79,39 @@ def _repeat_key(event: events.Event) -> tuple[str, str, int] | None:
     return None
 
 
+def _line(name: str, link: Link | None, details: Mapping[str, object]) -> bytes:
+    fields = {"link": link.label} if link else {}
+    fields |= {key: str(item)[:LONGEST_VALUE] for key, item in details.items()}
+    if name in LOGGED:
+        log.info("%s %s", name, " ".join(f"{k}={v!r}" for k, v in fields.items()))
+    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    return encode({"time": now, "event": name} | fields) + b"\n"
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 class Audit:
     def __init__(self, log_dir: str) -> None:
         self._folder = log_dir
         self._path = os.path.join(log_dir, "audit.jsonl")
+        self._tool_calls = ToolCalls()
         self._repeats: Allowance[tuple[str, str, int]] = Allowance(REPEATS_A_MINUTE, 60)
 
     def __call__(self, event: events.Event) -> None:
-        if (entry := _entry(event)) is None:
-            return
+        if isinstance(event, events.ToolsUpdated):
+            self._write(list(self._tool_entries(event)))
+        elif entry := _entry(event):
+            self._write_unless_repeated(event, entry)
+
+    def _tool_entries(self, event: events.ToolsUpdated) -> Iterator[Entry]:
+        session = event.session
+        who = {"session": session.client_session_id, "token": session.token}
+        for call in self._tool_calls.news(session.id, event.updates):
+            yield "tool_call", None, who | call._asdict()
+
+    def _write_unless_repeated(self, event: events.Event, entry: Entry) -> None:
         name, link, details = entry
         key = _repeat_key(event)
         count = self._repeats.count(key, time.monotonic()) if key else 0
@@ -95,22 +121,25 @@ class Audit:
                 return
             details = {"of": name, "token": key[0], "count": count - REPEATS_A_MINUTE}
             name = "entries_omitted"
-        fields = {"link": link.label} if link else {}
-        fields |= {key: str(item)[:LONGEST_VALUE] for key, item in details.items()}
-        if name in LOGGED:
-            log.info("%s %s", name, " ".join(f"{k}={v!r}" for k, v in fields.items()))
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        try:
-            self._append(encode({"time": now, "event": name} | fields) + b"\n")
-        except OSError as error:
-            log.error("cannot write %s to %s: %s", name, self._path, error.strerror)
+        self._write([(name, link, details)])
 
-    def _append(self, line: bytes) -> None:
+    def _write(self, entries: list[Entry]) -> None:
+        if not entries:
+            return
+        try:
+            self._append(b"".join(_line(*entry) for entry in entries))
+        except OSError as error:
+            log.error("cannot write %s to %s: %s", entries[0][0], self._path, error.strerror)
+
+    def _append(self, lines: bytes) -> None:
+        """Whole, or not at all."""
         os.makedirs(self._folder, 0o700, exist_ok=True)
-        with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(line)
-            full = file.tell() >= ROTATE_BYTES
-        if full:
+        with open(self._path, "ab", buffering=0, opener=_open_private) as file:
+            size = file.tell()
+            if file.write(lines) != len(lines):
+                file.truncate(size)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if size + len(lines) >= ROTATE_BYTES:
             self._rotate()
 
     def _rotate(self) -> None:

@@ -14,8 +14,9 @@ from actp.wire.addresses import is_loopback
 @click.option("--tls-cert", default="", metavar="PATH", help="The certificate that clients see.")
 @click.option("--tls-key", default="", metavar="PATH", help="That certificate's key.")
 @click.option("--insecure-listen", is_flag=True, help="No TLS off loopback, as behind a proxy.")
+@click.option("--metrics", is_flag=True, help="Serve /metrics, for Prometheus.")
 @fleet_options(required=True)
-def command(listen: str, tls_cert: str, tls_key: str, insecure_listen: bool, fleet: Nats) -> None:
+def command(listen: str, tls_cert: str, tls_key: str, insecure_listen: bool, metrics: bool, fleet: Nats) -> None:
     """Serve every host of a fleet at one URL."""
     from actp.cli.serve import log_to_stderr
     from actp.config.writing import make_private_folder
@@ -36,4 +37,4 @@ def command(listen: str, tls_cert: str, tls_key: str, insecure_listen: bool, fle
         make_private_folder(settings.state_dir)  # for a certificate of its own
     log_to_stderr()
     processes.allow_many_files()
-    processes.run_loop(serve(fleet, address, *tls_for(settings)))
+    processes.run_loop(serve(fleet, address, *tls_for(settings), with_metrics=metrics))

@@ -23,7 +23,7 @@ UNSANDBOXED_WARNING = (
 
 @click.group()
 def command() -> None:
-    """Create, list and revoke the tokens that clients use."""
+    """Create, list, rotate and revoke the tokens that clients use."""
 
 
 def _names(text: str) -> list[str]:
@@ -186,6 +186,31 @@ def revoke(name: str, config: str | None, fleet: Nats | None) -> None:
     else:
         last_run.revoke_despite_mistakes(config, name)
     note(f"Revoked token {name}.")
+
+
+@command.command()
+@click.argument("name")
+@click.option("--expires", type=_lifetime, metavar="DURATION", help="A new life, such as 30d.")
+@click.option("--keep-devices", is_flag=True, help="Keep the devices that were paired with it.")
+@fleet_options(required=False)
+@config_option
+def rotate(
+    name: str, expires: float | None, keep_devices: bool, config: str | None, fleet: Nats | None
+) -> None:
+    """Replace a token's secret, and keep its settings and sessions."""
+    until = expires and round(time.time() + expires)
+    devices: list[str] = []
+    if fleet:
+        from actp.fleet import admin
+
+        text = admin.rotate_token(fleet, name, until)
+    else:
+        server = load_settings(config).require_server()
+        text, devices = tokens.rotate_token(server, name, expires=until, keep_devices=keep_devices)
+    click.echo(text)
+    note(f"Rotated token {name}. The old secret no longer works. Copy the new one now.")
+    if devices and not keep_devices:
+        note(f"Revoked its devices, since its old secret could pair them: {', '.join(devices)}.")
 
 
 @command.command()

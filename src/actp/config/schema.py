@@ -176,6 +176,7 @@ class ServerSettings(msgspec.Struct, kw_only=True):
     audit: Audit = field(default_factory=Audit)
     tunnel: Tunnel = field(default_factory=Tunnel)
     harness_route: bool = False
+    metrics: bool = False
     fleet: Fleet | None = None
     workspaces: list[Workspace] = []
     agents: list[Agent] = []

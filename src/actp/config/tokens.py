@@ -10,10 +10,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from actp.config import values
+from actp.config import editing, values
 from actp.config.names import unused_name
-from actp.config.reading import Document
-from actp.config.saving import append_entry, remove_entries
+from actp.config.reading import Document, read_text
+from actp.config.saving import append_entry, remove_entries, write_edited
 from actp.config.schema import EVERY, ServerSettings, Token, TokensFile
 from actp.config.settings import unknown_references
 from actp.config.writing import locked
@@ -28,6 +28,7 @@ __all__ = [
     "hash_token",
     "load_tokens",
     "revoke_token",
+    "rotate_token",
 ]
 
 TOKEN_PATTERN = re.compile(r"actp_[a-z2-7]{52}")
@@ -164,6 +165,44 @@ def revoke_token(server: ServerSettings, name: str) -> None:
             raise ActpError(f"token {name!r} is in the settings file; delete its entry there")
         else:
             raise ActpError(f"there is no token {name!r}; `actp token list` shows the names")
+
+
+def rotate_token(
+    server: ServerSettings, name: str, *, expires: float | None, keep_devices: bool
+) -> tuple[str, list[str]]:
+    """Give a token a new secret, in one write. Returns its text, and the devices it had."""
+    text = generate_token()
+    with locked(server.tokens_file):
+        if any(token.name == name for token in server.tokens):
+            raise ActpError(
+                f"token {name!r} is in the settings file; put a hash from `actp token generate` "
+                "in its entry there"
+            )
+        _stored(server)  # a server would keep the old secret if the file had a mistake
+        edited = read_text(server.tokens_file)
+        tokens = Document(server.tokens_file, edited).read(TokensFile).tokens
+        index = next((at for at, token in enumerate(tokens) if token.name == name), None)
+        if index is None:
+            raise ActpError(f"there is no token {name!r}; `actp token list` shows the names")
+        if tokens[index].parent:
+            raise ActpError(f"token {name!r} is a paired device's; revoke it, and pair again")
+        edited = editing.assigned(edited, ["tokens", index, "hash"], hash_token(text))
+        if expires:
+            edited = editing.assigned(edited, ["tokens", index, "expires"], values.format_time(expires))
+        elif tokens[index].expired(time.time()):
+            raise ActpError(f"token {name!r} has expired; give it a new life with --expires")
+        devices = [
+            at
+            for at, token in enumerate(tokens)
+            if token.parent == name and token.parent_hash == tokens[index].hash
+        ]
+        if keep_devices:
+            for at in devices:
+                edited = editing.assigned(edited, ["tokens", at, "parent_hash"], hash_token(text))
+        elif devices:
+            edited = editing.removed(edited, ["tokens"], *devices)
+        write_edited(server.tokens_file, edited)
+    return text, [tokens[at].name for at in devices]
 
 
 def _check_revoked(server: ServerSettings, name: str) -> None:

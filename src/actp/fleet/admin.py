@@ -84,11 +84,28 @@ async def list_tokens(fleet: Directory) -> list[FleetToken]:
 @_command
 async def revoke_token(fleet: Directory, name: str) -> None:
     if key_for(name) not in await fleet.store.tokens.refresh():
-        raise ActpError(
-            f"there is no token {name!r}; `actp token list --fleet URL` shows the names"
-        )
+        raise _no_such_token(name)
     if not await fleet.store.tokens.put(key_for(name), None):
         raise ActpError(CONFLICT_MESSAGE)
+
+
+@_command
+async def rotate_token(fleet: Directory, name: str, expires: float | None) -> str:
+    """Returns the new secret."""
+    token = (await fleet.store.tokens.refresh()).get(key_for(name))
+    if token is None:
+        raise _no_such_token(name)
+    text = generate_token()
+    token = msgspec.structs.replace(token, hash=hash_token(text), expires=expires or token.expires)
+    if token.expired(time.time()):
+        raise ActpError(f"token {name!r} has expired; give it a new life with --expires")
+    if not await fleet.store.tokens.put(key_for(name), token):
+        raise ActpError(CONFLICT_MESSAGE)
+    return text
+
+
+def _no_such_token(name: str) -> ActpError:
+    return ActpError(f"there is no token {name!r}; `actp token list --fleet URL` shows the names")
 
 
 @_command

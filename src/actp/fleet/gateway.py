@@ -17,6 +17,8 @@ from urllib.parse import quote, urlencode
 from aiohttp import web
 
 from actp import __version__
+from actp.addons import metrics
+from actp.addons.metrics import Family
 from actp.config.fleet import FleetToken
 from actp.config.schema import Nats
 from actp.config.tokens import hash_token
@@ -38,6 +40,7 @@ log = logging.getLogger(__name__)
 routes = web.RouteTableDef()
 
 DIRECTORY = web.AppKey("directory", Directory)
+WITH_METRICS = web.AppKey("with_metrics", bool)
 CALLER = web.RequestKey("caller", FleetToken)
 LIST_SECONDS = 10.0  # for a host to send its agents or sessions
 PROTOCOLS = "Sec-WebSocket-Protocol"
@@ -59,7 +62,7 @@ NOT_PASSED_ON = (
 
 
 async def serve(
-    settings: Nats, address: tuple[str, int], tls: ssl.SSLContext | None, pin: str
+    settings: Nats, address: tuple[str, int], tls: ssl.SSLContext | None, pin: str, *, with_metrics: bool
 ) -> None:
     """Run until a signal. Raises ActpError if the gateway cannot start."""
     directory = Directory(settings)
@@ -68,6 +71,7 @@ async def serve(
     middlewares = [refusals, Gate().check]
     app = web.Application(middlewares=middlewares, client_max_size=codecs.MAX_FRAME_BYTES)
     app[DIRECTORY] = directory
+    app[WITH_METRICS] = with_metrics
     app.add_routes([web.get("/health", api.health), *routes])
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(directory.bus.reconnecting())
@@ -156,6 +160,27 @@ async def _gather(
 async def info(request: web.Request) -> web.Response:
     about = {"version": __version__, "wireVersions": list(codecs.CODECS)}
     return json_response(about | {"sandboxed": request[CALLER].sandboxed})
+
+
+@routes.get("/metrics")
+async def fleet_metrics(request: web.Request) -> web.Response:
+    """Covers the hosts that the token may reach."""
+    directory = request.app[DIRECTORY]
+    token = request[CALLER]
+    metrics.check_allowed(request.app[WITH_METRICS], token, "start the gateway with --metrics")
+    reports = await directory.reports(await directory.hosts_of(token))
+    online: metrics.Values = {(host,): bool(report) for host, report in reports.items()}
+    links: metrics.Values = {(host,): report.links for host, report in reports.items() if report}
+    turns: metrics.Values = {(host,): report.turns for host, report in reports.items() if report}
+    return metrics.response(
+        [
+            Family("info", "The gateway's version.", ("version",), {(__version__,): 1}),
+            Family("gateway_connections", "Open relays.", (), {(): len(directory.streams)}),
+            Family("host_online", "1 if the host answers.", ("host",), online),
+            Family("host_links", "Attached links.", ("host",), links),
+            Family("host_turns", "Running turns.", ("host",), turns),
+        ]
+    )
 
 
 @routes.get("/api/v1/sessions")
