@@ -100,12 +100,12 @@ def test_the_audit_log_is_rotated(tmp_path, monkeypatch):
     monkeypatch.setattr(audit, "ROTATE_BYTES", 1)
     write = audit.Audit(str(tmp_path / "logs"))
     for number in range(audit.KEPT_FILES + 2):
-        write(events.RequestRefused(None, "cwd_rejected", {"cwd": f"/{number}\n"}))
+        write(events.AgentNeedsLogin(f"/{number}\n"))
     files = sorted((tmp_path / "logs").iterdir())
     assert [path.name for path in files] == [
         f"audit.jsonl.{n + 1}" for n in range(audit.KEPT_FILES)
     ]
-    assert f'"cwd":"/{audit.KEPT_FILES + 1}\\n"' in files[0].read_text()
+    assert f'"agent":"/{audit.KEPT_FILES + 1}\\n"' in files[0].read_text()
 
 
 def test_pruning_spares_what_an_outbox_needs_and_a_replay_says_what_it_lacks(make_server):

@@ -111,4 +111,7 @@ def test_a_full_disk_tears_no_line(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     audit(events.AgentNeedsLogin("last"))
-    assert [json.loads(line)["agent"] for line in path.read_text().splitlines()] == ["first", "last"]
+    assert [json.loads(line)["agent"] for line in path.read_text().splitlines()] == [
+        "first",
+        "last",
+    ]

@@ -16,7 +16,9 @@ from actp.wire.addresses import is_loopback
 @click.option("--insecure-listen", is_flag=True, help="No TLS off loopback, as behind a proxy.")
 @click.option("--metrics", is_flag=True, help="Serve /metrics, for Prometheus.")
 @fleet_options(required=True)
-def command(listen: str, tls_cert: str, tls_key: str, insecure_listen: bool, metrics: bool, fleet: Nats) -> None:
+def command(
+    listen: str, tls_cert: str, tls_key: str, insecure_listen: bool, metrics: bool, fleet: Nats
+) -> None:
     """Serve every host of a fleet at one URL."""
     from actp.cli.serve import log_to_stderr
     from actp.config.writing import make_private_folder

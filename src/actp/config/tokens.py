@@ -188,7 +188,9 @@ def rotate_token(
             raise ActpError(f"token {name!r} is a paired device's; revoke it, and pair again")
         edited = editing.assigned(edited, ["tokens", index, "hash"], hash_token(text))
         if expires:
-            edited = editing.assigned(edited, ["tokens", index, "expires"], values.format_time(expires))
+            edited = editing.assigned(
+                edited, ["tokens", index, "expires"], values.format_time(expires)
+            )
         elif tokens[index].expired(time.time()):
             raise ActpError(f"token {name!r} has expired; give it a new life with --expires")
         devices = [

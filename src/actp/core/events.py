@@ -70,6 +70,14 @@ class TurnEnded(Event):
 
 
 @dataclass
+class ToolsUpdated(Event):
+    """Some of these lines are about tool calls. The core does not read them."""
+
+    session: Session
+    updates: list[bytes]
+
+
+@dataclass
 class PermissionAnswered(Event):
     link: Link | None
     who: dict[str, str]  # `by`, with the token and client, or with the policy

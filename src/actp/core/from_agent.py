@@ -9,6 +9,7 @@ from msgspec import Raw
 from actp.core import (
     choices,
     configuring,
+    events,
     logins,
     questions,
     replies,
@@ -84,6 +85,8 @@ def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) 
         board.output(root.watchers, batch.copy(), root.id)
     else:
         board.output([id for id in root.replay_to if id in root.watchers], batch.copy())
+    if root.state != State.OPENING and b"toolCallId" in b"".join(batch):  # not a replay
+        board.report(events.ToolsUpdated(root, batch))
     if root.state == State.IDLE and any(map(_shows_work, batch[-CHECKED_UPDATES:])):
         watch = board.watch_of(run)
         watch.spoke_at = board.now

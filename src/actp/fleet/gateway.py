@@ -62,7 +62,12 @@ NOT_PASSED_ON = (
 
 
 async def serve(
-    settings: Nats, address: tuple[str, int], tls: ssl.SSLContext | None, pin: str, *, with_metrics: bool
+    settings: Nats,
+    address: tuple[str, int],
+    tls: ssl.SSLContext | None,
+    pin: str,
+    *,
+    with_metrics: bool,
 ) -> None:
     """Run until a signal. Raises ActpError if the gateway cannot start."""
     directory = Directory(settings)
