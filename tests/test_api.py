@@ -123,8 +123,10 @@ def test_pruning_spares_what_an_outbox_needs_and_a_replay_says_what_it_lacks(mak
     wait_until(lambda: len(server.http(path).body) < 500 << 10)
     proxy.restore()
     assert turn.text() == counted(10000)
+    client.prompt(session, "echo busy\ngate never")  # an idle session would be read from its agent
+    client.wait_for_text("busy")
     second = server.connect()
-    assert counted(10000).endswith(second.load(session))
+    assert (counted(10000) + "busy").endswith(second.load(session))
     assert "beginning" in second.text(kind="agent_thought_chunk")
 
 
