@@ -58,7 +58,8 @@ def start(request, make_server):
     def make(agent, **settings):
         server = make_server(start=False, **settings)
         home = server.home.parent
-        # In Codex's first mode a model reviews each escalation, and the script is no reviewer.
+        # In both agents' first modes a model reviews commands, and the script is no reviewer.
+        write(home / ".claude/settings.json", '{"permissions": {"defaultMode": "default"}}')
         env = {"ANTHROPIC_API_KEY": KEY, "INITIAL_AGENT_MODE": "read-only"}
         entry = stock_agents.set_up(server, agent, model, env=env)
         write(home / ".codex/auth.json", json.dumps({"auth_mode": "apikey", "OPENAI_API_KEY": KEY}))
@@ -126,7 +127,6 @@ def test_a_background_subagent_finishes_after_the_editor_has_quit(start):
     session = editor.new_session()
     # The escape keeps the script from taking the subagent's command for the parent's.
     editor.prompt(session, task.replace("TASK", "d\\u006f:stream 10 1000"))
-    editor.choose(editor.question())
     editor.wait_for_text("tool result")
     editor.close()
     wait_until(lambda: host.model.has_seen(counted(9)), "the parent to get its subagent's answer")
