@@ -226,7 +226,8 @@ def test_where_no_sandbox_works_the_token_is_refused(make_server):
 def test_doctor_tries_each_agent_and_a_workspace_that_holds_actp_is_refused(server):
     made = server.actp("token", "create", "--name", "bot", "--workspaces", "project", check=True)
     assert "run in a sandbox" in made.stderr and "Warning" not in made.stderr
-    assert "sandbox: ok (test started in it)" in server.actp("doctor", check=True).stdout
+    found = server.actp("doctor", check=True).stdout
+    assert "sandbox: ok (test started in it). Here memory is checked every" in found
 
     server.configure(workspaces=[{"name": "project", "path": server.root}])
     wait_until(lambda: "settings reloaded" in server.log(), "the reload")

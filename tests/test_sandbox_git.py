@@ -7,10 +7,12 @@ import sys
 import filelock  # noqa: F401 - an ordinary user may be unable to import it later
 import psutil
 import pytest
-from support import need, wait_until
+from support import need, real_agents, wait_until
+from support.scripted_model import ScriptedModel
 from support.world import as_each_user, run_in_a_world, run_sandboxed
 from test_sandbox import Guest
 
+from actp.agents import listing
 from actp.agents.git import state, watch
 from actp.config.home import in_home
 from actp.config.schema import Token
@@ -52,6 +54,7 @@ def turn(folder, script, ends=True, **fields):
 
 
 def planting(folder):
+    listing.SETTLED_SECONDS = 0.02  # so that remembered listings take part
     project = repository(folder / "project")
     owner(project, "git config core.hooksPath hooks; git config include.path ../shared")
     owner(project, "git init -q a1/b/deep; git -C a1/b/deep config alias.mine status")
@@ -62,6 +65,8 @@ def planting(folder):
     plants = {
         "nested": "new nested; arm nested/.git/config; git add nested",
         "hooked": "new hooked; hook hooked/.git/hooks/post-commit",
+        "posing": "new posing; hook posing/.git/hooks/post-commit;"
+        "cp -r posing/.git/HEAD posing/.git/refs posing/.git/objects posing/.git/hooks",
         "a1/b/deep": "arm a1/b/deep/.git/config",
         "common": "new common; cp -r common/.git common/c; rm common/c/HEAD; arm common/c/config;"
         "echo ../c > common/.git/commondir",
@@ -205,3 +210,18 @@ def test_a_turn_ends_after_its_commits_arrive_and_a_killed_server_loses_none(ser
     server.start()
     wait_until(lambda: owner(project, "git log -1 --format=%s") == "fourth", "the recovery")
     assert "alias" not in (project / "in/.git/config").read_text()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("agent", [real_agents.claude, real_agents.codex])
+def test_a_real_agents_commit_arrives_with_the_end_of_its_turn(make_server, agent):
+    server = make_server(start=False)
+    project = repository(server.workspace)
+    with ScriptedModel() as model:
+        entry = agent(server.home.parent, model.url)
+        settings = ["~/.claude/settings.json", "~/.codex/config.toml"]
+        entry |= {"sandbox_network": "host", "sandbox_read": settings, "permissions": "auto_allow"}
+        server.configure(agents=[entry])
+        guest = Guest(server.start(), agent=entry["id"])
+        guest.client.ask(guest.session, "do:shell echo 2 > a; git commit -qam second")
+    assert owner(project, "git status -s; git log -1 --format='%s %an'") == "second guest"

@@ -12,6 +12,7 @@ logins    the login files in a sandbox's home
 overlay   files that stand in for an agent's settings
 sandbox   what a confined agent can see
 programs  the files that an agent's program needs
+listing   lists a workspace's folders quickly
 guarded   what stays read-only in a workspace
 git       keeps the owner's Git from running what a confined agent wrote
 """

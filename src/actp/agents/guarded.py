@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from actp.agents.listing import list_folder
 from actp.config.catalog import PROJECT_SETTINGS
 from actp.system.bubblewrap import in_use
 from actp.system.links import exactly, inside, read_exactly
@@ -87,10 +88,8 @@ def find(workspace: str, programs: Iterable[str]) -> Found:
     read_only = list(programs)
     named: list[str] = []
     trees = []
-    first_parts = set(map(_top, PROJECT_SETTINGS))
-    for project, names in _projects(workspace, PROJECT_DEPTH):
-        if not names.isdisjoint(first_parts):
-            read_only += [f"{project}/{each}" for each in PROJECT_SETTINGS if _top(each) in names]
+    for project, names in _projects(workspace):
+        read_only += [f"{project}/{each}" for each in PROJECT_SETTINGS if _top(each) in names]
         if ".git" in names:
             trees.append(project)
     for tree in _with_submodules(workspace, trees):
@@ -100,7 +99,9 @@ def find(workspace: str, programs: Iterable[str]) -> Found:
             named += _named_by_git(tree)
         elif os.path.isfile(git):  # it says where the repository is
             read_only.append(git)
-        elif not os.listdir(tree):  # a submodule that is not checked out
+        elif os.access(tree, os.R_OK) and not os.listdir(
+            tree
+        ):  # a submodule, not checked out
             read_only.append(tree)
 
     def within(paths: list[str]) -> list[str]:
@@ -123,17 +124,23 @@ def ancestors(workspace: str, paths: list[str]) -> list[str]:
     return [parent for parent in parents if parent != workspace and inside(parent, workspace)]
 
 
-def _projects(folder: str, depth: int) -> Iterator[tuple[str, set[str]]]:
-    """Yields each folder down to `depth`, with the names in it."""
-    with suppress(OSError):
-        entries = list(os.scandir(folder))
-        yield folder, {entry.name for entry in entries}
+def _projects(workspace: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Yields each folder down to PROJECT_DEPTH that has notable names, with those."""
+    pending = [(workspace, PROJECT_DEPTH)]
+    while pending:
+        folder, depth = pending.pop()
+        try:
+            _, names, folders = list_folder(folder)
+        except OSError:
+            continue
+        if names:
+            yield folder, names
         if depth == 0:
-            return
-        for entry in entries:
-            skipped = entry.name.startswith(".") or entry.name == "node_modules"
-            if not skipped and entry.is_dir(follow_symlinks=False):
-                yield from _projects(entry.path, depth - 1)
+            continue
+        for path in folders:
+            name = path.rpartition(os.sep)[2]
+            if not name.startswith(".") and name != "node_modules":
+                pending.append((path, depth - 1))
 
 
 def _with_submodules(workspace: str, trees: list[str]) -> Iterator[str]:

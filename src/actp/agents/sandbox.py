@@ -244,6 +244,7 @@ def _guard(view: View, server: ServerSettings, path: str) -> guarded.Found:
     return everything
 
 
+@cache  # The code that runs stays where it was loaded from.
 def _our_code(path: str) -> list[str]:
     found = [*programs.needed_by([sys.executable], path), os.path.dirname(actp.__file__)]
     return list(map(os.path.realpath, found))

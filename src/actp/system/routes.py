@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from ipaddress import IPv4Network, collapse_addresses
 
 NAME_SERVER = "10.0.2.3"  # slirp4netns answers there
@@ -16,19 +17,24 @@ LOCAL_NETWORKS = (
 
 def rejected(allowed: Iterable[str]) -> list[IPv4Network]:
     """The local networks and those that this machine is on now, less the `allowed` ones."""
-    networks = list(collapse_addresses([*map(IPv4Network, LOCAL_NETWORKS), *_own_networks()]))
+    return _subtract((*LOCAL_NETWORKS, *_own_networks()), tuple(allowed))
+
+
+@lru_cache
+def _subtract(local: tuple[str, ...], allowed: tuple[str, ...]) -> list[IPv4Network]:
+    networks = list(collapse_addresses(IPv4Network(each, strict=False) for each in local))
     for exception in map(IPv4Network, [NAME_SERVER, *allowed]):
         networks = [part for network in networks for part in _without(network, exception)]
     return networks
 
 
-def _own_networks() -> Iterator[IPv4Network]:
+def _own_networks() -> Iterator[str]:
     import psutil
 
     for addresses in psutil.net_if_addrs().values():
         for each in addresses:
             if each.family == socket.AF_INET:
-                yield IPv4Network(f"{each.address}/{each.netmask or 32}", strict=False)
+                yield f"{each.address}/{each.netmask or 32}"
 
 
 def _without(network: IPv4Network, exception: IPv4Network) -> Iterable[IPv4Network]:

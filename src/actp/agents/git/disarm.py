@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from actp.agents import homes
+from actp.agents.listing import Listing, list_folder
 from actp.system.links import READ_BYTES, exactly, inside, links_to, read_exactly
 
 SET_ASIDE = ".set-aside-"
@@ -56,14 +57,12 @@ class Area:
             with suppress(OSError):
                 if folder in covered and os.lstat(folder).st_ino == covered[folder]:
                     continue
-                entries = _entries(folder)
-                names = {entry.name.lower() for entry in entries}
+                _, names, folders = _list(folder)
                 git = folder if _is_git_directory(folder, names) else git
-                for entry in entries:
-                    if entry.is_dir(follow_symlinks=False):
-                        pending.append((entry.path, git))
-                    elif (git or entry.name.lower() == ".git") and SET_ASIDE not in entry.name:
-                        yield from self._hazards_in(entry.path, git)
+                pending += [(each, git) for each in folders]
+                if git or ".git" in names:
+                    for path in _files_for_git(folder, git):
+                        yield from self._hazards_in(path, git)
 
     def _hazards_in(self, path: str, git: str) -> Iterator[Hazard]:
         name = path.removeprefix(f"{git}/").lower()
@@ -80,8 +79,8 @@ class Area:
             is_usual = os.path.basename(os.path.dirname(git)) == "worktrees"
             if (text := _read(path)) != "../..\n" or not is_usual:
                 yield Hazard(path, _digest(text))
-        elif _COMMANDS.fullmatch(name) and _may_run(name, text := _read(path)):
-            yield Hazard(path, _digest(text))
+        elif _may_run(path):
+            yield Hazard(path, _digest(_read(path)))
 
     def _leads_to_checked(self, path: str, text: str) -> bool:
         """Whether a `.git` file names a folder that is checked too, or the owner's worktree."""
@@ -127,23 +126,36 @@ def _allow_owner(folder: str) -> None:
         os.chmod(folder, mode | stat.S_IRWXU)
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def _list(folder: str) -> Listing:
     try:
-        return list(os.scandir(folder))
+        return list_folder(folder)
     except PermissionError:  # Git can still pass through a folder that cannot be listed
         with exactly(folder) as found:
             _allow_owner(found)
-        return list(os.scandir(folder))
+        return list_folder(folder)
 
 
-def _is_git_directory(folder: str, names: set[str]) -> bool:
+def _files_for_git(folder: str, git: str) -> Iterator[str]:
+    for entry in list(os.scandir(folder)):
+        is_read = git or entry.name.lower() == ".git"
+        if is_read and SET_ASIDE not in entry.name and not entry.is_dir(follow_symlinks=False):
+            yield entry.path
+
+
+def _is_git_directory(folder: str, names: Collection[str]) -> bool:
     """Whether Git could take it for one, under any name, or for the common part of one."""
     if "objects" in names and "refs" in names:
         return "head" in names or "worktrees" in names
     return ("head" in names and "commondir" in names) or folder.endswith("/.git")
 
 
-def _may_run(name: str, text: str) -> bool:
+def _may_run(path: str) -> bool:
+    """Judges by the folder two above it, since the one between could pose as a Git directory."""
+    git = os.path.dirname(os.path.dirname(path))
+    name = path.removeprefix(f"{git}/").lower()
+    if not _COMMANDS.fullmatch(name) or not _is_git_directory(git, _list(git).names):
+        return False
+    text = _read(path)
     if not name.startswith("rebase-merge/"):
         return True
     if name.endswith("/git-rebase-todo"):
