@@ -99,9 +99,7 @@ def find(workspace: str, programs: Iterable[str]) -> Found:
             named += _named_by_git(tree)
         elif os.path.isfile(git):  # it says where the repository is
             read_only.append(git)
-        elif os.access(tree, os.R_OK) and not os.listdir(
-            tree
-        ):  # a submodule, not checked out
+        elif os.access(tree, os.R_OK) and not os.listdir(tree):  # a submodule, not checked out
             read_only.append(tree)
 
     def within(paths: list[str]) -> list[str]:
