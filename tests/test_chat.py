@@ -10,6 +10,7 @@ from support import ACTP, agent_entry, counted, need, real_agents, wait_until
 from support.browser import chromium
 from support.nginx import nginx
 from support.phone import Phone
+from support.prompts import say, update
 from support.proxy import DIRECTIONS
 from support.scripted_model import ScriptedModel
 from websockets.sync.client import connect
@@ -28,14 +29,6 @@ def running_browser():
 def browser(running_browser):
     yield running_browser
     running_browser.close_pages()
-
-
-def update(kind, /, **fields):
-    return "update " + json.dumps({"sessionUpdate": kind, **fields})
-
-
-def say(text, **fields):
-    return update("agent_message_chunk", content={"type": "text", "text": text}, **fields)
 
 
 def phone_links(server):

@@ -10,8 +10,9 @@ from actp.acp.conversation import Conversation
 from actp.acp.fields import InvalidAnswer
 from actp.acp.parts import Diff
 from actp.acp.questions import read_question
-from actp.doors.chat import asking, markup
+from actp.doors.chat import asking, markup, prompts
 from actp.doors.chat.log import Log
+from actp.errors import ActpError
 from actp.wire import acp
 
 TRAP = '"><script onload=1>[a](javascript:1) [b](http://\ud83d/\ud83d) ![c](https://a.example)'
@@ -121,3 +122,20 @@ def test_a_small_change_to_a_huge_file():
     old = "".join(f"{number}\n" for number in range(50_000))
     diff = Diff(old=old, new=old.replace("\n777\n", "\nnew\n"))
     assert diff.lines == ["@@ -778,1 +778,1 @@", "-777", "+new"]
+
+
+def test_a_table_too_long_for_one_piece_keeps_its_header_and_every_row():
+    pieces = markup.pieces("| n | w |\n|--|--|\n" + f"| 1 | {'w' * 80} |\n" * 2000 + "\nThe end.")
+    html = "".join(markup._markdown().render(piece) for piece in pieces)
+    assert html.count("<th>n</th>") == html.count("<table>") > 1
+    assert html.count("<td>1</td>") == 2000 and "|" not in html
+
+
+def test_files_go_only_in_a_form_that_the_agent_takes():
+    plain = {"name": "Plain", "agentCapabilities": {"promptCapabilities": {}}}
+    [block] = prompts.read_blocks({"files": [{"name": "a.txt", "text": "words"}]}, plain)
+    assert block["type"] == "text" and block["text"].endswith("a.txt:\n\nwords")
+    with pytest.raises(ActpError, match="Plain takes no images"):
+        prompts.read_blocks({"files": [{"name": "a.jpg", "data": "/9j/"}]}, plain)
+    with pytest.raises(ActpError, match="not a PNG or JPEG"):
+        prompts.read_blocks({"files": [{"name": "a.png", "data": "AAAA"}]}, {})

@@ -136,3 +136,13 @@ def test_a_setting_on_a_child_is_refused_not_ignored(tmp_path):
     write_yaml(tmp_path / "tokens.yaml", {"tokens": [entry]})
     with pytest.raises(ActpError, match=r"tokens.yaml:2: .* takes its settings from its parent"):
         tokens.load_tokens(ServerSettings(tokens_file=str(tmp_path / "tokens.yaml")))
+
+
+def test_a_short_code_forgives_typing_and_spends_its_link():
+    parent = Token(name="laptop", hash="sha256:1")
+    codes = Codes()
+    code = codes.make(parent, 0)
+    typed = code.short.lower().replace("-", " ").replace("0", "o").replace("1", "l")
+    assert codes.spend(typed, {"laptop": parent}, 0) is parent
+    with pytest.raises(Refused, match="used already"):
+        codes.spend(code.long, {"laptop": parent}, 0)

@@ -13,7 +13,7 @@ from actp.acp.shapes import Json, mapping, objects, string
 from actp.errors import ActpError
 
 LABEL_CHARACTERS = 32
-NOT_ARRIVED = "The connection dropped before your prompt arrived. Send it again."
+NOT_ARRIVED = "the connection dropped before your prompt arrived."
 _IMAGE_SIGNATURES = {"image/png": b"\x89PNG\r\n\x1a\n", "image/jpeg": b"\xff\xd8\xff"}
 
 

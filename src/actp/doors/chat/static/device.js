@@ -54,7 +54,7 @@ onSubmit(form, async ({ code, device }) => {
     throw error;
   }
   saveIdentity(paired.token, paired.user);
-  form.elements.code.value = "";
+  form.reset();
   change(state, { token: null, whyUnpaired: "" });
   if (replaced) await call("DELETE", "chat/pair", undefined, replaced).catch(() => null);
   history.replaceState(null, "", "#");
@@ -72,4 +72,4 @@ $("open-device").addEventListener("click", () => {
   $("device-dialog").showModal();
   loadDevice();
 });
-form.elements.device.value = navigator.userAgent.match(/iPhone|iPad|Android/)?.[0] ?? "Browser";
+form.elements.device.defaultValue = navigator.userAgent.match(/iPhone|iPad|Android/)?.[0] ?? "Browser";

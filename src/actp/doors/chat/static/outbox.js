@@ -51,7 +51,7 @@ listen({
     for (const [label, fate] of Object.entries(fates)) {
       if (fate.began) began(session, label);
       else putBack(session, label);
-      if (fate.reason) change(session, { problem: fate.reason });
+      if (fate.reason) change(session, { problem: `Not sent, and back in your draft: ${fate.reason}` });
     }
     if (ended?.code === "unknown_session") for (const { label } of session.kept.prompts) putBack(session, label);
   },
