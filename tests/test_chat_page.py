@@ -12,6 +12,7 @@ from support.browser import DESKTOP, chromium
 from support.phone import Phone
 from support.prompts import call, captured, form, say, update
 from support.scripted_model import ScriptedModel
+from support.terminal import Terminal
 
 OPTIONS = [{"optionId": "yes", "name": "Yes", "kind": "allow_once"}]
 TOP_ROW = """() => {
@@ -272,6 +273,19 @@ def test_forms_keep_their_rules_their_drafts_and_their_answers(browser, shared):
     expect(phone.log.locator(".answered p")).to_have_text(history)
     phone.reload()
     expect(phone.log.locator(".answered p")).to_have_text(history)
+
+
+@pytest.mark.full
+def test_the_phone_answers_a_form_in_a_scripts_turn(browser, shared):
+    phone, editor, session = beside_an_editor(browser, shared)
+    editor.close()
+    with Terminal(shared, f"test@{shared.url}", "-p", "form", "--session", session) as script:
+        script.expect("left to the session's other clients")
+        phone.page.get_by_label("Project name").fill("orders")
+        phone.page.get_by_label("SQLite").check()
+        phone.tap("Answer")
+        script.expect('"database": "sqlite"')
+        assert script.wait() == 0
 
 
 def test_pairing_again_warns_and_a_used_link_leads_on(browser, server):

@@ -11,8 +11,12 @@ from support.phone import Phone
 from support.prompts import captured
 from support.push_service import PushService
 
+from actp.acp.conversation import Conversation
+from actp.acp.questions import read_permission
+from actp.addons.push import messages
 from actp.addons.push.pusher import NO_CONTACT, contact
 from actp.addons.push.services import allowed_address
+from actp.agents.demo import PERMISSION_OPTIONS
 from actp.errors import Refused
 from actp.net.tls import own_certificate
 
@@ -110,6 +114,17 @@ def test_an_address_that_only_looks_like_a_service_is_refused(endpoint):
     assert allowed_address("https://web.push.apple.com/a?b", []).path == "/a?b"
     with pytest.raises(Refused):
         allowed_address(endpoint, [])
+
+
+def test_allow_is_offered_only_for_what_a_notification_can_show():
+    def buttons(**tool):
+        params = {"toolCall": {"title": "Tool", **tool}, "options": PERMISSION_OPTIONS}
+        return list(messages.results(read_permission(1, params, Conversation())))
+
+    assert buttons(rawInput={"query": "short"}) == ["allow", "refuse"]
+    assert buttons(rawInput={"query": "long " * 50}) == ["refuse"]
+    assert buttons(rawInput={"command": ["rm", "long " * 50]}) == ["refuse"]
+    assert buttons(kind="switch_mode") == ["refuse"]
 
 
 def test_the_contact_is_a_public_name():

@@ -6,7 +6,7 @@ from actp.acp.shapes import Json, mapping, string
 from actp.addons.attention import News
 from actp.doors.chat.markup import revealed
 from actp.server.sessions import OpenQuestion
-from actp.wire.jsontext import dig
+from actp.wire.jsontext import dig, encode
 
 TITLE_CHARACTERS = 120
 BODY_CHARACTERS = 160  # about what a phone shows
@@ -19,11 +19,13 @@ def read(question: OpenQuestion) -> Question | None:
 
 
 def _summary(permission: Permission) -> str:
-    """The title, with the command and the paths if it leaves them out."""
+    """The title, with what it leaves out: the command, else the paths, else the whole input."""
     tool = permission.tool
     command = mapping(tool.raw_input).get("command")
     words = " ".join(map(str, command)) if isinstance(command, list) else string(command)
     details = [words] if words else [*tool.paths, *(diff.path for diff in tool.diffs)]
+    if not details and tool.raw_input:
+        details = [encode(tool.raw_input).decode(errors="replace")]
     unsaid = [each for each in dict.fromkeys(details) if each not in tool.title]
     return revealed("\n".join(filter(None, [tool.title, *unsaid])))
 
