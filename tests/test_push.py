@@ -25,7 +25,8 @@ SUBSCRIBE = """PushManager.prototype.subscribe = async () => ({toJSON: () => (%s
 SHOWN = """async () => (await registration.getNotifications()).map(
     (each) => [each.title, each.body, ...each.actions.map((action) => action.title)])"""
 TAP = """async ([title, action]) => {
-    const notification = (await registration.getNotifications()).find((n) => n.title.includes(title));
+    const shown = await registration.getNotifications();
+    const notification = shown.find((each) => each.title.includes(title));
     const event = new NotificationEvent("notificationclick", {notification, action});
     await new Promise((resolve) => {
         event.waitUntil = resolve;
