@@ -110,6 +110,43 @@ paths:
         "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}
         "503": {$ref: "#/components/responses/Refused"}
+  /api/v1/usage:
+    get:
+      summary: The turns, tokens and cost of the token's user
+      description: A fleet's gateway does not serve it.
+      parameters:
+        - {name: by, in: query, schema: {enum: [user, agent, session], default: user}}
+        - {name: since, in: query, description: A duration such as 30d., schema: {type: string}}
+      responses:
+        "200":
+          description: The groups, those with most tokens first, and their total.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [usage, total]
+                properties:
+                  usage: {type: array, items: {$ref: "#/components/schemas/Usage"}}
+                  total: {$ref: "#/components/schemas/Usage"}
+        "400": {$ref: "#/components/responses/Refused"}
+        "401": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+  /api/v1/agents/{agent}/sessions/{id}/usage:
+    parameters:
+      - $ref: "#/components/parameters/agent"
+      - $ref: "#/components/parameters/id"
+      - $ref: "#/components/parameters/host"
+    get:
+      summary: One session's turns, tokens and cost
+      responses:
+        "200":
+          description: Its totals.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Usage"}
+        "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
   /api/v1/agents/{agent}/sessions/{id}/cancel:
     parameters:
       - $ref: "#/components/parameters/agent"
@@ -330,6 +367,22 @@ components:
       description: Why not.
       content: {application/json: {schema: {$ref: "#/components/schemas/Refusal"}}}
   schemas:
+    Usage:
+      type: object
+      required: [turns, inputTokens, outputTokens, cachedTokens, totalTokens, cost]
+      properties:
+        user: {type: string}
+        agent: {type: string}
+        session: {type: string}
+        turns: {type: integer}
+        inputTokens: {type: integer}
+        outputTokens: {type: integer}
+        cachedTokens: {type: integer}
+        totalTokens: {type: integer}
+        cost:
+          description: An amount for each currency. It is empty if no agent stated a cost.
+          type: object
+          additionalProperties: {type: number}
     Refusal:
       type: object
       required: [error, message]

@@ -6,7 +6,7 @@ from support import ROOT, counted, wait_until
 from support.fleet import Fleet
 from support.web import HttpConnection
 
-from actp.addons import audit, metrics
+from actp.addons import audit, metrics, usage
 from actp.core import events
 from actp.doors import acp_http, acp_websocket, ahp, harness, link, stream_link
 from actp.server import api, logs
@@ -42,7 +42,7 @@ def described_status(method, path, response):
 
 
 def test_every_route_is_described():
-    doors = link, stream_link, acp_http, acp_websocket, harness, ahp, metrics
+    doors = link, stream_link, acp_http, acp_websocket, harness, ahp, metrics, usage
     routes = [*api.routes, *api.session_routes, *(route for door in doors for route in door.routes)]
     # The harness route takes any method only to answer the others with 404.
     assert {(r.method.lower().replace("*", "get"), r.path) for r in routes} == set(OPERATIONS)

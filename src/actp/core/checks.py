@@ -137,8 +137,7 @@ class Check:
         elif method in ACCOUNT_METHODS and self._grant.token.sandboxed:
             raise Denied(
                 "message_refused",
-                f"{method} is not allowed with a sandboxed token. On {self._grant.rules.host}, "
-                f"{catalog.login_hint(self._grant.agent)}.",
+                f"{method} is not allowed with a sandboxed token. {_login_advice(self._grant)}.",
                 method=method,
             )
         elif method == "proxy/successor" and text(params.get("method")).startswith("session/"):
@@ -244,3 +243,9 @@ def _list(params: Members, key: str, of: type = object) -> list[Any]:
     if found is not None and not readable:
         raise Denied("message_refused", f"cannot read {key}: it must be a list, as ACP defines it")
     return found or []
+
+
+def _login_advice(grant: Grant) -> str:
+    if grant.agent.share_login:
+        return f"On {grant.rules.host}, {catalog.login_hint(grant.agent)}"
+    return catalog.sandbox_login_hint(grant.agent)

@@ -17,6 +17,7 @@ from actp.core import (
     sessions,
     slash_commands,
     turns,
+    usage,
 )
 from actp.core.board import Board
 from actp.core.policy import Denied
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 FOLLOWED_UPDATES = frozenset(
     f"{name}_update"
-    for name in ("current_mode", "config_option", "session_info", "subagent", "state")
+    for name in ("current_mode", "config_option", "session_info", "subagent", "state", "usage")
 ) | {slash_commands.UPDATE}
 CHECKED_UPDATES = 8  # of a batch between turns, for signs of work
 LOGGED_NOISE_LINES = 20  # of each batch
@@ -152,6 +153,8 @@ def _follow(board: Board, run: Run, session: Session, kind: str, update: Any) ->
         session.title = text(update, "title")[: sessions.MAX_TITLE_CHARACTERS] or session.title
     elif session.parent or session.replay_to is not None:
         return
+    elif kind == "usage_update":
+        usage.follow_cost(board, session, update)
     elif kind == "state_update":
         if session.version != 1:
             _follow_state(board, session, update)
@@ -165,7 +168,7 @@ def _follow_state(board: Board, session: Session, update: Any) -> None:
     session.activity = "background" if state == "idle" and dig(update, "background") else state
     if state == "idle" and was_at_work:
         session.stored = True
-        turns.end_all(board, session, Outcome(text(update, "stopReason")))
+        turns.end_all(board, session, Outcome(text(update, "stopReason")), update)
     board.follow_activity(session)
     configuring.restore_if_due(board, session)
 
