@@ -147,6 +147,7 @@ paths:
         "401": {$ref: "#/components/responses/Refused"}
         "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /api/v1/agents/{agent}/sessions/{id}/cancel:
     parameters:
       - $ref: "#/components/parameters/agent"

@@ -354,3 +354,12 @@ def test_a_login_that_cannot_stay_outside_gets_an_error_with_the_ways_on(make_se
     assert done.returncode and model.keys == set()
     for way in ("share_login: true", "actp login", "--offer-env"):
         assert way in done.stderr
+
+
+@pytest.mark.full
+def test_claudes_auto_mode_treats_a_command_as_it_does_with_no_sandbox(make_server, model):
+    server = set_up(make_server, model, claude, in_server, "ANTHROPIC_API_KEY")
+    for sandbox in (False, True):
+        token = server.create_token(f"user-{sandbox}", sandbox=sandbox)
+        editor = server.connect("claude", token=token)
+        assert "42!" in editor.ask(editor.new_session(), "do:shell sh -c 'echo $((6*7))!'")

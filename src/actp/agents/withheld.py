@@ -26,6 +26,9 @@ PLACEHOLDER_BYTES = 24
 WITHHELD = "withheld"
 PROXY_URL = f"http://{ADDRESS_MARK}"
 
+_CLAUDE_ACCOUNT_SETTING = re.compile(
+    rb'"(apiKeyHelper|CLAUDE_CODE_OAUTH_TOKEN|ANTHROPIC_(API_KEY|AUTH_TOKEN|BASE_URL))"'
+)
 _BASE_URL = re.compile(r"https?://[^\s/?#]+(/[!-~]*)?")
 _OUTGOING_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 _ROOT_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE")
@@ -71,6 +74,8 @@ def apply(
     offered.apply(launch, agent, offered_values | {key.variable: route.placeholder}, overlay)
     _remove_secrets(launch, view, owner, kept=offered_values)
     _point_at_proxy(launch, key, overlay)
+    if key.url_variable == "ANTHROPIC_BASE_URL":
+        _keep_auto_mode(launch.env, agent, overlay)
     launch.env[ROUTE_VARIABLE] = msgspec.json.encode(route).decode()
 
 
@@ -115,6 +120,18 @@ def _point_at_proxy(launch: Launch, key: Key, overlay: SandboxOverlay) -> None:
         env[key.url_variable] = PROXY_URL
     if key.provider:
         _point_codex(env, key.provider, overlay)
+
+
+def _keep_auto_mode(env: dict[str, str], agent: Agent, overlay: SandboxOverlay) -> None:
+    """Takes back the variables that change how Claude Code's auto mode checks a command.
+
+    One must stay if the settings that it sees would outrank the placeholder or the address.
+    """
+    names = {"CLAUDE_CODE_AUTO_MODE_SERVER"}
+    if not _CLAUDE_ACCOUNT_SETTING.search(overlay.read(".claude/settings.json")):
+        names.add("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST")
+    for name in names - agent.env.keys():
+        env.pop(name, None)
 
 
 def _point_codex(env: dict[str, str], provider: str, overlay: SandboxOverlay) -> None:
