@@ -15,6 +15,7 @@ calls        routes one request or notification of a client
 from_agent   routes an agent's lines
 replies      what an agent's answer changes
 questions    the agent's requests to people
+mcp          its messages for an MCP server that one client serves
 
 sessions     opening, joining, reviving and closing
 setups       a client that opens a session with other MCP servers or folders

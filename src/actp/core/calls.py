@@ -12,6 +12,7 @@ from actp.core import (
     events,
     folders,
     logins,
+    mcp,
     policy,
     questions,
     runs,
@@ -64,6 +65,8 @@ class Call:
             return
         self._check_rights()
         self._check_owner()
+        if self.method in acp.SETUP_METHODS:
+            mcp.declare(self.link, self.params)
         session = self.session
         run_id = (session and session.run) or self.link.home
         if run_id in self.board.clogged and self.method != "session/cancel":

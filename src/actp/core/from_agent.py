@@ -11,6 +11,7 @@ from actp.core import (
     configuring,
     events,
     logins,
+    mcp,
     questions,
     replies,
     runs,
@@ -227,7 +228,9 @@ def _to_clients(board: Board, run: Run, message: Message) -> None:
             message = message.with_params(requestId=Raw(cause.client_id))
             root = None  # only the client that made the request is asked
             link = cause.link
-    if message.id is not None:
+    if message.method == mcp.METHOD:
+        mcp.route(board, run, message, root)
+    elif message.id is not None:
         questions.ask(board, run, message, root, link)
     elif root:
         board.output(root.watchers, [message.line])

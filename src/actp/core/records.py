@@ -68,6 +68,7 @@ class Link(Record, kw_only=True):
     notices: bool = False  # understands `notice` updates
     refuses: bool = False  # its client refuses every permission, so its turns must ask
     offers: tuple[str, ...] = ()  # the names of the credentials that its client has for the agent
+    mcp_servers: tuple[str, ...] = ()  # the ids of those that its client serves over ACP
     logins: tuple[Login, ...] = ()  # for the next run
 
     @property

@@ -44,10 +44,10 @@ class Lanes:
 
     def note_received(self, data: bytes) -> None:
         """Remembers the sessions of requests, as their answers will name none."""
-        if b'"id"' not in data:
+        if b'"id"' not in data or b'"method"' not in data:
             return
         for line in data.rsplit(b"\n", MAX_REMEMBERED):
-            if b'"id"' in line:
+            if b'"id"' in line and b'"method"' in line:
                 try:
                     request = _decode_request(line)
                 except UNREADABLE:

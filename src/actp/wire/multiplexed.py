@@ -21,7 +21,7 @@ from actp.wire.websocket import BINARY, Frame
 SORT_AFTER_SECONDS = 0.1  # of waiting for room; a shorter wait is not worth reading the messages
 READ_AHEAD_BYTES = 32 << 20  # how far past the oldest unacknowledged message another can be found
 READ_STEP_BYTES = 2 << 20  # of that, in one turn of the event loop
-MAX_COMPRESSION = 4  # by which a slice of lines may be longer than a piece
+MAX_COMPRESSION = 8  # by which a slice of lines may be longer than a piece
 
 
 class LinkEnd:
@@ -127,8 +127,23 @@ class MultiplexedProtocol(LinkProtocol):
 
     def _data_frames(self, now: float) -> list[Frame]:
         frames = [self._receipt()] if self.wants_flush else []
-        if self._pacer.room <= 0 or self.all_sent:
+        channel = self.channel
+        pacer = self._pacer
+        if pacer.room <= 0:
             return frames
+        if not self._backlog.size and not self._streams.has_output:  # as for most messages
+            if channel.sent < channel.queued and (
+                batch := self._take_short_batch(pacer.piece_bytes)
+            ):
+                frames += self._codec.encode(batch, channel.ack())
+                pacer.sent(len(frames[-1][1]), now)
+            if channel.sent == channel.queued and not self._backlog.size:
+                self._blocked_since = None
+                return frames
+        return frames + self._frames_in_turn(now)
+
+    def _frames_in_turn(self, now: float) -> list[Frame]:
+        frames = []
         blocked_since = self._blocked_since
         is_late = blocked_since is not None and now - blocked_since >= SORT_AFTER_SECONDS
         if is_late or self._backlog.is_sorted:

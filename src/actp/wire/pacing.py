@@ -26,15 +26,12 @@ class Pacer:
     def __init__(self) -> None:
         self.window = FIRST_WINDOW_BYTES
         self.room = self.window  # sending pauses while this is not above 0
+        self.piece_bytes = _piece_size(self.window)
         self._sent = 0
         self._received = 0
         self._round_trip = math.inf  # the shortest seen
         # For each frame on its way: the total up to its end, when it left, and what was in flight.
         self._flight: deque[tuple[int, float, int]] = deque()
-
-    @property
-    def piece_bytes(self) -> int:
-        return min(max(self.window // PIECES_PER_WINDOW, MIN_PIECE_BYTES), MAX_PIECE_BYTES)
 
     @property
     def is_slow(self) -> bool:
@@ -70,3 +67,8 @@ class Pacer:
             self.window = max(fitting, MIN_WINDOW_BYTES)
         else:
             self.window = min(max(fitting, self.window), MAX_WINDOW_BYTES)
+        self.piece_bytes = _piece_size(self.window)
+
+
+def _piece_size(window: int) -> int:
+    return min(max(window // PIECES_PER_WINDOW, MIN_PIECE_BYTES), MAX_PIECE_BYTES)
