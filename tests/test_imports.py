@@ -15,7 +15,7 @@ LAYERS = [
     "store",
     "client server",
     "doors",
-    "addons",
+    "addons hosts",
     "desktop fleet peer",
     "features",
     "cli",

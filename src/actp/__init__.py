@@ -17,7 +17,7 @@ peer      agents that message each other       fleet     many hosts behind one a
 acp       ACP as a client sees it              net       dialling and listening
 pages     what the two web pages share         system    what differs by operating system
 wire      how messages travel                  config    settings, tokens and remotes
-allowance limits how often a thing may happen
+hosts     sets a host up over ssh              allowance limits how often a thing may happen
 """
 
 __version__ = "0.2.0"

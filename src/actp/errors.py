@@ -14,6 +14,10 @@ class Refused(ActpError):
         self.code = code
 
 
+class LoginNeeded(ActpError):
+    """ssh cannot log in until the user acts. Trying again meanwhile does not reach the host."""
+
+
 class StreamReset(ActpError):
     """A side stream has failed, or could not be opened. docs/wire.md lists the values of `code`."""
 

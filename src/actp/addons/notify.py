@@ -63,7 +63,9 @@ def _deliver(url: str, title: str, link: str, slots: threading.Semaphore) -> Non
         sender = apprise.Apprise.instantiate(url)
         if sender is None:
             log.warning("Apprise cannot read %s; check it against Apprise's manual", _service(url))
-        elif not sender.notify(title=title, body=link, body_format=apprise.NotifyFormat.TEXT):
+        elif not sender.notify(
+            title=title, body=link or title, body_format=apprise.NotifyFormat.TEXT
+        ):
             log.warning("a notification to %s failed; try it with `apprise -vv`", _service(url))
     except ImportError:
         log.warning(NOT_INSTALLED)

@@ -19,7 +19,8 @@ _USAGE = """\
 Run coding agents on one machine and use them from any other.
 
 Usage:
-  actp init [FOLDER...]         start here, on the machine with the agents
+  actp up HOST                  start here: set up a machine that you can ssh to
+  actp init [FOLDER...]         or share the agents of this machine
   actp AGENT@SERVER             the command that an ACP client runs as its agent
   actp AGENT@SERVER -p TEXT     one prompt, from a terminal or a script
   actp help COMMAND             a command's flags; `actp help bridge` for AGENT@SERVER

@@ -17,9 +17,15 @@ if TYPE_CHECKING:
 @click.command()
 @click.option("--dashboard", is_flag=True, help="Serve the dashboard too, and print its link.")
 @click.option("--check", is_flag=True, help="Only check that a server could start or restart.")
+@click.option("--detach", is_flag=True, help="Start it in the background, to outlast this login.")
 @config_option
-def command(dashboard: bool, check: bool, config: str | None) -> None:
+def command(dashboard: bool, check: bool, detach: bool, config: str | None) -> None:
     """Run the server on this machine."""
+    if detach:
+        if dashboard or check:
+            raise ActpError("--detach goes with neither --dashboard nor --check")
+        _detach(config)
+        return
     from actp.config import last_run
     from actp.config.settings import load_settings
     from actp.features import make_features
@@ -39,6 +45,22 @@ def command(dashboard: bool, check: bool, config: str | None) -> None:
         # For `actp restart` and `actp service install`, which cannot see this stderr.
         last_run.record_failure(settings_path(config), str(error))
         raise
+
+
+def _detach(config: str | None) -> None:
+    from actp.client import starting
+    from actp.config.settings import load_settings
+    from actp.system import logout
+
+    settings = load_settings(config)
+    was_running = starting.find_server(settings)
+    server = was_running or starting.ensure_running(settings)
+    state = "was already running" if was_running else "is running"
+    click.echo(f"The server {state} at {server.url}, as process {server.pid}.")
+    if not was_running:
+        note(f"Its log is {starting.log_path(settings)}. `actp stop` stops it.")
+        if warning := logout.warning():
+            note(f"Warning: {warning}")
 
 
 def check_start(settings: "Settings") -> None:

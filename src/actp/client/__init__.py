@@ -16,6 +16,7 @@ api        requests to a server, and advice when they fail
 offers     a server's agents and workspaces
 sessions   the HTTP API's session routes
 admin      the server on this machine
+starting   starts it in the background
 owners     whether a user has sessions on that server
 
 prompt       -p

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from actp.client import api
-from actp.client.target import Target
+from actp.client.target import target_of
 from actp.config import last_run
 from actp.config.harnesses import CATALOG_VARIABLE
 from actp.config.schema import Settings
@@ -115,7 +115,7 @@ class Admin:
             pid = int(info["pid"])
             started_at = float(info["startedAt"])
             url = str(info["url"])
-            target = Target(name="the server", url=info["adminUrl"], token=info["secret"])
+            target = target_of("the server", str(info["adminUrl"]), info["secret"])
         except FileNotFoundError:
             raise NoServer(f"no server is running on this machine. {_START_IT}") from None
         except OSError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from actp.client.target import Target
+from actp.client.target import SshTarget, Target
 from actp.errors import ActpError, Refused
 from actp.net import http_client, tcp
 from actp.net.blocking_socket import BlockingSocket
@@ -60,6 +60,8 @@ def _explain(target: Target, error: OSError) -> ActpError:
                 "redirect; use the server's own URL."
             )
     advice = "Check the URL, and that `actp serve` runs there."
+    if isinstance(target, SshTarget):
+        advice = f"`actp up {target.name}` checks the host, and starts the server."
     if target.host.endswith(".trycloudflare.com"):
         advice = "A quick tunnel's address changes when it restarts; copy the current one."
     return ActpError(f"no actp server answers at {target.shown} ({tcp.describe(error)}). {advice}")
@@ -74,5 +76,7 @@ def _refusal(target: Target, status: int, code: str, message: str) -> Refused:
         "upgrade_required": "A proxy in between must pass on the Upgrade and Connection headers.",
     }.get(code)
     if status == UNAUTHORIZED:
+        if isinstance(target, SshTarget):
+            advice = f"`actp up {target.name}` gets a new one."
         message = f"{target.name} refused your token: {message}"
     return Refused(status, code, f"{message}. {advice}" if advice else message)

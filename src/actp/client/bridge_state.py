@@ -18,7 +18,7 @@ import msgspec
 
 from actp.client.guard import Guard, Lines
 from actp.client.paths import Paths
-from actp.errors import ActpError, Refused, StreamReset
+from actp.errors import ActpError, LoginNeeded, Refused, StreamReset
 from actp.net import backoff
 from actp.net.liveness import LinkLiveness
 from actp.wire import codecs, lines
@@ -75,6 +75,7 @@ class _Offline(msgspec.Struct):
     earliest_dial: float  # even for a client that is waiting
     next_dial: float
     client_waits: bool = False
+    asked_for_login: bool = False
     awake_seconds: float = 0.0  # counted in ticks, which stop while the machine sleeps
 
 
@@ -251,6 +252,9 @@ class BridgeState:
         if offline is None or (isinstance(error, Refused) and error.status in FINAL_STATUSES):
             self.give_up(str(error))
             return
+        if isinstance(error, LoginNeeded) and not offline.asked_for_login:
+            offline.asked_for_login = True
+            self._say(str(error))
         if offline.awake_seconds >= OFFLINE_SECONDS:
             minutes = round(offline.awake_seconds / 60)
             reason = f"offline for {minutes} minutes, and still trying: {error}"

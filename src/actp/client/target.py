@@ -8,10 +8,12 @@ from urllib.parse import urlsplit
 from actp.config.remotes import find_remote
 from actp.config.saved_remote import check_variable_name, read_token_file
 from actp.errors import ActpError
-from actp.net.dialler import Dialler, ReusingDialler, TcpDialler
+from actp.net.dialler import Dialler, ReusingDialler, SocketDialler, TcpDialler
 from actp.net.endpoint import Endpoint, endpoint_of
+from actp.wire.addresses import SOCKET_SCHEME
 
 DIAL_AHEAD_SECONDS = 15.0
+PRIVATE_SOCKET_URL = "http://localhost"  # what requests on such a socket are addressed to
 
 
 class Target(Endpoint):
@@ -42,6 +44,11 @@ class Target(Endpoint):
         self.prefix = parts.path.rstrip("/")
         self.shown = f"{parts.scheme}://{parts.netloc}{self.prefix}"
 
+    @property
+    def is_private(self) -> bool:
+        """Whether nobody on the way can read a token."""
+        return self.tls or self.is_local
+
     def dialler(self) -> Dialler:
         """The way to reach this server."""
         return self._reusing or TcpDialler(self)
@@ -59,6 +66,56 @@ class Target(Endpoint):
     def wait_for_connection(self) -> None:
         if self._reusing:
             self._reusing.wait()
+
+
+class SshTarget(Target):
+    """A server that is reached by ssh. Raises ActpError if `url` is not such a server's."""
+
+    def __init__(self, name: str, url: str, token: str) -> None:
+        from actp.config.ssh_url import parse_ssh_url
+        from actp.net.ssh_dialler import SshDialler
+
+        super().__init__(name, PRIVATE_SOCKET_URL, token)
+        try:
+            address = parse_ssh_url(url)
+        except ValueError as error:
+            raise ActpError(str(error)) from None
+        self.url = self.shown = address.url
+        self.host = address.host
+        self._ssh = SshDialler(address)
+
+    @property
+    def host_header(self) -> str:
+        return "localhost"
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    @property
+    def is_private(self) -> bool:
+        return True
+
+    def dialler(self) -> Dialler:
+        return self._reusing or self._ssh
+
+
+class SocketTarget(Target):
+    """A server on this machine that has no port."""
+
+    def __init__(self, name: str, url: str, token: str) -> None:
+        super().__init__(name, PRIVATE_SOCKET_URL, token)
+        self.url = self.shown = url
+
+    def dialler(self) -> Dialler:
+        return self._reusing or SocketDialler(self.url.removeprefix(SOCKET_SCHEME))
+
+
+def target_of(name: str, url: str, token: str = "") -> Target:
+    """Raises ActpError."""
+    if url.startswith("ssh://"):
+        return SshTarget(name, url, token)
+    return (SocketTarget if url.startswith(SOCKET_SCHEME) else Target)(name, url, token)
 
 
 def split_address(address: str) -> tuple[str, str]:
@@ -83,11 +140,11 @@ def resolve(
     remote = None if "://" in server else find_remote(server, config)
     bare_host = not remote and "://" not in server
     if remote:
-        target = Target(server, remote.url, "")
+        target = target_of(server, remote.url)
         insecure = insecure or remote.insecure
     else:
-        target = _target_of_host(server) if bare_host else Target(server, server, "")
-    if not (target.tls or target.is_local or insecure):
+        target = _target_of_host(server) if bare_host else target_of(server, server)
+    if not (target.is_private or insecure):
         raise ActpError(
             f"{target.shown} would carry your token in clear text. Use https://, or pass "
             "--insecure if that network is private."

@@ -12,5 +12,6 @@ writing    the atomic write, and file locks      saving        stores an edit to
 names      names that actp makes up              fleet         a fleet's tokens, and a host's copy
 editors    editors' own settings files           jsonc         splices JSON, keeping its comments
 last_run   a server's paths, for when its settings have a mistake; why it did not start
+ssh_url    the address of a server that is reached by ssh
 budgets    a token's limit on a model's tokens for each day
 """

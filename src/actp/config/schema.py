@@ -1,5 +1,6 @@
 """What the YAML files hold. Fields are named as the keys, and an annotation names their parser."""
 
+import os
 from typing import Annotated
 
 import msgspec
@@ -14,6 +15,8 @@ from actp.errors import ActpError
 
 SETTINGS_VERSION = 1
 EVERY = "*"
+DEFAULT_LISTEN = "127.0.0.1:7860"
+NO_PORT = "off"
 MINUTE = 60.0
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
@@ -156,7 +159,7 @@ class Fleet(Nats, kw_only=True):
 
 class ServerSettings(msgspec.Struct, kw_only=True):
     name: str = ""
-    listen: str = "127.0.0.1:7860"
+    listen: str = DEFAULT_LISTEN
     tls_cert: Location = ""
     tls_key: Location = ""
     insecure_listen: bool = False
@@ -183,8 +186,23 @@ class ServerSettings(msgspec.Struct, kw_only=True):
     tokens: list[Token] = []
 
     @property
+    def has_port(self) -> bool:
+        return self.listen.lower() not in (NO_PORT, "false")
+
+    @property
     def address(self) -> tuple[str, int]:
-        return values.parse_address(self.listen)
+        """The default one, if it has no port."""
+        return values.parse_address(self.listen if self.has_port else DEFAULT_LISTEN)
+
+    @property
+    def socket(self) -> str:
+        """Where it listens for clients that come by ssh."""
+        return os.path.join(self.state_dir, "server.sock")
+
+    @property
+    def restart_note(self) -> str:
+        """A file that exists while it restarts itself."""
+        return os.path.join(self.state_dir, "restarting")
 
     def agent(self, agent_id: str) -> Agent | None:
         return next((agent for agent in self.agents if agent.id == agent_id), None)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
@@ -14,6 +15,7 @@ from actp.config.home import settings_path
 from actp.config.reading import Document
 from actp.config.saved_remote import SavedRemote
 from actp.config.schema import (
+    DEFAULT_LISTEN,
     EVERY,
     SETTINGS_VERSION,
     Agent,
@@ -23,6 +25,7 @@ from actp.config.schema import (
     Token,
     Workspace,
 )
+from actp.config.ssh_url import SCHEME, parse_ssh_url
 from actp.errors import ActpError
 
 __all__ = ["Agent", "ServerSettings", "Settings", "Workspace", "load_settings"]
@@ -73,6 +76,8 @@ def check_remotes(document: Document, remotes: list[SavedRemote]) -> None:
 
 def parse_url(text: str) -> str:
     """A server's URL without trailing slashes, and with its pin. Raises ValueError."""
+    if text.strip().startswith(SCHEME):
+        return parse_ssh_url(text.strip()).url
     base, _, pin = text.strip().partition("#")
     try:
         parts = urlsplit(base)
@@ -103,6 +108,11 @@ def _check_version(document: Document) -> None:
 
 
 def _check_listening(document: Document, server: ServerSettings) -> None:
+    if not server.has_port:
+        if server.tunnel.mode != "off" or sys.platform == "win32":
+            problem = f"a tunnel, or a server on Windows, needs a port: set {DEFAULT_LISTEN}"
+            document.fail(server, "listen", f"server.listen: {problem}")
+        return
     try:
         values.parse_address(server.listen)
     except ValueError as error:

@@ -12,7 +12,7 @@ from actp.config.home import absolute
 from actp.config.names import short_name, unused_name
 from actp.config.reading import Document, read_text
 from actp.config.saving import write_edited
-from actp.config.schema import Settings
+from actp.config.schema import NO_PORT, Settings
 from actp.config.settings import parse_settings
 from actp.config.tokens import load_tokens
 from actp.config.writing import locked
@@ -25,6 +25,7 @@ server:
 
   # With 127.0.0.1 only this machine can connect. With 0.0.0.0:7860 others can too: the server
   # then makes its own certificate, and prints a URL with that certificate's pin.
+  # With off it opens no port, and only ssh:// remotes reach it.
   listen: {listen}
 
   # idle_close: 10m        # Stop an agent that nobody uses. Its sessions go on at their next use.
@@ -41,18 +42,27 @@ server:
 
 
 def write_server_settings(
-    path: str, *, folders: Sequence[str], presets: Sequence[str], listen: str, name: str = ""
+    path: str,
+    *,
+    folders: Sequence[str],
+    presets: Sequence[str],
+    listen: str,
+    name: str = "",
+    workspace: str = "",
 ) -> Settings:
-    """Add a `server` section to a file that has none. On ActpError nothing has changed."""
+    """Add a `server` section to a file that has none. On ActpError nothing has changed.
+
+    Workspaces are named `workspace`, or else as their folders.
+    """
     try:
-        if values.parse_address(listen)[1] == 0:
+        if listen != NO_PORT and values.parse_address(listen)[1] == 0:
             raise ValueError("clients need a fixed port, not 0")
     except ValueError as error:
         raise ActpError(f"cannot listen there: {error}") from None
     section = _SERVER_SECTION.format(
         name=_quoted(name or machine_name()),
         listen=_quoted(listen),
-        workspaces=_workspace_entries(folders),
+        workspaces=_workspace_entries(folders, workspace),
         agents=_agent_entries(presets),
     )
     with locked(path):
@@ -77,12 +87,12 @@ def machine_name() -> str:
     return short_name(socket.gethostname().partition(".")[0], "workstation")
 
 
-def _workspace_entries(folders: Sequence[str]) -> str:
+def _workspace_entries(folders: Sequence[str], wanted: str) -> str:
     named: dict[str, str] = {}
     for folder in dict.fromkeys(map(absolute, folders)):
         if not os.path.isdir(folder):
             raise ActpError(f"{folder} is not a folder. Name the folders that agents may work in.")
-        name = unused_name(short_name(os.path.basename(folder), "workspace"), named)
+        name = unused_name(wanted or short_name(os.path.basename(folder), "workspace"), named)
         named[name] = folder
     return "".join(
         f"    - name: {_quoted(name)}\n      path: {_quoted(path)}\n"

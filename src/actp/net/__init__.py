@@ -7,6 +7,9 @@ proxies          which proxy to use: the environment's, else the system's
 proxy_tunnels    CONNECT and SOCKS5
 relay            TLS inside an HTTPS proxy's TLS
 tls              certificates, pins and trusted roots
+ssh_dialler      a byte stream through ssh, to a server's private socket
+ssh_login        the one authentication that every ssh to a host shares
+ssh_script       a script for a host, whatever its login shell
 
 http_client      requests and WebSocket upgrades that block
 blocking_socket  a WebSocket for threads, as the bridge uses it
@@ -14,7 +17,7 @@ async_dialler    the dialler on an event loop
 socket           a WebSocket on an event loop, accepted or dialled
 probes           pings inside its output, which show that a download goes on
 
-listening        the address that a server listens on
+listening        the address and the private socket that a server listens on
 accepting        takes connections, and limits the idle ones
 http             what every HTTP API shares
 

@@ -67,12 +67,13 @@ class _Connection:
 class Acceptor:
     """Put `middleware` first in the application, and run `serve` for each listening socket."""
 
-    def __init__(self, context: ssl.SSLContext | None) -> None:
-        self._context = context
+    def __init__(self) -> None:
         self._limit = _idle_limit()
         self._idle: dict[web.RequestHandler, _Connection] = {}  # longest idle first
 
-    async def serve(self, listener: socket.socket, server: web.Server) -> None:
+    async def serve(
+        self, listener: socket.socket, server: web.Server, context: ssl.SSLContext | None
+    ) -> None:
         loop = asyncio.get_running_loop()
         while True:
             try:
@@ -84,18 +85,22 @@ class Acceptor:
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
             self._make_room()
-            connection = _Connection(server(), address[0])
-            connection.opening = loop.create_task(self._open(accepted, connection.protocol))
+            connection = _Connection(server(), address[0] if address else None)
+            connection.opening = loop.create_task(
+                self._open(accepted, connection.protocol, context)
+            )
             connection.deadline = loop.call_later(HEADER_SECONDS, connection.close)
             self._idle[connection.protocol] = connection
             await asyncio.sleep(0)  # in a flood, those accepted so far get their turn to speak
 
-    async def _open(self, accepted: socket.socket, protocol: Any) -> None:
+    async def _open(
+        self, accepted: socket.socket, protocol: Any, context: ssl.SSLContext | None
+    ) -> None:
         loop = asyncio.get_running_loop()
         with suppress(OSError):
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         try:
-            await loop.connect_accepted_socket(lambda: protocol, accepted, ssl=self._context)
+            await loop.connect_accepted_socket(lambda: protocol, accepted, ssl=context)
         except OSError:
             accepted.close()
 

@@ -47,6 +47,20 @@ class TcpDialler:
         return tcp.connect(endpoint.host, endpoint.port, deadline)
 
 
+class SocketDialler:
+    """Reaches a server on this machine by its private socket."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def dial(self, deadline: Deadline) -> socket.socket:
+        from actp.system import sockets
+
+        connection = socket.socket(fileno=sockets.connect(self._path))
+        connection.setblocking(True)
+        return connection
+
+
 class ReusingDialler:
     """Gives the connection that was kept or dialled ahead, if it is still open. For one thread."""
 
@@ -82,6 +96,7 @@ class ReusingDialler:
 
     def dial(self, deadline: Deadline) -> socket.socket:
         self.wait()
+        deadline.restart()
         if failure := self._failure:
             self._failure = None
             raise failure

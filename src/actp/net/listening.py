@@ -7,6 +7,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 from aiohttp import web
 
@@ -15,11 +16,13 @@ from actp.errors import ActpError
 from actp.net import tls
 from actp.net.accepting import Acceptor
 from actp.system.background import in_background
-from actp.wire.addresses import is_loopback, join_host, own_address
+from actp.system.sockets import with_short_path
+from actp.wire.addresses import SOCKET_SCHEME, is_loopback, join_host, own_address
 
 KEEPALIVE_SECONDS = 75.0  # between the requests of one connection
 SHUTDOWN_SECONDS = 0.1  # for handlers to end; most hold a socket that would never close by itself
 BACKLOG = 1024  # after a restart, every link dials at once
+_SETTING = "`listen` in the settings"
 
 
 def tls_for(settings: ServerSettings) -> tuple[ssl.SSLContext | None, str]:
@@ -33,26 +36,31 @@ def tls_for(settings: ServerSettings) -> tuple[ssl.SSLContext | None, str]:
     return tls.server_context(path), pin
 
 
-@asynccontextmanager
-async def listen(
-    app: web.Application,
-    host: str,
-    port: int,
-    context: ssl.SSLContext | None = None,
-    chosen_with: str = "`listen` in the settings",
-) -> AsyncIterator[str]:
-    """Serve `app`, and give its URL. Raises ActpError."""
-    acceptor = Acceptor(context)
-    app.middlewares.insert(0, acceptor.middleware)
-    runner = web.AppRunner(
-        app, access_log=None, keepalive_timeout=KEEPALIVE_SECONDS, shutdown_timeout=SHUTDOWN_SECONDS
-    )
-    async with AsyncExitStack() as stack:
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        assert runner.server
+class Site:
+    """One application, on any number of sockets. They close with `stack`."""
+
+    def __init__(self, app: web.Application, stack: AsyncExitStack) -> None:
+        self._stack = stack
+        self._acceptor = Acceptor()
+        app.middlewares.insert(0, self._acceptor.middleware)
+        self._runner = web.AppRunner(
+            app,
+            access_log=None,
+            keepalive_timeout=KEEPALIVE_SECONDS,
+            shutdown_timeout=SHUTDOWN_SECONDS,
+        )
+
+    async def listen(
+        self,
+        host: str,
+        port: int,
+        context: ssl.SSLContext | None = None,
+        chosen_with: str = _SETTING,
+    ) -> str:
+        """Returns its URL. Raises ActpError."""
+        await self._set_up()
         try:
-            listeners = await _bind(stack, host, port)
+            listeners = await _bind(self._stack, host, port)
         except OSError as error:
             reason = (error.strerror or str(error)).partition(" (while")[0]
             raise ActpError(
@@ -60,9 +68,48 @@ async def listen(
                 f"Stop what uses that address, or choose another with {chosen_with}."
             ) from None
         for listener in listeners:
-            await stack.enter_async_context(in_background(acceptor.serve(listener, runner.server)))
+            await self._accept(listener, context)
         port = listeners[0].getsockname()[1]
-        yield f"{'https' if context else 'http'}://{join_host(own_address(host), port)}"
+        return f"{'https' if context else 'http'}://{join_host(own_address(host), port)}"
+
+    async def listen_privately(self, path: str) -> str:
+        """On a Unix socket for our own user, in place of any that was left there. As `listen`."""
+        await self._set_up()
+        listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
+        try:
+            Path(path).unlink(missing_ok=True)
+            with_short_path(path, listener.bind)
+            os.chmod(path, 0o600)  # before it listens
+        except OSError as error:
+            raise ActpError(f"cannot listen on {path}: {error.strerror}; check state_dir") from None
+        self._stack.callback(Path(path).unlink, missing_ok=True)
+        listener.listen(BACKLOG)
+        listener.setblocking(False)
+        await self._accept(listener, None)
+        return SOCKET_SCHEME + path
+
+    async def _set_up(self) -> None:
+        if not self._runner.server:
+            await self._runner.setup()
+            self._stack.push_async_callback(self._runner.cleanup)
+
+    async def _accept(self, listener: socket.socket, context: ssl.SSLContext | None) -> None:
+        assert self._runner.server
+        accepting = self._acceptor.serve(listener, self._runner.server, context)
+        await self._stack.enter_async_context(in_background(accepting))
+
+
+@asynccontextmanager
+async def listen(
+    app: web.Application,
+    host: str,
+    port: int,
+    context: ssl.SSLContext | None = None,
+    chosen_with: str = _SETTING,
+) -> AsyncIterator[str]:
+    """Serve `app` on one address, and give its URL. Raises ActpError."""
+    async with AsyncExitStack() as stack:
+        yield await Site(app, stack).listen(host, port, context, chosen_with)
 
 
 async def _bind(stack: AsyncExitStack, host: str, port: int) -> list[socket.socket]:

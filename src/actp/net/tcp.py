@@ -19,7 +19,12 @@ class Deadline:
     """One time limit for all the steps of a dial."""
 
     def __init__(self, seconds: float) -> None:
-        self._at = time.monotonic() + seconds
+        self._seconds = seconds
+        self.restart()
+
+    def restart(self) -> None:
+        """After a wait that has a limit of its own, or that was for a person."""
+        self._at = time.monotonic() + self._seconds
 
     def remaining(self) -> float:
         """Seconds left. Raises TimeoutError if there are none."""

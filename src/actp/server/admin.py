@@ -1,7 +1,7 @@
 """The API behind `actp status`, `links`, `stop` and `restart`.
 
-It has its own loopback port, which no tunnel or proxy carries, and its secret is in a file that
-only the server's user can read.
+It has its own loopback port or socket, which no tunnel or proxy carries. Its secret is in a file
+that only the server's user can read.
 """
 
 import hmac

@@ -5,15 +5,17 @@ import gc
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Coroutine, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
-from actp.config.settings import Settings
+from actp.config.settings import ServerSettings, Settings
 from actp.config.writing import write_private
+from actp.errors import ActpError
 from actp.net import listening
 from actp.net.http import refusals
 from actp.server import admin, api, auth, logs, storage
@@ -76,11 +78,9 @@ async def _serve(server: Context, features: list[Feature]) -> str:
     keepers = Keepers(hub, folder, server.launcher.launch, server.launcher.clear_up)
     secret = secrets.token_hex(32)
     async with AsyncExitStack() as stack:
-        context, pin = listening.tls_for(settings)
-        public = listening.listen(make_app(server, features), *settings.address, context)
-        server.url = await stack.enter_async_context(public) + (pin and f"#sha256={pin}")
-        private = listening.listen(admin.make_app(server, features, secret), "127.0.0.1", 0)
-        admin_url = await stack.enter_async_context(private)
+        server.url = await _listen(listening.Site(make_app(server, features), stack), settings)
+        admin_site = listening.Site(admin.make_app(server, features, secret), stack)
+        admin_url = await _listen_for_admin(admin_site, settings)
         stack.callback(keepers.let_go)
         keepers.recover()
         for work in (hub.keep_time(), hub.fsync_periodically(), server.reloader.watch_files()):
@@ -92,10 +92,33 @@ async def _serve(server: Context, features: list[Feature]) -> str:
         gc.freeze()  # the modules need never be scanned again
         how = await server.ending
         log.info("stopping" if how == "stop" else "leaving the agents running for the next server")
+        if how == "restart":
+            with suppress(OSError):  # so that a client's ssh starts no other server meanwhile
+                Path(settings.restart_note).touch()
         if how == "stop":
             server.control.stop_agents("the server was stopped")
             await keepers.wait_until_stopped()
         return how
+
+
+async def _listen(site: listening.Site, settings: ServerSettings) -> str:
+    """Returns the URL for clients. Those that come by ssh use the private socket."""
+    if not settings.has_port:
+        return await site.listen_privately(settings.socket)
+    context, pin = listening.tls_for(settings)
+    url = await site.listen(*settings.address, context)
+    if sys.platform != "win32":
+        try:
+            await site.listen_privately(settings.socket)
+        except ActpError as error:
+            log.warning("no client can come by ssh: %s", error)
+    return url + (pin and f"#sha256={pin}")
+
+
+async def _listen_for_admin(site: listening.Site, settings: ServerSettings) -> str:
+    if settings.has_port:
+        return await site.listen("127.0.0.1", 0)
+    return await site.listen_privately(os.path.join(settings.state_dir, "admin.sock"))
 
 
 def _start_essential(server: Context, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -116,6 +139,7 @@ def _announced(server: Context, admin_url: str, secret: str) -> Iterator[None]:
     path = Path(server.settings.state_dir, "server.json")
     facts = {"pid": os.getpid(), "url": server.url, "startedAt": server.status.started_at}
     write_private(str(path), encode(facts | {"adminUrl": admin_url, "secret": secret}))
+    Path(server.settings.restart_note).unlink(missing_ok=True)
     log.info("listening on %s", server.url)
     if not server.settings.agents:
         log.warning("no agents are set up; add one under server.agents in the settings")

@@ -36,8 +36,9 @@ def check(server: ServerSettings, running: Running | None) -> None:
     make_rules(server)
     _check_state_dir(server.state_dir)
     _check_journal(Path(server.state_dir, storage.JOURNAL))
-    listening.tls_for(server)
-    _check_address(*server.address, running)
+    if server.has_port:
+        listening.tls_for(server)
+        _check_address(*server.address, running)
 
 
 def _check_state_dir(state_dir: str) -> None:

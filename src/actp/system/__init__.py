@@ -6,7 +6,7 @@ profiles    the files that the shell reads as it starts
 keyboard    the terminal that a person types into
 polling     waiting for descriptors
 threads     work that must not keep a process from ending
-sockets     the private socket between the server and a keeper
+sockets     the private sockets of the server and its keepers
 bubblewrap  the command for a sandbox; `confine` is the process that it starts with
 routes      the addresses that a sandbox cannot reach
 limits      holds a sandbox to its limits on processes and memory
@@ -17,6 +17,7 @@ files       whether a file is open for writing, or was replaced
 background  a task that lasts as long as a `with`
 accounts    whether a connection within this machine comes from our own account
 pids        whether a process runs
+logout      whether logging out ends the server
 service     starting the server at login
 autostart   starting the tray at login
 program     how to start this actp, its place on the PATH, and the user's screen and browser

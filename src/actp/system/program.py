@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Sequence
 
 from actp.config.writing import write_private
 from actp.errors import ActpError
@@ -98,12 +99,14 @@ def open_browser(url: str) -> None:
         threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
 
 
-def start_in_background(args: list[str], log: str) -> "subprocess.Popen[bytes]":
-    """Start `actp ARGS` so that it outlives us. Raises OSError."""
+def start_in_background(
+    args: list[str], log: str, actp: Sequence[str] = ()
+) -> "subprocess.Popen[bytes]":
+    """Start `actp ARGS` so that it outlives us. `actp` replaces this program. Raises OSError."""
     # On Windows a hidden console, not none: its children would each open a window.
     with open(log, "ab") as output:
         return subprocess.Popen(
-            [*own_command(), *args],
+            [*(actp or own_command()), *args],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

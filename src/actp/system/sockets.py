@@ -1,4 +1,4 @@
-"""The socket between the server and a keeper, named by a path in a folder that only we can enter.
+"""A socket of the server or a keeper, named by a path in a folder that only we can enter.
 
 It is a Unix socket. On Windows the path is a file with a loopback port and the secret to send it.
 The keeper imports this: `_socket` spares it the enums of `socket`, a third of its start.
@@ -15,7 +15,7 @@ ACCEPT_SECONDS = 1.0
 SHORT_PATH_BYTES = 100
 
 
-def _with_short_path(path: str, use: _UsePath) -> None:
+def with_short_path(path: str, use: _UsePath) -> None:
     """Unix socket paths are limited to about 104 bytes, so a long one is used from its folder."""
     if len(os.fsencode(path)) < SHORT_PATH_BYTES:
         return use(path)
@@ -54,7 +54,7 @@ class Listener:
                 file.write(port.to_bytes(2) + self._secret)
         else:
             self._socket = _socket.socket(_socket.AF_UNIX)
-            _with_short_path(path, self._socket.bind)
+            with_short_path(path, self._socket.bind)
         self._socket.listen()
 
     def fileno(self) -> int:
@@ -75,7 +75,7 @@ class Listener:
 
 
 def connect(path: str) -> int:
-    """The descriptor of a connection to the keeper at `path`. Raises OSError if there is none."""
+    """The descriptor of a connection to `path`. Raises OSError if nobody listens there."""
     peer = _socket.socket(_socket.AF_INET if sys.platform == "win32" else _socket.AF_UNIX)
     try:
         peer.settimeout(ACCEPT_SECONDS)
@@ -84,7 +84,7 @@ def connect(path: str) -> int:
                 peer.connect(("127.0.0.1", int.from_bytes(file.read(2))))
                 peer.sendall(file.read())
         else:
-            _with_short_path(path, peer.connect)
+            with_short_path(path, peer.connect)
         return peer.detach()
     finally:
         peer.close()

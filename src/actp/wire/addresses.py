@@ -3,6 +3,8 @@
 import ipaddress
 import socket
 
+SOCKET_SCHEME = "unix:"  # before the path of a server that has no port
+
 _WILDCARDS = {
     "0.0.0.0": [socket.AF_INET],
     "::": [socket.AF_INET6],

@@ -12,13 +12,25 @@ def _base(server: Context) -> str:
 
 
 def chat_url(server: Context, **place: str) -> str:
-    """`place` goes in the fragment, which neither proxies nor link previews see."""
+    """`place` goes in the fragment, which neither proxies nor link previews see.
+
+    It is "" for a server that has no port.
+    """
+    if not urlsplit(_base(server)).netloc:
+        return ""
     return f"{_base(server).partition('#')[0].rstrip('/')}/chat#{urlencode(place)}"
 
 
 def obstacle(server: Context) -> str:
     """What will stand between a phone and the page, if anything. Raises Refused."""
     parts = urlsplit(_base(server))
+    if not parts.netloc:
+        raise Refused(
+            409,
+            "no_port",
+            "this server has no port (`listen: off`), so no browser can reach it. In its settings, "
+            "set `listen: 127.0.0.1:7860` and turn on a tunnel; then restart it.",
+        )
     if is_loopback(parts.hostname or ""):
         return (
             "A phone cannot reach this address: it works only in a browser on this machine. "

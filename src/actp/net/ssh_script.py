@@ -1,0 +1,41 @@
+"""Runs a script of `sh` on a host, whatever its login shell is and whatever that prints.
+
+The command that ssh sends is always `READER`, which means the same to sh, bash, zsh, fish and tcsh.
+It reads the script from the first line of stdin, and leaves the rest of stdin to the script. The
+script begins by printing a random marker on stdout and stderr; all before that is skipped.
+"""
+
+import os
+import shlex
+
+from actp.config.ssh_url import SshAddress
+from actp.errors import ActpError
+
+READER = """exec sh -c 'read -r script; eval "$(printf %b "$script")"'"""
+SSH_FAILED = 255  # ssh's exit code for its own failures
+MAX_NOISE_BYTES = 1 << 20
+
+
+class Script:
+    """`text` finds actp's home on the host in $ACTP_HOME, and can end with `fail WORDS`."""
+
+    def __init__(self, address: SshAddress, text: str) -> None:
+        marker = f"actp-{os.urandom(8).hex()}"
+        self._marker = f"{marker}\n".encode()
+        home = shlex.quote(address.folder) if address.folder else '"$HOME/.actp"'
+        whole = (
+            f"echo {marker}; echo {marker} >&2\n"
+            'fail() { printf "%s\\n" "$*" >&2; exit 1; }\n'
+            f"export ACTP_HOME={home}\n"
+            '[ ! -e "$ACTP_HOME" ] || [ -O "$ACTP_HOME" ] || '
+            'fail "$ACTP_HOME belongs to another user"\n'
+            f"{text}"
+        )
+        self.line = whole.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n"
+
+    def after_marker(self, output: bytes) -> bytes | None:
+        """None if the marker has not come yet. Raises ActpError if it cannot be expected."""
+        _, marker, rest = output.partition(self._marker)
+        if not marker and len(output) > MAX_NOISE_BYTES:
+            raise ActpError("the login shell on the host prints without end, and runs no command")
+        return rest if marker else None
