@@ -36,6 +36,7 @@ def command(
     target = resolve(server, **target_flags)
     target.connect_ahead()
     from actp.client.attach import run_attach
+    from actp.client.link import LinkOptions
 
-    status = run_attach(target, agent, session, new=new, cwd=cwd, name=name)
+    status = run_attach(target, agent, session, LinkOptions(name=name, cwd=cwd), new=new)
     raise SystemExit(status)

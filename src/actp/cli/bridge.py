@@ -1,10 +1,14 @@
 """`actp AGENT@SERVER`. It reads its own flags, since importing click would double its start."""
 
 import sys
+from typing import TYPE_CHECKING
 
 from actp.cli import USAGE_EXIT_CODE
 from actp.client.target import Target, resolve, split_address
 from actp.errors import ActpError
+
+if TYPE_CHECKING:
+    from actp.client.link import LinkOptions
 
 # Each flag: what it takes, if anything, and its help.
 FLAGS = {
@@ -100,14 +104,22 @@ def _last(flags: dict[str, list[str]], name: str) -> str | None:
     return flags[name][-1] if name in flags else None
 
 
+def _link_options(flags: dict[str, list[str]]) -> "LinkOptions":
+    from actp.client.link import LinkOptions
+
+    return LinkOptions(
+        name=_last(flags, "name"),
+        cwd=_last(flags, "cwd"),
+        maps=flags.get("map", []),
+    )
+
+
 def _send_prompt(words: list[str], flags: dict[str, list[str]]) -> int:
     target, agent = _find_target(words, flags)
     from actp.client.prompt import PromptOptions, run_prompt
 
     options = PromptOptions(
-        cwd=_last(flags, "cwd"),
-        maps=flags.get("map", []),
-        name=_last(flags, "name"),
+        link=_link_options(flags),
         answer="yes" if "yes" in flags else "no" if "no" in flags else None,
         json_output="json" in flags,
         session=_last(flags, "session"),
@@ -119,16 +131,13 @@ def _send_prompt(words: list[str], flags: dict[str, list[str]]) -> int:
 def _carry_stdio(words: list[str], flags: dict[str, list[str]]) -> int:
     try:
         target, agent = _find_target(words, flags)
-        from actp.client.paths import Paths
-
-        paths = Paths(_last(flags, "cwd"), flags.get("map", []))
+        options = _link_options(flags)
     except (ActpError, OSError) as error:
         _refuse_client(str(error))
         raise
     from actp.client.stdio import run_bridge
 
-    name = _last(flags, "name")
-    return run_bridge(target, agent, name=name, paths=paths, log_file=_last(flags, "log-file"))
+    return run_bridge(target, agent, options, _last(flags, "log-file"))
 
 
 def _refuse_client(problem: str) -> None:

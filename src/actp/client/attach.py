@@ -4,12 +4,14 @@ import os
 import socket
 from collections import deque
 
+from msgspec.structs import replace
+
 from actp.acp.client import Call
 from actp.acp.conversation import Change
 from actp.acp.parts import text_block
 from actp.acp.questions import Permission, Question
 from actp.client import folders, questions, sessions
-from actp.client.paths import Paths
+from actp.client.link import LinkOptions
 from actp.client.screen import DIM, RED, YELLOW, Screen
 from actp.client.target import Target
 from actp.client.terminal import EXIT_INTERRUPTED, TerminalFollower
@@ -22,12 +24,14 @@ _UNSHOWN_CHANGES = ("title", "commands", "usage")
 
 
 def run_attach(
-    target: Target, agent: str, prefix: str | None, *, new: bool, cwd: str | None, name: str | None
+    target: Target, agent: str, prefix: str | None, options: LinkOptions, *, new: bool
 ) -> int:
     """Returns the exit status. Raises ActpError, also if a piped prompt did not succeed."""
+    cwd = options.cwd
     listed = [] if new else _candidates(target, agent, prefix, cwd)
     folder = cwd or ("" if listed else sessions.default_folder(target, agent))
-    client = _Attach(target, agent, name or f"{socket.gethostname()} (actp attach)")
+    name = options.name or f"{socket.gethostname()} (actp attach)"
+    client = _Attach(target, agent, replace(options, name=name, cwd=None))
     return client.run(lambda: client.main(listed, prefix, folder))
 
 
@@ -44,9 +48,9 @@ def _candidates(
 
 
 class _Attach(TerminalFollower):
-    def __init__(self, target: Target, agent: str, name: str) -> None:
+    def __init__(self, target: Target, agent: str, options: LinkOptions) -> None:
         self._piped = not os.isatty(_STDIN)
-        super().__init__(target, agent, name, Paths(), Screen(), None if self._piped else _STDIN)
+        super().__init__(target, agent, options, Screen(), None if self._piped else _STDIN)
         self._prompt: Call | None = None  # sent, and not finished
         self._prompt_text = ""
         self._queued: deque[str] = deque()  # these wait for it

@@ -1,10 +1,10 @@
 """Finds the sessions that work in the folder that `--cwd` or `--map` names."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from actp.acp.client import Agent
-from actp.client.paths import parse_map
+from actp.client.paths import read_maps
 from actp.client.sessions import Session
 from actp.client.text import one_line
 from actp.config.home import absolute
@@ -12,11 +12,11 @@ from actp.errors import ActpError
 from actp.wire.folders import WORKSPACE_SCHEME, swap_prefix
 
 
-def mapped_folder(local: str | None, maps: Sequence[str]) -> str | None:
+def mapped_folder(local: str | None, maps: Sequence[str] | Mapping[str, str]) -> str | None:
     """The server's name for a folder of this machine, by default the current one, if it has one."""
     if not maps or (local and local.startswith(WORKSPACE_SCHEME)):
         return None
-    return swap_prefix(absolute(local) if local else os.getcwd(), dict(map(parse_map, maps)))
+    return swap_prefix(absolute(local) if local else os.getcwd(), read_maps(maps))
 
 
 def sessions_in(folder: str, listed: list[Session], agent: Agent) -> list[Session]:

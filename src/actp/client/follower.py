@@ -15,8 +15,7 @@ from actp.acp.conversation import Change
 from actp.acp.follower import Asked, Event, Follower, Withdrawn
 from actp.acp.questions import Question
 from actp.acp.shapes import Json
-from actp.client.bridge import Bridge
-from actp.client.paths import Paths
+from actp.client.link import LinkOptions, make_bridge
 from actp.client.target import Target
 from actp.errors import ActpError
 
@@ -29,18 +28,17 @@ class BlockingFollower:
     Every method that waits raises ActpError if the link is lost.
     """
 
-    def __init__(self, target: Target, agent: str, name: str, paths: Paths) -> None:
+    def __init__(self, target: Target, agent: str, options: LinkOptions) -> None:
         self.follower = Follower()
         self.ended = False
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lines: deque[bytes] = deque()
         self._lock = threading.RLock()  # lets another thread cancel a prompt
-        self._bridge = Bridge(
+        self._bridge = make_bridge(
             target,
             agent,
             partial(self.post, self._queue_lines),
-            name=name,
-            paths=paths,
+            options,
             on_status=partial(self.post, self.on_status),
         )
 

@@ -14,10 +14,12 @@ class Paths(Translation):
     def __init__(
         self, cwd: str | None = None, maps: Sequence[str] | Mapping[str, str] = ()
     ) -> None:
-        pairs = maps.items() if isinstance(maps, Mapping) else map(parse_map, maps)
-        super().__init__(
-            cwd, {_made_absolute(str(source)): str(target) for source, target in pairs}
-        )
+        super().__init__(cwd, read_maps(maps))
+
+
+def read_maps(maps: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
+    pairs = maps.items() if isinstance(maps, Mapping) else map(parse_map, maps)
+    return {_made_absolute(str(source)): str(target) for source, target in pairs}
 
 
 def parse_map(entry: str) -> tuple[str, str]:

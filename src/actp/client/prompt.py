@@ -3,11 +3,12 @@
 import os
 import socket
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from typing import Literal
+
+from msgspec.structs import replace
 
 from actp.acp.client import Call
 from actp.acp.conversation import Change
@@ -15,7 +16,7 @@ from actp.acp.follower import Asked, Event, Withdrawn
 from actp.acp.parts import Notice, text_block
 from actp.acp.questions import Form, Permission, Question
 from actp.client import folders, questions, sessions
-from actp.client.paths import Paths
+from actp.client.link import LinkOptions
 from actp.client.piped_input import PipedInput
 from actp.client.screen import DIM, YELLOW, Screen
 from actp.client.target import Target
@@ -34,9 +35,7 @@ _MARKS = (acp.TURN_MARK, acp.FORM_MARK)
 class PromptOptions:
     """The flags that go with `-p`."""
 
-    cwd: str | None = None
-    maps: Sequence[str] = ()
-    name: str | None = None
+    link: LinkOptions
     answer: Literal["yes", "no"] | None = None
     json_output: bool = False
     session: str | None = None
@@ -73,7 +72,8 @@ class _Destination:
 
     @classmethod
     def find(cls, target: Target, agent: str, options: PromptOptions) -> "_Destination":
-        wanted = folders.mapped_folder(options.cwd, options.maps) or options.cwd
+        link = options.link
+        wanted = folders.mapped_folder(link.cwd, link.maps) or link.cwd
         if options.continues:
             return cls._newest(target, agent, wanted)
         shared = True
@@ -84,12 +84,12 @@ class _Destination:
                 raise
             known = None
             shared = False  # an actp.v1 server, which neither lists nor shares sessions
-        if known and options.cwd and wanted:
+        if known and link.cwd and wanted:
             return cls(wanted, [known], must_be_in_folder=True)
         if known:
             return cls(known["cwd"], [known])
         if not wanted:
-            wanted = os.getcwd() if options.maps else sessions.default_folder(target, agent)
+            wanted = os.getcwd() if link.maps else sessions.default_folder(target, agent)
         return cls(wanted, [], shared=shared)
 
     @classmethod
@@ -107,10 +107,10 @@ class _Prompt(TerminalFollower):
     def __init__(
         self, target: Target, agent: str, options: PromptOptions, destination: _Destination
     ) -> None:
-        name = options.name or f"{socket.gethostname()} (actp prompt)"
-        paths = Paths(destination.folder, options.maps)
+        name = options.link.name or f"{socket.gethostname()} (actp prompt)"
+        link = replace(options.link, name=name, cwd=destination.folder)
         keyboard = None if options.answer else open_keyboard()
-        super().__init__(target, agent, name, paths, Screen(answer_only=True), keyboard)
+        super().__init__(target, agent, link, Screen(answer_only=True), keyboard)
         self._options = options
         self._destination = destination
         self._find_session = partial(sessions.find, target, agent)

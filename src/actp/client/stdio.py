@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from actp.client.bridge import Bridge
+from actp.client.link import LinkOptions, make_bridge
 from actp.client.notices import Notices
-from actp.client.paths import Paths
 from actp.client.target import Target
 from actp.client.text import plain
 from actp.errors import ActpError
@@ -25,13 +24,11 @@ WATCH_SECONDS = 0.5  # between looks at whether the bridge is online
 _AT_A_TERMINAL = 'waiting for an ACP client on stdin. To ask something yourself, add -p "text".'
 
 
-def run_bridge(
-    target: Target, agent: str, *, name: str | None, paths: Paths, log_file: str | None
-) -> int:
+def run_bridge(target: Target, agent: str, options: LinkOptions, log_file: str | None) -> int:
     """Carry ACP until the client quits. Raises ActpError if the link is refused or lost."""
     with explaining_failure():
         log = _Log(log_file)
-        relay = _Relay(target, agent, name, paths, log.say)
+        relay = _Relay(target, agent, options, log.say)
         log.note(f"connecting to {agent} at {target.shown}")
         try:
             relay.connect()
@@ -83,9 +80,9 @@ class _Relay:
     """Joins stdin and stdout to a bridge, and adds the notices for an editor."""
 
     def __init__(
-        self, target: Target, agent: str, name: str | None, paths: Paths, say: Callable[[str], None]
+        self, target: Target, agent: str, options: LinkOptions, say: Callable[[str], None]
     ) -> None:
-        self.bridge = Bridge(target, agent, self._deliver, name=name, paths=paths, on_status=say)
+        self.bridge = make_bridge(target, agent, self._deliver, options, say)
         self._target = target
         self._watching = False
         self._sent_early = 0  # bytes of stdin

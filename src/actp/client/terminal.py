@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from actp.acp.questions import Question
 from actp.client.follower import BlockingFollower
-from actp.client.paths import Paths
+from actp.client.link import LinkOptions
 from actp.client.questions import Dialogue
 from actp.client.screen import DIM, YELLOW, Screen
 from actp.client.target import Target
@@ -39,12 +39,11 @@ class TerminalFollower(BlockingFollower):
         self,
         target: Target,
         agent: str,
-        name: str,
-        paths: Paths,
+        options: LinkOptions,
         screen: Screen,
         keyboard: int | None,
     ) -> None:
-        super().__init__(target, agent, name, paths)
+        super().__init__(target, agent, options)
         self.screen = screen
         self.keyboard = keyboard
         self.dialogues: list[_OpenDialogue] = []  # oldest first; only the first is on the screen

@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self
 
-from actp.client.bridge import Bridge
-from actp.client.paths import Paths
+from actp.client.link import LinkOptions, make_bridge
 from actp.client.target import Target, resolve, split_address
 from actp.errors import ActpError
 from actp.wire import lines
@@ -51,7 +50,7 @@ def connect(
         offer_env=offer_env,
         insecure=insecure,
     )
-    return Transport(target, agent, name, Paths(cwd, maps))
+    return Transport(target, agent, LinkOptions(name=name, cwd=cwd, maps=maps))
 
 
 class Transport:
@@ -60,11 +59,9 @@ class Transport:
     It connects on `async with`, on `await`, or on first use; that raises ActpError if it fails.
     """
 
-    def __init__(self, target: Target, agent: str, name: str | None, paths: Paths) -> None:
+    def __init__(self, target: Target, agent: str, options: LinkOptions) -> None:
         self.lost: str | None = None  # why the link ended, if the server ended it
-        self._bridge = Bridge(
-            target, agent, self._deliver, name=name, paths=paths, on_status=log.info
-        )
+        self._bridge = make_bridge(target, agent, self._deliver, options, log.info)
         # The bridge's calls can block. One thread keeps them in order, and off the event loop.
         self._caller = ThreadPoolExecutor(1, "actp-transport")
         self._free_slots = threading.Semaphore(MAX_UNREAD_BATCHES)

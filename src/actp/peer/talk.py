@@ -9,7 +9,7 @@ from actp.acp.questions import Permission, Question
 from actp.acp.shapes import Json
 from actp.client import api, sessions
 from actp.client.follower import BlockingFollower
-from actp.client.paths import Paths
+from actp.client.link import LinkOptions
 from actp.client.target import Target
 from actp.client.text import one_line
 from actp.errors import ActpError
@@ -52,7 +52,7 @@ class Talk(BlockingFollower):
         self._agent = agent
         self._cwd = agent.check()  # each time: a token can be changed
         self._prompt: Call | None = None
-        super().__init__(agent.target, agent.name, name, Paths())
+        super().__init__(agent.target, agent.name, LinkOptions(name=name))
         self.connect()
 
     @property
