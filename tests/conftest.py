@@ -37,3 +37,17 @@ def make_server():
 def server(make_server):
     """A running Server with the default settings."""
     return make_server()
+
+
+@pytest.fixture(scope="module")
+def running_browser():
+    from support.browser import chromium  # Playwright is slow to import
+
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def browser(running_browser):
+    yield running_browser
+    running_browser.close_pages()

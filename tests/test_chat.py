@@ -7,7 +7,6 @@ import shlex
 import pytest
 from playwright.sync_api import expect
 from support import ACTP, agent_entry, counted, need, real_agents, wait_until
-from support.browser import chromium
 from support.nginx import nginx
 from support.phone import Phone
 from support.prompts import say, update
@@ -17,18 +16,6 @@ from websockets.sync.client import connect
 
 UP, DOWN = DIRECTIONS
 HOSTILE = """<img src=x onerror="document.title='owned'"><script>document.title='owned'</script>"""
-
-
-@pytest.fixture(scope="module")
-def running_browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def browser(running_browser):
-    yield running_browser
-    running_browser.close_pages()
 
 
 def phone_links(server):

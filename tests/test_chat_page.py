@@ -8,7 +8,7 @@ import struct
 import pytest
 from playwright.sync_api import expect
 from support import Server, agent_entry, real_agents, wait_until
-from support.browser import DESKTOP, chromium
+from support.browser import DESKTOP
 from support.phone import Phone
 from support.prompts import call, captured, form, say, update
 from support.scripted_model import ScriptedModel
@@ -26,18 +26,6 @@ PICTURE = """() => {
     canvas.getContext("2d").fillRect(0, 0, 900, 900);
     return canvas.toDataURL("image/png").split(",")[1];
 }"""
-
-
-@pytest.fixture(scope="module")
-def running_browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def browser(running_browser):
-    yield running_browser
-    running_browser.close_pages()
 
 
 @pytest.fixture(scope="module")
@@ -224,7 +212,7 @@ def test_permission_cards_show_all_that_is_asked(browser, shared):
     expect(card.locator(".prose h1")).to_have_text("Add a cache")
     expect(card.locator(".task strong")).to_have_text("first")
     phone.tap("No, keep planning")
-    expect(card.get_by_role("heading")).to_have_text("touch made.txt && echo made")
+    expect(card.locator("header h2")).to_have_text("touch made.txt && echo made")
     phone.tap("Yes, proceed")
     expect(card.get_by_role("heading", name="Long")).to_be_in_viewport()
     expect(card.get_by_text("It is needed")).to_be_in_viewport()
