@@ -368,6 +368,7 @@ def test_pickers_commands_and_files(browser, shared):
     assert text["resource"]["text"] == "caf\u00e9"
 
 
+@pytest.mark.full
 def test_chromium_can_install_it(browser, shared):
     page = Phone(browser, shared).page
     devtools = page.context.new_cdp_session(page)

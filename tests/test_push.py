@@ -134,6 +134,7 @@ def test_the_contact_is_a_public_name():
         assert contact(page) == NO_CONTACT
 
 
+@pytest.mark.full
 def test_from_the_switch_to_a_tap_in_chromium(server, service):
     with chromium() as browser:
         phone = Phone(browser, server, permissions=["notifications"])
