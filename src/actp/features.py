@@ -1,6 +1,6 @@
 """Composes the doors and add-ons of `actp serve`. The server itself imports none of them."""
 
-from actp.addons import audit, metrics, notify, push, tunnel, usage
+from actp.addons import audit, forwarding, metrics, notify, push, tunnel, usage
 from actp.doors import acp_http, acp_websocket, ahp, chat, harness, link, stream_link
 from actp.doors.viewers import Viewers
 from actp.fleet import host
@@ -24,6 +24,7 @@ def make_features(server: Context) -> list[Feature]:
         audit.feature(server),
         metrics.feature(),
         *doors,
+        forwarding.feature(server),
         notify.feature(server),
         usage.feature(server),
         push.feature(server),

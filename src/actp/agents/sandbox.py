@@ -132,6 +132,7 @@ def confine(
     token: Token | None = None,
     credentials: dict[str, str] | None = None,
     run: str = "run",
+    run_sockets: str = "",
 ) -> Launch:
     """Wraps `launch` in a sandbox that can write only in `folders`. Blocks. Raises ActpError.
 
@@ -145,7 +146,7 @@ def confine(
     start = os.path.realpath(launch.cwd)
     start = start if _in_any(start, present) else bubblewrap.HOME
     try:
-        view = View(write=present)
+        view = View(write=present, run_sockets=run_sockets)
         view.hide += map(os.path.realpath, _own_paths(server, settings_path))
         _add_readable(view, server, agent, launch.argv, env, untrusted)
         found = _guard(view, server, env.get("PATH", ""))

@@ -10,7 +10,7 @@ from actp.cli._common import config_option, note, print_table
 from actp.cli._fleet import fleet_options
 from actp.config import last_run, tokens, values
 from actp.config.budgets import parse_budget
-from actp.config.schema import Nats, ServerSettings
+from actp.config.schema import Nats, ServerSettings, parse_forbidden
 from actp.config.settings import load_settings
 from actp.errors import ActpError
 from actp.system.shell import command_line
@@ -30,6 +30,10 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+def _forbidden(text: str) -> list[str]:
+    return list(map(parse_forbidden, _names(text)))
+
+
 def _lifetime(text: str) -> float:
     if (seconds := values.parse_duration(text)) < 1:
         raise ValueError("give at least 1s, or leave it out for a token that never expires")
@@ -46,6 +50,7 @@ def _lifetime(text: str) -> float:
 @click.option("--no-sandbox", is_flag=True, help="No sandbox, even with --workspaces.")
 @click.option("--git-author", type=values.parse_author, metavar="AUTHOR", help="As NAME <EMAIL>.")
 @click.option("--budget", type=parse_budget, metavar="TOKENS", help="Its limit a day, such as 2M.")
+@click.option("--forbid", type=_forbidden, metavar="K,L", help="Of mcp, ports, ssh-agent, login.")
 @click.option("--hosts", metavar="H,I", help="With --fleet: the hosts it may use (default: all).")
 @fleet_options(required=False)
 @config_option
@@ -59,6 +64,7 @@ def create(
     no_sandbox: bool,
     budget: int | None,
     git_author: str | None,
+    forbid: list[str] | None,
     hosts: str | None,
     fleet: Nats | None,
     config: str | None,
@@ -75,6 +81,7 @@ def create(
         budget=budget or 0,
         sandbox=False if no_sandbox else None,
         git_author=git_author or "",
+        forbid=forbid or [],
     )
     click.echo(text)
     note(f"Created token {name}. Copy it now: only its hash is kept.")

@@ -91,6 +91,7 @@ def create_token(
     sandbox: bool | None = None,
     git_author: str = "",
     budget: int = 0,
+    forbid: Sequence[str] = (),
     owns_sessions: Callable[[str], bool] = lambda user: False,
 ) -> tuple[str, Token]:
     """Store a new token's hash. Returns the token's text, which is kept nowhere, and its entry.
@@ -109,6 +110,7 @@ def create_token(
         sandbox=sandbox,
         budget=budget,
         git_author=git_author,
+        forbid=list(forbid),
     )
     _check_new(server, token)
     if not user and owns_sessions(name):
@@ -124,6 +126,7 @@ def create_token(
         "sandbox": sandbox,
         "budget": budget or None,
         "git_author": git_author or None,
+        "forbid": token.forbid or None,
     }
     entry = {key: value for key, value in entry.items() if value is not None}
     with locked(server.tokens_file):

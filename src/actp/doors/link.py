@@ -20,7 +20,7 @@ from actp.server.hub import Hub
 from actp.server.links import Caller
 from actp.server.startup_port import StartupPort
 from actp.server.streams import StreamLink
-from actp.wire import codecs, websocket
+from actp.wire import codecs, forwarding, websocket
 from actp.wire.channel import Gap
 from actp.wire.connection import LinkProtocol
 from actp.wire.jsontext import Json
@@ -142,6 +142,9 @@ class LinkPort(StartupPort):
                 f"agent {link.agent} does not take {', '.join(sorted(unused))}, so that is not "
                 "sent. Add it to the agent's `credentials` in the server's settings."
             )
+        if streams and not handshake.link_id:
+            for kind in sorted(handshake.services.intersection(streams.token.forbid)):
+                self.say(forwarding.refusal(link.token, kind))
 
     def socket_lost(self) -> None:
         self._answer_credential_requests({})

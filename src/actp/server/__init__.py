@@ -24,6 +24,7 @@ preflight   whether a server could start
 launcher    decides how each agent process starts
 environment what agents inherit, kept in step with the profile
 keepers     starts and adopts keepers
+run_sockets where a run's processes reach the server
 gate        holds a keeper's stream back until some work is done
 sandbox_git passes a sandbox's commits before a prompt and after a turn
 starting    installs and credentials that a run awaits

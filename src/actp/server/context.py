@@ -6,6 +6,7 @@ from aiohttp import web
 
 from actp.config.settings import ServerSettings
 from actp.config.tokens import Token
+from actp.core.records import Run
 from actp.server.control import Control, Rules
 from actp.server.hub import Hub
 from actp.server.launcher import Launcher
@@ -13,7 +14,7 @@ from actp.server.links import Links
 from actp.server.reloading import Reloader
 from actp.server.sessions import Sessions
 from actp.server.status import Status
-from actp.server.streams import Streams
+from actp.server.streams import StreamLink, Streams
 
 
 class Context:
@@ -22,6 +23,7 @@ class Context:
         self.url = ""
         self.public_url = ""  # a tunnel's
         self.launcher = Launcher(hub, settings_path)
+        self.run_sockets = self.launcher.run_sockets
         self.readiness = self.launcher.readiness
         self.sessions = Sessions(hub)
         self.links = Links(hub, self.launcher)
@@ -38,6 +40,12 @@ class Context:
     @property
     def settings(self) -> ServerSettings:
         return self.rules.server
+
+    def forwarders(self, run: Run, kind: str) -> list[StreamLink]:
+        """The clients that forward `kind` to this run and may do so, whether or not they are
+        attached. The one that the run was started for comes first."""
+        clients = filter(None, map(self.streams.of, self.links.using(run)))
+        return [c for c in clients if kind in c.services and kind not in c.token.forbid]
 
     def end(self, how: str) -> None:
         """`stop` stops the agents too; `leave` and `restart` keep them running."""

@@ -15,6 +15,7 @@ from actp.errors import ActpError
 from actp.server.environment import Environment
 from actp.server.hub import Hub
 from actp.server.readiness import Readiness
+from actp.server.run_sockets import RunSockets
 from actp.server.starting import Installs, gather_credentials
 from actp.wire.rpc import RpcError
 
@@ -24,6 +25,7 @@ PROFILE_POLL_SECONDS = 2.0
 class Launcher:
     def __init__(self, hub: Hub, settings_path: str) -> None:
         self.readiness = Readiness()
+        self.run_sockets = RunSockets(hub.rules.server.state_dir)
         self._hub = hub
         self._settings_path = settings_path
         self._installs = Installs(hub)
@@ -76,6 +78,7 @@ class Launcher:
             await self._installs.wait_for(run, agent.preset, environment)
             launch = find(settings, agent, grant.token, environment)
         credentials = await gather_credentials(self._hub, run, agent)
+        await self.run_sockets.open(run)
         if run.sandbox is None:
             if credentials:
                 overlay = Overlay(agent, launch.env)
@@ -92,10 +95,12 @@ class Launcher:
             grant.token,
             credentials,
             run=run.name,
+            run_sockets=self.run_sockets.folder(run),
         )
 
     def clear_up(self, ended: Run) -> None:
-        """Removes our placeholders from the ended run's workspaces, unless a sandbox uses them."""
+        """Removes its sockets, and our placeholders from workspaces that no sandbox uses."""
+        self.run_sockets.remove(ended)
         in_use = {folder for run in self._hub.board.runs.values() for folder in run.sandbox or ()}
         for folder in set(ended.sandbox or ()) - in_use:
             guarded.remove_placeholders(folder)

@@ -9,7 +9,7 @@ from actp.config.catalog import credential_names
 from actp.config.tokens import Token
 from actp.core import lifecycle
 from actp.core.lifecycle import Caller as Caller
-from actp.core.records import Link
+from actp.core.records import Link, Run
 from actp.errors import ActpError, Refused
 from actp.server.hub import Hub
 from actp.server.launcher import Launcher
@@ -95,6 +95,18 @@ class Links:
         busy.update(request.link for request in board.requests.values())
         busy.update(held.link for held in board.held.values())
         return [link for link in links if link.id not in busy]
+
+    def runs(self) -> list[Run]:
+        return list(self._board.runs.values())
+
+    def using(self, run: Run) -> list[Link]:
+        """The link that the run was started for, then those that watch its sessions."""
+        board = self._board
+        ids = [run.link]
+        for session in filter(None, map(board.sessions.get, run.sessions.values())):
+            ids += session.watchers
+        links = filter(None, map(board.links.get, dict.fromkeys(ids)))
+        return [link for link in links if link.state != "left"]
 
     def process_owners(self) -> set[int]:
         """The ids of the links whose agent processes have not yet exited."""

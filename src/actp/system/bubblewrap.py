@@ -16,6 +16,7 @@ from actp.system.links import inside, links_to
 
 HOME = "/actp/home"
 OWNERS_GIT = "/actp/git"
+RUN_SOCKETS = "/actp/run"
 USER = "agent"
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
 STAND_IN_FOR_ROOT = 1000  # Codex's own sandbox fails for uid 0
@@ -50,6 +51,7 @@ class View:
     covers: list[Cover] = field(default_factory=list)
     stand_ins: dict[str, str] = field(default_factory=dict)  # the text that these files show
     owners_git: str = ""  # mounted at OWNERS_GIT, with the covers in it
+    run_sockets: str = ""  # mounted at RUN_SOCKETS
     host_network: bool = False
     reachable: list[str] = field(default_factory=list)  # local networks that it may reach
     processes: int = 0  # 0 is no limit, here and below
@@ -78,6 +80,7 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
     options += [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
     options += ["--bind-fd", view.home, HOME] if view.home else ["--dir", HOME]
     options += ["--ro-bind-fd", view.owners_git, OWNERS_GIT] if view.owners_git else []
+    options += ["--ro-bind-fd", view.run_sockets, RUN_SOCKETS] if view.run_sockets else []
     options += _mounts(view)
     for path, text in generated_files.items():
         if os.path.lexists(path):

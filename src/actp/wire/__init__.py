@@ -16,6 +16,7 @@ rpc, jsontext   read and write JSON-RPC lines without touching what they carry
 acp             the few facts of ACP that both the bridge and the server enforce
 folders         matches paths and file URIs against folders, of any system
 translation     changes the paths in messages, for --cwd and --map
+forwarding      the names of what a client can forward
 addresses       host names and addresses
 key_route       a key proxy's instructions, and the token counts in a model's answer
 """

@@ -1,0 +1,134 @@
+"""Unix sockets through which a run's processes reach the server.
+
+Each run has a folder with one socket for each service, so the socket tells which run is calling.
+A sandbox sees only its own folder, read-only. A restarted server listens at the same paths again;
+connections that were open are lost, and while it is down new ones are refused.
+"""
+
+import asyncio
+import logging
+import os
+import shutil
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from actp.core.records import Run
+from actp.errors import ActpError
+from actp.system import bubblewrap
+from actp.system.short_paths import short_path
+
+log = logging.getLogger(__name__)
+
+RUNS = "runs"  # the folder in the state folder
+MAX_CONNECTIONS = 128  # of one run
+
+Handler = Callable[[Run, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+
+@dataclass
+class _Listening:
+    servers: list[asyncio.Server] = field(default_factory=list)
+    connections: set[asyncio.Task[None]] = field(default_factory=set)
+
+
+class RunSockets:
+    """A connection is closed when its handler returns. Handlers are cancelled when their run
+    ends. Windows has no such sockets."""
+
+    def __init__(self, state_dir: str) -> None:
+        self.handlers: dict[str, Handler] = {}  # by the socket's name; a feature adds its own
+        self._root = os.path.join(os.path.realpath(state_dir), RUNS)
+        self._listening: dict[str, _Listening] = {}  # by the run's name
+
+    def folder(self, run: Run) -> str:
+        """Where the server finds the run's sockets."""
+        return os.path.join(self._root, run.name)
+
+    def address(self, run: Run, name: str) -> str:
+        """The path of a socket as the run's processes see it. Raises OSError."""
+        if run.sandbox is not None:
+            return os.path.join(bubblewrap.RUN_SOCKETS, name)
+        return short_path(self._root, os.path.join(run.name, name))
+
+    async def open(self, run: Run) -> None:
+        """Listens, unless it does already. Raises ActpError."""
+        if sys.platform == "win32" or run.name in self._listening:
+            return
+        listening = self._listening[run.name] = _Listening()
+        try:
+            os.makedirs(self._root, 0o700, exist_ok=True)
+            os.makedirs(self.folder(run), 0o700, exist_ok=True)
+            for name, handler in self.handlers.items():
+                bound = _bind(short_path(self._root, os.path.join(run.name, name)))
+                accept = partial(_accept, listening, partial(handler, run))
+                listening.servers.append(await asyncio.start_unix_server(accept, sock=bound))
+        except OSError as error:
+            raise ActpError(f"cannot make its sockets in {self._root}: {error}") from None
+
+    def remove(self, run: Run) -> None:
+        if listening := self._listening.pop(run.name, None):
+            _stop(listening)
+        shutil.rmtree(self.folder(run), ignore_errors=True)
+
+    async def recover(self, runs: list[Run]) -> None:
+        """Listens for the runs of an earlier server, and removes the folders of any others."""
+        with suppress(OSError):
+            for name in set(os.listdir(self._root)).difference(run.name for run in runs):
+                shutil.rmtree(os.path.join(self._root, name), ignore_errors=True)
+        for run in runs:
+            try:
+                await self.open(run)
+            except ActpError as error:
+                log.warning("agent %s: %s", run.agent, error)
+
+    def close(self) -> None:
+        """Leaves the folders for the next server."""
+        for listening in self._listening.values():
+            _stop(listening)
+
+
+def _bind(path: str) -> socket.socket:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    bound = socket.socket(socket.AF_UNIX)
+    try:
+        bound.bind(path)
+    except OSError:
+        bound.close()
+        raise
+    return bound
+
+
+def _accept(
+    listening: _Listening,
+    handler: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]],
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
+) -> None:
+    async def handle() -> None:
+        try:
+            await handler(reader, writer)
+        except (ActpError, OSError, EOFError):
+            pass  # the caller or the client has gone
+        except Exception:
+            log.exception("could not serve an agent's process")
+        finally:
+            writer.close()
+
+    if len(listening.connections) >= MAX_CONNECTIONS:
+        writer.close()
+        return
+    task = asyncio.create_task(handle())
+    listening.connections.add(task)
+    task.add_done_callback(listening.connections.discard)
+
+
+def _stop(listening: _Listening) -> None:
+    for server in listening.servers:
+        server.close()
+    for task in listening.connections:
+        task.cancel()

@@ -1,0 +1,25 @@
+"""What a client can forward. Each kind is also the name of the service that its bridge offers."""
+
+from collections.abc import Iterable
+
+from actp.errors import ActpError
+
+MCP = "mcp"
+PORTS = "ports"
+SSH_AGENT = "ssh-agent"
+KINDS = (MCP, PORTS, SSH_AGENT)
+LOGIN = "login"  # not forwarded, but a token's settings can forbid it in the same way
+
+
+def parse_kinds(lists: str | Iterable[str]) -> tuple[str, ...]:
+    """The kinds that the values of `--forward` name. Raises ActpError."""
+    joined = lists if isinstance(lists, str) else ",".join(lists)
+    named = set(joined.replace(",", " ").split())
+    if unknown := named.difference(KINDS):
+        advice = " For one port, use `actp forward`." if min(unknown)[0].isdigit() else ""
+        raise ActpError(f"--forward takes {', '.join(KINDS)}, but not {min(unknown)!r}.{advice}")
+    return tuple(kind for kind in KINDS if kind in named)
+
+
+def refusal(token: str, kind: str) -> str:
+    return f"token {token} may not use {kind}: it is listed under `forbid` in the server's settings"
