@@ -12,6 +12,7 @@ from actp.config.catalog import PRESETS
 from actp.config.home import in_home, settings_path
 from actp.config.saved_remote import Location, SavedRemote
 from actp.errors import ActpError
+from actp.wire import forwarding
 
 SETTINGS_VERSION = 1
 EVERY = "*"
@@ -37,6 +38,7 @@ _parse_hash = values.matching(
 _parse_public_url = values.matching(
     r"https?://[^\s/?#@]+[^\s?#]*", "write an address like https://example.com/actp"
 )
+parse_forbidden = values.one_of(*forwarding.KINDS, forwarding.LOGIN)
 Duration = Annotated[float, values.parse_duration]
 Size = Annotated[int, values.parse_size]
 Permissions = Annotated[str, values.one_of("forward", "auto_allow", "auto_deny")]
@@ -91,6 +93,7 @@ class Token(msgspec.Struct, kw_only=True):
     default_workspace: str = ""
     cwd_fallback: bool = False
     mcp_servers: Annotated[str, values.one_of("none", "remote", "all")] = "remote"
+    forbid: list[Annotated[str, parse_forbidden]] = []
     permissions: Permissions = ""  # Empty defers to the agent's setting.
     max_links: int = 8
     map: dict[str, str] = {}

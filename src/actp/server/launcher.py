@@ -67,6 +67,12 @@ class Launcher:
 
         It uses the sandbox that the run records, even if the token has changed since.
         """
+        await self.run_sockets.open(run)
+        launch = await self._prepare(run)
+        self.run_sockets.announce(run, launch.env)
+        return launch
+
+    async def _prepare(self, run: Run) -> Launch:
         environment = await self.environment()
         settings = self._hub.rules.server
         grant = self._grant(run.token, run.agent)
@@ -78,7 +84,6 @@ class Launcher:
             await self._installs.wait_for(run, agent.preset, environment)
             launch = find(settings, agent, grant.token, environment)
         credentials = await gather_credentials(self._hub, run, agent)
-        await self.run_sockets.open(run)
         if run.sandbox is None:
             if credentials:
                 overlay = Overlay(agent, launch.env)

@@ -24,6 +24,8 @@ from actp.system.short_paths import short_path
 log = logging.getLogger(__name__)
 
 RUNS = "runs"  # the folder in the state folder
+FOLDER_VARIABLE = "ACTP_SOCKETS"  # names the folder in each run's environment
+MAX_NAME_BYTES = 16  # of a socket
 MAX_CONNECTIONS = 128  # of one run
 
 Handler = Callable[[Run, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
@@ -48,11 +50,13 @@ class RunSockets:
         """Where the server finds the run's sockets."""
         return os.path.join(self._root, run.name)
 
-    def address(self, run: Run, name: str) -> str:
-        """The path of a socket as the run's processes see it. Raises OSError."""
-        if run.sandbox is not None:
-            return os.path.join(bubblewrap.RUN_SOCKETS, name)
-        return short_path(self._root, os.path.join(run.name, name))
+    def address(self, run: Run, *name: str) -> str:
+        """The folder, or a socket in it, as the run's processes see it. Raises OSError."""
+        folder = self._short_folder(run) if run.sandbox is None else bubblewrap.RUN_SOCKETS
+        return os.path.join(folder, *name)
+
+    def _short_folder(self, run: Run) -> str:
+        return short_path(self._root, run.name, room=MAX_NAME_BYTES)
 
     async def open(self, run: Run) -> None:
         """Listens, unless it does already. Raises ActpError."""
@@ -62,12 +66,18 @@ class RunSockets:
         try:
             os.makedirs(self._root, 0o700, exist_ok=True)
             os.makedirs(self.folder(run), 0o700, exist_ok=True)
+            folder = self._short_folder(run)
             for name, handler in self.handlers.items():
-                bound = _bind(short_path(self._root, os.path.join(run.name, name)))
+                bound = _bind(os.path.join(folder, name))
                 accept = partial(_accept, listening, partial(handler, run))
                 listening.servers.append(await asyncio.start_unix_server(accept, sock=bound))
         except OSError as error:
             raise ActpError(f"cannot make its sockets in {self._root}: {error}") from None
+
+    def announce(self, run: Run, env: dict[str, str]) -> None:
+        """Adds the folder to the environment of a run that is about to start."""
+        if sys.platform != "win32":
+            env[FOLDER_VARIABLE] = self.address(run)
 
     def remove(self, run: Run) -> None:
         if listening := self._listening.pop(run.name, None):

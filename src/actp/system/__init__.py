@@ -7,6 +7,7 @@ keyboard    the terminal that a person types into
 polling     waiting for descriptors
 threads     work that must not keep a process from ending
 sockets     the private sockets of the server and its keepers
+short_paths names for Unix sockets whose own paths are too long
 bubblewrap  the command for a sandbox; `confine` is the process that it starts with
 routes      the addresses that a sandbox cannot reach
 limits      holds a sandbox to its limits on processes and memory

@@ -10,10 +10,10 @@ from actp.system.sockets import SHORT_PATH_BYTES
 DIGEST_CHARACTERS = 16
 
 
-def short_path(folder: str, name: str) -> str:
-    """A lasting path to `name` in `folder` that any program can connect to. Raises OSError."""
+def short_path(folder: str, name: str, *, room: int) -> str:
+    """A lasting path to `name` in `folder`, to which `room` bytes can be added. Raises OSError."""
     path = os.path.join(folder, name)
-    if len(os.fsencode(path)) < SHORT_PATH_BYTES:
+    if len(os.fsencode(path)) + room < SHORT_PATH_BYTES:
         return path
     links = f"/tmp/actp-sockets-{os.geteuid()}"
     with suppress(FileExistsError):
