@@ -5,6 +5,7 @@ import click
 from actp.cli._common import target_options
 from actp.client.target import resolve
 from actp.errors import ActpError
+from actp.wire.forwarding import parse_kinds
 
 
 @click.command("attach")
@@ -14,6 +15,7 @@ from actp.errors import ActpError
 @click.option("--cwd", metavar="FOLDER", help="Join or start a session in this folder.")
 @click.option("--name", metavar="NAME", help="What other clients and the server call this one.")
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
+@click.option("--forward", metavar="KINDS", multiple=True, help="Any of mcp, ports and ssh-agent.")
 @target_options
 def command(
     address: str,
@@ -21,6 +23,7 @@ def command(
     new: bool,
     cwd: str | None,
     name: str | None,
+    forward: tuple[str, ...],
     **target_flags: Any,
 ) -> None:
     """Follow a session, answer its questions and send it prompts.
@@ -38,5 +41,6 @@ def command(
     from actp.client.attach import run_attach
     from actp.client.link import LinkOptions
 
-    status = run_attach(target, agent, session, LinkOptions(name=name, cwd=cwd), new=new)
+    options = LinkOptions(name=name, cwd=cwd, forward=parse_kinds(forward))
+    status = run_attach(target, agent, session, options, new=new)
     raise SystemExit(status)

@@ -17,6 +17,7 @@ FLAGS = {
     "token-env": ("NAME", "Read the token from this variable."),
     "token-file": ("PATH", "Read the token from this file."),
     "offer-env": ("NAME", "Give the agent this variable, such as an API key. Repeatable."),
+    "forward": ("KINDS", "Forward any of mcp, ports and ssh-agent, with commas between."),
     "insecure": ("", "Allow http:// to another machine."),
     "name": ("NAME", "How the server lists this client. The default is the host name."),
     "log-file": ("PATH", "Append a log of connections and errors to this file."),
@@ -106,11 +107,13 @@ def _last(flags: dict[str, list[str]], name: str) -> str | None:
 
 def _link_options(flags: dict[str, list[str]]) -> "LinkOptions":
     from actp.client.link import LinkOptions
+    from actp.wire.forwarding import parse_kinds
 
     return LinkOptions(
         name=_last(flags, "name"),
         cwd=_last(flags, "cwd"),
         maps=flags.get("map", []),
+        forward=parse_kinds(flags.get("forward", [])),
     )
 
 

@@ -19,6 +19,7 @@ from actp.config.remotes import find_remote
 from actp.config.saved_remote import check_variable_name
 from actp.errors import ActpError
 from actp.system.program import own_command
+from actp.wire.forwarding import parse_kinds
 
 
 class BridgeCommand(NamedTuple):
@@ -138,6 +139,7 @@ def _configure(client: SettingsFile | Snippet, bridge: BridgeCommand, write: boo
 @click.option("--cwd", metavar="FOLDER", help="Start every session there, such as actp://website.")
 @click.option("--map", "maps", metavar="FROM=TO", multiple=True, help="Translate a folder.")
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
+@click.option("--forward", metavar="KINDS", multiple=True, help="Any of mcp, ports and ssh-agent.")
 @click.option("--write", is_flag=True, help="Add it to the editor's settings file.")
 @target_options
 def command(
@@ -146,6 +148,7 @@ def command(
     cwd: str | None,
     maps: tuple[str, ...],
     offer_env: tuple[str, ...],
+    forward: tuple[str, ...],
     write: bool,
     **connection: Any,
 ) -> None:
@@ -163,6 +166,7 @@ def command(
         "--token-file": [_absolute(connection["token_file"])],
         "--config": [_absolute(connection["config"])],
         "--offer-env": list(offer_env),
+        "--forward": [",".join(parse_kinds(forward))],
     }
     argv = [*own_command(), address, *_flags(values)]
     if connection["insecure"]:

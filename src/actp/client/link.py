@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from actp.client.bridge import Bridge
 from actp.client.paths import Paths
+from actp.client.streams import Service
 from actp.client.target import Target
 
 
@@ -15,6 +16,7 @@ class LinkOptions(Struct, frozen=True, kw_only=True):
     name: str | None = None
     cwd: str | None = None
     maps: Sequence[str] | Mapping[str, str] = ()
+    forward: tuple[str, ...] = ()  # of `forwarding.KINDS`
 
 
 def make_bridge(
@@ -26,4 +28,13 @@ def make_bridge(
 ) -> Bridge:
     """Raises ActpError for options that cannot be used."""
     paths = Paths(options.cwd, options.maps)
-    return Bridge(target, agent, deliver, name=options.name, paths=paths, on_status=on_status)
+    services: dict[str, Service] = {}
+    return Bridge(
+        target,
+        agent,
+        deliver,
+        name=options.name,
+        paths=paths,
+        on_status=on_status,
+        services=services,
+    )

@@ -13,6 +13,7 @@ from actp.client.link import LinkOptions, make_bridge
 from actp.client.target import Target, resolve, split_address
 from actp.errors import ActpError
 from actp.wire import lines
+from actp.wire.forwarding import parse_kinds
 from actp.wire.jsontext import Json, encode, value
 
 log = logging.getLogger("actp")
@@ -30,6 +31,7 @@ def connect(
     token_env: str | None = None,
     token_file: str | None = None,
     offer_env: Sequence[str] = (),
+    forward: str | Sequence[str] = (),
     insecure: bool = False,
     config: str | None = None,
 ) -> "Transport":
@@ -50,7 +52,8 @@ def connect(
         offer_env=offer_env,
         insecure=insecure,
     )
-    return Transport(target, agent, LinkOptions(name=name, cwd=cwd, maps=maps))
+    options = LinkOptions(name=name, cwd=cwd, maps=maps, forward=parse_kinds(forward))
+    return Transport(target, agent, options)
 
 
 class Transport:
