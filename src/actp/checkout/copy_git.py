@@ -1,0 +1,129 @@
+"""The .git in a folder that an agent can write.
+
+Git never runs on it, since its settings could name programs. It is read and written as files.
+"""
+
+import re
+import zlib
+
+from actp.checkout import packs
+from actp.checkout.disk import Blocked, Disk, is_safe
+from actp.checkout.git import GitFailed, decode, encode, join
+from actp.checkout.records import Head
+from actp.checkout.store import Store
+
+REF_BYTES = 16 << 20
+_OID = re.compile(r"[0-9a-f]{40}")
+_OBJECT = re.compile(rb"(blob|tree|commit) \d+\0")
+_CONFIG = b"[core]\n\trepositoryformatversion = 0\n\tlogAllRefUpdates = true\n"
+
+
+class CopyGit:
+    def __init__(self, disk: Disk, store: Store) -> None:
+        self._disk = disk
+        self._store = store
+
+    def _text(self, name: str) -> str:
+        if not is_safe(name) or not (file := self._disk.open(f".git/{name}")):
+            return ""
+        with file:
+            return decode(file.read(REF_BYTES)).strip()
+
+    def _put(self, name: str, data: bytes) -> None:
+        try:
+            self._disk.put(f".git/{name}", data)
+        except Blocked:
+            return  # the agent has broken its own repository, and the files still travel
+
+    def head(self) -> Head | None:
+        text = self._text("HEAD")
+        if not text.startswith("ref: refs/heads/"):
+            return Head(text) if _OID.fullmatch(text) else None
+        ref = text.removeprefix("ref: ")[:300]
+        commit = self._text(ref) or self._packed().get(ref, "")
+        return Head(commit if _OID.fullmatch(commit) else None, ref.removeprefix("refs/heads/"))
+
+    def _packed(self) -> dict[str, str]:
+        rows = re.findall(r"^([0-9a-f]{40}) (\S+)$", self._text("packed-refs"), re.MULTILINE)
+        return {ref: oid for oid, ref in rows}
+
+    def branch(self, name: str) -> str | None:
+        ref = f"refs/heads/{name}"
+        commit = self._text(ref) or self._packed().get(ref, "")
+        return commit if _OID.fullmatch(commit) else None
+
+    def tips(self) -> set[str]:
+        """Of every branch, and of the stash."""
+        refs = self._packed()
+        folders = ["refs"]
+        while folders:
+            folder = folders.pop()
+            for ref in (f"{folder}/{name}" for name in self._disk.names(f".git/{folder}")):
+                if text := self._text(ref):
+                    refs[ref] = text
+                elif is_safe(ref):
+                    folders.append(ref)
+        own = (oid for ref, oid in refs.items() if ref.startswith(("refs/heads/", "refs/stash")))
+        return {oid for oid in own if _OID.fullmatch(oid)}
+
+    def shallow(self) -> list[str]:
+        return _OID.findall(self._text("shallow"))
+
+    def create(self) -> None:
+        self._put("config", _CONFIG)
+        self._put("objects/info/alternates", encode(f"{self._store.objects.as_posix()}\n"))
+        self._put("refs/heads/.keep", b"")
+        self._disk.unlink(".git/refs/heads/.keep")
+
+    def set_head(self, head: Head) -> None:
+        ref = f"refs/heads/{head.branch}"
+        if head.branch and is_safe(ref):
+            if head.commit:
+                self._put(ref, f"{head.commit}\n".encode())
+            self._put("HEAD", encode(f"ref: {ref}\n"))
+        elif head.commit:
+            self._put("HEAD", f"{head.commit}\n".encode())
+
+    def set_index(self, data: bytes) -> None:
+        self._put("index", data)
+
+    def set_shallow(self) -> None:
+        if not (commits := self._store.shallow):
+            self._disk.unlink(".git/shallow")
+        elif commits != self.shallow():
+            self._put("shallow", join(commits, "\n"))
+
+    def import_objects(self) -> None:
+        """Copies what the agent's Git has stored. Each object gets its name from its content."""
+        state = self._store.state
+        for name in self._disk.names(".git/objects/pack"):
+            path = f".git/objects/pack/{name}"
+            if (
+                name.endswith(".pack")
+                and name not in state.imported
+                and (file := self._disk.open(path))
+            ):
+                with file:
+                    try:
+                        packs.take_in(self._store, file)
+                    except GitFailed:
+                        continue
+                state.imported.append(name)
+        folders = [name for name in self._disk.names(".git/objects") if len(name) == 2]
+        loose = [f + name for f in folders for name in self._disk.names(f".git/objects/{f}")]
+        oids = set(filter(_OID.fullmatch, loose))
+        for oid in oids - self._store.present(oids):
+            self._import_loose(oid)
+
+    def _import_loose(self, oid: str) -> None:
+        if not (file := self._disk.open(f".git/objects/{oid[:2]}/{oid[2:]}")):
+            return
+        most = self._store.limits.file_bytes + (1 << 20)
+        inflater = zlib.decompressobj()
+        with file:
+            try:
+                data = inflater.decompress(file.read(most), most)
+            except zlib.error:
+                return
+        if inflater.eof and (header := _OBJECT.match(data)):
+            self._store.write(data[header.end() :], header[1].decode())

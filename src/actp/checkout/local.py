@@ -1,0 +1,351 @@
+"""The client's end: the user's folder."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from actp.checkout import packs, transfer
+from actp.checkout.apply import Applier, undo_log
+from actp.checkout.merge import merge_into_tree, reverse
+from actp.checkout.packs import Parcel
+from actp.checkout.receiving import Receiver, remember_tree, report_conflicts, write
+from actp.checkout.records import (
+    EMPTY_TREE,
+    FORMAT,
+    Applied,
+    Change,
+    Holdings,
+    Label,
+    Limits,
+    Offset,
+    Outcome,
+    Peer,
+    Position,
+    Reply,
+    Request,
+    Unknown,
+    Upload,
+)
+from actp.checkout.repository import KNOWN_COMMITS
+from actp.checkout.selection import Selection
+from actp.checkout.store import Store
+from actp.checkout.transfer import Progress, Stream
+from actp.errors import ActpError
+
+SHARED = "here"  # the name of the copy that the folder's sessions share
+
+
+class _Call(NamedTuple):
+    stream: Stream
+    copy: str
+    send: bool
+    receive: bool
+    take: bool = False
+    progress: Progress | None = None
+
+
+class Checkout:
+    """`store` is a directory outside the folder, for this folder and one server."""
+
+    def __init__(self, folder: Path, store: Path, limits: Limits | None = None) -> None:
+        self.folder = Path(os.path.realpath(folder))
+        self._store = Store(Path(os.path.realpath(store)), limits or Limits())
+        self._cached: Selection | None = None
+        if Path(os.path.realpath(Path.home())).is_relative_to(self.folder):
+            raise ActpError(f"{self.folder} holds all your files. Change to a project's folder.")
+        if self._store.path.is_relative_to(self.folder):
+            raise ActpError(f"{self.folder} holds actp's own files. Change to a project's folder.")
+
+    @contextmanager
+    def _locked(self) -> Iterator[Selection]:
+        with self._store.locked():
+            if not self._cached or self._cached.is_stale():
+                self._cached = Selection(self.folder, self._store)
+            Applier(self._store, self._cached.disk, incoming_wins=False).recover()
+            yield self._cached
+
+    def check(self) -> dict[str, str]:
+        """Takes a snapshot. Returns all that would be left out, with why."""
+        with self._locked() as selection:
+            selection.snapshot()
+            return selection.left_out
+
+    def sync(
+        self,
+        stream: Stream,
+        *,
+        send: bool = True,
+        receive: bool = True,
+        label: Label | None = None,
+        copy: str = SHARED,
+        progress: Progress | None = None,
+    ) -> Outcome:
+        """After any failure it can be called again, on a new stream."""
+        return self._sync(_Call(stream, copy, send, receive, progress=progress), label or Label())
+
+    def take(
+        self, stream: Stream, *, session: str = "", copy: str = SHARED, branch: str | None = None
+    ) -> Outcome:
+        """Applies a copy's work, whichever branch it was done on. With `branch`, makes that
+        branch instead, and leaves the folder as it is."""
+        if branch is None:
+            call = _Call(stream, copy, send=copy == SHARED, receive=True, take=True)
+            return self._sync(call, Label(session, f"take {secrets.token_hex(4)}"))
+        call = _Call(stream, copy, send=False, receive=True, take=True)
+        with self._locked() as selection:
+            if not selection.repository:
+                raise ActpError(f"{self.folder} is no Git repository, so it has no branches.")
+            selection.repository.check_new_branch(branch)
+            reply = self._exchange(call, selection)[0]
+            receiver = Receiver(self._store, selection, self._peer(copy), reply)
+            receiver.make_branch(branch)
+            self._confirm(call, selection)
+            return self._finish(call, selection, receiver.outcome)
+
+    def _sync(self, call: _Call, label: Label) -> Outcome:
+        with self._locked() as selection:
+            reply, position = self._exchange(call, selection)
+            if reply.tree != reply.base:  # the user may have moved while we waited
+                moved = self._position(selection)
+                call = call._replace(take=call.take and moved == position)
+                position = moved
+            receiver = Receiver(self._store, selection, self._peer(call.copy), reply)
+            receiver.merge(position, label, apply=call.receive, take=call.take)
+            if call.take:
+                self._confirm(call, selection)
+            return self._finish(call, selection, receiver.outcome)
+
+    def _confirm(self, call: _Call, selection: Selection) -> None:
+        """Tells the server at once that its work has arrived, so that the copy may be removed."""
+        peer = self._peer(call.copy)
+        with suppress(ActpError, ConnectionError):
+            self._ask(call._replace(receive=False, take=False), selection, None, peer.position)
+
+    def _finish(self, call: _Call, selection: Selection, outcome: Outcome) -> Outcome:
+        state = self._store.state
+        peer = self._peer(call.copy)
+        outcome.left_out |= selection.left_out if call.send else {}
+        omitted = outcome.left_out | outcome.refused
+        if not call.take:
+            outcome.left_out = {p: w for p, w in outcome.left_out.items() if peer.told.get(p) != w}
+            outcome.refused = {p: w for p, w in outcome.refused.items() if peer.told.get(p) != w}
+        peer.told |= omitted
+        outcome.conflicts = report_conflicts(self._store)
+        outcome.history_wanted = call.send and (state.history_cut or peer.lacks_history)
+        self._store.save()
+        packs.tidy(self._store)
+        return outcome
+
+    def _peer(self, copy: str) -> Peer:
+        return self._store.state.peers.setdefault(copy, Peer())
+
+    def _position(self, selection: Selection) -> Position | None:
+        if not (repository := selection.repository):
+            return None
+        staged = self._store.state.staged or EMPTY_TREE
+        return Position(repository.head(), staged, repository.is_rebasing())
+
+    def _exchange(self, call: _Call, selection: Selection) -> tuple[Reply, Position | None]:
+        tree = selection.snapshot() if call.send or call.take else None
+        position = self._position(selection)
+        if tree and selection.repository and position and position.head.commit:
+            selection.repository.import_commit(position.head.commit)
+        if tree:
+            remember_tree(self._store, tree)
+        for _ in range(2):
+            if reply := self._ask(call, selection, tree if call.send else None, position):
+                return reply, position
+            self._store.state.peers[call.copy] = Peer(ack=self._peer(call.copy).ack)
+            if not call.send:
+                break
+        self._store.save()
+        raise ActpError("The server no longer has this copy.")
+
+    def _ask(
+        self, call: _Call, selection: Selection, tree: str | None, position: Position | None
+    ) -> Reply | None:
+        """Returns None if the server lacks what the request builds on."""
+        store = self._store
+        peer = self._peer(call.copy)
+        if tree and peer.upload and not self._resume_upload(call, peer):
+            return None
+        parcel, holds = self._parcel(peer, tree, position, selection.partial)
+        pack = packs.spool(store, parcel)
+        if pack and pack.stat().st_size > transfer.INLINE_BYTES:
+            peer.upload = Upload(secrets.token_hex(8), pack.stat().st_size)
+            peer.will_hold = holds
+            pack.replace(self._upload_file(call.copy))
+            store.save()
+            pack = None
+            if not self._resume_upload(call, peer):
+                return None
+        store.state.serial += 1
+        store.save()
+        transfer.send(call.stream, self._request(call, tree, position, pack), pack)
+        reply = transfer.answer(call.stream)
+        if not isinstance(reply, Reply):
+            return None
+        self._take_in(call.stream, reply.size)
+        peer.copy = reply.copy
+        peer.holds = holds
+        if tree:
+            peer.position = position
+        return reply
+
+    def _request(
+        self, call: _Call, tree: str | None, position: Position | None, pack: Path | None
+    ) -> Request:
+        state = self._store.state
+        peer = self._peer(call.copy)
+        return Request(
+            format=FORMAT,
+            copy=peer.copy,
+            client=state.name,
+            serial=state.serial,
+            ack=peer.ack,
+            tree=tree,
+            position=position,
+            shallow=self._store.shallow,
+            receive=call.receive,
+            take=call.take,
+            trees=state.trees if call.take else state.trees[:3],
+            commits=state.commits if call.take else state.commits[:3],
+            size=pack.stat().st_size if pack else 0,
+        )
+
+    def _parcel(
+        self, peer: Peer, tree: str | None, position: Position | None, partial: bool
+    ) -> tuple[Parcel, Holdings]:
+        parcel = Parcel(self._store.git, partial)
+        holds = peer.holds
+        if peer.ack and peer.ack.base:
+            parcel.add_tree(peer.ack.base, peer.ack.tree)
+            if peer.copy:
+                holds = replace(holds, tree=peer.ack.base)
+        if not tree:
+            return parcel, holds
+        parcel.add_tree(tree, holds.tree)
+        holds = replace(holds, tree=tree)
+        if position:
+            parcel.add_tree(position.staged, holds.staged or tree)
+            holds = replace(holds, staged=position.staged)
+        if position and (commit := position.head.commit) and commit not in holds.commits:
+            limit = [] if holds.commits else ["--max-count=1"]
+            parcel.add_commits([commit], [*holds.commits, tree, position.staged], *limit)
+            if limit:
+                peer.lacks_history = self._store.has_parents(commit)
+            holds = replace(holds, commits=(commit, *holds.commits)[:KNOWN_COMMITS])
+        return parcel, holds
+
+    def _upload_file(self, copy: str) -> Path:
+        return self._store.path / "transfers" / copy.encode().hex()[:200]
+
+    def _resume_upload(self, call: _Call, peer: Peer) -> bool:
+        assert peer.upload
+        path = self._upload_file(call.copy)
+        done = not path.exists() or _upload(call.stream, peer.upload, path, call.progress)
+        if done and path.exists():
+            peer.holds = peer.will_hold
+        peer.upload = None
+        self._store.save()
+        path.unlink(missing_ok=True)
+        return done
+
+    def _take_in(self, stream: Stream, size: int) -> None:
+        limits = self._store.limits
+        if size > limits.folder_bytes:
+            raise ActpError(f"The server offers {size >> 20:,} MiB, which is past the limit.")
+        if size:
+            path = self._store.scratch / "incoming"
+            transfer.receive_file(stream, path, size)
+            with path.open("rb") as file:
+                packs.take_in(self._store, file)
+
+    def send_history(
+        self, stream: Stream, *, copy: str = SHARED, progress: Progress | None = None
+    ) -> None:
+        """Sends the branch's older commits. Other calls can go on while they travel."""
+        store = self._store
+        with self._locked() as selection:
+            peer = self._peer(copy)
+            commit = peer.position and peer.position.head.commit
+            if not selection.repository or not commit:
+                return
+            if not (store.state.history_cut or peer.lacks_history):
+                return
+            path = self._upload_file(f"{copy} {peer.copy} {commit}")
+            if store.state.history_cut:
+                selection.repository.import_history(commit)
+                peer.lacks_history = True
+                store.save()
+            if not path.exists():
+                parcel = Parcel(store.git, selection.partial)
+                parcel.add_commits([commit], [peer.holds.staged])
+                if pack := packs.spool(store, parcel):
+                    pack.replace(path)
+            upload = Upload(_checksum(path), path.stat().st_size, store.shallow)
+        try:
+            done = _upload(stream, upload, path, progress)
+        except FileNotFoundError:  # another window has finished sending it
+            return
+        with self._locked():
+            self._peer(copy).lacks_history = not done
+            store.save()
+            path.unlink(missing_ok=True)
+
+    def undo(self, session: str = "") -> Outcome:
+        """Takes back the session's last turn, `take` or `undo`. Later edits are kept."""
+        with self._locked() as selection:
+            records = [r for r in undo_log(self._store) if r.label.session == session]
+            if not records:
+                raise ActpError("This session has changed nothing here that can be undone.")
+            last = [record for record in records if record.label == records[-1].label]
+            changes = reverse(self._combine(last))
+            label = Label(session, f"undo {secrets.token_hex(4)}")
+            outcome = Outcome(changed=write(self._store, selection, changes, label))
+            outcome.conflicts = report_conflicts(self._store)
+            self._store.save()
+            return outcome
+
+    def diff(self, session: str = "", stat: bool = False) -> bytes:
+        """What the session has changed in this folder. It needs no server."""
+        with self._locked():
+            store = self._store
+            changes = self._combine([r for r in undo_log(store) if r.label.session == session])
+            before = store.edit(None, {change.path: change.old for change in changes})
+            after = store.edit(None, {change.path: change.new for change in changes})
+            return store.patch(before, after, stat)
+
+    def _combine(self, records: list[Applied]) -> list[Change]:
+        """One change for each file. What others changed between the records is on both sides."""
+        combined: dict[str, Change] = {}
+        for change in (change for record in records for change in record.changes):
+            first = combined.get(change.path, Change(change.path, change.old, change.old))
+            old = first.old
+            if first.new != change.old:
+                tree = self._store.edit(None, {"file": old})
+                between = [Change("file", first.new, change.old)]
+                tree = merge_into_tree(self._store, tree, between, [])
+                old = self._store.find(tree, ["file"]).get("file")
+            combined[change.path] = Change(change.path, old, change.new)
+        return [change for change in combined.values() if change.old != change.new]
+
+
+def _checksum(pack: Path) -> str:
+    with pack.open("rb") as file:
+        file.seek(-20, os.SEEK_END)
+        return file.read().hex()
+
+
+def _upload(stream: Stream, upload: Upload, path: Path, progress: Progress | None) -> bool:
+    transfer.send(stream, upload)
+    start = transfer.answer(stream)
+    if not isinstance(start, Offset):
+        return False
+    transfer.send_file(stream, path, min(start.offset, upload.size), progress)
+    return not isinstance(transfer.answer(stream), Unknown)

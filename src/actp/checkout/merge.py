@@ -1,0 +1,79 @@
+"""Three-way merges of one file, and of trees. Nothing here touches the folder."""
+
+from collections.abc import Iterable
+
+from actp.checkout.disk import File
+from actp.checkout.git import GitFailed
+from actp.checkout.records import LINK, Change, Conflict, Entry
+from actp.checkout.store import Store
+
+
+class Conflicting(Exception):
+    pass
+
+
+def load(store: Store, entry: Entry | None) -> File | None:
+    return File(entry.mode, store.read(entry.oid)) if entry else None
+
+
+def keep(store: Store, file: File | None) -> Entry | None:
+    return Entry(file.mode, store.write(file.data)) if file else None
+
+
+def merge(store: Store, base: File | None, ours: File | None, theirs: File | None) -> File | None:
+    """None is an absent file. Raises Conflicting."""
+    if ours in (base, theirs):
+        return theirs
+    if theirs == base:
+        return ours
+    if not base or not ours or not theirs or LINK in (base.mode, ours.mode, theirs.mode):
+        raise Conflicting
+    mode = theirs.mode if ours.mode == base.mode else ours.mode
+    return File(mode, _merge_lines(store, base.data, ours.data, theirs.data))
+
+
+def _merge_lines(store: Store, base: bytes, ours: bytes, theirs: bytes) -> bytes:
+    if ours in (base, theirs):
+        return theirs
+    if theirs == base:
+        return ours
+    for name, data in (("ours", ours), ("base", base), ("theirs", theirs)):
+        (store.scratch / name).write_bytes(data)
+    try:
+        store.git.run("merge-file", "-q", "scratch/ours", "scratch/base", "scratch/theirs")
+    except GitFailed:  # also for binary files
+        raise Conflicting from None
+    return (store.scratch / "ours").read_bytes()
+
+
+def merge_into_tree(
+    store: Store, tree: str, changes: list[Change], conflicts: list[Conflict]
+) -> str:
+    """On a conflict the change wins, and the tree's side is added to `conflicts`."""
+    current = store.find(tree, (change.path for change in changes))
+    edits = {}
+    for change in changes:
+        edits[change.path] = change.new
+        if (ours := current.get(change.path)) not in (change.old, change.new):
+            try:
+                sides = (load(store, entry) for entry in (change.old, ours, change.new))
+                edits[change.path] = keep(store, merge(store, *sides))
+            except Conflicting:
+                conflicts.append(Conflict(change.path, ours))
+    return store.edit(tree, edits)
+
+
+def reverse(changes: Iterable[Change]) -> list[Change]:
+    return [Change(change.path, change.new, change.old) for change in changes]
+
+
+def uses_crlf(file: File | None) -> bool:
+    if not file or file.mode == LINK or b"\0" in file.data:
+        return False
+    return 0 < file.data.count(b"\r\n") == file.data.count(b"\n")
+
+
+def with_crlf(file: File | None) -> File | None:
+    if not file or file.mode == LINK or b"\0" in file.data:
+        return file
+    return File(file.mode, file.data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))

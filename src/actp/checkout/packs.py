@@ -1,0 +1,107 @@
+"""Lists the objects that another store lacks, packs them, and takes packs in."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+from actp.checkout.git import Git, join, split
+from actp.checkout.records import EMPTY_TREE, SUBMODULE
+from actp.checkout.store import Store
+
+UNPACK_OBJECTS = 100  # a pack of fewer is kept as loose objects
+SEARCH_OBJECTS = 5000  # for more, the search for new deltas takes longer than it saves
+TIDY_PACKS = 40
+TIDY_LOOSE = 30  # in one of the 256 folders
+
+
+class Parcel:
+    """Objects to pack. `partial` allows for files that a partial clone never fetched."""
+
+    def __init__(self, git: Git, partial: bool = False) -> None:
+        self._git = git
+        self._partial = partial
+        self._objects: dict[str, str] = {}  # with paths, by which Git finds a delta's base
+        self._bases: list[str] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._objects)
+
+    def add_blob(self, oid: str) -> None:
+        self._objects.setdefault(oid, "")
+
+    def add_tree(self, tree: str, held: str | None) -> None:
+        """`held` is a tree that the other store has, or gets with this parcel."""
+        if tree == held:
+            return
+        if held and held not in self._objects:
+            self._bases.append(held)
+        self._objects[tree] = ""
+        fields = split(self._git.run("diff-tree", "-r", "-t", "-z", held or EMPTY_TREE, tree))
+        for header, path in zip(fields[::2], fields[1::2], strict=True):
+            _, mode, _, oid, _ = header.split()
+            if mode not in ("000000", SUBMODULE):
+                self._objects[oid] = path[-200:].replace("\n", " ")
+
+    def add_commits(self, commits: Iterable[str], held: Iterable[str | None], *limit: str) -> None:
+        """`held` names commits and trees."""
+        feed = join([*commits, *(f"^{oid}" for oid in held if oid)], "\n")
+        missing = ["--missing=allow-any"] if self._partial else []
+        listed = self._git.text("rev-list", "--objects", *missing, *limit, "--stdin", feed=feed)
+        for line in filter(None, listed.split("\n")):
+            self._objects.setdefault(line[:40], line[41:][-200:])
+
+    def write(self, file: IO[bytes]) -> None:
+        """As a thin pack."""
+        feed = join((f"-{oid}" for oid in self._bases), "\n") + self._list()
+        self._git.run("pack-objects", "--stdout", *self._options(), feed=feed, into=file)
+
+    def keep(self, store: Store) -> None:
+        """Copies the objects into a store, from wherever this Git finds them."""
+        if self:
+            prefix = str(store.objects / "pack" / "pack")
+            self._git.run("pack-objects", *self._options(), prefix, feed=self._list())
+
+    def _options(self) -> list[str]:
+        window = ["--window=0"] if len(self._objects) > SEARCH_OBJECTS else []
+        return ["-q", "--delta-base-offset", *window]
+
+    def _list(self) -> bytes:
+        if self._partial:
+            found = self._git.text("cat-file", "--batch-check", feed=join(self._objects, "\n"))
+            for line in found.splitlines():
+                if line.endswith(" missing"):
+                    del self._objects[line[:40]]
+        return join((f"{oid} {path}" for oid, path in self._objects.items()), "\n")
+
+
+def spool(store: Store, parcel: Parcel) -> Path | None:
+    if not parcel:
+        return None
+    path = store.scratch / secrets.token_hex(8)
+    with path.open("wb") as file:
+        parcel.write(file)
+    return path
+
+
+def take_in(store: Store, file: IO[bytes]) -> None:
+    """Git names each object by its content, so a pack cannot forge one."""
+    count = int.from_bytes(os.read(file.fileno(), 12)[8:], "big")
+    os.lseek(file.fileno(), 0, os.SEEK_SET)
+    if count < UNPACK_OBJECTS:
+        store.git.run("unpack-objects", "-q", feed=file)
+    else:
+        store.git.run("index-pack", "--stdin", "--fix-thin", feed=file)
+
+
+def tidy(store: Store) -> None:
+    """Removes what crashes have left, and joins small packs. No object is dropped."""
+    packs = list((store.objects / "pack").iterdir())
+    for path in packs:
+        if path.name.startswith(("tmp_", ".tmp-")):
+            path.unlink(missing_ok=True)
+    sample = store.objects / "17"
+    loose = len(os.listdir(sample)) if sample.exists() else 0
+    if sum(path.suffix == ".pack" for path in packs) > TIDY_PACKS or loose > TIDY_LOOSE:
+        store.git.succeeds("repack", "-q", "-d", "-n", "--geometric=2")

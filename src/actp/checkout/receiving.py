@@ -1,0 +1,160 @@
+"""Takes in a server's reply, of which nothing is trusted."""
+
+import secrets
+
+from msgspec.structs import replace
+
+from actp.checkout.apply import Applier
+from actp.checkout.disk import is_safe
+from actp.checkout.git import GitFailed, encode
+from actp.checkout.records import (
+    EMPTY_TREE,
+    Ack,
+    Change,
+    Conflict,
+    Head,
+    Label,
+    Outcome,
+    Peer,
+    Position,
+    Reply,
+    place_of,
+)
+from actp.checkout.selection import Selection
+from actp.checkout.store import Store
+from actp.errors import ActpError
+
+MOST_HEADS = 20
+MOST_CONFLICTS = 10_000
+KNOWN_TREES = 20
+
+
+def remember_tree(store: Store, tree: str) -> None:
+    store.state.trees = list(dict.fromkeys([tree, *store.state.trees]))[:KNOWN_TREES]
+
+
+class Receiver:
+    def __init__(self, store: Store, selection: Selection, peer: Peer, reply: Reply) -> None:
+        self._store = store
+        self._selection = selection
+        self._repository = selection.repository
+        self._peer = peer
+        self._reply = reply
+        self.outcome = Outcome(
+            left_out={p: f"{why}, in the copy" for p, why in reply.left_out.items()}
+        )
+
+    def merge(self, position: Position | None, label: Label, apply: bool, take: bool) -> None:
+        """Commits are parked first, since the acknowledgement is stored with the files."""
+        reply = self._reply
+        refs = {head: ref for head in reply.heads[:MOST_HEADS] if (ref := self._park(head))}
+        self._store.state.conflicts += reply.conflicts[:MOST_CONFLICTS]
+        waiting = list(reply.waiting)
+        if not take and place_of(position) != place_of(self._peer.position):
+            apply = False
+        self._peer.ack = Ack(reply.name, commits=len(refs) == len(reply.heads))
+        if apply and reply.base and reply.tree:
+            self._apply(reply.base, reply.tree, label, all_commits=len(refs) == len(reply.heads))
+            if reply.head in refs and self._fast_forward(reply.head, refs[reply.head]):
+                del refs[reply.head]
+        self.outcome.refs = list(refs.values())
+        if waiting:
+            self.outcome.waiting = (
+                f"The agent's work on {', '.join(waiting)[:200]} waits, since you have moved on. "
+                "It arrives when you go back, or with `actp take`."
+            )
+        self._store.save()
+
+    def _apply(self, base: str, tree: str, label: Label, all_commits: bool) -> None:
+        store = self._store
+        changes = store.changes(base, tree)
+        if changes:
+            self._selection.snapshot()
+            self.outcome.refused |= self._selection.refusals(changes)
+        refused = {c.path: c.old for c in changes if c.path in self.outcome.refused}
+        changes = [change for change in changes if change.path not in refused]
+        merged = store.edit(tree, {p: entry for p, entry in refused.items() if is_safe(p)})
+        if not all(map(is_safe, refused)):
+            merged = store.edit(base, {change.path: change.new for change in changes})
+        self._peer.ack = Ack(self._reply.name, merged, tree, commits=all_commits)
+        remember_tree(store, merged)
+        self.outcome.changed = write(store, self._selection, changes, label)
+
+    def _park(self, head: Head) -> str | None:
+        if not self._repository or not head.commit:
+            return None
+        try:
+            self._repository.export(head.commit)
+            return self._repository.park(head)
+        except GitFailed as error:
+            self.outcome.refused[f"commit {head.commit[:10]}"] = f"cannot be brought here: {error}"
+            return None
+
+    def _fast_forward(self, head: Head, ref: str) -> bool:
+        sent = self._peer.position
+        if not self._repository or not sent or not head.commit or self._store.state.conflicts:
+            return False
+        if not head.branch or head.branch != sent.head.branch or self._repository.is_busy():
+            return False
+        if sent.head.commit and not self._store.is_ancestor(sent.head.commit, head.commit):
+            return False
+        # A commit must not make Git track, and so make us send, a file that was kept back.
+        changes = self._store.changes(sent.head.commit or EMPTY_TREE, head.commit)
+        self._selection.snapshot()
+        if self._selection.refusals(changes) or self._selection.withheld_from_commits(changes):
+            return False
+        if not self._repository.fast_forward(sent.head, head.commit, ref):
+            return False
+        self._peer.position = replace(sent, head=head)
+        self.outcome.fast_forwarded = head.commit
+        return True
+
+    def make_branch(self, name: str) -> None:
+        """The agent's commits, and one more for what it left uncommitted."""
+        store = self._store
+        reply = self._reply
+        assert self._repository
+        if not reply.tree or not reply.head:
+            raise ActpError("The copy has no repository. Take its work without --branch.")
+        commit = reply.head.commit
+        start = store.git.text("rev-parse", f"{commit}^{{tree}}") if commit else EMPTY_TREE
+        changes = store.changes(start, reply.tree)
+        private = self._selection.withheld_from_commits(changes)
+        tree = store.edit(start, {c.path: c.new for c in changes if c.path not in private})
+        if tree != start or not commit:
+            who = self._repository.identity()
+            parent = f"parent {commit}\n" if commit else ""
+            text = f"tree {tree}\n{parent}author {who}\ncommitter {who}\n\nUncommitted work\n"
+            commit = store.write(encode(text), "commit")
+        self._repository.export(commit)
+        self._repository.create_branch(name, commit)
+        self.outcome.refs = [f"refs/heads/{name}"]
+        store.state.conflicts += reply.conflicts[:MOST_CONFLICTS]
+        self._peer.ack = Ack(reply.name, kept=True, commits=reply.heads in ([], [reply.head]))
+        store.save()
+
+
+def write(store: Store, selection: Selection, changes: list[Change], label: Label) -> list[str]:
+    pinned = selection.pin(changes)
+    applier = Applier(store, selection.disk, incoming_wins=False)
+    written = applier.apply(changes, label, selection.convert)
+    if pinned:
+        selection.unpin()
+    return sorted(change.path for change in written)
+
+
+def report_conflicts(store: Store) -> list[Conflict]:
+    """Saves the agent's side of each as a file."""
+    reported = []
+    for conflict in dict.fromkeys(store.state.conflicts):
+        saved = ""
+        if conflict.agent and store.holds(conflict.agent.oid):
+            name = conflict.path.rpartition("/")[2]
+            name = name if is_safe(name) and name[0] != "." else f"file-{secrets.token_hex(2)}"
+            path = store.path / "conflicts" / conflict.agent.oid[:12] / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(store.read(conflict.agent.oid))
+            saved = str(path)
+        reported.append(replace(conflict, saved=saved))
+    store.state.conflicts = []
+    return reported

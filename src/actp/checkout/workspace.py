@@ -1,0 +1,281 @@
+"""A folder on the server that an agent writes. Nothing in it is trusted.
+
+Git only lists the files that may have changed. We read them ourselves, never through a link.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from actp.checkout import snapshot
+from actp.checkout.apply import Applier
+from actp.checkout.copy_git import CopyGit
+from actp.checkout.disk import Blocked, Disk, is_safe
+from actp.checkout.git import join
+from actp.checkout.merge import keep, merge_into_tree
+from actp.checkout.records import EMPTY_TREE, Entry, FileStat, Head, Limits, Position
+from actp.checkout.store import Store, replace_file
+from actp.errors import ActpError
+
+REFRESH_FILES = 50  # past either, Git is asked to remember that these files are unchanged
+REFRESH_BYTES = 1 << 20
+NAMED_OMISSIONS = 200
+# This file outranks every .gitattributes, so that the agent's have no effect on our Git.
+_NO_ATTRIBUTES = b"* -text -crlf !eol -filter -ident !working-tree-encoding !diff !merge\n"
+_PUSHES = "pushes"  # a line for each change of the user's: two trees
+_MARKS = "marks"
+
+
+class Mark(Struct):
+    tree: str
+    offset: int  # in the list of the user's changes
+
+
+class Workspace:
+    def __init__(self, folder: Path, store: Path, limits: Limits | None = None) -> None:
+        self.folder = folder
+        self.limits = limits or Limits()
+        self._store = Store(store, self.limits)
+        self._disk = Disk(folder, self.limits.file_bytes)
+        self._dot_git = CopyGit(self._disk, self._store)
+        self._applier = Applier(self._store, self._disk, incoming_wins=True)
+        self._git = self._store.git.inside(folder)
+        self._left_out: dict[str, str] = {}
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._store.locked():
+            if not (self._store.path / "info/attributes").exists():
+                replace_file(self._store.path / "info/attributes", _NO_ATTRIBUTES)
+            self._applier.recover()
+            yield
+
+    def mark(self, name: str) -> None:
+        """Remembers the folder as it is, unless this name has been marked before."""
+        with self._locked():
+            if not self._store.load(_mark_file(name), Mark):
+                (self._store.path / _MARKS).mkdir(exist_ok=True)
+                self._store.dump(_mark_file(name), Mark(self._snapshot(), len(self._pushes())))
+
+    def diff(self, name: str | None = None, stat: bool = False, path: str | None = None) -> bytes:
+        """What has changed since the mark, less what a client sent. A fork starts with a mark
+        that has no name."""
+        with self._locked():
+            return self._store.patch(self._baseline(name), self._snapshot(), stat, path)
+
+    def changed_files(self, name: str | None = None) -> list[FileStat]:
+        with self._locked():
+            return self._store.count_lines(self._baseline(name), self._snapshot())
+
+    def _baseline(self, name: str | None) -> str:
+        if not (mark := self._store.load(_mark_file(name), Mark)):
+            raise ActpError("No changes were recorded for this session.")
+        for line in self._pushes()[mark.offset :]:
+            changes = self._store.changes(*line.split())
+            mark.tree = merge_into_tree(self._store, mark.tree, changes, [])
+            mark.offset += 1
+        self._store.dump(_mark_file(name), mark)
+        return mark.tree
+
+    def fork(self, path: Path, folder: Path | None = None) -> None:
+        """Makes a copy of the folder as it stands, to be opened as `Copy(path, limits, folder)`."""
+        folder = folder or path / "work"
+        for each in (path, folder):
+            if each.exists() and any(each.iterdir()):
+                raise ActpError(f"{each} exists already.")
+        fork = Workspace(folder, path / "store", self.limits)
+        try:
+            with self._locked():
+                position = self._position()
+                tree = self._snapshot()
+                fork._store.create()
+                _link_objects(self._store.objects, fork._store.objects)
+                shallow = self._store.shallow
+            with fork._locked():
+                fork._store.update_shallow(shallow)
+                (fork._store.path / _MARKS).mkdir()
+                fork._store.dump(_mark_file(None), Mark(tree, 0))
+                fork._create(tree, position)
+        except BaseException:
+            remove_tree(path)
+            raise
+
+    def _pushes(self) -> list[str]:
+        path = self._store.path / _PUSHES
+        lines = path.read_text().split("\n") if path.exists() else []
+        return [line for line in lines if len(line) == 81]
+
+    def _note_push(self, old: str, new: str) -> None:
+        if old != new:
+            with (self._store.path / _PUSHES).open("a") as file:
+                file.write(f"\n{old} {new}")
+
+    def _head(self) -> Head | None:
+        """What is checked out, if the store has its commit or can get it."""
+        head = self._dot_git.head()
+        state = self._store.state
+        if not head or not head.commit or (state.position and head == state.position.head):
+            return head
+        if head.commit not in state.commits:
+            self._dot_git.import_objects()
+            self._store.update_shallow(self._dot_git.shallow() if not state.base else [])
+            if not self._store.git.succeeds("cat-file", "-e", f"{head.commit}^{{commit}}"):
+                return None
+            state.commits = [head.commit]
+        return head
+
+    def _position(self) -> Position | None:
+        known = self._store.state.position
+        if not (head := self._head()) or (known and known.head == head):
+            return known if head else None
+        if not head.commit:
+            return Position(head, EMPTY_TREE)
+        return Position(head, self._store.git.text("rev-parse", f"{head.commit}^{{tree}}"))
+
+    def _snapshot(self) -> str:
+        state = self._store.state
+        index = self._store.path / "index"
+        if not state.tree and (position := self._position()):  # tracked files may be ignored
+            self._git.run("read-tree", position.staged)
+            self._refresh()
+        elif state.unsettled and time.time() > index.stat().st_mtime + 1:
+            self._refresh()
+            state.unsettled = False
+        changed, new = snapshot.scan(self._git)
+        self._left_out = {path[:-1]: snapshot.NESTED for path in new if path.endswith("/")}
+        paths = [path for path in {*changed, *new, *state.added} if is_safe(path)]
+        sizes = snapshot.file_sizes(self._disk, paths)
+        entries = self._hash(self._within_limits(paths, sizes, set(new)))
+        dirty = self._store.path / "dirty"
+        if state.tree and not dirty.exists():
+            known = self._store.find(state.tree, entries)
+            entries = {path: entry for path, entry in entries.items() if entry != known.get(path)}
+        if entries or not state.tree or dirty.exists():
+            dirty.touch()
+            snapshot.set_entries(self._git, entries)
+            snapshot.record(self._store, self._git)
+        if len(sizes) > REFRESH_FILES or sum(sizes.values()) > REFRESH_BYTES:
+            self._refresh()
+        state.added = []
+        self._store.save()
+        dirty.unlink(missing_ok=True)
+        assert state.tree
+        return state.tree
+
+    def _refresh(self) -> None:
+        options = ("-q", "--ignore-submodules", "--force-write-index", "--refresh")
+        self._git.run("update-index", *options, ok=(0, 1))
+
+    def _within_limits(self, paths: list[str], sizes: dict[str, int], new: set[str]) -> list[str]:
+        limit = self.limits.file_bytes
+        over = {p: f"is larger than {limit >> 20} MiB" for p, size in sizes.items() if size > limit}
+        rest = {path: size for path, size in sizes.items() if path not in over}
+        if problem := snapshot.past_limits(rest, self.limits):
+            over |= dict.fromkeys(new, f"is among {problem}")
+        self._left_out |= dict(sorted(over.items())[:NAMED_OMISSIONS])
+        return [path for path in paths if path not in over]
+
+    def _hash(self, paths: list[str]) -> dict[str, Entry | None]:
+        entries = {}
+        for path in paths:
+            try:
+                entries[path] = keep(self._store, self._disk.read(path))
+            except (Blocked, OSError):
+                self._left_out[path] = "could not be read"
+        return entries
+
+    def _create(self, tree: str, position: Position | None) -> None:
+        """Builds the folder where no agent is yet, so Git itself may write it."""
+        store = self._store
+        self._check_tree(tree)
+        building = store.scratch / "work"
+        building.mkdir()
+        git = store.git.inside(building)
+        git.run("-c", "core.protectHFS=true", "-c", "core.protectNTFS=true", "read-tree", tree)
+        git.run("-c", "checkout.workers=0", "checkout-index", "--all", "-u")
+        store.state.tree = tree
+        if position:
+            dot_git = CopyGit(Disk(building, self.limits.file_bytes), store)
+            dot_git.create()
+            dot_git.set_head(position.head)
+            dot_git.set_shallow()
+            dot_git.set_index(self._index_of(position.staged, tree))
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        remove_tree(self.folder)  # from an attempt that was cut short
+        building.rename(self.folder)
+        store.state.base = tree
+        store.state.position = position
+        store.state.shown = position
+        store.state.unsettled = True
+        store.save()
+
+    def _check_tree(self, tree: str) -> None:
+        listed = self._store.git.run("ls-tree", "-r", "-l", tree)
+        sizes = list(map(int, re.findall(rb"^\d+ blob \w+ +(\d+)\t", listed, re.MULTILINE)))
+        room = min(self.limits.folder_bytes, self.limits.copy_bytes or self.limits.folder_bytes)
+        if len(sizes) > self.limits.files or sum(sizes) > room:
+            raise ActpError(
+                f"The folder has {len(sizes):,} files and {sum(sizes) >> 20:,} MiB. A copy may "
+                f"have {self.limits.files:,} and {room >> 20:,} MiB. Have Git ignore some."
+            )
+
+    def _index_of(self, staged: str, tree: str) -> bytes:
+        """An index for the agent's Git, with what ours knows of unchanged files."""
+        path = self._store.scratch / "index"
+        shutil.copy2(self._store.path / "index", path)
+        if staged != self._store.state.tree:
+            self._store.git.using(GIT_INDEX_FILE=path).run("read-tree", "--reset", "-i", staged)
+        deleted = {
+            c.path: c.old.oid for c in self._store.changes(staged, tree) if c.old and not c.new
+        }
+        held = self._store.present(deleted.values())
+        if unfetched := [name for name, oid in deleted.items() if oid not in held]:
+            git = self._store.git.inside(self._store.scratch).using(GIT_INDEX_FILE=path)
+            git.run("update-index", "--skip-worktree", "-z", "--stdin", feed=join(unfetched))
+        return path.read_bytes()
+
+
+def _mark_file(name: str | None) -> str:
+    digest = "start" if name is None else hashlib.sha256(name.encode()).hexdigest()[:32]
+    return f"{_MARKS}/{digest}.json"
+
+
+def _link_objects(source: Path, target: Path) -> None:
+    """Objects never change, and no agent can write either store."""
+    for folder in source.iterdir():
+        (target / folder.name).mkdir(exist_ok=True)
+        for file in folder.iterdir():
+            try:
+                os.link(file, target / folder.name / file.name)
+            except FileExistsError:
+                continue
+            except OSError:
+                shutil.copyfile(file, target / folder.name / file.name)
+
+
+def remove_tree(path: Path) -> None:
+    """Also what Git or a build has made read-only."""
+
+    def make_writable(call: Callable[..., object], name: str, error: object) -> None:
+        for each in (os.path.dirname(name), name):
+            with suppress(OSError):
+                if (
+                    Path(each).is_relative_to(path)
+                    and os.path.realpath(each) == real + each[len(str(path)) :]
+                ):
+                    os.chmod(each, stat.S_IRWXU)
+
+    real = os.path.realpath(path)
+    for _ in range(100):
+        if not os.path.lexists(path):
+            return
+        shutil.rmtree(path, onerror=make_writable)
+    raise ActpError(f"Could not remove {path}.")
