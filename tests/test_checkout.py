@@ -4,19 +4,12 @@ import os
 import random
 
 import pytest
-from support.copies import Pair, commit, contents, git, write
+from support.copies import LINES, Pair, commit, contents, edit, git, write
 
 from actp.checkout.copy import Copy
 from actp.checkout.records import Label, Limits
 from actp.checkout.workspace import Workspace
 from actp.errors import ActpError, StreamReset
-
-LINES = "".join(f"line {number}\n" for number in range(20))
-
-
-def edit(folder, name, old, new):
-    path = folder / name
-    path.write_bytes(path.read_bytes().replace(old.encode(), new.encode(), 1))
 
 
 @pytest.fixture

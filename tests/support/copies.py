@@ -10,6 +10,7 @@ from actp.checkout.copy import Copy
 from actp.checkout.local import Checkout
 from actp.errors import StreamReset
 
+LINES = "".join(f"line {number}\n" for number in range(20))
 GIT_ENVIRONMENT = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
@@ -37,6 +38,11 @@ def write(folder, files):
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def edit(folder, name, old, new):
+    path = folder / name
+    path.write_bytes(path.read_bytes().replace(old.encode(), new.encode(), 1))
 
 
 def commit(folder, files, message="A change"):

@@ -64,6 +64,11 @@ def is_safe(path: str) -> bool:
     )
 
 
+def fold(path: str) -> str:
+    """The same for names that macOS or Windows may take for one."""
+    return unicodedata.normalize("NFC", path).casefold()
+
+
 def parents(path: str) -> list[str]:
     """Outermost first."""
     return [path[:index] for index, character in enumerate(path) if character == "/"]
