@@ -11,7 +11,7 @@ LAYERS = [
     "wire",
     "acp config",
     "system",
-    "agents core net pages",
+    "agents checkout core net pages",
     "store",
     "client server",
     "doors",
