@@ -65,6 +65,7 @@ paths:
         description: Only this agent's sessions. A gateway asks only the host that the name leads to.
         schema: {type: string}
       - {name: prefix, in: query, description: Only sessions whose id starts so., schema: {type: string}}
+      - {name: title, in: query, description: Only sessions that were given this title., schema: {type: string}}
       - {name: user, in: query, description: Only this user's sessions., schema: {type: string}}
       - {name: live, in: query, description: Only sessions that are not stopped., schema: {type: boolean}}
       - name: limit
@@ -441,6 +442,7 @@ components:
         host: {type: string, description: At a gateway.}
         user: {type: string}
         title: {type: string}
+        titleGiven: {type: boolean, description: Whether its user gave the title.}
         cwd: {type: string}
         state: {enum: [waiting, running, idle, stopped]}
         watchers: {type: integer, description: Attached links that follow it.}

@@ -103,6 +103,10 @@ class Agent:
         return mapping(self.capabilities.get("promptCapabilities")).get("embeddedContext") is True
 
     @property
+    def takes_images(self) -> bool:
+        return mapping(self.capabilities.get("promptCapabilities")).get("image") is True
+
+    @property
     def join_method(self) -> str:
         """Loading is preferred, because it brings the history."""
         can_resume = mapping(self.capabilities.get("sessionCapabilities")).get("resume") is not None

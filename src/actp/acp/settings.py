@@ -3,6 +3,10 @@
 from msgspec import Struct, field
 
 from actp.acp.shapes import Json, mapping, number, objects, string
+from actp.errors import ActpError
+
+# For an agent that offers no config option: the method, and its parameter.
+_SETTERS = {"mode": ("session/set_mode", "modeId"), "model": ("session/set_model", "modelId")}
 
 
 class Choice(Struct):
@@ -17,6 +21,16 @@ class Selector(Struct):
     current: str = ""
     choices: list[Choice] = []
     config_id: str = ""
+
+    def find(self, wanted: str) -> Choice | None:
+        """The choice with this id, else the only one with this id or name in any letter case."""
+        folded = wanted.casefold()
+        exact = [choice for choice in self.choices if choice.id == wanted]
+        alike = [
+            each for each in self.choices if folded in (each.id.casefold(), each.name.casefold())
+        ]
+        found = exact or alike
+        return found[0] if len(found) == 1 else None
 
 
 class Command(Struct):
@@ -49,6 +63,25 @@ class Settings(Struct):
     model: Selector = field(default_factory=Selector)
     commands: list[Command] = []
     usage: Usage = field(default_factory=Usage)
+
+    def choose(self, kind: str, wanted: str) -> tuple[str, Json]:
+        """As `request`, for an id or a name that a person typed. Raises ActpError with the list."""
+        selector = self.mode if kind == "mode" else self.model
+        if choice := selector.find(wanted):
+            return self.request(kind, choice.id)
+        if not selector.choices:
+            raise ActpError(f"this agent offers no choice of {kind}. Leave out --{kind}.")
+        width = max(len(choice.id) for choice in selector.choices)
+        rows = [f"  {each.id:<{width}}  {each.name}".rstrip() for each in selector.choices]
+        raise ActpError("\n".join([f"this agent has no {kind} {wanted!r}. Choose one of:", *rows]))
+
+    def request(self, kind: str, chosen: str) -> tuple[str, Json]:
+        """The method and parameters that choose a "mode" or a "model"."""
+        selector = self.mode if kind == "mode" else self.model
+        if selector.config_id:
+            return "session/set_config_option", {"configId": selector.config_id, "value": chosen}
+        method, parameter = _SETTERS[kind]
+        return method, {parameter: chosen}
 
     def read(self, source: Json) -> None:
         """Take what an update, or the result of opening or configuring a session, says."""

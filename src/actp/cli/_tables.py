@@ -42,6 +42,10 @@ def print_sessions(sessions: list[Row], among: list[Row]) -> None:
     """Ids are cut short, but never so short that one could mean another of `among`."""
     width = _unambiguous_width({session["id"] for session in among})
     headers = ["SESSION", "AGENT", "USER", "STATE", "CLIENTS", "UPDATED", "FOLDER", "TITLE"]
+    if any(session.get("outcome") for session in sessions):
+        headers.insert(headers.index("CLIENTS"), "OUTCOME")
+    if any("server" in session for session in sessions):
+        headers.insert(headers.index("USER"), "SERVER")
     if not any("user" in session for session in sessions):
         headers.remove("USER")
     rows = [_session_cells(session, width) for session in sessions]
@@ -59,8 +63,10 @@ def _session_cells(session: Row, id_width: int) -> Row:
     return {
         "SESSION": session["id"][:id_width],
         "AGENT": session.get("agent"),
+        "SERVER": session.get("server"),
         "USER": session.get("user"),
         "STATE": session.get("state"),
+        "OUTCOME": (session.get("outcome") or "").replace("_", " "),
         "CLIENTS": session.get("watchers"),
         "UPDATED": f"{age(session['updatedAt'])} ago",
         "FOLDER": session["cwd"],

@@ -14,7 +14,7 @@ from actp.wire.jsontext import value
 
 
 def print_transcript(session: Session, transcript: bytes, as_json: bool) -> None:
-    screen = Screen(answer_only=as_json)
+    screen = Screen(answer_only=as_json, diffs=True)
     if as_json:
         screen.raw(transcript.decode(errors="replace"))
     else:

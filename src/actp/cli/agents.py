@@ -6,17 +6,20 @@ import click
 
 from actp.cli._common import note, print_table, target_options
 from actp.client.offers import Offer, fetch_offers
+from actp.config.remotes import saved_remotes
+from actp.errors import ActpError
 from actp.system.shell import command_line
 
 
 @click.command()
-@click.argument("server")
+@click.argument("server", required=False)
 @target_options
-def command(server: str, **connection: Any) -> None:
+def command(server: str | None, **connection: Any) -> None:
     """List the agents and workspaces that a server offers.
 
-    SERVER is a saved remote's name or a URL.
+    SERVER is a saved remote's name or a URL. With one saved remote, it can be left out.
     """
+    server = server or _only_remote(connection["config"])
     offers = fetch_offers(server, **connection)
     flags = _as_flags(connection)
     rows = [
@@ -31,6 +34,14 @@ def command(server: str, **connection: Any) -> None:
     print_table(("AGENT", "STATUS", "WORKSPACES", "BRIDGE COMMAND"), rows)
     if not offers:
         note("This token may use no agent. Check `actp token list` on the server's machine.")
+
+
+def _only_remote(config: str | None) -> str:
+    names = list(saved_remotes(config))
+    if len(names) == 1:
+        return names[0]
+    known = f"Saved: {', '.join(names)}." if names else "`actp remote add` saves one."
+    raise ActpError(f"which server? Use `actp agents SERVER`. {known}")
 
 
 def _as_flags(options: dict[str, Any]) -> list[str]:

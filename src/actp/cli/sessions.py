@@ -8,8 +8,10 @@ import click
 
 from actp.cli import _tables
 from actp.cli._common import target_options
+from actp.cli._session_list import Filters, print_list
 from actp.client import api
-from actp.client.sessions import Session, find, list_sessions, session_path
+from actp.client.lookup import Survey, locate
+from actp.client.sessions import Session, list_sessions, session_path
 from actp.client.target import Target, resolve
 from actp.client.text import one_line
 from actp.errors import ActpError, Refused
@@ -20,9 +22,21 @@ POLL_SECONDS = 0.1
 
 @click.command("sessions")
 @click.argument("words", nargs=-1, metavar="[SERVER] [show|cancel|rm ID]")
+@click.option("--agent", metavar="NAME", help="List only this agent's sessions.")
+@click.option("--state", metavar="STATE", multiple=True, help="Only in this state. Repeatable.")
+@click.option("--search", metavar="TEXT", help="Only with this text in the title or the folder.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Only each server's newest N.")
 @_tables.json_option
 @target_options
-def command(words: tuple[str, ...], as_json: bool, **connection: Any) -> None:
+def command(
+    words: tuple[str, ...],
+    agent: str | None,
+    state: tuple[str, ...],
+    search: str | None,
+    limit: int | None,
+    as_json: bool,
+    **connection: Any,
+) -> None:
     """List sessions, or show, cancel or remove one.
 
     \b
@@ -30,26 +44,20 @@ def command(words: tuple[str, ...], as_json: bool, **connection: Any) -> None:
     cancel ID   stop its running turn
     rm ID       delete it and its transcript from the server
 
-    ID is a session's id, or the start of one. Without SERVER you get every user's sessions on
-    this machine's server; if none runs here, your sessions on the only saved remote.
+    ID is a session's id, the start of one, or its --title. Without SERVER you get your sessions on
+    every saved remote, and every user's on this machine's server.
     """
-    server, action, prefix = _parse(list(words))
-    target = resolve(server, **connection) if server else default_target(connection, "sessions")
-    target.connect_ahead()
-    if action:
-        session = find(target, None, prefix)
-        if session is None:
-            listing = f"actp sessions {server}" if server else "actp sessions"
-            raise ActpError(f"no session starts with {prefix!r}. `{listing}` lists them.")
-        _ACTIONS[action](target, session, as_json)
+    server, action, name = _parse(list(words))
+    filters = Filters(agent, state, search, limit)
+    if not action:
+        print_list(Survey.of(server, connection), filters, as_json, name_servers=not server)
         return
-    sessions = list_sessions(target)
-    if as_json:
-        _tables.print_json({"sessions": sessions})
-    elif sessions:
-        _tables.print_sessions(sessions, sessions)
-    else:
-        click.echo("No sessions yet.")
+    if filters != Filters():
+        raise ActpError(
+            f"--agent, --state, --search and --limit are for the list, not for {action}."
+        )
+    found = locate(name, connection, server=server)
+    _ACTIONS[action](found.target, found.session, as_json)
 
 
 def _parse(words: list[str]) -> tuple[str | None, str | None, str]:

@@ -15,11 +15,13 @@ transport     `actp.connect`, for the Python SDK
 api        requests to a server, and advice when they fail
 offers     a server's agents and workspaces
 sessions   the HTTP API's session routes
+lookup     sessions on every known server, by id or title
 admin      the server on this machine
 starting   starts it in the background
 owners     whether a user has sessions on that server
 
 prompt       -p
+session_options  --model, --mode, --title and --file
 piped_input  what is piped into -p
 attach       a session in the terminal
 folders      the sessions in the folder that --cwd names

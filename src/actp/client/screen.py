@@ -34,20 +34,23 @@ class Screen:
     """Writes everything to stdout, or with `answer_only` all but the agent's answer to stderr.
 
     A piped answer is then exact: nothing is stripped from it and nothing is added.
+    With `diffs`, each edit that was made is shown whole.
     """
 
-    def __init__(self, *, answer_only: bool = False) -> None:
+    def __init__(self, *, answer_only: bool = False, diffs: bool = False) -> None:
         if sys.stdout is None or sys.stderr is None:
             raise ActpError("stdout or stderr is closed. Redirect it to a file instead.")
         self._activity = sys.stderr if answer_only else sys.stdout  # for all but the answer
         self._exact = answer_only and not sys.stdout.isatty()
         self._merged = self._exact and os.path.sameopenfile(1, 2)  # as in `2>&1`
         self._answer_only = answer_only
+        self._shows_diffs = diffs
         self._colour = self._activity.isatty() and not os.environ.get("NO_COLOR")
         self._last: TextIO = self._activity
         self._mid_line = False
         self._streaming: object = None
         self._shown: dict[int, object] = {}  # by id(part): what was last said about it
+        self._shown_edits: set[int] = set()  # id(tool) of each
         # Joins the halves of a character that a JavaScript agent cut between two chunks.
         self._surrogate_decoder = codecs.getincrementaldecoder("utf-16-le")("replace")
 
@@ -161,10 +164,17 @@ class Screen:
             return
         if self._has_changed(tool, title):
             self.line(f"{indent}* {title}", CYAN)
+        if self._shows_diffs and tool.status == "completed":
+            self._edits(tool)
         for terminal in tool.terminals:
             succeeded = terminal.exited and not terminal.exit_code
             if succeeded or tool.status in ("completed", "cancelled"):
                 self._terminal_output(terminal)
+
+    def _edits(self, tool: ToolCall) -> None:
+        if id(tool) not in self._shown_edits and (diffs := tool.diffs):
+            self._shown_edits.add(id(tool))
+            self._diffs(diffs, limit=None)
 
     def _terminal_output(self, terminal: Terminal) -> None:
         if terminal.chunks and self._has_changed(terminal, sum(map(len, terminal.chunks))):
@@ -197,10 +207,10 @@ class Screen:
             elif turn.stop_reason not in ("", "end_turn"):
                 self.line(f"stopped: {one_line(turn.stop_reason)}", YELLOW)
 
-    def _diffs(self, diffs: list[Diff]) -> None:
+    def _diffs(self, diffs: list[Diff], limit: int | None = DETAIL_LINES) -> None:
         for diff in diffs:
             self._block([one_line(diff.path)])
-            self._block(diff.lines, styles=_DIFF_STYLES)
+            self._block(diff.lines, limit, _DIFF_STYLES)
 
     def _block(
         self,

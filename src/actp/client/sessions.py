@@ -1,4 +1,4 @@
-"""The session routes of the HTTP API, and finding a session by the start of its id."""
+"""The session routes of the HTTP API, and finding a session by its id or title."""
 
 import sys
 from typing import Any
@@ -34,7 +34,33 @@ def list_sessions(
 
 def find(target: Target, agent: str | None, prefix: str) -> Session | None:
     """The session that `match` picks among all of the token's. Raises ActpError."""
-    return match(list_sessions(target, agent, prefix=prefix), prefix) if prefix else None
+    return match(named(target, prefix, agent), prefix)
+
+
+def named(target: Target, name: str, agent: str | None = None) -> list[Session]:
+    """The sessions that `name` means on this server; see `best_matches`."""
+    if not name:
+        return []
+    listed = list_sessions(target, agent, prefix=name)
+    if not any(session["id"] == name for session in listed):
+        known = {session["id"] for session in listed}
+        titled = list_sessions(target, agent, title=name)
+        listed += [session for session in titled if session["id"] not in known]
+    return best_matches(listed, name)
+
+
+def has_title(session: Session, title: str) -> bool:
+    """Only a title that the user gave counts, since an agent's could hide another session's id."""
+    return bool(session.get("titleGiven")) and session["title"] == title
+
+
+def best_matches(sessions: list[Session], name: str) -> list[Session]:
+    """Those with this id, else those with this title, else those whose id starts so."""
+    return (
+        [session for session in sessions if session["id"] == name]
+        or [session for session in sessions if has_title(session, name)]
+        or [session for session in sessions if name and session["id"].startswith(name)]
+    )
 
 
 def newest(target: Target, agent: str) -> Session | None:
@@ -67,12 +93,14 @@ def _about(agent: str | None) -> str:
 
 
 def match(sessions: list[Session], prefix: str) -> Session | None:
-    """The session with this id, else the one whose id starts so. Several are an ActpError."""
-    found = [s for s in sessions if s["id"] == prefix] or [
-        s for s in sessions if prefix and s["id"].startswith(prefix)
-    ]
+    """The one of `best_matches`. Several are an ActpError."""
+    found = best_matches(sessions, prefix)
     if len(found) > 1:
         names = ", ".join(one_line(f"{s['id']} ({s['agent']})") for s in found[:NAMED_MATCHES])
+        if has_title(found[0], prefix):
+            raise ActpError(
+                f"{len(found)} sessions have the title {prefix!r}: {names}. Give an id."
+            )
         raise ActpError(
             f"{len(found)} sessions start with {prefix!r}: {names}. Give more of the id."
         )

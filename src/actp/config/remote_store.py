@@ -55,6 +55,7 @@ def edit_remote(settings: Settings, wanted: SavedRemote, token: str | None = Non
         if token is None:
             wanted = msgspec.structs.replace(old, url=wanted.url, insecure=wanted.insecure)
         else:
+            wanted.defaults = old.defaults
             _store_token(wanted, token)
         text = read_text(settings.remotes_file)
         for key, value in msgspec.structs.asdict(wanted).items():
@@ -67,6 +68,19 @@ def edit_remote(settings: Settings, wanted: SavedRemote, token: str | None = Non
                 ActpError
             ):  # the token may have moved because the keychain fails
                 _delete_token(old)
+
+
+def save_defaults(settings: Settings, name: str, agent: str, flags: list[str]) -> None:
+    """Replace a remote's default flags for one agent, or for EVERY_AGENT."""
+    with locked(settings.remotes_file):
+        index, remote = _stored(settings, name, "change")
+        defaults = {
+            key: words for key, words in (remote.defaults | {agent: flags}).items() if words
+        }
+        if defaults != remote.defaults:
+            text = read_text(settings.remotes_file)
+            text = editing.assigned(text, ["remotes", index, "defaults"], defaults or None)
+            write_edited(settings.remotes_file, text)
 
 
 def _stored(settings: Settings, name: str, verb: str) -> tuple[int, SavedRemote]:

@@ -11,7 +11,7 @@ from actp.config.home import in_home, settings_path, stamp
 from actp.config.saved_remote import SavedRemote
 from actp.errors import ActpError
 
-__all__ = ["SavedRemote", "find_remote"]
+__all__ = ["SavedRemote", "find_remote", "saved_remotes"]
 
 
 class _Cache(msgspec.Struct):
@@ -22,7 +22,12 @@ class _Cache(msgspec.Struct):
 
 def find_remote(name: str, config: str | None = None) -> SavedRemote | None:
     """Raises ActpError if the settings or the remotes file has a mistake."""
-    return (_read_cache(config) or _refresh_cache(config)).remotes.get(name)
+    return saved_remotes(config).get(name)
+
+
+def saved_remotes(config: str | None = None) -> dict[str, SavedRemote]:
+    """By name. Raises as `find_remote` does."""
+    return (_read_cache(config) or _refresh_cache(config)).remotes
 
 
 def _cache_path() -> str:

@@ -13,6 +13,7 @@ LOCATION = "location"
 Location = Annotated[str, LOCATION]
 
 LONGEST_TOKEN_CHARS = 4096
+EVERY_AGENT = "*"
 
 
 class SavedRemote(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -22,6 +23,7 @@ class SavedRemote(msgspec.Struct, kw_only=True, omit_defaults=True):
     token_file: Location = ""
     token_keychain: bool = False
     insecure: bool = False
+    defaults: dict[str, list[str]] = {}  # flags such as `--model=opus`, by agent or EVERY_AGENT
 
     def token(self) -> str | None:
         """None if the entry names no token. Raises ActpError if the named one cannot be had."""

@@ -296,6 +296,16 @@ class Call:
         else:
             self._request(run, session)
 
+    def _set_title(self, session: Session, run: Run) -> None:
+        assert self.message.id is not None
+        title = text(self.params.get("title"))
+        if not 0 < len(title) <= acp.MAX_TITLE_CHARACTERS:
+            limit = acp.MAX_TITLE_CHARACTERS
+            raise RpcError(rpc.INVALID_PARAMS, f"a title has 1 to {limit} characters")
+        session.title = title
+        session.title_given = True
+        self.board.send(self.link, rpc.result(self.message.id, {}))
+
     def _close(self, session: Session, run: Run) -> None:
         if set(session.watchers) - {self.link.id}:
             self._leave(session)
@@ -459,6 +469,7 @@ _WHILE_LIVE: dict[str, Callable[[Call, Session, Run], None]] = {
     "session/resume": Call._join,
     "session/prompt": Call._prompt,
     "session/close": Call._close,
+    acp.SET_TITLE: Call._set_title,
     choices.SET_MODE: Call._set_choice,
     choices.SET_OPTION: Call._set_choice,
 }

@@ -151,7 +151,8 @@ def _follow(board: Board, run: Run, session: Session, kind: str, update: Any) ->
     if kind == "subagent_update":
         sessions.follow_subagent(board, run, session, update)
     elif kind == "session_info_update":
-        session.title = text(update, "title")[: sessions.MAX_TITLE_CHARACTERS] or session.title
+        if not session.title_given:
+            session.title = text(update, "title")[: acp.MAX_TITLE_CHARACTERS] or session.title
     elif session.parent or session.replay_to is not None:
         return
     elif kind == "usage_update":

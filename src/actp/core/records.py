@@ -145,6 +145,9 @@ class Session(Record, kw_only=True):
     version: int = 1
     parent: int = 0  # a subagent's session shares its root's watchers and transcript
     title: str = ""
+    title_given: bool = (
+        False  # by its user, so it finds the session, and the agent cannot change it
+    )
     label: str = ""  # of the request that made it
     cost: Cost | None = None
 

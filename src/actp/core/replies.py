@@ -168,7 +168,7 @@ class _Reply:
         elif method in choices.SETTERS and self._live_session(State.CONFIGURING):
             configuring.answered(board, session, raw)
         elif method == choices.SET_TITLE:
-            session.title = text(self.request.params, "title")[: sessions.MAX_TITLE_CHARACTERS]
+            session.title = text(self.request.params, "title")[: acp.MAX_TITLE_CHARACTERS]
             session.naming = b"" if session.stored else encode({"title": session.title})
         elif method == "session/close" and self._live_session():
             self._closed(session)

@@ -16,7 +16,6 @@ from actp.wire.jsontext import Members, dig, encode, text, value
 from actp.wire.rpc import RpcError
 
 UNNAMED = "unnamed-"  # starts the alias of a session that is being made anew
-MAX_TITLE_CHARACTERS = 200
 MISSING_BEGINNING = (
     "The beginning of this session's history is not kept here; the agent still has it."
 )
@@ -302,6 +301,7 @@ def remove(board: Board, session: Session, *, tell_agent: bool = False) -> None:
     session.truncated = True
     session.prompted = True  # so that the record is never dropped
     session.title = ""
+    session.title_given = False
     session.naming = b""
     session.setup = b"{}"
     session.choices = Choices()

@@ -66,6 +66,7 @@ class Query:
     user: str = ""
     agent: str = ""
     prefix: str = ""  # of the name
+    title: str = ""  # that its user gave it
     label: str = ""
     after: Cursor | None = None
 
@@ -73,6 +74,7 @@ class Query:
         return (
             self.user in ("", session.user)
             and self.agent in ("", session.agent)
+            and (not self.title or (session.title_given and session.title == self.title))
             and self.label in ("", session.label)
             and session.client_session_id.startswith(self.prefix)
             and (self.after is None or Cursor.of(session) < self.after)

@@ -27,7 +27,11 @@ class JoinedPage:
         return self.query.after.id if self.query.after else 0
 
     def host_parameters(self) -> dict[str, str]:
-        parameters = {"prefix": self.query.prefix, "user": self.query.user}
+        parameters = {
+            "prefix": self.query.prefix,
+            "title": self.query.title,
+            "user": self.query.user,
+        }
         if self.live:
             parameters["live"] = "true"
         if self.query.after:
@@ -57,6 +61,7 @@ class JoinedPage:
             query.agent in ("", row["agent"])
             and query.user in ("", row.get("user"))
             and str(row.get("id")).startswith(query.prefix)
+            and query.title in ("", row.get("titleGiven") and row.get("title"))
             and not (self.live and row.get("state") == "stopped")
             and (query.after is None or _updated_at(row) <= query.after.updated_at)
         )

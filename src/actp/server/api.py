@@ -71,7 +71,7 @@ def list_query(request: web.Request) -> Query:
         after = Cursor.parse(cursor) if cursor else None
     except ValueError:
         raise Refused(400, "bad_request", "cursor must be an answer's nextCursor") from None
-    filters = {name: request.query.get(name, "") for name in ("agent", "prefix", "user")}
+    filters = {name: request.query.get(name, "") for name in ("agent", "prefix", "title", "user")}
     return Query(**filters, after=after)
 
 

@@ -23,6 +23,7 @@ def describe_session(sessions: Sessions, session: Session) -> Json:
         "agent": session.agent,
         "user": session.user,
         "title": session.title,
+        "titleGiven": session.title_given,
         "cwd": session.cwd,
         "state": sessions.state(session),
         "watchers": sum(link.state == "attached" for link in sessions.watchers(session)),

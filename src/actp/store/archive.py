@@ -23,13 +23,14 @@ _SCHEMA = """
 BEGIN;
 CREATE TABLE IF NOT EXISTS session (
     id INTEGER PRIMARY KEY, agent TEXT, name TEXT, alias TEXT, user TEXT, label TEXT, scope BLOB,
-    updated REAL, listed, in_use, prompted,
+    updated REAL, listed, in_use, prompted, given_title TEXT,
     oldest REAL,  -- no row of its transcript is older; NULL if there are none
     body BLOB NOT NULL
 );
 CREATE INDEX IF NOT EXISTS session_name ON session (name, agent);
 CREATE INDEX IF NOT EXISTS session_alias ON session (alias, agent) WHERE alias != name;
 CREATE INDEX IF NOT EXISTS session_label ON session (label) WHERE label != '';
+CREATE INDEX IF NOT EXISTS session_title ON session (given_title) WHERE given_title != '';
 CREATE INDEX IF NOT EXISTS session_scope ON session (agent, scope);
 CREATE INDEX IF NOT EXISTS session_newest ON session (updated, id, agent) WHERE listed;
 CREATE INDEX IF NOT EXISTS session_users ON session (user, updated, id, agent) WHERE listed;
@@ -40,7 +41,9 @@ CREATE INDEX IF NOT EXISTS session_stalest ON session (updated) WHERE oldest IS 
 COMMIT;
 """
 _PUT = """
-INSERT INTO session VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+INSERT INTO session VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+ON CONFLICT (id) DO UPDATE SET
+    given_title = excluded.given_title,
     alias = excluded.alias, label = excluded.label, scope = excluded.scope,
     updated = excluded.updated, listed = excluded.listed, in_use = excluded.in_use,
     prompted = excluded.prompted, oldest = coalesce(oldest, excluded.oldest), body = excluded.body
@@ -88,6 +91,7 @@ class ArchiveJournal(UsageJournal):
             not session.parent and session.state != State.EXPIRED,
             bool(session.run or session.watchers),
             bool(session.prompted or session.last_turn or session.parent),
+            session.title if session.title_given else "",
             None if session.parent else session.created_at,
             body,
         )
@@ -163,6 +167,10 @@ class ArchiveJournal(UsageJournal):
             index = "session_name"
             tests.append("name BETWEEN ? AND ?")
             values += [query.prefix, query.prefix + LAST_CHARACTER]
+        if query.title:
+            index = "session_title"
+            tests.append("given_title = ? AND given_title != ''")
+            values.append(query.title)
         if query.label:
             index = "session_label"
             tests.append("label = ? AND label != ''")

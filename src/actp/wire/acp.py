@@ -16,6 +16,8 @@ ELICITATION = "elicitation/create"
 TURN_MARK = "_actp/turn"
 FORM_MARK = "_actp/form"  # to the same clients: what a form was answered with
 WANTS_MARKS = "actp/turns"
+SET_TITLE = "_actp/set_title"  # a request that the server answers itself, for any agent
+MAX_TITLE_CHARACTERS = 200
 LABEL_SIGN = "#actp:"  # in a request's id; the rest is the label of the turn that it starts
 # In the `_meta` of a client's capabilities: it refuses for its user, so its turns must ask first.
 # The server confirms that with the same key in the `_meta` of its answer.

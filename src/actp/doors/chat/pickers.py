@@ -4,13 +4,14 @@ from actp.acp.settings import Selector, Settings
 from actp.acp.shapes import Json
 from actp.errors import ActpError
 
-# For an agent that offers no config option: the method, and its parameter.
-_SETTERS = {"mode": ("session/set_mode", "modeId"), "model": ("session/set_model", "modelId")}
 
-
-def _selectors(offered: Json) -> dict[str, Selector]:
+def _settings(offered: Json) -> Settings:
     settings = Settings()
     settings.read(offered)
+    return settings
+
+
+def _selectors(settings: Settings) -> dict[str, Selector]:
     return {"mode": settings.mode, "model": settings.model}
 
 
@@ -20,17 +21,15 @@ def describe(offered: Json) -> Json:
             "current": selector.current,
             "choices": [(choice.id, choice.name or choice.id) for choice in selector.choices],
         }
-        for name, selector in _selectors(offered).items()
+        for name, selector in _selectors(_settings(offered)).items()
         if selector.choices
     }
 
 
 def request(offered: Json, picker: str, chosen: str) -> tuple[str, Json]:
     """The method and parameters that make a choice. Raises ActpError."""
-    selector = _selectors(offered).get(picker)
+    settings = _settings(offered)
+    selector = _selectors(settings).get(picker)
     if selector is None or chosen not in [choice.id for choice in selector.choices]:
         raise ActpError("The agent no longer offers that choice.")
-    if selector.config_id:
-        return "session/set_config_option", {"configId": selector.config_id, "value": chosen}
-    method, parameter = _SETTERS[picker]
-    return method, {parameter: chosen}
+    return settings.request(picker, chosen)
