@@ -141,6 +141,7 @@ def test_undo_spares_the_users_work_and_can_be_undone(pair):
 
 def test_a_diff_shows_only_the_sessions_work(pair):
     pair.copy.mark("s")
+    assert pair.copy.has_mark("s") and not pair.copy.has_mark("t")
     commit(pair.there, {"committed": "c\n"})
     edit(pair.there, "a.txt", "line 18\n", "theirs\n")
     write(pair.there, {"new": "n\n"})

@@ -18,6 +18,7 @@ acp       ACP as a client sees it              net       dialling and listening
 pages     what the two web pages share         system    what differs by operating system
 wire      how messages travel                  config    settings, tokens and remotes
 hosts     sets a host up over ssh              allowance limits how often a thing may happen
+checkout  keeps a folder and its copy in step
 """
 
 __version__ = "0.2.0"

@@ -65,6 +65,9 @@ class Workspace:
                 (self._store.path / _MARKS).mkdir(exist_ok=True)
                 self._store.dump(_mark_file(name), Mark(self._snapshot(), len(self._pushes())))
 
+    def has_mark(self, name: str) -> bool:
+        return (self._store.path / _mark_file(name)).exists()
+
     def diff(self, name: str | None = None, stat: bool = False, path: str | None = None) -> bytes:
         """What has changed since the mark, less what a client sent. A fork starts with a mark
         that has no name."""
