@@ -106,9 +106,14 @@ def remove_remote(settings: Settings, name: str) -> None:
             ) from None
 
 
-def _checked(remote: SavedRemote, token: str | None) -> SavedRemote:
-    if not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_-]{0,63}", remote.name):
+def check_name(name: str) -> None:
+    """Raises ActpError."""
+    if not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_-]{0,63}", name):
         raise ActpError("a remote's name is up to 64 letters, digits, - and _, like workstation")
+
+
+def _checked(remote: SavedRemote, token: str | None) -> SavedRemote:
+    check_name(remote.name)
     try:
         url = parse_url(remote.url)
     except ValueError as error:

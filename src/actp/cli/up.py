@@ -1,0 +1,67 @@
+"""`actp up`: from ssh access to a working agent."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from actp.cli._common import config_option, note
+from actp.client.text import one_line
+from actp.system.shell import command_line
+
+if TYPE_CHECKING:
+    from actp.hosts.setup import Ready
+
+TEXT_WIDTH = 96
+
+
+@click.command()
+@click.argument("host")
+@click.option("--name", default="", help="What to call it in AGENT@NAME (default: the host's).")
+@click.option("--port", type=click.IntRange(1, 65535), metavar="PORT", help="Its ssh port.")
+@click.option("--folder", default="", metavar="PATH", help="A folder there, in place of ~/.actp.")
+@config_option
+def command(host: str, name: str, port: int | None, folder: str, config: str | None) -> None:
+    """Set up, start or upgrade a machine that you can ssh to.
+
+    HOST is [USER@]HOST, or a name from your ssh configuration. It needs no root, open port or
+    internet there. Running this again is safe: settings, sessions and running turns are kept.
+    """
+    from actp.hosts.setup import up
+    from actp.net.ssh_login import at_terminal
+
+    ready = up(
+        host,
+        name=name,
+        port=port or 0,
+        folder=folder,
+        config=config,
+        progress=lambda words: note(one_line(words)),
+        terminal=at_terminal(),
+    )
+    for warning in ready.warnings:
+        note("\n" + click.wrap_text(one_line(f"Warning: {warning}"), TEXT_WIDTH))
+    _print_next_steps(ready, ["--config", config] if config else [])
+
+
+def _print_next_steps(ready: "Ready", flags: list[str]) -> None:
+    name = ready.name
+    click.echo("\n" + one_line(f"{name} is ready, with actp {ready.version}."))
+    if not ready.agents:
+        click.echo("It has no agents yet. Add one under server.agents in its actp.yaml.")
+        return
+    click.echo(one_line(f"Its agents: {', '.join(ready.agents)}."))
+    agent = "claude" if "claude" in ready.agents else ready.agents[0]
+    folder = ["--cwd", f"actp://{ready.workspace}"] if ready.workspace else []
+    steps = [
+        ([f"{agent}@{name}", "-p", "Hello"], "ask it something"),
+        (["setup", "zed", f"{agent}@{name}", *folder], "or jetbrains, neovim, acpx, toad"),
+        (["agents", name], "see which agents need a login"),
+        (["down", name], "stop it"),
+    ]
+    if "demo" in ready.agents and agent != "demo":
+        steps.insert(0, ([f"demo@{name}", "-p", "Hello"], "try it; this one needs no account"))
+    lines = [(one_line(command_line(["actp", *args, *flags])), purpose) for args, purpose in steps]
+    width = max(len(line) for line, _ in lines)
+    click.echo("\nNext:\n")
+    for line, purpose in lines:
+        click.echo(f"    {line:<{width}}  # {purpose}")

@@ -1,0 +1,124 @@
+"""Runs scripts on a host, and uploads folders to it, all on the one shared ssh connection."""
+
+import shlex
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from zlib_ng import gzip_ng
+
+from actp.config.ssh_url import SshAddress
+from actp.errors import ActpError
+from actp.net.ssh_login import Login, last_words
+from actp.net.ssh_script import READER, SSH_FAILED, Script
+
+COMPRESSION = 2  # of 9; more would take longer than a fast network saves
+
+Feed = Callable[[IO[bytes]], None]  # writes the rest of a script's stdin
+
+_UNPACK = """\
+mkdir -p "$1" && gzip -dc | tar -xf - -C "$1" && [ -f "$1/{last}" ] || {{
+    rm -rf "$1"
+    fail "Nothing was changed. If the disk is full, free some space, or name another with --folder."
+}}
+"""
+_LAST_FILE = ".whole"  # some tars take an archive that is cut short for a whole one
+_ACTP = """\
+actp=$ACTP_HOME/programs/current/bin/actp
+[ -x "$actp" ] || fail "actp is not installed in $ACTP_HOME. Run `actp up` first."
+""".replace("`", "\\`")
+
+
+class Shell:
+    """With `terminal`, ssh may ask for a password there. All methods raise ActpError."""
+
+    def __init__(self, address: SshAddress, *, terminal: bool) -> None:
+        self.host = address.host
+        self.login = Login(address)
+        self.login.forget_refusal()
+        self._terminal = terminal
+
+    def run(self, text: str, feed: Feed = lambda stdin: None) -> str:
+        """Returns what the script prints."""
+        script = Script(self.login.address, text)
+        with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+            code = self._run(script, feed, stdout, stderr)
+            output = script.after_marker(_read(stdout))
+            if code or output is None:
+                raise self._failure(script, code, _read(stderr))
+        return output.decode(errors="replace")
+
+    def upload(self, source: Path, folder: str) -> None:
+        """Copies `source` to the new `folder`, which is whole or absent afterwards."""
+
+        def feed(stdin: IO[bytes]) -> None:
+            with (
+                gzip_ng.GzipNGFile(fileobj=stdin, mode="wb", compresslevel=COMPRESSION) as packed,
+                tarfile.open(fileobj=packed, mode="w|") as archive,
+            ):
+                for entry in source.iterdir():
+                    archive.add(entry, entry.name, filter=_anonymous)
+                archive.addfile(_anonymous(tarfile.TarInfo(_LAST_FILE)))
+
+        script = f"umask 077; set -- {shlex.quote(folder)}\n" + _UNPACK.format(last=_LAST_FILE)
+        self.run(script, feed)
+
+    def run_actp(self, args: Sequence[str]) -> int:
+        """Runs a command of the host's actp, passes its output on, and returns its exit code."""
+        colour = "FORCE_COLOR=1 " if sys.stderr.isatty() else ""
+        script = Script(self.login.address, f'{_ACTP}{colour}exec "$actp" {shlex.join(args)}')
+        with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+            code = self._run(script, lambda stdin: None, stdout, stderr)
+            output = script.after_marker(_read(stdout))
+            notes = script.after_marker(_read(stderr))
+            if output is None or notes is None or code == SSH_FAILED:
+                raise self._failure(script, code, _read(stderr))
+        for stream, data in ((sys.stdout, output), (sys.stderr, notes)):
+            stream.buffer.write(data)
+            stream.flush()
+        return code
+
+    def _run(self, script: Script, feed: Feed, stdout: IO[bytes], stderr: IO[bytes]) -> int:
+        argv = self.login.command(READER, terminal=self._terminal)
+        ssh = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=stdout, stderr=stderr)
+        assert ssh.stdin
+        try:
+            with suppress(BrokenPipeError), ssh.stdin:  # its stderr says why it stopped reading
+                ssh.stdin.write(script.line)
+                feed(ssh.stdin)
+            return ssh.wait()
+        finally:
+            ssh.terminate()
+            ssh.wait()
+
+    def _failure(self, script: Script, code: int, stderr: bytes) -> ActpError:
+        own_words = script.after_marker(stderr)
+        if own_words is None and code == SSH_FAILED:
+            return self.login.failure(stderr)
+        if own_words is None:
+            return ActpError(
+                f"{self.host} does not run `sh` for us, so it is not a Linux or macOS host with a "
+                f"shell for this account. It said: {last_words(stderr) or 'nothing'}"
+            )
+        if code == SSH_FAILED:
+            return ActpError(f"the connection to {self.host} broke. Run the command again.")
+        return ActpError(f"{self.host}: {last_words(own_words) or f'exit code {code}'}")
+
+
+def _read(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read()
+
+
+def _anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Root's tar would give the files to whoever has our user's number on the host."""
+    entry.mode &= 0o755
+    entry.mtime = int(entry.mtime)  # a fraction would take a header of its own
+    entry.uid = entry.gid = 0
+    entry.uname = entry.gname = ""
+    return entry
