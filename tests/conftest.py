@@ -1,7 +1,7 @@
 """Fixtures for every test. support/__init__.py introduces the harness."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -51,3 +51,21 @@ def running_browser():
 def browser(running_browser):
     yield running_browser
     running_browser.close_pages()
+
+
+@pytest.fixture
+def make_host():
+    """`make_host(shell="fish")` gives a running sshd in namespaces of its own."""
+    from support.sshd import Host
+
+    with ExitStack() as teardown:
+        yield lambda **options: teardown.enter_context(closing(Host(**options)))
+
+
+@pytest.fixture
+def laptop():
+    """A user who can ssh to the hosts that `laptop.knows`."""
+    from support.sshd import Laptop
+
+    with closing(Laptop()) as user:
+        yield user

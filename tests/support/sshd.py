@@ -68,6 +68,7 @@ class Host:
             folder.mkdir(parents=True)
         for name in (".bashrc", ".zshenv", ".config/fish/config.fish"):
             (self.home / name).write_text(_NOISE)
+        (self.home / ".tcshrc").write_text("echo Welcome to the machine\n")
         keygen(self.root / "key")
         hashed = subprocess.check_output([need("openssl"), "passwd", "-6", PASSWORD], text=True)
         (self.root / "passwd").write_text(f"dev:{hashed.strip()}:1000:1000::{HOME}:{shell}\n")
@@ -104,6 +105,8 @@ class Host:
         )
 
     def power_off(self):
+        if self._process.poll() is not None:
+            return
         processes = self.processes()
         self._process.kill()
         self._process.wait()

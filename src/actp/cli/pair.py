@@ -1,7 +1,6 @@
 """`actp pair`: a QR code that opens the chat page on a phone."""
 
 import io
-import os
 import sys
 import time
 from urllib.parse import urlencode
@@ -25,7 +24,7 @@ def command(token: str, config: str | None) -> None:
     """Show a QR code that pairs a phone with this server."""
     server = Admin.find(config).target
     offer = value(api.request(server, "POST", "/pair?" + urlencode({"token": token})))
-    if sys.stderr.isatty() or os.environ.get("FORCE_COLOR"):
+    if sys.stderr.isatty():
         _draw(offer["url"])
     click.echo(offer["url"])
     minutes = round((offer["expiresAt"] - time.time()) / 60)
@@ -40,4 +39,4 @@ def _draw(url: str) -> None:
     drawing = io.StringIO()
     segno.make_qr(url).terminal(drawing, border=QUIET_ZONE_MODULES, compact=True)
     for line in drawing.getvalue().splitlines():
-        click.echo(f"{WHITE_ON_BLACK}{line}\x1b[0m", err=True, color=True)
+        note(f"{WHITE_ON_BLACK}{line}\x1b[0m")

@@ -15,7 +15,7 @@ from zlib_ng import gzip_ng
 from actp.config.ssh_url import SshAddress
 from actp.errors import ActpError
 from actp.net.ssh_login import Login, last_words
-from actp.net.ssh_script import READER, SSH_FAILED, Script
+from actp.net.ssh_script import READER, SSH_FAILED, Script, as_command
 
 COMPRESSION = 2  # of 9; more would take longer than a fast network saves
 
@@ -30,8 +30,8 @@ mkdir -p "$1" && gzip -dc | tar -xf - -C "$1" && [ -f "$1/{last}" ] || {{
 _LAST_FILE = ".whole"  # some tars take an archive that is cut short for a whole one
 _ACTP = """\
 actp=$ACTP_HOME/programs/current/bin/actp
-[ -x "$actp" ] || fail "actp is not installed in $ACTP_HOME. Run `actp up` first."
-""".replace("`", "\\`")
+[ -x "$actp" ] || fail "actp is not installed in $ACTP_HOME." 'Run `actp up` first.'
+"""
 
 
 class Shell:
@@ -57,10 +57,8 @@ class Shell:
         """Copies `source` to the new `folder`, which is whole or absent afterwards."""
 
         def feed(stdin: IO[bytes]) -> None:
-            with (
-                gzip_ng.GzipNGFile(fileobj=stdin, mode="wb", compresslevel=COMPRESSION) as packed,
-                tarfile.open(fileobj=packed, mode="w|") as archive,
-            ):
+            packed = gzip_ng.open(stdin, "wb", COMPRESSION)  # type: ignore[no-untyped-call]
+            with packed, tarfile.open(fileobj=packed, mode="w|") as archive:
                 for entry in source.iterdir():
                     archive.add(entry, entry.name, filter=_anonymous)
                 archive.addfile(_anonymous(tarfile.TarInfo(_LAST_FILE)))
@@ -70,8 +68,11 @@ class Shell:
 
     def run_actp(self, args: Sequence[str]) -> int:
         """Runs a command of the host's actp, passes its output on, and returns its exit code."""
-        colour = "FORCE_COLOR=1 " if sys.stderr.isatty() else ""
-        script = Script(self.login.address, f'{_ACTP}{colour}exec "$actp" {shlex.join(args)}')
+        text = f'{_ACTP}exec "$actp" {shlex.join(args)}'
+        if sys.stdin.isatty() and sys.stdout.isatty():  # for a login, or a QR code
+            remote = as_command(self.login.address, text)
+            return subprocess.call(self.login.command(remote, "-qt", terminal=True))
+        script = Script(self.login.address, text)
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             code = self._run(script, lambda stdin: None, stdout, stderr)
             output = script.after_marker(_read(stdout))

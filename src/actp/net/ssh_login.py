@@ -68,12 +68,12 @@ class Login:
         self._socket = os.path.join(_folder(), f"{zlib.crc32(name):08x}{zlib.adler32(name):08x}")
         self._refusal = f"{self._socket}.refused"
 
-    def command(self, remote: str, *, terminal: bool = False) -> list[str]:
+    def command(self, remote: str, *flags: str, terminal: bool = False) -> list[str]:
         """The arguments that run `remote` on the host, after a login if there is none yet.
 
         With `terminal`, ssh may ask there. Raises LoginNeeded if the host refuses, else ActpError.
         """
-        options = ["-oBatchMode=yes", "-oControlMaster=no"]
+        options = [*flags, "-oBatchMode=yes", "-oControlMaster=no"]
         if self._is_open() or self._log_in(terminal):
             options.append(self._control_path)
         if self._standing_refusal():

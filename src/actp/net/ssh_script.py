@@ -22,15 +22,7 @@ class Script:
     def __init__(self, address: SshAddress, text: str) -> None:
         marker = f"actp-{os.urandom(8).hex()}"
         self._marker = f"{marker}\n".encode()
-        home = shlex.quote(address.folder) if address.folder else '"$HOME/.actp"'
-        whole = (
-            f"echo {marker}; echo {marker} >&2\n"
-            'fail() { printf "%s\\n" "$*" >&2; exit 1; }\n'
-            f"export ACTP_HOME={home}\n"
-            '[ ! -e "$ACTP_HOME" ] || [ -O "$ACTP_HOME" ] || '
-            'fail "$ACTP_HOME belongs to another user"\n'
-            f"{text}"
-        )
+        whole = f"echo {marker}; echo {marker} >&2\n{_preamble(address)}{text}"
         self.line = whole.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n"
 
     def after_marker(self, output: bytes) -> bytes | None:
@@ -39,3 +31,18 @@ class Script:
         if not marker and len(output) > MAX_NOISE_BYTES:
             raise ActpError("the login shell on the host prints without end, and runs no command")
         return rest if marker else None
+
+
+def as_command(address: SshAddress, text: str) -> str:
+    """A command for ssh that holds the script, for one that needs stdin to be a terminal."""
+    escaped = "".join(f"\\0{byte:03o}" for byte in (_preamble(address) + text).encode())
+    return f"""exec sh -c 'eval "$(printf %b "$0")"' '{escaped}'"""
+
+
+def _preamble(address: SshAddress) -> str:
+    home = shlex.quote(address.folder) if address.folder else '"$HOME/.actp"'
+    return (
+        'fail() { printf "%s\\n" "$*" >&2; exit 1; }\n'
+        f"export ACTP_HOME={home}\n"
+        '[ ! -e "$ACTP_HOME" ] || [ -O "$ACTP_HOME" ] || fail "$ACTP_HOME belongs to another user"\n'
+    )
