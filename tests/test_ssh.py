@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from support import counted, wait_until
-from support.sshd import PASSWORD
+from support import wait_until
+from support.sshd import ENDLESS, PASSWORD, assert_streams_whole
 from support.terminal import Terminal
 
 import actp
@@ -77,12 +77,12 @@ def test_a_turn_survives_ssh_being_killed_twenty_times(make_host, laptop):
     laptop.knows(host).up()
     client = laptop.connect()
     session = client.new_session()
-    turn = client.prompt(session, "stream 3000 2\npermission\nstream 5")
+    turn = client.prompt(session, ENDLESS)
+    client.wait_for_text("1 ")
     for kills in range(1, 21):
         (laptop.kill_ssh if kills % 2 else host.cut_connections)()
         wait_until(lambda kills=kills: client.stderr.count("reconnected") >= kills, "a redial")
-    client.choose(client.question())
-    assert re.fullmatch(rf"{counted(3000)}\s*permission: \w+\s*{counted(5)}", turn.text())
+    assert_streams_whole(client, session, turn)
 
 
 def test_one_password_serves_three_bridges(make_host, laptop):
@@ -174,7 +174,7 @@ def test_settings_for_a_shell_on_the_host_do_not_get_in_the_way(make_host, lapto
     host = make_host(shell=shell).preinstall()
     laptop.knows(host, "devbox", "RemoteCommand tmux attach", "RequestTTY force", *busy)
     assert "`RemoteCommand tmux attach`" in laptop.up().stderr
-    assert laptop.actp("demo@devbox", "-p", "echo it's a \\n!").stdout == "it's a \\n!\n"
+    assert laptop.actp("demo@devbox", "-p", "echo it's a \\n!").stdout == "it's a \\n!"
     with at_terminal(
         laptop, "on", "devbox", "token", "create", "--name", "it's \\ $me!"
     ) as terminal:
@@ -187,7 +187,7 @@ def test_the_users_own_shared_connection_is_used(make_host, laptop):
     laptop.knows(host, "devbox", f"ControlPath {laptop.home}/own")
     psutil.Popen([laptop.home / "bin/ssh", "-fMN", "devbox"]).wait()
     laptop.up()
-    assert laptop.actp("demo@devbox", "-p", "echo hi").stdout == "hi\n"
+    assert laptop.actp("demo@devbox", "-p", "echo hi").stdout == "hi"
     assert host.logged("Accepted publickey") == 1
 
 

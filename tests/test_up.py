@@ -8,10 +8,10 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-from support import ROOT, counted, real_agents, wait_until
+from support import ROOT, real_agents, wait_until
 from support.released import released_actp
 from support.scripted_model import ScriptedModel
-from support.sshd import HOME, UP_SECONDS, Laptop
+from support.sshd import ENDLESS, HOME, UP_SECONDS, Laptop, assert_streams_whole
 
 from actp import __version__
 from actp.hosts import bundle
@@ -37,7 +37,7 @@ def status(laptop):
 
 
 def answers(laptop, name="devbox"):
-    return laptop.actp(f"demo@{name}", "-p", "echo hi").stdout == "hi\n"
+    return laptop.actp(f"demo@{name}", "-p", "echo hi").stdout == "hi"
 
 
 def uploads(host):
@@ -127,7 +127,7 @@ def test_an_upgrade_in_mid_turn_and_no_downgrade(make_host, laptop, tmp_path):
     laptop.knows(host).up()
     client = laptop.connect()
     session = client.new_session()
-    turn = client.prompt(session, "stream 2000 10\npermission")
+    turn = client.prompt(session, ENDLESS)
     client.wait_for_text("10 ")
     [run] = [run for run in status(laptop)["runs"] if not run["spare"]]
 
@@ -136,13 +136,12 @@ def test_an_upgrade_in_mid_turn_and_no_downgrade(make_host, laptop, tmp_path):
     after = status(laptop)
     assert after["version"] == "98.0" and len(host.servers()) == 1
     assert [each["id"] for each in after["runs"] if not each["spare"]] == [run["id"]]
-    client.choose(client.question())
-    assert turn.text().startswith(counted(2000))
+    assert_streams_whole(client, session, turn)
     assert uploads(host) == ["actp", "actp"]  # the agent still runs from the old one
 
     laptop.actp("down", "devbox", check=True)
     laptop.up()
-    assert "stream 2000" in client.ask(session, "recall")
+    assert ENDLESS in client.ask(session, "recall")
     assert uploads(host) == ["actp"]
 
 

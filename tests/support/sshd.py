@@ -20,12 +20,13 @@ import psutil
 
 from actp.hosts import bundle
 
-from .client import Client
+from .client import Client, counted
 from .programs import ACTP, ROOT, TOOLS, clean_environment, need, run_actp
 from .waiting import PATIENCE_SECONDS, wait_until
 
 HOME = "/home/dev"
 PASSWORD = "made-up password"
+ENDLESS = "stream 1000000 5"  # a prompt for the demo agent
 UP_SECONDS = 400  # with downloads
 # What package managers need to find their registries and caches.
 _DOWNLOADS = {
@@ -240,6 +241,14 @@ class Laptop:
             print(client.stderr)
         self.kill_ssh()
         shutil.rmtree(self.home, ignore_errors=True)
+
+
+def assert_streams_whole(client, session, turn):
+    """The ENDLESS turn goes on, and no chunk of it was lost or repeated."""
+    client.wait_for_text(f" {len(client.text().split()) + 20} ")
+    client.cancel(session)
+    assert turn.result()["stopReason"] == "cancelled"
+    assert turn.text() == counted(len(turn.text().split()))
 
 
 def keygen(path):

@@ -44,5 +44,6 @@ def _preamble(address: SshAddress) -> str:
     return (
         'fail() { printf "%s\\n" "$*" >&2; exit 1; }\n'
         f"export ACTP_HOME={home}\n"
-        '[ ! -e "$ACTP_HOME" ] || [ -O "$ACTP_HOME" ] || fail "$ACTP_HOME belongs to another user"\n'
+        '[ ! -e "$ACTP_HOME" ] || [ -O "$ACTP_HOME" ] || '
+        'fail "$ACTP_HOME belongs to another user"\n'
     )
