@@ -11,6 +11,7 @@ paths         --cwd and --map
 stdio         the bridge as an editor's agent command
 notices       actp's own words, where an editor shows them
 transport     `actp.connect`, for the Python SDK
+forwarding/   ports and ssh keys
 
 api        requests to a server, and advice when they fail
 offers     a server's agents and workspaces

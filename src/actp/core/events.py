@@ -53,6 +53,11 @@ class PromptSent(Event):
 
 
 @dataclass
+class TurnBegan(Event):
+    session: Session
+
+
+@dataclass
 class SandboxTurnBegan(Event):
     account: str  # the token that the run's key proxy charges, if it has one
     budget: int

@@ -46,6 +46,7 @@ def begin(board: Board, session: Session, link: Link, request: Request, prompt: 
     session.token = link.token
     run = board.runs[session.run]
     run.prompted_at = run.prompted_at or board.now
+    board.report(events.TurnBegan(session))
     _mark(board, session, turn, {"state": "started", "client": link.client})
     blocks = elements(prompt)
     if board.rules.server.audit.log_prompts:

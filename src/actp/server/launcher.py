@@ -6,6 +6,7 @@ from contextlib import suppress
 from actp.agents import guarded, offered, sandbox
 from actp.agents.launch import Launch, NotInstalled, locate, prepare
 from actp.agents.overlay import Overlay
+from actp.config.harnesses import Harness
 from actp.config.settings import Agent
 from actp.config.tokens import Token
 from actp.core import events, runs
@@ -69,7 +70,9 @@ class Launcher:
         """
         await self.run_sockets.open(run)
         launch = await self._prepare(run)
-        self.run_sockets.announce(run, launch.env)
+        grant = self._grant(run.token, run.agent)
+        if not isinstance(grant.agent, Harness):  # whose catalog names each variable that it gets
+            self.run_sockets.announce(run, launch.env, grant.token)
         return launch
 
     async def _prepare(self, run: Run) -> Launch:

@@ -9,7 +9,7 @@ from actp.config.catalog import credential_names
 from actp.config.tokens import Token
 from actp.core import lifecycle
 from actp.core.lifecycle import Caller as Caller
-from actp.core.records import Link, Run
+from actp.core.records import Link, Run, Session
 from actp.errors import ActpError, Refused
 from actp.server.hub import Hub
 from actp.server.launcher import Launcher
@@ -98,6 +98,26 @@ class Links:
 
     def runs(self) -> list[Run]:
         return list(self._board.runs.values())
+
+    def run_of(self, session: Session) -> Run | None:
+        return self._board.runs.get(session.run)
+
+    def sandboxes_of(self, token: Token) -> list[Run]:
+        """Its user's prompted runs in sandboxes that it could have started, newest first."""
+        found = []
+        for run in self._board.runs.values():
+            grant = self._hub.rules.find_grant(token.name, run.agent)
+            in_use = run.sandbox is not None and run.prompted_at and run.user == token.user
+            if in_use and grant and grant.allows_sandbox(run.sandbox):
+                found.append(run)
+        return sorted(found, key=lambda run: run.prompted_at, reverse=True)
+
+    def notify(self, link: Link, run: Run, words: str) -> None:
+        """Tell a client something about a run, in the session there that it used last."""
+        watched = [session for session in self._board.live_on(run) if link.id in session.watchers]
+        if watched:
+            with self._hub.step() as board:
+                board.notify(link, max(watched, key=lambda session: session.updated_at), words)
 
     def using(self, run: Run) -> list[Link]:
         """The link that the run was started for, then those that watch its sessions."""

@@ -16,15 +16,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from actp.agents import homes
+from actp.config.tokens import Token
 from actp.core.records import Run
 from actp.errors import ActpError
 from actp.system import bubblewrap
 from actp.system.short_paths import short_path
+from actp.wire import forwarding
 
 log = logging.getLogger(__name__)
 
 RUNS = "runs"  # the folder in the state folder
 FOLDER_VARIABLE = "ACTP_SOCKETS"  # names the folder in each run's environment
+SSH_LINK = "ssh-auth"
 MAX_NAME_BYTES = 16  # of a socket
 MAX_CONNECTIONS = 128  # of one run
 
@@ -74,10 +78,29 @@ class RunSockets:
         except OSError as error:
             raise ActpError(f"cannot make its sockets in {self._root}: {error}") from None
 
-    def announce(self, run: Run, env: dict[str, str]) -> None:
-        """Adds the folder to the environment of a run that is about to start."""
-        if sys.platform != "win32":
+    def announce(self, run: Run, env: dict[str, str], token: Token) -> None:
+        """Adds the paths to the environment of a run that is about to start. Raises ActpError.
+
+        A client that forwards its ssh-agent may come later. So SSH_AUTH_SOCK is a link, which until
+        then leads to the run's own agent if it has one, and needs no server.
+        """
+        if sys.platform == "win32":
+            return
+        try:
             env[FOLDER_VARIABLE] = self.address(run)
+            if forwarding.SSH_AGENT not in token.forbid:
+                if own := env.get("SSH_AUTH_SOCK"):
+                    homes.put_link(self.folder(run), SSH_LINK, own)
+                env["SSH_AUTH_SOCK"] = self.address(run, SSH_LINK)
+        except OSError as error:
+            raise ActpError(f"cannot make its sockets in {self._root}: {error}") from None
+
+    def take_over_ssh_agent(self, run: Run) -> None:
+        """Points the run's SSH_AUTH_SOCK at our own socket, for good."""
+        try:
+            homes.put_link(self.folder(run), SSH_LINK, forwarding.SSH_AGENT)
+        except OSError as error:
+            log.warning("cannot forward ssh-agent to agent %s: %s", run.agent, error)
 
     def remove(self, run: Run) -> None:
         if listening := self._listening.pop(run.name, None):

@@ -14,6 +14,8 @@ limits      holds a sandbox to its limits on processes and memory
 links       following, and not following, the links that a sandboxed agent can make
 processes   starting keepers, ending leftovers, restarting, and knowing that the host rebooted
 background_work  the commands that an agent has left running
+listeners   the ports that they listen on
+networks    which loopback a process has, and sockets in a sandbox's
 files       whether a file is open for writing, or was replaced
 background  a task that lasts as long as a `with`
 accounts    whether a connection within this machine comes from our own account

@@ -26,12 +26,12 @@ def commands_left_running(keeper_pid: int, since: float) -> list[str]:
     for process in descendants:
         with suppress(psutil.Error, OSError):
             alive = process.status() != psutil.STATUS_ZOMBIE
-            if alive and _started_after(process, since) and not _serves_over_stdio(process):
+            if alive and started_after(process, since) and not _serves_over_stdio(process):
                 found.append(" ".join(process.cmdline())[:SHOWN_CHARACTERS])
     return found
 
 
-def _started_after(process: psutil.Process, moment: float) -> bool:
+def started_after(process: psutil.Process, moment: float) -> bool:
     started = process.create_time()
     if sys.platform == "linux":  # where psutil adds a boot time that is cut to whole seconds
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - (started - psutil.boot_time())

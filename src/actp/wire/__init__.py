@@ -17,6 +17,7 @@ acp             the few facts of ACP that both the bridge and the server enforce
 folders         matches paths and file URIs against folders, of any system
 translation     changes the paths in messages, for --cwd and --map
 forwarding      the names of what a client can forward
+ssh_agent       the messages of ssh-agent
 addresses       host names and addresses
 key_route       a key proxy's instructions, and the token counts in a model's answer
 """

@@ -10,6 +10,14 @@ SSH_AGENT = "ssh-agent"
 KINDS = (MCP, PORTS, SSH_AGENT)
 LOGIN = "login"  # not forwarded, but a token's settings can forbid it in the same way
 
+# The server's services, besides LOGIN.
+CONNECT = "connect"  # one connection to a port
+NETWORK = "network"  # whether the token may forward ports, and which loopback it reaches
+
+LOOPBACKS = ("127.0.0.1", "::1")
+PORT_NUMBERS = range(1, 65536)
+MAX_OFFERS = 16  # ports that one link forwards by itself
+
 
 def parse_kinds(lists: str | Iterable[str]) -> tuple[str, ...]:
     """The kinds that the values of `--forward` name. Raises ActpError."""

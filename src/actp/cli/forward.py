@@ -1,0 +1,28 @@
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from actp.cli._common import note, target_options
+from actp.client.forwarding.fixed import forward, parse_wanted
+from actp.client.target import resolve
+from actp.client.text import one_line
+
+
+@click.command("forward")
+@click.argument("server")
+@click.argument("ports", metavar="[LOCAL:]REMOTE...", nargs=-1, required=True)
+@target_options
+def command(server: str, ports: tuple[str, ...], **target_flags: Any) -> None:
+    """Forward ports of the server to this machine, until Ctrl-C.
+
+    Behind a gateway, write AGENT@SERVER to get the host of that agent.
+    """
+    wanted = list(map(parse_wanted, ports))
+    agent, _, name = server.partition("@")
+    if not name or "://" in agent:
+        agent = ""
+        name = server
+    target = resolve(name, **target_flags)
+    with suppress(KeyboardInterrupt):
+        forward(target, agent, wanted, click.echo, lambda words: note(f"actp: {one_line(words)}"))
