@@ -26,7 +26,7 @@ def git(folder, *args, check=True):
     env = os.environ | GIT_ENVIRONMENT
     done = subprocess.run(["git", *map(str, args)], cwd=folder, env=env, capture_output=True)
     assert not check or done.returncode == 0, done.stderr
-    return done.stdout.decode().rstrip("\n")
+    return done.stdout.decode(errors="replace").rstrip("\n")
 
 
 def write(folder, files):

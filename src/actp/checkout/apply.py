@@ -52,7 +52,7 @@ class Applier:
         ordered = sorted(changes, key=lambda change: change.new is not None)
         steps = [step for change in ordered if (step := self._plan(change, convert))]
         state = self._store.state
-        state.added = sorted({*state.added, *(c.path for c in changes if c.new and not c.old)})
+        state.touched = sorted({*state.touched, *(change.path for change in changes)})
         if not steps:
             self._store.save()
             return []

@@ -27,6 +27,7 @@ from actp.checkout.records import (
     Position,
     Reply,
     Request,
+    State,
     Unknown,
     Upload,
     place_of,
@@ -70,6 +71,11 @@ class Copy(Workspace):
         except ActpError as error:
             transfer.send(stream, Failure(str(error)))
 
+    def exists(self) -> bool:
+        """Whether the first copy is complete, so that an agent may start in it."""
+        state = self._store.load("state.json", State)
+        return bool(state and state.base) and self.folder.exists()
+
     def size(self) -> int:
         """Bytes on disk. A file that forks share counts for each in part."""
         total = 0
@@ -107,7 +113,7 @@ class Copy(Workspace):
 
     def _client_has(self, commit: str) -> bool:
         state = self._store.state
-        known = [*state.returned, *_commits(state.position)]
+        known = [*state.returned, *_commits(state.position), *_commits(state.shown)]
         if commit in known:
             return True
         try:
@@ -202,7 +208,7 @@ class Copy(Workspace):
         state = self._store.state
         if not request.ack or not state.reply or request.ack.reply != state.reply.name:
             return
-        if request.ack.base and state.reply.tree:
+        if request.ack.base and state.reply.tree and self._store.holds(request.ack.base):
             state.base = request.ack.base
         state.conflicts = [c for c in state.conflicts if c not in state.reply.conflicts]
         if request.ack.kept:
@@ -263,7 +269,7 @@ class Copy(Workspace):
             head = new.head
         if head == new.head:
             assert state.base
-            self._dot_git.set_index(self._index_of(new.staged, state.base))
+            self._stage(self._dot_git, new.staged, state.base)
         state.shown = new
 
     def _reply(self, request: Request) -> Reply:
@@ -289,7 +295,7 @@ class Copy(Workspace):
 
     def _parcel(self, request: Request, reply: Reply) -> Parcel:
         store = self._store
-        parcel = Parcel(store.git, partial=bool(reply.heads))
+        parcel = Parcel(store, partial=bool(reply.heads))
         if reply.base and reply.tree:
             if reply.base not in request.trees:
                 held = store.present(request.trees)
@@ -300,7 +306,7 @@ class Copy(Workspace):
             parcel.add_commits(commits, [*store.present(request.commits), reply.tree])
         for conflict in reply.conflicts:
             if conflict.agent:
-                parcel.add_blob(conflict.agent.oid)
+                parcel.add_object(conflict.agent.oid)
         return parcel
 
 

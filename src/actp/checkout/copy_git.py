@@ -75,6 +75,11 @@ class CopyGit:
         self._put("refs/heads/.keep", b"")
         self._disk.unlink(".git/refs/heads/.keep")
 
+    def allow_missing_objects(self) -> None:
+        """As in a partial clone. Without this, Git would not commit."""
+        if "partialClone" not in (config := self._text("config")):
+            self._put("config", encode(f"{config}\n[extensions]\n\tpartialClone = laptop\n"))
+
     def set_head(self, head: Head) -> None:
         ref = f"refs/heads/{head.branch}"
         if head.branch and is_safe(ref):

@@ -31,13 +31,14 @@ from actp.checkout.records import (
     Unknown,
     Upload,
 )
-from actp.checkout.repository import KNOWN_COMMITS
+from actp.checkout.repository import KNOWN_COMMITS, RECENT_COMMITS
 from actp.checkout.selection import Selection
 from actp.checkout.store import Store
 from actp.checkout.transfer import Progress, Stream
 from actp.errors import ActpError
 
 SHARED = "here"  # the name of the copy that the folder's sessions share
+TOLD_PATHS = 50_000  # that are remembered, so as to name each once
 
 
 class _Call(NamedTuple):
@@ -130,11 +131,9 @@ class Checkout:
         state = self._store.state
         peer = self._peer(call.copy)
         outcome.left_out |= selection.left_out if call.send else {}
-        omitted = outcome.left_out | outcome.refused
         if not call.take:
-            outcome.left_out = {p: w for p, w in outcome.left_out.items() if peer.told.get(p) != w}
-            outcome.refused = {p: w for p, w in outcome.refused.items() if peer.told.get(p) != w}
-        peer.told |= omitted
+            outcome.left_out = _news(outcome.left_out, peer.told_left_out)
+            outcome.refused = _news(outcome.refused, peer.told_refused)
         outcome.conflicts = report_conflicts(self._store)
         outcome.history_wanted = call.send and (state.history_cut or peer.lacks_history)
         self._store.save()
@@ -221,26 +220,36 @@ class Checkout:
     def _parcel(
         self, peer: Peer, tree: str | None, position: Position | None, partial: bool
     ) -> tuple[Parcel, Holdings]:
-        parcel = Parcel(self._store.git, partial)
+        ack = peer.ack
+        # The server chose the entries that stand in for refused changes, so some may be absent.
+        parcel = Parcel(self._store, partial or bool(ack and ack.base != ack.tree))
         holds = peer.holds
-        if peer.ack and peer.ack.base:
-            parcel.add_tree(peer.ack.base, peer.ack.tree)
-            if peer.copy:
-                holds = replace(holds, tree=peer.ack.base)
+        if ack and ack.base and peer.copy:
+            parcel.add_tree(ack.base, ack.tree)
+            holds = replace(holds, tree=ack.base)
         if not tree:
             return parcel, holds
         parcel.add_tree(tree, holds.tree)
         holds = replace(holds, tree=tree)
+        if ack and ack.base and not peer.copy:
+            parcel.add_tree(ack.base, tree)
         if position:
             parcel.add_tree(position.staged, holds.staged or tree)
             holds = replace(holds, staged=position.staged)
         if position and (commit := position.head.commit) and commit not in holds.commits:
-            limit = [] if holds.commits else ["--max-count=1"]
-            parcel.add_commits([commit], [*holds.commits, tree, position.staged], *limit)
-            if limit:
-                peer.lacks_history = self._store.has_parents(commit)
+            self._add_commits(parcel, peer, commit, [tree, position.staged])
             holds = replace(holds, commits=(commit, *holds.commits)[:KNOWN_COMMITS])
         return parcel, holds
+
+    def _add_commits(self, parcel: Parcel, peer: Peer, commit: str, trees: list[str]) -> None:
+        """The new ones, if they build on what the copy has. Otherwise only the newest."""
+        held = peer.holds.commits
+        new, edges = packs.new_commits(self._store.git, commit, held, RECENT_COMMITS + 1)
+        if held and len(new) <= RECENT_COMMITS and (not peer.lacks_history or edges <= set(held)):
+            parcel.add_commits([commit], [*held, *trees])
+        else:
+            parcel.add_commits([commit], trees, "--max-count=1")
+            peer.lacks_history |= self._store.has_parents(commit)
 
     def _upload_file(self, copy: str) -> Path:
         return self._store.path / "transfers" / copy.encode().hex()[:200]
@@ -273,30 +282,43 @@ class Checkout:
         store = self._store
         with self._locked() as selection:
             peer = self._peer(copy)
-            commit = peer.position and peer.position.head.commit
-            if not selection.repository or not commit:
+            commit = peer.position.head.commit if peer.position else None
+            if not commit or not (store.state.history_cut or peer.lacks_history):
                 return
-            if not (store.state.history_cut or peer.lacks_history):
-                return
-            path = self._upload_file(f"{copy} {peer.copy} {commit}")
-            if store.state.history_cut:
-                selection.repository.import_history(commit)
-                peer.lacks_history = True
-                store.save()
-            if not path.exists():
-                parcel = Parcel(store.git, selection.partial)
-                parcel.add_commits([commit], [peer.holds.staged])
-                if pack := packs.spool(store, parcel):
-                    pack.replace(path)
+            path = self._pack_history(selection, peer, commit)
             upload = Upload(_checksum(path), path.stat().st_size, store.shallow)
+            before = (peer.copy, peer.holds.commits)
         try:
             done = _upload(stream, upload, path, progress)
         except FileNotFoundError:  # another window has finished sending it
             return
         with self._locked():
-            self._peer(copy).lacks_history = not done
+            peer = self._peer(copy)
+            if done and before == (peer.copy, peer.holds.commits):
+                peer.lacks_history = False
+            whole = done and before[0] == peer.copy and commit == store.state.whole_history
+            peer.whole_history = commit if whole else None
             store.save()
             path.unlink(missing_ok=True)
+
+    def _pack_history(self, selection: Selection, peer: Peer, commit: str) -> Path:
+        store = self._store
+        if store.state.history_cut and selection.repository:
+            selection.repository.import_history(commit)
+            peer.lacks_history = True
+            store.save()
+        path = store.path / "transfers" / f"history-{peer.copy}-{commit}"
+        for stale in set(path.parent.glob("history-*")) - {path}:
+            with suppress(OSError):
+                stale.unlink()
+        if not path.exists():
+            parcel = Parcel(store, selection.partial)
+            parcel.add_commits([commit], [peer.holds.staged, peer.whole_history])
+            parcel.add_object(commit)
+            pack = packs.spool(store, parcel)
+            assert pack
+            pack.replace(path)
+        return path
 
     def undo(self, session: str = "") -> Outcome:
         """Takes back the session's last turn, `take` or `undo`. Later edits are kept."""
@@ -334,6 +356,13 @@ class Checkout:
                 old = self._store.find(tree, ["file"]).get("file")
             combined[change.path] = Change(change.path, old, change.new)
         return [change for change in combined.values() if change.old != change.new]
+
+
+def _news(reasons: dict[str, str], told: dict[str, str]) -> dict[str, str]:
+    news = {path: why for path, why in reasons.items() if told.get(path) != why}
+    if len(told) < TOLD_PATHS:
+        told |= news
+    return news
 
 
 def _checksum(pack: Path) -> str:

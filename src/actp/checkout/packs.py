@@ -17,10 +17,14 @@ TIDY_LOOSE = 30  # in one of the 256 folders
 
 
 class Parcel:
-    """Objects to pack. `partial` allows for files that a partial clone never fetched."""
+    """Objects to pack, from the store or from what `source` sees.
 
-    def __init__(self, git: Git, partial: bool = False) -> None:
-        self._git = git
+    `partial` allows for files that a partial clone never fetched.
+    """
+
+    def __init__(self, store: Store, partial: bool = False, source: Git | None = None) -> None:
+        self._store = store
+        self._git = source or store.git
         self._partial = partial
         self._objects: dict[str, str] = {}  # with paths, by which Git finds a delta's base
         self._bases: list[str] = []
@@ -28,7 +32,7 @@ class Parcel:
     def __bool__(self) -> bool:
         return bool(self._objects)
 
-    def add_blob(self, oid: str) -> None:
+    def add_object(self, oid: str) -> None:
         self._objects.setdefault(oid, "")
 
     def add_tree(self, tree: str, held: str | None) -> None:
@@ -38,11 +42,16 @@ class Parcel:
         if held and held not in self._objects:
             self._bases.append(held)
         self._objects[tree] = ""
+        if held and self._git is self._store.git:
+            for change in self._store.differences(held, tree):
+                if change.new and change.new.mode != SUBMODULE:
+                    self._objects[change.new.oid] = _hint(change.path)
+            return
         fields = split(self._git.run("diff-tree", "-r", "-t", "-z", held or EMPTY_TREE, tree))
         for header, path in zip(fields[::2], fields[1::2], strict=True):
             _, mode, _, oid, _ = header.split()
             if mode not in ("000000", SUBMODULE):
-                self._objects[oid] = path[-200:].replace("\n", " ")
+                self._objects[oid] = _hint(path)
 
     def add_commits(self, commits: Iterable[str], held: Iterable[str | None], *limit: str) -> None:
         """`held` names commits and trees."""
@@ -50,17 +59,17 @@ class Parcel:
         missing = ["--missing=allow-any"] if self._partial else []
         listed = self._git.text("rev-list", "--objects", *missing, *limit, "--stdin", feed=feed)
         for line in filter(None, listed.split("\n")):
-            self._objects.setdefault(line[:40], line[41:][-200:])
+            self._objects.setdefault(line[:40], _hint(line[41:]))
 
     def write(self, file: IO[bytes]) -> None:
         """As a thin pack."""
         feed = join((f"-{oid}" for oid in self._bases), "\n") + self._list()
         self._git.run("pack-objects", "--stdout", *self._options(), feed=feed, into=file)
 
-    def keep(self, store: Store) -> None:
-        """Copies the objects into a store, from wherever this Git finds them."""
+    def keep(self) -> None:
+        """Copies the objects from the source into the store."""
         if self:
-            prefix = str(store.objects / "pack" / "pack")
+            prefix = str(self._store.objects / "pack" / "pack")
             self._git.run("pack-objects", *self._options(), prefix, feed=self._list())
 
     def _options(self) -> list[str]:
@@ -74,6 +83,20 @@ class Parcel:
                 if line.endswith(" missing"):
                     del self._objects[line[:40]]
         return join((f"{oid} {path}" for oid, path in self._objects.items()), "\n")
+
+
+def new_commits(
+    git: Git, commit: str, known: Iterable[str], most: int
+) -> tuple[set[str], set[str]]:
+    """Those since the known ones, and the older commits that they build on."""
+    options = ("--boundary", f"--max-count={most}")
+    lines = git.text("rev-list", *options, commit, "--not", *known).split()
+    new = {line for line in lines if line[0] != "-"}
+    return new, {line[1:] for line in lines if line[0] == "-"} if new else {commit}
+
+
+def _hint(path: str) -> str:
+    return path[-500:].replace("\n", " ")
 
 
 def spool(store: Store, parcel: Parcel) -> Path | None:

@@ -8,7 +8,6 @@ from actp.checkout.apply import Applier
 from actp.checkout.disk import is_safe
 from actp.checkout.git import GitFailed, encode
 from actp.checkout.records import (
-    EMPTY_TREE,
     Ack,
     Change,
     Conflict,
@@ -99,7 +98,7 @@ class Receiver:
         if sent.head.commit and not self._store.is_ancestor(sent.head.commit, head.commit):
             return False
         # A commit must not make Git track, and so make us send, a file that was kept back.
-        changes = self._store.changes(sent.head.commit or EMPTY_TREE, head.commit)
+        changes = self._store.changes(*map(self._store.tree_of, (sent.head.commit, head.commit)))
         self._selection.snapshot()
         if self._selection.refusals(changes) or self._selection.withheld_from_commits(changes):
             return False
@@ -117,7 +116,7 @@ class Receiver:
         if not reply.tree or not reply.head:
             raise ActpError("The copy has no repository. Take its work without --branch.")
         commit = reply.head.commit
-        start = store.git.text("rev-parse", f"{commit}^{{tree}}") if commit else EMPTY_TREE
+        start = store.tree_of(commit)
         changes = store.changes(start, reply.tree)
         private = self._selection.withheld_from_commits(changes)
         tree = store.edit(start, {c.path: c.new for c in changes if c.path not in private})
@@ -136,6 +135,7 @@ class Receiver:
 
 def write(store: Store, selection: Selection, changes: list[Change], label: Label) -> list[str]:
     pinned = selection.pin(changes)
+    selection.remember_modes(changes)
     applier = Applier(store, selection.disk, incoming_wins=False)
     written = applier.apply(changes, label, selection.convert)
     if pinned:

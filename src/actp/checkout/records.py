@@ -173,7 +173,9 @@ class Peer(Struct):
     position: Position | None = None  # as last sent, or fast-forwarded
     ack: Ack | None = None
     lacks_history: bool = False
-    told: dict[str, str] = {}
+    whole_history: str | None = None
+    told_left_out: dict[str, str] = {}
+    told_refused: dict[str, str] = {}
 
 
 class Parked(Struct):
@@ -187,7 +189,7 @@ class State(Struct):
     format: int = FORMAT
     name: str = ""
     tree: str | None = None  # the last snapshot
-    added: list[str] = []  # written by us, so part of the next snapshot even if ignored
+    touched: list[str] = []  # the next snapshot looks at these, whatever Git's scan finds
     conflicts: list[Conflict] = []  # not yet reported
     serial: int = 0
     # On a client.
@@ -197,6 +199,8 @@ class State(Struct):
     pinned: list[str] = []  # were ignored when the server changed the rules
     commits: list[str] = []  # the newest of the user's that the store holds
     history_cut: bool = False  # the repository has older ones
+    whole_history: str | None = None  # a commit of which the store holds every ancestor
+    modes: dict[str, Entry] = {}  # arrived with modes that the file system cannot hold
     trees: list[str] = []  # the last that were exchanged
     peers: dict[str, Peer] = {}
     # In a copy.

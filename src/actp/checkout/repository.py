@@ -3,10 +3,11 @@
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
-from actp.checkout.git import Git, GitFailed, decode, split
-from actp.checkout.packs import Parcel
+from actp.checkout.git import Git, GitFailed, decode, join, split
+from actp.checkout.packs import Parcel, new_commits
 from actp.checkout.records import EMPTY_TREE, Head
 from actp.checkout.store import Store
 from actp.errors import ActpError
@@ -62,21 +63,30 @@ class Settings:
         values["core.excludesfile"] = self.file("excludesfile", "ignore")
         values["core.attributesfile"] = self.file("attributesfile", "attributes")
         values["core.safecrlf"] = "false"
-        variables = {"GIT_CONFIG_COUNT": str(len(values))}
-        for number, (key, value) in enumerate(values.items()):
-            variables[f"GIT_CONFIG_KEY_{number}"] = key
-            variables[f"GIT_CONFIG_VALUE_{number}"] = value
-        return variables
+        return _as_variables(values)
+
+    def without_filters(self) -> dict[str, str]:
+        """Git runs them whenever it writes an index that it distrusts."""
+        return _as_variables({key: "" for key in self._values if key.startswith("filter.")})
+
+
+def _as_variables(settings: dict[str, str]) -> dict[str, str]:
+    variables = {"GIT_CONFIG_COUNT": str(len(settings))}
+    for number, (key, value) in enumerate(settings.items()):
+        variables[f"GIT_CONFIG_KEY_{number}"] = key
+        variables[f"GIT_CONFIG_VALUE_{number}"] = value
+    return variables
 
 
 class Repository:
-    def __init__(self, folder: Path, store: Store, partial: bool) -> None:
-        self._git = Git(folder)
+    def __init__(self, folder: Path, store: Store, settings: Settings) -> None:
+        self._git = Git(folder, settings.without_filters())
         self._store = store
-        self._partial = partial
+        self._partial = settings.partial
         found = self._git.text("rev-parse", "--git-dir", "--git-common-dir").split("\n")
         self._own = folder / found[0]
         self.common = folder / found[1]
+        self._own_objects = store.git.using(GIT_OBJECT_DIRECTORY=self.common / "objects")
         # Our Git, with the user's objects in view. Nothing from the server may reach it.
         objects = str(self.common / "objects").replace("\\", "\\\\").replace('"', '\\"')
         self.reader = store.git.inside(folder).using(
@@ -85,8 +95,8 @@ class Repository:
         )
 
     @classmethod
-    def of(cls, folder: Path, store: Store, partial: bool) -> "Repository | None":
-        return cls(folder, store, partial) if _is_repository(folder) else None
+    def of(cls, folder: Path, store: Store, settings: Settings) -> "Repository | None":
+        return cls(folder, store, settings) if _is_repository(folder) else None
 
     def head(self) -> Head:
         try:
@@ -133,59 +143,69 @@ class Repository:
             return self.reader.text("rev-parse", f"{commit}^{{tree}}") if commit else EMPTY_TREE
 
     def import_tree(self, tree: str, held: str | None) -> None:
-        parcel = Parcel(self.reader, self._partial)
+        parcel = Parcel(self._store, self._partial, self.reader)
         parcel.add_tree(tree, held)
-        parcel.keep(self._store)
+        parcel.keep()
 
     def import_commit(self, commit: str) -> None:
         """With its history, if little of that is new."""
         state = self._store.state
         if commit in state.commits:
             return
-        known = self._known()
-        most = f"--max-count={RECENT_COMMITS + 1}"
-        new = self.reader.text("rev-list", most, commit, "--not", *known).split()
-        if len(new) > RECENT_COMMITS or (len(new) > 1 and not known):
-            new = [commit]
-            state.history_cut = True
-        self._import(commit, known, len(new))
-        self._store.update_shallow(new)
+        known = self._known(state.commits)
+        new, edges = new_commits(self.reader, commit, known, RECENT_COMMITS + 1)
+        if known and len(new) <= RECENT_COMMITS and self._store.present(edges) == edges:
+            self._import(commit, known, RECENT_COMMITS)
+            self._store.update_shallow(new)
+        else:
+            self._import(commit, [], 1)
+            self._store.update_shallow([commit])
+            state.history_cut |= commit in self._store.shallow
         state.commits = [commit, *state.commits][:KNOWN_COMMITS]
 
     def import_history(self, commit: str) -> None:
         """The newest commits that fit the limit."""
-        count = int(self.reader.text("rev-list", "--count", commit))
-        while count > 1 and self._disk_usage(commit, count) > self._store.limits.history_bytes:
-            count //= 4
-        self._import(commit, [], max(count, 1))
-        listed = self.reader.text("rev-list", "--parents", f"--max-count={count}", commit)
+        state = self._store.state
+        known = self._known(filter(None, [state.whole_history]))
+        listed = self.reader.text("rev-list", "--parents", commit, "--not", *known)
         rows = [line.split() for line in listed.splitlines()]
-        taken = {row[0] for row in rows}
-        self._store.update_shallow(r[0] for r in rows if len(r) == 1 or not taken.issuperset(r))
-        self._store.state.history_cut = False
+        count = len(rows)
+        while (
+            count > 1 and self._disk_usage(commit, known, count) > self._store.limits.history_bytes
+        ):
+            count //= 4
+        count = max(count, 1)
+        self._import(commit, known, count)
+        taken = {row[0] for row in rows[:count]}
+        edges = (row[0] for row in rows[:count] if len(row) == 1 or not taken.issuperset(row))
+        self._store.update_shallow(edges)
+        state.history_cut = False
+        if count >= len(rows):
+            state.whole_history = commit
 
-    def _known(self) -> list[str]:
-        """Those of the store's commits whose history the user's repository still has."""
-        commits = self._store.state.commits
-        return (
-            self._git.text("rev-list", "--no-walk", "--ignore-missing", *commits, "--").split()
-            if commits
+    def _known(self, commits: Iterable[str]) -> list[str]:
+        """Those that the user's repository still has."""
+        feed = join(commits, "\n")
+        lines = (
+            self._own_objects.text("cat-file", "--batch-check", feed=feed).splitlines()
+            if feed
             else []
         )
+        return [line[:40] for line in lines if " commit " in line]
 
-    def _disk_usage(self, commit: str, count: int) -> int:
+    def _disk_usage(self, commit: str, known: list[str], count: int) -> int:
         options = ("--objects", "--missing=allow-any", "--disk-usage", f"--max-count={count}")
-        return int(self.reader.text("rev-list", *options, commit))
+        return int(self.reader.text("rev-list", *options, commit, "--not", *known))
 
     def _import(self, commit: str, known: list[str], count: int) -> None:
-        parcel = Parcel(self.reader, self._partial)
+        parcel = Parcel(self._store, self._partial, self.reader)
         parcel.add_commits([commit], [*known, self._store.state.staged], f"--max-count={count}")
-        parcel.keep(self._store)
+        parcel.keep()
 
     def export(self, commit: str) -> None:
         """Puts the agent's commits into the repository. Git checks them as it would a fetch."""
-        parcel = Parcel(self._store.git, self._partial)
-        parcel.add_commits([commit], self._known())
+        parcel = Parcel(self._store, self._partial)
+        parcel.add_commits([commit], self._known(self._store.state.commits))
         if parcel:
             with (self._store.scratch / "export").open("w+b") as file:
                 parcel.write(file)

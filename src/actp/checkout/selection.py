@@ -3,14 +3,18 @@
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+from msgspec.structs import astuple
+
 from actp.checkout import snapshot
-from actp.checkout.disk import TEMPORARY_PREFIX, Disk, File, is_safe, parents
+from actp.checkout.disk import TEMPORARY_PREFIX, Disk, File, fold, is_safe, parents
 from actp.checkout.git import GitFailed, decode, join, split
-from actp.checkout.records import EMPTY_TREE, LINK, SUBMODULE, Change
+from actp.checkout.records import EMPTY_TREE, FILE, LINK, SUBMODULE, Change
 from actp.checkout.repository import Repository, Settings
 from actp.checkout.store import Store, replace_file
 from actp.errors import ActpError
@@ -45,10 +49,11 @@ class Selection:
 
     def __init__(self, folder: Path, store: Store) -> None:
         self._store = store
+        self._dirty = store.path / "dirty"  # exists while our index is ahead of our snapshot
         self._settings = Settings(folder)
         self._git = store.git.inside(folder).using(**self._settings.variables())
         self.partial = self._settings.partial
-        self.repository = Repository.of(folder, store, self.partial)
+        self.repository = Repository.of(folder, store, self._settings)
         self.left_out: dict[str, str] = {}
         self.disk = Disk(folder, store.limits.file_bytes)
         self.disk.has_modes &= not self._settings.is_off("filemode")
@@ -76,21 +81,22 @@ class Selection:
         state = self._store.state
         self._borrow_rules()
         first = state.tree is None
-        moved = self._follow_index(first)
+        self._follow_index(first)
+        self._restore_modes()
         changed, new = snapshot.scan(self._git)
         self.left_out = {path[:-1]: snapshot.NESTED for path in new if path.endswith("/")}
         listed = self._listed("--others")
-        paths = [p for p in {*changed, *new, *listed, *state.added} if is_safe(p)]
+        paths = [p for p in {*changed, *new, *listed, *state.touched} if is_safe(p)]
         sizes = snapshot.file_sizes(self.disk, paths)
         withheld = self._withheld(paths, unignored=set(new), present=sizes)
         self.left_out |= {p: why for p, why in withheld.items() if why != IGNORED and p in sizes}
         self.left_out |= _summarise(state.frozen)
         sizes = {path: size for path, size in sizes.items() if path not in withheld}
         self._check_sizes(sizes)
-        gone = [path for path in changed if path not in sizes and path not in withheld]
-        if state.tree and not (sizes or gone or moved):
+        gone = {*changed, *state.touched} - sizes.keys() - withheld.keys()
+        if state.tree and not (sizes or gone or self._dirty.exists()):
             return state.tree
-        (self._store.path / "dirty").touch()
+        self._dirty.touch()
         snapshot.set_entries(self._git, dict.fromkeys(gone))
         if sizes:
             options = ("--add", "--remove", "--replace", "-z", "--stdin")
@@ -100,7 +106,7 @@ class Selection:
     def _record(self) -> str:
         tree = snapshot.record(self._store, self._git)
         self._store.save()
-        (self._store.path / "dirty").unlink()
+        self._dirty.unlink()
         return tree
 
     def _borrow_rules(self) -> None:
@@ -111,35 +117,52 @@ class Selection:
             if rules != _contents(self._store.path / "info" / name):
                 replace_file(self._store.path / "info" / name, rules)
 
-    def _follow_index(self, first: bool) -> bool:
-        """Takes in what the user has staged. Returns whether our index is ahead of our snapshot."""
+    def _follow_index(self, first: bool) -> None:
+        """Takes in what the user has staged."""
         state = self._store.state
-        dirty = self._store.path / "dirty"
         if not self.repository:
-            return dirty.exists()
+            return
         stamp = self.repository.index_stamp()
         if stamp == state.index_stamp and not first:
-            return dirty.exists()
+            return
         copied = self._store.scratch / "index"
         index = self.repository.copy_index(copied)
         rows = split(index.run("ls-files", "-z", "-v", "--stage"))
         if first:
-            tracked = [row.partition("\t")[2] for row in rows]
-            self._check_sizes(_quick_sizes(self.disk.root, {*tracked} - self._filtered(tracked)))
             self.repository.copy_index(self._store.path / "index")
+            tracked = [row.partition("\t")[2] for row in rows]
+            self._check_folder(tracked)
         staged = self.repository.staged_tree(index)
         self.repository.import_tree(staged, state.staged)
-        if first:  # expands a sparse index, and records the trees
+        if first:  # expands a sparse index
             self.repository.staged_tree(self.repository.reader)
         else:
             changes = self._store.changes(state.staged or EMPTY_TREE, staged)
             tracked = [change.path for change in changes if change.new]
-            state.added += tracked
+            state.touched += [change.path for change in changes]
         self._freeze(rows, tracked, staged)
         state.staged = staged
         state.index_stamp = stamp
         self._store.save()
-        return dirty.exists()
+
+    def _check_folder(self, tracked: list[str]) -> None:
+        assert self.repository
+        git = self.repository.reader.using(**self._settings.variables())
+        paths = tracked + split(git.run("ls-files", "-z", "--others", "--exclude-standard"))
+        self._check_sizes(_quick_sizes(self.disk.root, {*paths} - self._filtered(paths)))
+
+    def remember_modes(self, changes: list[Change]) -> None:
+        if not self.disk.has_modes or not self.disk.has_links:
+            for path, old, new in map(astuple, changes):
+                if new and new.mode != (old.mode if old else FILE):
+                    self._store.state.modes[path] = new
+
+    def _restore_modes(self) -> None:
+        """Where files have no modes, Git keeps those that the index has."""
+        if modes := self._store.state.modes:
+            self._dirty.touch()
+            snapshot.set_entries(self._git, modes)
+            modes.clear()
 
     def _freeze(self, rows: list[str], new: list[str], staged: str) -> None:
         """A frozen path follows the user's index instead of the disk."""
@@ -163,7 +186,7 @@ class Selection:
                 if entry.oid not in held and entry.mode != SUBMODULE:
                     frozen[path] = UNFETCHED
                     del entries[path]
-        (self._store.path / "dirty").touch()
+        self._dirty.touch()
         snapshot.set_entries(self._git, {p: entries.get(p) for p in {*frozen, *state.frozen}})
         skipped = join(path for path in frozen if path in entries)
         self._git.run("update-index", "--skip-worktree", "-z", "--stdin", feed=skipped)
@@ -260,7 +283,24 @@ class Selection:
                 refused[path] = "is inside another repository"
             elif path in present and path not in known:
                 refused.setdefault(path, "would replace a file that was not sent")
+        if self.disk.folds_names:
+            twins = self._twins([change for change in changes if change.path not in refused])
+            refused |= dict.fromkeys(twins, "differs from another name only by case or accents")
         return refused
+
+    def _twins(self, changes: list[Change]) -> set[str]:
+        """New paths that this file system would take for others."""
+        tree = self._store.state.tree or EMPTY_TREE
+        before = self._store.browse(tree)
+        after = self._store.browse(self._store.edit(tree, {c.path: c.new for c in changes}))
+        spellings = cache(lambda folder: Counter(map(fold, after(folder))))
+        twins = set()
+        for path in (change.path for change in changes if change.new):
+            for step in (*parents(path), path):
+                folder, _, name = step.rpartition("/")
+                if name not in before(folder) and spellings(folder)[fold(name)] > 1:
+                    twins.add(path)
+        return twins
 
     def withheld_from_commits(self, changes: list[Change]) -> set[str]:
         return {*self._listed("--cached"), *self._store.state.frozen} & {c.path for c in changes}

@@ -43,7 +43,7 @@ def set_entries(git: Git, entries: Mapping[str, Entry | None]) -> None:
 def record(store: Store, git: Git) -> str:
     """Makes the index the store's last snapshot."""
     store.state.tree = git.text("write-tree", "--missing-ok")
-    store.state.added = []
+    store.state.touched = []
     return store.state.tree
 
 

@@ -7,12 +7,14 @@ the base of a delta, can reach nothing else.
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,11 +22,28 @@ import msgspec
 from filelock import FileLock
 
 from actp.checkout.git import Git, decode, encode, join, split
-from actp.checkout.records import FORMAT, SUBMODULE, TREE, Change, Entry, FileStat, Limits, State
+from actp.checkout.records import (
+    EMPTY_TREE,
+    EXECUTABLE,
+    FILE,
+    FORMAT,
+    LINK,
+    SUBMODULE,
+    TREE,
+    Change,
+    Entry,
+    FileStat,
+    Limits,
+    State,
+)
 from actp.errors import ActpError
 
 T = TypeVar("T")
 
+DEEPEST_PREFIX = 8000  # characters
+_ROW = re.compile(rb"\d{5,6} [^\0]{0,4096}\0.{20}", re.DOTALL)
+_MODES = (FILE, EXECUTABLE, LINK, SUBMODULE, TREE)
+_OLD_MODES = {"040000": TREE, "100664": FILE}
 _CONFIG = """[core]
 repositoryformatversion = 0
 bare = false
@@ -140,6 +159,13 @@ class Store:
         parents = {decode(line[7:47]) for line in header if line.startswith(b"parent ")}
         return parents != self.present(parents)
 
+    def tree_of(self, commit: str | None) -> str:
+        if not commit:
+            return EMPTY_TREE
+        if not (found := re.match(rb"tree ([0-9a-f]{40})\n", self.read(commit, "commit"))):
+            raise ActpError(f"The commit {commit} is damaged.")
+        return found[1].decode()
+
     def has_parents(self, commit: str) -> bool:
         return self.read(commit, "commit").startswith(b"parent ", len("tree \n") + 40)
 
@@ -184,41 +210,55 @@ class Store:
             replace_file(path, zlib.compress(f"{kind} {len(data)}\0".encode() + data, 1))
         return oid
 
+    def differences(self, old: str, new: str) -> Iterator[Change]:
+        """Of files and of folders. A few small trees can name billions of files, and Git's own
+        diff would hold them all, so this one stops at the limit."""
+        allowance = 3 * self.limits.files + 1000
+        pending = [("", old, new)]
+        while pending:
+            prefix, old, new = pending.pop()
+            olds = self._rows(old)
+            news = self._rows(new)
+            removed = _entries(olds - news)
+            added = _entries(news - olds)
+            names = removed.keys() | added.keys()
+            allowance -= len(names) + (len(olds) + len(news) + len(prefix)) // 100
+            if allowance < 0 or len(prefix) > DEEPEST_PREFIX:
+                raise ActpError(f"A change has too many files. The limit is {self.limits.files:,}.")
+            for name in names:
+                change = Change(prefix + name, removed.get(name), added.get(name))
+                yield change
+                below = (_subtree(change.old), _subtree(change.new))
+                if below[0] != below[1]:
+                    pending.append((f"{change.path}/", *below))
+
     def changes(self, old: str, new: str) -> list[Change]:
-        """Submodules count as absent."""
-        if old == new:
-            return []
-        fields = split(self.git.run("diff-tree", "-r", "-z", "--no-renames", old, new))
-        changes = []
-        for header, path in zip(fields[::2], fields[1::2], strict=True):
-            old_mode, new_mode, old_oid, new_oid, _ = header[1:].split()
-            change = Change(path, _entry(old_mode, old_oid), _entry(new_mode, new_oid))
-            if change.old != change.new:
-                changes.append(change)
-        return changes
+        """Of files, by path. Submodules count as absent."""
+        found = self.differences(old, new) if old != new else []
+        changes = (Change(each.path, _file(each.old), _file(each.new)) for each in found)
+        return sorted((c for c in changes if c.old != c.new), key=lambda change: change.path)
+
+    def _rows(self, tree: str) -> set[bytes]:
+        return set() if tree == EMPTY_TREE else set(_ROW.findall(self.read(tree, "tree")))
 
     def listing(self, tree: str) -> dict[str, Entry]:
-        data = self.read(tree, "tree")
-        entries = {}
-        start = 0
-        while start < len(data):
-            end = data.index(b"\0", start)
-            mode, _, name = decode(data[start:end]).partition(" ")
-            start = end + 21
-            entries[name] = Entry(mode, data[end + 1 : start].hex())
-        return entries
+        return _entries(self._rows(tree))
+
+    def browse(self, tree: str) -> Callable[[str], dict[str, Entry]]:
+        """Returns a function that lists the tree's folders, reading each once."""
+
+        @cache
+        def listing_of(folder: str) -> dict[str, Entry]:
+            if not folder:
+                return self.listing(tree)
+            parent, _, name = folder.rpartition("/")
+            return self.listing(_subtree(listing_of(parent).get(name)))
+
+        return listing_of
 
     def find(self, tree: str, paths: Iterable[str]) -> dict[str, Entry]:
         """The entries at those of the paths that are no folders."""
-        listings = {"": self.listing(tree)}
-
-        def listing_of(folder: str) -> dict[str, Entry]:
-            if folder not in listings:
-                parent, _, name = folder.rpartition("/")
-                entry = listing_of(parent).get(name)
-                listings[folder] = self.listing(entry.oid) if entry and entry.mode == TREE else {}
-            return listings[folder]
-
+        listing_of = self.browse(tree)
         found = {}
         for path in paths:
             folder, _, name = path.rpartition("/")
@@ -244,7 +284,7 @@ class Store:
             old = entries.get(name)
             subtree = old.oid if old and old.mode == TREE else None
             oid = self.edit(subtree, inner)
-            if oid != object_id(b"", "tree"):
+            if oid != EMPTY_TREE:
                 entries[name] = Entry(TREE, oid)
             elif subtree:
                 del entries[name]
@@ -266,8 +306,23 @@ class Store:
         return older == newer or self.git.succeeds("merge-base", "--is-ancestor", older, newer)
 
 
-def _entry(mode: str, oid: str) -> Entry | None:
-    return None if mode in ("000000", SUBMODULE) else Entry(mode, oid)
+def _entries(rows: Iterable[bytes]) -> dict[str, Entry]:
+    entries = {}
+    for row in rows:
+        mode, _, name = decode(row[:-21]).partition(" ")
+        mode = _OLD_MODES.get(mode, mode)
+        if mode not in _MODES or not name or "/" in name or name in entries:
+            raise ActpError("The other side sent a tree that is not valid. Nothing changed.")
+        entries[name] = Entry(mode, row[-20:].hex())
+    return entries
+
+
+def _subtree(entry: Entry | None) -> str:
+    return entry.oid if entry and entry.mode == TREE else EMPTY_TREE
+
+
+def _file(entry: Entry | None) -> Entry | None:
+    return entry if entry and entry.mode not in (TREE, SUBMODULE) else None
 
 
 def _tree_bytes(entries: dict[str, Entry]) -> bytes:

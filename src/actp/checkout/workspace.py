@@ -21,7 +21,7 @@ from actp.checkout.copy_git import CopyGit
 from actp.checkout.disk import Blocked, Disk, is_safe
 from actp.checkout.git import join
 from actp.checkout.merge import keep, merge_into_tree
-from actp.checkout.records import EMPTY_TREE, Entry, FileStat, Head, Limits, Position
+from actp.checkout.records import Entry, FileStat, Head, Limits, Position
 from actp.checkout.store import Store, replace_file
 from actp.errors import ActpError
 
@@ -139,14 +139,13 @@ class Workspace:
         known = self._store.state.position
         if not (head := self._head()) or (known and known.head == head):
             return known if head else None
-        if not head.commit:
-            return Position(head, EMPTY_TREE)
-        return Position(head, self._store.git.text("rev-parse", f"{head.commit}^{{tree}}"))
+        return Position(head, self._store.tree_of(head.commit))
 
     def _snapshot(self) -> str:
         state = self._store.state
         index = self._store.path / "index"
         if not state.tree and (position := self._position()):  # tracked files may be ignored
+            self._check_tree(position.staged)
             self._git.run("read-tree", position.staged)
             self._refresh()
         elif state.unsettled and time.time() > index.stat().st_mtime + 1:
@@ -154,7 +153,7 @@ class Workspace:
             state.unsettled = False
         changed, new = snapshot.scan(self._git)
         self._left_out = {path[:-1]: snapshot.NESTED for path in new if path.endswith("/")}
-        paths = [path for path in {*changed, *new, *state.added} if is_safe(path)]
+        paths = [path for path in {*changed, *new, *state.touched} if is_safe(path)]
         sizes = snapshot.file_sizes(self._disk, paths)
         entries = self._hash(self._within_limits(paths, sizes, set(new)))
         dirty = self._store.path / "dirty"
@@ -167,7 +166,7 @@ class Workspace:
             snapshot.record(self._store, self._git)
         if len(sizes) > REFRESH_FILES or sum(sizes.values()) > REFRESH_BYTES:
             self._refresh()
-        state.added = []
+        state.touched = []
         self._store.save()
         dirty.unlink(missing_ok=True)
         assert state.tree
@@ -210,7 +209,7 @@ class Workspace:
             dot_git.create()
             dot_git.set_head(position.head)
             dot_git.set_shallow()
-            dot_git.set_index(self._index_of(position.staged, tree))
+            self._stage(dot_git, position.staged, tree)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         remove_tree(self.folder)  # from an attempt that was cut short
         building.rename(self.folder)
@@ -221,7 +220,7 @@ class Workspace:
         store.save()
 
     def _check_tree(self, tree: str) -> None:
-        listed = self._store.git.run("ls-tree", "-r", "-l", tree)
+        listed = self._store.git.run("ls-tree", "-r", "-t", "-l", tree)
         sizes = list(map(int, re.findall(rb"^\d+ blob \w+ +(\d+)\t", listed, re.MULTILINE)))
         room = min(self.limits.folder_bytes, self.limits.copy_bytes or self.limits.folder_bytes)
         if len(sizes) > self.limits.files or sum(sizes) > room:
@@ -230,20 +229,20 @@ class Workspace:
                 f"have {self.limits.files:,} and {room >> 20:,} MiB. Have Git ignore some."
             )
 
-    def _index_of(self, staged: str, tree: str) -> bytes:
-        """An index for the agent's Git, with what ours knows of unchanged files."""
+    def _stage(self, dot_git: CopyGit, staged: str, tree: str) -> None:
+        """Gives the agent's Git an index, with what ours knows of unchanged files."""
+        changes = self._store.changes(staged, tree)
         path = self._store.scratch / "index"
         shutil.copy2(self._store.path / "index", path)
         if staged != self._store.state.tree:
             self._store.git.using(GIT_INDEX_FILE=path).run("read-tree", "--reset", "-i", staged)
-        deleted = {
-            c.path: c.old.oid for c in self._store.changes(staged, tree) if c.old and not c.new
-        }
+        deleted = {c.path: c.old.oid for c in changes if c.old and not c.new}
         held = self._store.present(deleted.values())
         if unfetched := [name for name, oid in deleted.items() if oid not in held]:
             git = self._store.git.inside(self._store.scratch).using(GIT_INDEX_FILE=path)
             git.run("update-index", "--skip-worktree", "-z", "--stdin", feed=join(unfetched))
-        return path.read_bytes()
+            dot_git.allow_missing_objects()
+        dot_git.set_index(path.read_bytes())
 
 
 def _mark_file(name: str | None) -> str:
