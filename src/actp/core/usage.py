@@ -12,7 +12,7 @@ from actp.core import events
 from actp.core.board import Board
 from actp.core.policy import Denied
 from actp.core.records import Cost, Link, Session, Usage
-from actp.wire.jsontext import dig, objects, text
+from actp.wire.jsontext import Json, dig, objects, text, value
 
 MAX_COUNT = 10**12  # a greater number is nonsense, and sums must fit the journal's integers
 MAX_MODELS = 100
@@ -78,15 +78,21 @@ def _new(board: Board, session: Session, token: str) -> Usage:
     )
 
 
-def _token_counts(report: Any) -> list[Any]:
+def _token_counts(report: Any) -> list[Json]:
     """The counts for each model include subagents and side calls, which ACP's `usage` omits."""
-    report = dig(report) if report else None
+    report = value(report) if report else None
     if not isinstance(report, dict):
         return []
-    models = objects(report, "_meta", "quota", "model_usage")[:MAX_MODELS]
-    return [model.get("token_count") for model in models] or [report.get("usage")]
+    found = [report.get("usage")]
+    if "_meta" in report:
+        models = objects(report, "_meta", "quota", "model_usage")[:MAX_MODELS]
+        found = [model.get("token_count") for model in models] or found
+    return [counts for counts in found if isinstance(counts, dict)]
 
 
-def _count(counts: Any, *names: str) -> int:
-    found = (dig(counts, name) for name in names)
-    return next((count for count in found if type(count) is int and 0 < count <= MAX_COUNT), 0)
+def _count(counts: Json, *names: str) -> int:
+    for name in names:
+        count = counts.get(name)
+        if type(count) is int and 0 < count <= MAX_COUNT:
+            return count
+    return 0
