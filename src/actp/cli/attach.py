@@ -3,44 +3,59 @@ from typing import Any
 import click
 
 from actp.cli._common import target_options
+from actp.cli._session_flags import add_saved_flags, session_flags, take_session_options
 from actp.client.target import resolve
 from actp.errors import ActpError
 from actp.wire.forwarding import parse_kinds
 
 
 @click.command("attach")
-@click.argument("address", metavar="AGENT@SERVER")
+@click.argument("address", metavar="SESSION|AGENT@SERVER")
 @click.argument("session", required=False)
 @click.option("--new", is_flag=True, help="Start a new session.")
 @click.option("--cwd", metavar="FOLDER", help="Join or start a session in this folder.")
 @click.option("--name", metavar="NAME", help="What other clients and the server call this one.")
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
 @click.option("--forward", metavar="KINDS", multiple=True, help="Any of mcp, ports and ssh-agent.")
+@session_flags
 @target_options
-def command(
-    address: str,
-    session: str | None,
-    new: bool,
-    cwd: str | None,
-    name: str | None,
-    forward: tuple[str, ...],
-    **target_flags: Any,
-) -> None:
+def command(address: str, session: str | None, new: bool, **flags: Any) -> None:
     """Follow a session, answer its questions and send it prompts.
 
-    SESSION is an id, or the start of one. Without it you get a session that needs an answer.
-    If there is none, a running one; otherwise the newest. Leaving does not stop the turn.
+    SESSION is an id, the start of one, or a --title. Alone, it is looked for on every saved remote
+    and on this machine. With only AGENT@SERVER you get a session that needs an answer. If there is
+    none, a running one; otherwise the newest. Leaving does not stop the turn.
     """
-    agent, _, server = address.partition("@")
-    if not agent or not server:
+    agent, at, server = address.partition("@")
+    if not (agent and server) and (at or session or new):
         raise ActpError(f"{address!r} is not AGENT@SERVER, as in `actp attach claude@workstation`.")
     if new and session:
         raise ActpError("give a SESSION or --new, not both.")
-    target = resolve(server, **target_flags)
+    if not at:
+        agent, server, session = _find(address, flags)
+    saved = add_saved_flags(flags, server, agent, ["session"] if session else [])
+    target = resolve(server, offer_env=flags["offer_env"], **_connection(flags))
     target.connect_ahead()
     from actp.client.attach import run_attach
     from actp.client.link import LinkOptions
 
-    options = LinkOptions(name=name, cwd=cwd, forward=parse_kinds(forward))
-    status = run_attach(target, agent, session, options, new=new)
-    raise SystemExit(status)
+    setup = take_session_options(flags, saved)
+    options = LinkOptions(
+        name=flags["name"], cwd=flags["cwd"], forward=parse_kinds(flags["forward"])
+    )
+    raise SystemExit(run_attach(target, agent, session, options, setup, new=new))
+
+
+def _connection(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: flags[name] for name in ("config", "token_env", "token_file", "insecure")}
+
+
+def _find(name: str, flags: dict[str, Any]) -> tuple[str, str, str]:
+    """The session's agent, server and id."""
+    from actp.client.lookup import locate
+
+    try:
+        found = locate(name, _connection(flags), needs_link=True)
+    except ActpError as error:
+        raise ActpError(f"{error} To name an agent, use `actp attach AGENT@SERVER`.") from None
+    return found.session["agent"], found.server, found.session["id"]

@@ -4,7 +4,9 @@ import sys
 from typing import TYPE_CHECKING
 
 from actp.cli import USAGE_EXIT_CODE
+from actp.cli._defaults import NEVER_SAVED, saved_flags
 from actp.client.target import Target, resolve, split_address
+from actp.config.saved_remote import check_variable_name
 from actp.errors import ActpError
 
 if TYPE_CHECKING:
@@ -28,8 +30,13 @@ FLAGS = {
     "json": ("", "With -p: print one ACP message a line."),
     "session": ("ID", "With -p: go on in this session."),
     "continue": ("", "With -p: go on in your latest session, in --cwd if given."),
+    "model": ("NAME", "With -p: use this model."),
+    "mode": ("NAME", "With -p: use this mode, such as plan."),
+    "title": ("TEXT", "With -p: name the session, for use in place of its id."),
+    "file": ("PATH", "With -p: send this text or image too. Repeatable."),
+    "no-defaults": ("", "Ignore the remote's saved flags."),
 }
-ONLY_WITH_PROMPT = ("yes", "no", "json", "session", "continue")
+ONLY_WITH_PROMPT = ("yes", "no", "json", "session", "continue", "model", "mode", "title", "file")
 
 
 class _Usage(Exception):
@@ -86,9 +93,13 @@ def _sends_prompt(argv: list[str]) -> bool:
 
 
 def _find_target(words: list[str], flags: dict[str, list[str]]) -> tuple[Target, str]:
-    """The server, and the agent's name. Import all else after this, which starts the dial."""
+    """The server, and the agent's name. Import all else after this, which starts the dial.
+
+    Adds the remote's saved flags to `flags`.
+    """
     agent, server = split_address(words[0] if words else "")
     _check(words, flags)
+    flags |= saved_flags(server, agent, _last(flags, "config"), flags)
     target = resolve(
         server,
         config=_last(flags, "config"),
@@ -118,17 +129,48 @@ def _link_options(flags: dict[str, list[str]]) -> "LinkOptions":
 
 
 def _send_prompt(words: list[str], flags: dict[str, list[str]]) -> int:
+    given = set(flags)
     target, agent = _find_target(words, flags)
     from actp.client.prompt import PromptOptions, run_prompt
+    from actp.client.session_options import SessionOptions
 
+    setup = SessionOptions(
+        model=_last(flags, "model"),
+        mode=_last(flags, "mode"),
+        title=_last(flags, "title"),
+        files=flags.get("file", []),
+        saved=flags.keys() - given,
+    )
     options = PromptOptions(
         link=_link_options(flags),
+        setup=setup,
         answer="yes" if "yes" in flags else "no" if "no" in flags else None,
         json_output="json" in flags,
         session=_last(flags, "session"),
         continues="continue" in flags,
     )
     return run_prompt(target, agent, flags["prompt"][-1], options)
+
+
+def parse_defaults(argv: list[str]) -> dict[str, list[str]]:
+    """The flags that a remote is to save. Raises ActpError."""
+    try:
+        words, flags = _parse(argv)
+    except _Usage as usage:
+        problem = str(usage).partition("\n")[0].removeprefix("actp: ")
+        raise ActpError(f"{problem}. `actp help bridge` lists the flags.") from None
+    if words:
+        raise ActpError(f"{words[0]!r} is not a flag. `actp help bridge` lists the flags.")
+    for name, values in flags.items():
+        if name in NEVER_SAVED:
+            raise ActpError(f"--{name} cannot be saved. Give it with each command.")
+        if FLAGS[name][0] and not all(values):
+            raise ActpError(f"--{name} needs a value: --{name} {FLAGS[name][0]}")
+    for name in flags.get("offer-env", []):
+        check_variable_name("--offer-env", name)
+    _check([], flags | {"prompt": []})
+    _link_options(flags)
+    return flags
 
 
 def _carry_stdio(words: list[str], flags: dict[str, list[str]]) -> int:

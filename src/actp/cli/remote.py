@@ -5,12 +5,15 @@ import sys
 import click
 
 from actp.cli._common import config_option, note, print_table, target_options
+from actp.cli._defaults import as_words
+from actp.cli.bridge import parse_defaults
 from actp.client.text import one_line
-from actp.config.remote_store import add_remote, load_remotes, remove_remote
+from actp.config.remote_store import add_remote, load_remotes, remove_remote, save_defaults
 from actp.config.remotes import find_remote
-from actp.config.saved_remote import LONGEST_TOKEN_CHARS, SavedRemote
+from actp.config.saved_remote import EVERY_AGENT, LONGEST_TOKEN_CHARS, SavedRemote
 from actp.config.settings import load_settings
 from actp.errors import ActpError
+from actp.system.shell import command_line
 
 
 @click.group()
@@ -70,6 +73,33 @@ def list_remotes(config: str | None) -> None:
     print_table(("NAME", "URL", "TOKEN"), rows)
     if not remotes:
         note("No remote is saved. Save one with `actp remote add NAME URL --token-stdin`.")
+
+
+@command.command(context_settings={"ignore_unknown_options": True})
+@click.argument("server", metavar="[AGENT@]NAME")
+@click.argument("flags", nargs=-1, type=click.UNPROCESSED)
+@click.option("--clear", is_flag=True, help="Forget the saved flags.")
+@config_option
+def defaults(server: str, flags: tuple[str, ...], clear: bool, config: str | None) -> None:
+    """Save flags that commands for this remote get by default.
+
+    FLAGS are the bridge's, such as --model opus, and replace those saved before. With AGENT@, they
+    are for that agent alone. Without FLAGS, the saved ones are printed.
+    """
+    agent, _, name = server.rpartition("@")
+    if clear and flags:
+        raise ActpError("give flags or --clear, not both.")
+    if clear or flags:
+        words = as_words(parse_defaults(list(flags)))
+        save_defaults(load_settings(config), name, agent or EVERY_AGENT, words)
+    remote = find_remote(name, config)
+    if remote is None:
+        raise ActpError(f"there is no remote {name!r}; `actp remote list` shows the names")
+    rows = [(key, command_line(words)) for key, words in remote.defaults.items()]
+    if rows:
+        print_table(("AGENT", "FLAGS"), rows)
+    else:
+        note(f"Remote {name} has no saved flags.")
 
 
 @command.command()

@@ -2,7 +2,9 @@
 
 import os
 import socket
+import sys
 from collections import deque
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,7 +14,8 @@ from actp.acp.parts import text_block
 from actp.acp.questions import Permission, Question
 from actp.client import folders, questions, sessions
 from actp.client.link import LinkOptions
-from actp.client.screen import DIM, RED, YELLOW, Screen
+from actp.client.screen import BOLD, DIM, RED, YELLOW, Screen
+from actp.client.session_options import SessionOptions
 from actp.client.target import Target
 from actp.client.terminal import EXIT_INTERRUPTED, TerminalFollower
 from actp.client.text import one_line
@@ -20,19 +23,33 @@ from actp.errors import ActpError
 
 CANCEL = "/cancel"
 _STDIN = 0
+_STDOUT = 1
+_TOO_LATE = "That question is closed, so this was not sent."
 _UNSHOWN_CHANGES = ("title", "commands", "usage")
 
 
 def run_attach(
-    target: Target, agent: str, prefix: str | None, options: LinkOptions, *, new: bool
+    target: Target,
+    agent: str,
+    prefix: str | None,
+    options: LinkOptions,
+    setup: SessionOptions,
+    *,
+    new: bool,
 ) -> int:
     """Returns the exit status. Raises ActpError, also if a piped prompt did not succeed."""
     cwd = options.cwd
     listed = [] if new else _candidates(target, agent, prefix, cwd)
     folder = cwd or ("" if listed else sessions.default_folder(target, agent))
     name = options.name or f"{socket.gethostname()} (actp attach)"
-    client = _Attach(target, agent, replace(options, name=name, cwd=None))
+    kind = _EditingAttach if _can_edit_lines() else _Attach
+    client = kind(target, agent, replace(options, name=name, cwd=None), setup)
     return client.run(lambda: client.main(listed, prefix, folder))
+
+
+def _can_edit_lines() -> bool:
+    moves_cursor = sys.platform == "win32" or os.environ.get("TERM", "") not in ("", "dumb")
+    return moves_cursor and os.isatty(_STDIN) and os.isatty(_STDOUT)
 
 
 def _candidates(
@@ -48,9 +65,15 @@ def _candidates(
 
 
 class _Attach(TerminalFollower):
-    def __init__(self, target: Target, agent: str, options: LinkOptions) -> None:
+    """Reads plain lines: from a pipe, or from a terminal that cannot move its cursor."""
+
+    def __init__(
+        self, target: Target, agent: str, options: LinkOptions, setup: SessionOptions
+    ) -> None:
         self._piped = not os.isatty(_STDIN)
         super().__init__(target, agent, options, Screen(), None if self._piped else _STDIN)
+        self._setup = setup
+        self._files_sent = False
         self._prompt: Call | None = None  # sent, and not finished
         self._prompt_text = ""
         self._queued: deque[str] = deque()  # these wait for it
@@ -62,19 +85,25 @@ class _Attach(TerminalFollower):
 
     def main(self, listed: list[sessions.Session], prefix: str | None, folder: str) -> int:
         joined = self._open_session(listed, prefix, folder)
+        self._setup.apply(self, is_new=not joined)
         session_id = one_line(self.follower.session_id)
         self.screen.line(
             f"{'Attached to' if joined else 'New'} session {session_id}. "
             f"Type a prompt, or {CANCEL} to stop the turn. Ctrl-C leaves it running.",
             DIM,
         )
+        if self._setup.files:
+            self.screen.line("The files will go with your first prompt.", DIM)
+        self._converse()
+        return 0
+
+    def _converse(self) -> None:
         self.read_input(_STDIN)
         # Piped prompts are seen through to their end, unless they need an answer.
         while not self._input_ended or (self._prompt and not self.dialogues):
             self._offer_input_line()
             self.step()
         self._check_piped_input()
-        return 0
 
     def _open_session(
         self, listed: list[sessions.Session], prefix: str | None, folder: str
@@ -151,7 +180,7 @@ class _Attach(TerminalFollower):
             self.answer(line)
             self._answer_unfinished = shown in self.dialogues
         elif too_late and line.isdigit():
-            self.screen.line("That question is closed, so this was not sent.", DIM)
+            self.screen.line(_TOO_LATE, DIM)
         elif line:
             self._submit(line)
 
@@ -190,7 +219,12 @@ class _Attach(TerminalFollower):
 
     def _send_next(self) -> None:
         self._prompt_text = self._queued.popleft()
-        self._prompt = self.prompt([text_block(self._prompt_text)])
+        if self._files_sent:
+            blocks = [text_block(self._prompt_text)]
+        else:
+            blocks = self._setup.blocks(self._prompt_text, self.follower.client.agent)
+            self._files_sent = True
+        self._prompt = self.prompt(blocks)
         self._prompt.on_done = self._prompt_done
 
     def _prompt_done(self, prompt: Call) -> None:
@@ -205,3 +239,60 @@ class _Attach(TerminalFollower):
                 self.screen.line(f"failed: {error}", RED)
         if self._queued:
             self._send_next()
+
+
+class _EditingAttach(_Attach):
+    """With a line editor. A line goes to what was on the screen when it was entered."""
+
+    def __init__(
+        self, target: Target, agent: str, options: LinkOptions, setup: SessionOptions
+    ) -> None:
+        from actp.client.line_editor import EditorScreen, LineEditor
+
+        super().__init__(target, agent, options, setup)
+        editor = LineEditor(
+            partial(self.post, self._on_line), partial(self.post, self.on_interrupt)
+        )
+        self._editor_screen = EditorScreen(editor)
+        self.screen = self._editor_screen
+        self.keyboard = None  # the editor puts a draft aside for a question, so none is discarded
+
+    def _converse(self) -> None:
+        self._editor_screen.start()
+        try:
+            while True:
+                self.step()
+        finally:
+            if draft := one_line(self._editor_screen.stop()):
+                self.screen.line(f"not sent: {draft}", YELLOW)
+
+    def before_waiting(self) -> None:
+        self._editor_screen.question = self._asked
+        super().before_waiting()
+
+    @property
+    def _asked(self) -> Question | None:
+        return self.dialogues[0].question if self.dialogues else None
+
+    def _on_line(self, text: str, question: Question | None) -> None:
+        line = text.strip()
+        if line == CANCEL:
+            self._cancel()
+        elif question is None:
+            self._enter_prompt(text)
+        elif question is self._asked:
+            self.screen.line(self._editor_screen.label + line, BOLD)
+            self.answer(line)
+        else:
+            self.screen.line(_TOO_LATE, DIM)
+
+    def _enter_prompt(self, text: str) -> None:
+        too_late = self._just_withdrawn and text.strip().isdigit()
+        self._just_withdrawn = False
+        if too_late:
+            self.screen.line(_TOO_LATE, DIM)
+        elif text.strip():
+            text = text.rstrip() if "\n" in text else text.strip()  # a block keeps its indentation
+            for line in text.split("\n"):
+                self.screen.line(f"> {line}", BOLD)
+            self._submit(text)

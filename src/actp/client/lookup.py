@@ -149,7 +149,10 @@ def _reach_remote(remote: SavedRemote, connection: Connection, alone: bool) -> T
         raise ActpError("a token flag is for one server, so name that server.")
     if not alone and remote.token_source == "ACTP_TOKEN":
         raise ActpError("it has no saved token, so it is asked only when you name it.")
-    return resolve(remote.name, **connection)
+    target = resolve(remote.name, **connection)
+    if not alone:
+        target.never_ask()  # several would ask at once, and the others would wait for that
+    return target
 
 
 def locate(

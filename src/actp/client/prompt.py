@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from actp.acp.client import Call
 from actp.acp.conversation import Change
 from actp.acp.follower import Asked, Event, Withdrawn
-from actp.acp.parts import Notice, text_block
+from actp.acp.parts import Notice
 from actp.acp.questions import Form, Permission, Question
 from actp.client import folders, questions, sessions
 from actp.client.link import LinkOptions
 from actp.client.piped_input import PipedInput
 from actp.client.screen import DIM, YELLOW, Screen
+from actp.client.session_options import SessionOptions
 from actp.client.target import Target
 from actp.client.terminal import EXIT_INTERRUPTED, TerminalFollower
 from actp.client.text import one_line
@@ -36,6 +37,7 @@ class PromptOptions:
     """The flags that go with `-p`."""
 
     link: LinkOptions
+    setup: SessionOptions
     answer: Literal["yes", "no"] | None = None
     json_output: bool = False
     session: str | None = None
@@ -124,7 +126,7 @@ class _Prompt(TerminalFollower):
             self.screen.line("waiting for the turn that is running in this session", DIM)
         stdin.check_nothing_missed()
         started_at = time.monotonic()
-        self._prompt = self.prompt([text_block(text)])
+        self._prompt = self.prompt(self._options.setup.blocks(text, self.follower.client.agent))
         self.wait_for(self._prompt)
         if self._interrupted:
             self.screen.line(_outcome_of_cancel(self._prompt), YELLOW)
@@ -139,7 +141,9 @@ class _Prompt(TerminalFollower):
         to_resolve = [destination.folder] if destination.must_be_in_folder else []
         refuses = self._options.answer == "no"
         self.initialize("actp-prompt", refuses=refuses, folders=to_resolve)
-        self.open(self._choose_session(), destination.folder, shared=destination.shared)
+        session_id = self._choose_session()
+        self.open(session_id, destination.folder, shared=destination.shared)
+        self._options.setup.apply(self, is_new=session_id is None)
 
     def _choose_session(self) -> str | None:
         """None for a new session."""

@@ -132,9 +132,10 @@ class Screen:
             return
         self._switch_to(stream)
         self._mid_line = not text.endswith("\n")
-        if style and self._colour:
-            text = f"\x1b[{style}m{text}\x1b[0m"
-        stream.buffer.write(text.encode(stream.encoding, "replace"))
+        self._emit(stream, text, style if self._colour else "")
+
+    def _emit(self, stream: TextIO, text: str, style: str) -> None:
+        stream.buffer.write(styled(text, style).encode(stream.encoding, "replace"))
 
     def _switch_to(self, stream: TextIO) -> None:
         if stream is not self._last:
@@ -222,6 +223,10 @@ class Screen:
             self.line(f"  | {line}", (styles or {}).get(line[:1], ""))
         if limit is not None and len(lines) > limit:
             self.line(f"  ... and {len(lines) - limit} more lines", YELLOW)
+
+
+def styled(text: str, style: str) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if style else text
 
 
 def _describe(block: Json) -> str:

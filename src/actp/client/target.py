@@ -63,6 +63,9 @@ class Target(Endpoint):
         if self.tls:
             import actp.net.tls  # noqa: F401  # the dial needs it next
 
+    def never_ask(self) -> None:
+        """From now on, dialling fails where it would ask for a password."""
+
     def wait_for_connection(self) -> None:
         if self._reusing:
             self._reusing.wait()
@@ -98,6 +101,9 @@ class SshTarget(Target):
 
     def dialler(self) -> Dialler:
         return self._reusing or self._ssh
+
+    def never_ask(self) -> None:
+        self._ssh.may_ask = False
 
 
 class SocketTarget(Target):

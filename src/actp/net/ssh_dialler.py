@@ -28,11 +28,11 @@ class SshDialler:
 
     def __init__(self, address: SshAddress) -> None:
         self._login = Login(address)
-        self._is_first = True
+        self.may_ask = True
 
     def dial(self, deadline: Deadline) -> socket.socket:
-        terminal = self._is_first and at_terminal()
-        self._is_first = False
+        terminal = self.may_ask and at_terminal()
+        self.may_ask = False
         argv = self._login.command(READER, terminal=terminal)
         deadline.restart()  # a person may have taken their time
         return _Connection(self._login, argv)
