@@ -116,8 +116,9 @@ def test_show_prints_the_edits_that_were_made(server):
 
 @pytest.mark.full
 @pytest.mark.parametrize("agent", [real_agents.claude, real_agents.codex], ids=["claude", "codex"])
-def test_the_flags_with_a_real_agent(make_server, agent):
-    with ScriptedModel() as model:
+def test_the_flags_with_a_real_agent(make_server, agent, tmp_path):
+    log = tmp_path / "model.log"
+    with ScriptedModel(log=log) as model:
         server = make_server(start=False)
         entry = agent(server.home.parent, model.url)
         server.configure(agents=[entry])
@@ -132,7 +133,8 @@ def test_the_flags_with_a_real_agent(make_server, agent):
         (server.root / "dot.png").write_bytes(PNG)
         flags += ["--file", "notes.txt", "--file", "dot.png", "--title", "real"]
         server.client_actp(address, *flags, "-p", "Look", cwd=server.root, check=True)
-        asked = [each for each in model.requests if "words from a file" in json.dumps(each)]
+        bodies = [json.loads(line)["body"] for line in log.read_text().splitlines()]
+        asked = [each for each in bodies if "words from a file" in json.dumps(each)]
         print(flags, [each.get("model") for each in asked])
         assert any("image/png" in json.dumps(each) for each in asked)
         assert any(flags[1] in each["model"] for each in asked)

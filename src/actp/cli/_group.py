@@ -23,9 +23,18 @@ Usage:
   actp init [FOLDER...]         or share the agents of this machine
   actp AGENT@SERVER             the command that an ACP client runs as its agent
   actp AGENT@SERVER -p TEXT     one prompt, from a terminal or a script
-  actp help COMMAND             a command's flags; `actp help bridge` for AGENT@SERVER
-
-Commands:"""
+  actp help COMMAND             a command's flags; `actp help bridge` for AGENT@SERVER"""
+# The everyday ones come first. A command that is not named here is listed last.
+_GROUPS = {
+    "Connect to a machine": ("up", "agents", "login", "remote", "setup", "pair", "down"),
+    "Work with an agent": ("attach", "run", "wait", "sessions", "forward", "on", "usage"),
+    "Review and keep its changes": ("diff", "take", "undo", "copies"),
+    "Run a server": ("init", "serve", "service", "status", "restart", "stop", "runtimes"),
+    "Control who can reach it": ("token", "links", "tunnel"),
+    "Join several machines": ("peer", "gateway", "fleet"),
+    "Look after actp": ("doctor", "dashboard", "tray", "completion", "version"),
+}
+_OTHERS = "More"
 
 
 def run(argv: list[str]) -> int:
@@ -40,7 +49,7 @@ def run(argv: list[str]) -> int:
     if argv[0] == "help":
         argv = [*argv[1:], "--help"]
     name = _ALIASES.get(argv[0], argv[0])
-    command = _load(name)
+    command = load(name)
     gc.freeze()  # the collector then skips the imported modules, also at the exit
     gc.enable()
     args = _with_two_dashes(command, argv[1:])
@@ -56,17 +65,17 @@ def run(argv: list[str]) -> int:
     return USAGE_EXIT_CODE if "-h" in argv and "--help" in args else int(code or 0)
 
 
-def _names() -> list[str]:
+def command_names() -> list[str]:
     names = [module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)])]
     return [name for name in names if not name.startswith("_") and name != "bridge"]
 
 
-def _load(name: str) -> click.Command:
-    if name not in _names():
+def load(name: str) -> click.Command:
+    if name not in command_names():
         import difflib
 
         advice = "`actp help` lists the commands. An agent needs its server: `actp AGENT@SERVER`."
-        if near := difflib.get_close_matches(name, _names(), n=1):
+        if near := difflib.get_close_matches(name, command_names(), n=1):
             advice = f"Did you mean `actp {near[0]}`?"
         if name.startswith("-"):
             advice = "Flags go after the command or AGENT@SERVER."
@@ -77,8 +86,14 @@ def _load(name: str) -> click.Command:
 
 def _print_usage() -> None:
     click.echo(_USAGE)
-    for name in _names():
-        click.echo(f"  {name:<10}{_load(name).get_short_help_str(68)}")
+    names = command_names()
+    grouped = set(itertools.chain(*_GROUPS.values()))
+    groups = _GROUPS | {_OTHERS: tuple(name for name in names if name not in grouped)}
+    for heading, members in groups.items():
+        if present := [name for name in members if name in names]:
+            click.echo(f"\n{heading}:")
+        for name in present:
+            click.echo(f"  {name:<12}{load(name).get_short_help_str(66)}")
 
 
 def _flags(command: click.Command) -> dict[str, bool]:

@@ -18,7 +18,14 @@ from prompt_toolkit.filters import Condition, has_focus
 from prompt_toolkit.formatted_text import ANSI
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
-from prompt_toolkit.layout import BufferControl, ConditionalContainer, HSplit, Layout, Window
+from prompt_toolkit.layout import (
+    AnyContainer,
+    BufferControl,
+    ConditionalContainer,
+    HSplit,
+    Layout,
+    Window,
+)
 from prompt_toolkit.layout.controls import FormattedTextControl
 from prompt_toolkit.layout.processors import BeforeInput
 from prompt_toolkit.output import create_output
@@ -152,7 +159,11 @@ class LineEditor:
         output_window = Window(unfinished, wrap_lines=True, dont_extend_height=True)
         input_window = Window(typed, wrap_lines=True, dont_extend_height=True)
         has_output = Condition(lambda: bool(self._unfinished))
-        rows = [ConditionalContainer(output_window, has_output), input_window, search]
+        rows: list[AnyContainer] = [
+            ConditionalContainer(output_window, has_output),
+            input_window,
+            search,
+        ]
         return Layout(HSplit(rows), input_window)
 
     def _keys(self) -> KeyBindings:

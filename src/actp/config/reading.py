@@ -118,7 +118,8 @@ class Document:
             return [self._value(item, get_args(kind)[0], f"{where}[]") for item in node.value]
         if get_origin(kind) is dict:
             entries = self._entries(node, where).items()
-            return {key: self._value(value, str, f"{where}.{key}") for key, (_, value) in entries}
+            item = get_args(kind)[1]
+            return {key: self._value(value, item, f"{where}.{key}") for key, (_, value) in entries}
         if issubclass(kind, msgspec.Struct):
             return self._struct(node, kind, where)
         if not isinstance(node, ScalarNode):
