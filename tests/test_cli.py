@@ -58,9 +58,9 @@ def test_exit_codes(actp, args, code, stream, text):
 def test_every_command_and_flag_is_in_the_reference():
     reference = (ROOT / "docs/commands.md").read_text()
     assert [flag for flag in bridge.FLAGS if f"--{flag}" not in reference] == []
-    for name in _group._names():
+    for name in _group.command_names():
         assert f"actp {name}" in reference
-        assert [flag for flag in _group._flags(_group._load(name)) if flag not in reference] == []
+        assert [flag for flag in _group._flags(_group.load(name)) if flag not in reference] == []
 
 
 def test_tokens_from_the_command_line(make_server):

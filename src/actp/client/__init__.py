@@ -25,6 +25,7 @@ prompt       -p
 session_options  --model, --mode, --title and --file
 piped_input  what is piped into -p
 attach       a session in the terminal
+line_editor  attach's input line
 folders      the sessions in the folder that --cwd names
 terminal     what -p and attach share: a screen, a keyboard and signals
 follower     an ACP follower on a bridge, for a thread

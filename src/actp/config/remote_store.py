@@ -79,7 +79,11 @@ def save_defaults(settings: Settings, name: str, agent: str, flags: list[str]) -
         }
         if defaults != remote.defaults:
             text = read_text(settings.remotes_file)
-            text = editing.assigned(text, ["remotes", index, "defaults"], defaults or None)
+            keys: editing.Keys = ["remotes", index, "defaults"]
+            if remote.defaults:  # a section cannot be replaced in one edit
+                text = editing.assigned(text, keys, None)
+            if defaults:
+                text = editing.assigned(text, keys, defaults)
             write_edited(settings.remotes_file, text)
 
 
