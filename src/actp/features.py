@@ -1,7 +1,7 @@
 """Composes the doors and add-ons of `actp serve`. The server itself imports none of them."""
 
 from actp.addons import audit, forwarding, metrics, notify, push, tunnel, usage
-from actp.doors import acp_http, acp_websocket, ahp, chat, harness, link, stream_link
+from actp.doors import acp_http, acp_websocket, ahp, chat, copies, harness, link, stream_link
 from actp.doors.viewers import Viewers
 from actp.fleet import host
 from actp.server.context import Context
@@ -14,6 +14,7 @@ def make_features(server: Context) -> list[Feature]:
     doors = [
         Feature(routes=[link.routes]),
         stream_link.feature(server),
+        copies.feature(server),
         acp_websocket.feature(server),
         acp_http.feature(server),
         harness.feature(),

@@ -6,11 +6,13 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import filterfalse
 
 import actp
 from actp.agents import guarded, homes, programs, withheld
 from actp.agents.git import watch
 from actp.agents.launch import Launch
+from actp.config import copies
 from actp.config.catalog import credential_names, preset_of
 from actp.config.harnesses import CATALOG_VARIABLE, Harness
 from actp.config.home import home, in_home
@@ -26,7 +28,12 @@ MEMORY_SHARE = 1 / 2  # of the machine's memory, for one sandbox by default
 TMP_SHARE = 1 / 8  # for its /tmp, and again for its /dev/shm
 BASIC_VARIABLES = ("PATH", "LANG", "LANGUAGE", "TERM", "TZ", "SHELL")
 CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
-AGENTS_FOLDERS = ("homes", "agents", "runtimes")  # in actp's own; no workspace may lie in one
+AGENTS_FOLDERS = (
+    "homes",
+    "agents",
+    "runtimes",
+    "copies",
+)  # in actp's own; no workspace may lie in one
 WAY_OUT = "or make a token with `--no-sandbox`, which is as good as a shell"
 
 
@@ -70,7 +77,7 @@ def check(
     untrusted = _agent_writable(server, settings_path)
     granted = token.granted(server) if token else server.workspaces
     configured = [resolve(workspace.path, untrusted) for workspace in granted]
-    for folder in folders:
+    for folder in filterfalse(_is_copy, folders):
         if reason := _why_not_writable(folder, server, own):
             raise ActpError(
                 f"no sandbox can confine an agent to {folder}, since that {reason}. "
@@ -82,6 +89,10 @@ def check(
                 "which an agent could have made. If you mean that folder, give the workspace its "
                 "real path in the settings."
             )
+
+
+def _is_copy(folder: str) -> bool:
+    return copies.holding(copies.root(), folder) == folder
 
 
 def _why_not_writable(folder: str, server: ServerSettings, own: list[str]) -> str:
@@ -110,6 +121,7 @@ def _agent_writable(server: ServerSettings, settings_path: str) -> Untrusted:
     written = [
         folder for folder in _workspaces(server) if not _why_not_writable(folder, server, own)
     ]
+    written.append(copies.root())
     return lambda real: _in_any(real, written)
 
 
@@ -150,7 +162,8 @@ def confine(
         view.hide += map(os.path.realpath, _own_paths(server, settings_path))
         _add_readable(view, server, agent, launch.argv, env, untrusted)
         found = _guard(view, server, env.get("PATH", ""))
-        if present:
+        view.read += filter(os.path.isdir, map(copies.objects_of, filter(_is_copy, present)))
+        if not all(map(_is_copy, present)):  # no Git outside a sandbox uses a copy's own settings
             writable = [*_workspaces(server), *map(os.path.realpath, [home(), server.state_dir])]
             watch.begin(watch.record_path(server.state_dir, run), view, user, found, writable)
         _limit(view, agent)

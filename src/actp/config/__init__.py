@@ -13,5 +13,6 @@ names      names that actp makes up              fleet         a fleet's tokens,
 editors    editors' own settings files           jsonc         splices JSON, keeping its comments
 last_run   a server's paths, for when its settings have a mistake; why it did not start
 ssh_url    the address of a server that is reached by ssh
+copies     where a server keeps its copies of folders
 budgets    a token's limit on a model's tokens for each day
 """

@@ -22,6 +22,7 @@ MINUTE = 60.0
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 GB = 2**30
+SANDBOXED_COPY_BYTES = 10 * GB
 
 
 def _parse_tunnel_mode(text: str) -> str:
@@ -102,6 +103,8 @@ class Token(msgspec.Struct, kw_only=True):
     sandbox: bool | None = None
     git_author: Annotated[str, values.parse_author] = ""
     budget: Annotated[int, parse_budget] = 0  # A model's tokens for each day. No limit.
+    copies: bool | None = None  # None allows them, unless every permission is refused.
+    copy_space: Annotated[int | None, values.parse_size] = None  # 0 is no limit.
     notify: list[str] = []
     parent: str = ""  # A paired device's token has this token's settings, whatever they become.
     parent_hash: str = ""  # A new token under the parent's name has no children.
@@ -113,6 +116,13 @@ class Token(msgspec.Struct, kw_only=True):
     @property
     def sandboxed(self) -> bool:
         return EVERY not in self.workspaces if self.sandbox is None else self.sandbox
+
+    @property
+    def copy_bytes(self) -> int:
+        """The disk space for all of its user's copies. 0 is no limit."""
+        if self.copy_space is None:
+            return SANDBOXED_COPY_BYTES if self.sandboxed else 0
+        return self.copy_space
 
     @property
     def account(self) -> str:

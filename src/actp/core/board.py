@@ -58,6 +58,7 @@ class Board(Tables):
         self.clogged: set[int] = set()  # runs that have stopped reading or answering
         # For each agent and user: the exits in a row, when it may start again, and the last error.
         self.crashes: dict[tuple[str, str], tuple[int, float, RpcError]] = {}
+        self.baselines_due: set[int] = set()  # sessions whose next prompt waits for a snapshot
         self.spares_wanted: set[int] = set()  # links that the next tick starts a spare for
         self.login_secrets: dict[int, bytes] = {}  # by Login: the parameters that are not stored
 

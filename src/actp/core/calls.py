@@ -138,13 +138,19 @@ class Call:
 
     def _ready_run(self, session: Session | None = None) -> Run | None:
         """The link's own run, or None with the message held until that is initialized."""
-        run = runs.for_link(self.board, self.link, session)
+        run = runs.for_link(self.board, self.link, session, self._new_folders())
         if run.ready:
             if self.method.startswith("session/"):
                 logins.check_has_all(run)
             return run
         self.board.hold(self.link, self.message, run.id)
         return None
+
+    def _new_folders(self) -> list[str]:
+        """Those of a session that this message makes or adopts."""
+        if self.session or self.method not in ("session/new", "session/fork", *OPENERS):
+            return []
+        return [text(self.params.get("cwd")), *(dig(self.params, "additionalDirectories") or ())]
 
     def _to_run(self, run: Run) -> None:
         if self.message.id is None:
@@ -274,13 +280,14 @@ class Call:
         if is_busy or configuring.must_await_a_setter(board, session, link):
             self._hold(session)
             return
-        if setups.renew_if_due(board, session):
+        if setups.renew_if_due(board, session) or turns.awaits_baseline(board, session):
             self._hold(session)
             return
         configuring.prepare_turn(board, session, link)
         if session.in_transition:
             self._hold(session)
         else:
+            self.params |= turns.take_news(session, prompt)
             turns.begin(board, session, link, self._request(run, session), prompt)
 
     def _set_choice(self, session: Session, run: Run) -> None:

@@ -44,6 +44,13 @@ class SessionOpened(Event):
 
 
 @dataclass
+class BaselineAwaited(Event):
+    """A prompt waits for `Sessions.baseline_taken`."""
+
+    session: Session
+
+
+@dataclass
 class PromptSent(Event):
     """Reported only if the settings ask for prompts in the audit log."""
 

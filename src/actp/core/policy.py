@@ -1,11 +1,11 @@
 """What a token may do, for every door: the rules in force, and whose sessions it may use."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from actp.config import catalog
+from actp.config import catalog, copies
 from actp.config.settings import Agent, ServerSettings
 from actp.config.tokens import Token
 from actp.core.records import Sandbox, Session
@@ -42,6 +42,7 @@ class Rules:
     tokens: dict[str, Token]
     real_paths: Mapping[str, str]  # of the workspaces, by name; empty for an unusable path
     host: str = "the agent's machine"
+    copies: str = ""  # the real path of the folder that holds every copy
     _grants: "dict[tuple[str, str], Grant]" = field(default_factory=dict, init=False)
 
     def grant(self, token: str, agent: str) -> "Grant":
@@ -108,8 +109,36 @@ class Grant:
     def permissions(self) -> str:
         return self.token.permissions or self.agent.permissions
 
+    @cached_property
+    def may_copy(self) -> bool:
+        """A folder can hold hooks that an agent runs unasked, which would get around a refusal."""
+        if self.token.copies is None:
+            return self.permissions != "auto_deny"
+        return self.token.copies
+
+    @cached_property
+    def _copy_areas(self) -> set[str]:
+        kinds = {True, self.token.sandboxed}
+        return {copies.area(self.rules.copies, self.token.user, sandboxed=kind) for kind in kinds}
+
     def covers(self, path: str) -> bool:
+        """Only its own user has a copy, even if a workspace holds them all."""
+        if self.rules.copies and is_inside(path, self.rules.copies):
+            area = os.path.dirname(copies.holding(self.rules.copies, path))
+            return self.may_copy and area in self._copy_areas
         return bool(path) and _prefix(path).startswith(self._prefixes)
+
+    def sandbox_for(self, folders: Sequence[str]) -> Sandbox:
+        """For a new session in these real paths. One in a copy sees only the folders it names."""
+        held = [copies.holding(self.rules.copies, folder) for folder in folders]
+        used = set(filter(None, held))
+        if not any(map(copies.is_sandboxed, used)):
+            return self.sandbox
+        others = [folder for folder, copy in zip(folders, held, strict=True) if not copy]
+        for workspace in self.workspaces.values():
+            if any(is_inside(folder, workspace) for folder in others):
+                used.add(workspace)
+        return tuple(sorted(used))
 
     def may_use(self, session: Session) -> bool:
         """Whether the session is this user's, and this token could have started it."""

@@ -150,6 +150,7 @@ class Session(Record, kw_only=True):
     )
     label: str = ""  # of the request that made it
     cost: Cost | None = None
+    news: tuple[str, ...] = ()  # for the agent, with its next prompt
 
     # Who may use it
     user: str

@@ -1,6 +1,7 @@
 """Starting and stopping agents, and sending them requests."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw
@@ -19,17 +20,22 @@ MAX_SPARES = 4  # each holds an agent's memory
 SHOWN_STDERR_CHARACTERS = 1000
 
 
-def for_link(board: Board, link: Link, session: Session | None = None) -> Run:
+def for_link(
+    board: Board, link: Link, session: Session | None = None, folders: Sequence[str] = ()
+) -> Run:
     """The link's home run, started if it is gone. Raises RpcError if that cannot be done now.
 
     A session keeps its sandbox and its need for credentials, so it gets a run of its own where the
-    home run's differ.
+    home run's differ. So does a new session in `folders`, if those are sandboxed copies.
     """
-    own = board.grant(link).sandbox
+    grant = board.grant(link)
+    own = grant.sandbox
+    sandbox = grant.sandbox_for(folders) if folders else own
     home = board.runs.get(link.home)
-    if home and not session and home.sandbox == own and _takes_sessions(home):
+    if home and not session and home.sandbox == own == sandbox and _takes_sessions(home):
         return home
-    sandbox = session.sandbox if session else own
+    if session:
+        sandbox = session.sandbox
     needed = session.credentials if session else ()
     credentials = link.offers if set(needed) <= set(link.offers) else needed
     for run in board.runs.values():

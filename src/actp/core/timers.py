@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from actp.core import idling, lifecycle, logins, questions, replies, runs, slash_commands
 from actp.core.board import Board
+from actp.core.states import State
 from actp.wire.rpc import INTERNAL_ERROR, RpcError
 
 RESUME_SECONDS = 7 * 24 * 3600.0
@@ -46,7 +47,9 @@ def _end_what_may_be_lost(board: Board) -> None:
 def _repeat_lookups(board: Board) -> None:
     """Those that were under way ended with the last server. Waking a message again is harmless."""
     for waited_for in dict.fromkeys(held.waits_for for held in board.held.values()):
-        if waited_for not in board.runs and waited_for not in board.sessions:
+        session = board.sessions.get(waited_for)
+        awaited_baseline = session and session.state == State.IDLE and not session.prompted
+        if awaited_baseline or (waited_for not in board.runs and not session):
             board.wake(waited_for)
     for request in [request for request in board.requests.values() if request.answer]:
         replies.handle_again(board, request, {})

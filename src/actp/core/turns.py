@@ -12,6 +12,8 @@ from actp.wire.jsontext import Json, elements, text
 from actp.wire.rpc import RpcError
 
 TITLE_CHARACTERS = 80
+MAX_NEWS = 20
+NEWS_CHARACTERS = 4000
 CANCELLED = Outcome(stop_reason="cancelled")
 
 
@@ -27,6 +29,28 @@ def failure(problem: RpcError) -> Outcome:
 
 def find(session: Session, id: int) -> Turn | None:
     return next((turn for turn in session.turns if turn.id == id), None)
+
+
+def awaits_baseline(board: Board, session: Session) -> bool:
+    """Whether a prompt must wait while the server records how the session's folder stands."""
+    if session.id not in board.baselines_due:
+        return False
+    board.report(events.BaselineAwaited(session))
+    return True
+
+
+def add_news(session: Session, words: str) -> None:
+    session.news = (*session.news, words[:NEWS_CHARACTERS])[-MAX_NEWS:]
+
+
+def take_news(session: Session, prompt: Any) -> Json:
+    """The parameters that tell the agent. More text would change what a slash command means."""
+    blocks = elements(prompt) if session.news else []
+    if not blocks or text(blocks[0], "text").lstrip().startswith("/"):
+        return {}
+    words = "\n".join(acp.NOTICE_PREFIX + each for each in session.news)
+    session.news = ()
+    return {"prompt": [*blocks, {"type": "text", "text": f"\n\n{words}"}]}
 
 
 def begin(board: Board, session: Session, link: Link, request: Request, prompt: Any) -> None:

@@ -2,6 +2,7 @@
 
 link            actp's own wire, which the bridge speaks
 stream_link     the same wire with side streams only, and no agent
+copies          the side streams that carry files to and from a user's copies
 acp_websocket   ACP's WebSocket transport; `acp_messages` is what it shares with the next
 acp_http        ACP's Streamable HTTP transport; `acp_connection` is one of its connections
 harness         a WebSocket with an agent process of its own

@@ -8,6 +8,8 @@ Only these reach into the core on behalf of others:
 sessions    the session API: list, subscribe, prompt, answer, cancel, remove
 links       admits clients, and finds and ends their links
 streams     side streams to and from clients
+copies      users' copies of folders: find, fork, measure, remove
+changes     what each session has changed in its folder
 control     events, tokens, and the server's start and end
 status      what `actp status` shows
 

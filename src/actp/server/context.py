@@ -7,7 +7,9 @@ from aiohttp import web
 from actp.config.settings import ServerSettings
 from actp.config.tokens import Token
 from actp.core.records import Run
+from actp.server.changes import Changes
 from actp.server.control import Control, Rules
+from actp.server.copies import Copies
 from actp.server.hub import Hub
 from actp.server.launcher import Launcher
 from actp.server.links import Links
@@ -26,6 +28,8 @@ class Context:
         self.run_sockets = self.launcher.run_sockets
         self.readiness = self.launcher.readiness
         self.sessions = Sessions(hub)
+        self.copies = Copies(hub, self.sessions)
+        self.changes = Changes(self.copies, self.sessions)
         self.links = Links(hub, self.launcher)
         self.streams = Streams(hub)
         self.control = Control(hub)

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from actp.config import last_run
+from actp.config import copies, last_run
 from actp.config.fleet import fleet_tokens
 from actp.config.reading import Document
 from actp.config.schema import Token
@@ -34,7 +34,8 @@ def make_rules(server: ServerSettings) -> Rules:
 
 
 def _rules(server: ServerSettings, tokens: dict[str, Token]) -> Rules:
-    return Rules(server, tokens, real_workspaces(server), server.name or socket.gethostname())
+    host = server.name or socket.gethostname()
+    return Rules(server, tokens, real_workspaces(server), host, copies.root())
 
 
 class _Source:

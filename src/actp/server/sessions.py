@@ -284,6 +284,20 @@ class Sessions:
         with self._hub.step() as board:
             return turns.cancel(board, session)
 
+    def tell_agent(self, session: Session, words: str) -> None:
+        """The words go with the session's next prompt, whichever client sends it."""
+        with self._hub.step():
+            turns.add_news(session, words)
+
+    def expect_baseline(self, session: Session) -> None:
+        """Its next prompt reports `BaselineAwaited`, and waits."""
+        self._board.baselines_due.add(session.id)
+
+    def baseline_taken(self, session: Session) -> None:
+        with self._hub.step() as board:
+            board.baselines_due.discard(session.id)
+            board.wake(session.id)
+
     def remove(self, session: Session) -> None:
         """Delete it for every client and for the agent. Raises Refused if it is busy."""
         if self.is_busy(session):

@@ -1,0 +1,182 @@
+"""The side-stream service `copies`, through which a client reaches its user's copies.
+
+A stream's `op` names what it is for. docs/wire.md lists them.
+"""
+
+import asyncio
+import os
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from actp.checkout.records import Limits
+from actp.config.tokens import Token
+from actp.core.records import Session
+from actp.errors import ActpError
+from actp.server.context import Context
+from actp.server.copies import Copies, no_space, off_loop
+from actp.server.feature import Feature
+from actp.server.streams import Stream
+from actp.wire.jsontext import encode, text
+
+MAX_CALLS = 16  # of one user at once; each may take a thread
+MEASURE_SECONDS = 60.0  # for which a measurement of a user's copies is trusted
+SMALL_BYTES = 4096  # a user with no space left may still send this, to fetch work or delete files
+
+
+def feature(server: Context) -> Feature:
+    return Feature(services={"copies": _Service(server).serve}, listener=server.changes.observe)
+
+
+class _Space:
+    """Keeps one user's copies within a token's limit. Measuring is slow, so it is done seldom.
+
+    Its methods block.
+    """
+
+    def __init__(self, copies: Copies, area: str) -> None:
+        self._copies = copies
+        self._area = area
+        self._sizes: dict[str, int] = {}
+        self._received = 0  # since the measurement
+        self._measured_at: float | None = None
+
+    def measure(self) -> None:
+        folders = self._copies.folders_in(self._area)
+        self._sizes = {folder: self._copies.open(folder).size() for folder in folders}
+        self._received = 0
+        self._measured_at = time.monotonic()
+
+    def refresh(self) -> None:
+        if self._measured_at is None or time.monotonic() - self._measured_at > MEASURE_SECONDS:
+            self.measure()
+
+    def limits(self, token: Token, folder: str) -> Limits:
+        if not token.copy_bytes:
+            return Limits()
+        if folder not in self._sizes or not os.path.isdir(folder):
+            self.measure()
+        others = sum(size for other, size in self._sizes.items() if other != folder)
+        return Limits(copy_bytes=max(token.copy_bytes - others, 1))
+
+    def has_room(self, token: Token, size: int) -> bool:
+        self._received += size
+        if sum(self._sizes.values()) + self._received > token.copy_bytes:
+            self.measure()
+            self._received = size
+        return sum(self._sizes.values()) + self._received <= token.copy_bytes
+
+
+class _Transfer:
+    """A stream for the thread that serves a copy."""
+
+    def __init__(self, stream: Stream, space: _Space) -> None:
+        self._stream = stream
+        self._space = space
+        self._loop = asyncio.get_running_loop()
+        self._received = 0
+
+    def read(self, most: int) -> bytes:
+        data = asyncio.run_coroutine_threadsafe(self._stream.read(most), self._loop).result()
+        self._received += len(data)
+        token = self._stream.token
+        is_counted = token.copy_bytes and data and self._received > SMALL_BYTES
+        if is_counted and not self._space.has_room(token, len(data)):
+            raise no_space(token)
+        return data
+
+    def write(self, data: bytes) -> None:
+        asyncio.run_coroutine_threadsafe(self._stream.write(data), self._loop).result()
+
+
+class _Service:
+    def __init__(self, server: Context) -> None:
+        self._server = server
+        self._copies = server.copies
+        self._spaces: dict[str, _Space] = {}  # by area
+        self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, MAX_CALLS)
+        )
+        self._ops: dict[str, Callable[[Stream], Awaitable[object]]] = {
+            "hello": self._hello,
+            "sync": self._sync,
+            "enter": self._enter,
+            "find": self._find,
+            "tell": self._tell,
+            "diff": self._diff,
+            "list": self._list,
+            "remove": self._remove,
+        }
+
+    async def serve(self, stream: Stream) -> None:
+        op = self._ops.get(text(stream.params, "op"))
+        if op is None:
+            raise ActpError("the server's actp is too old for this; upgrade it")
+        try:
+            async with self._slots[stream.token.user]:
+                answer = await op(stream)
+        except OSError as error:
+            raise ActpError(f"the server cannot use the copy: {error.strerror}") from None
+        if answer is not None:
+            await stream.write(answer if isinstance(answer, bytes) else encode(answer))
+
+    def _named(self, stream: Stream) -> str:
+        return self._copies.folder(stream.token, text(stream.params, "name"))
+
+    def _session(self, stream: Stream) -> Session:
+        """Behind a gateway, the client knows the agent as HOST.AGENT."""
+        name = text(stream.params, "session")
+        agent = text(stream.params, "agent").rpartition(".")[2]
+        return self._server.sessions.require(stream.token, agent, name)
+
+    async def _hello(self, stream: Stream) -> object:
+        area = self._copies.area(stream.token)
+        return {"identity": await off_loop(partial(self._copies.identity, area)), "area": area}
+
+    async def _sync(self, stream: Stream) -> None:
+        if "session" not in stream.params:
+            folder = self._named(stream)
+        elif not (folder := self._copies.holding(self._session(stream).cwd)):
+            raise ActpError("this session does not work in a copy")
+        area = os.path.dirname(folder)
+        space = self._spaces.setdefault(area, _Space(self._copies, area))
+        token = stream.token
+        transfer = _Transfer(stream, space)
+
+        def serve() -> None:
+            self._copies.note_use(folder, text(stream.params, "origin"))
+            self._copies.open(folder, space.limits(token, folder)).serve(transfer)
+            if token.copy_bytes:
+                space.refresh()
+
+        await off_loop(serve)
+
+    async def _enter(self, stream: Stream) -> object:
+        path = text(stream.params, "path")
+        await off_loop(partial(self._copies.make_subfolder, self._named(stream), path))
+        return {}
+
+    async def _find(self, stream: Stream) -> object:
+        folder = self._copies.holding(self._session(stream).cwd)
+        about = await off_loop(partial(self._copies.about, folder)) if folder else None
+        if about is None:
+            return {"folder": folder}
+        return {"folder": folder, "kind": about.kind, "origin": about.origin}
+
+    async def _tell(self, stream: Stream) -> object:
+        self._server.sessions.tell_agent(self._session(stream), text(stream.params, "words"))
+        return {}
+
+    async def _diff(self, stream: Stream) -> object:
+        stat = stream.params.get("stat") is True
+        return await self._server.changes.patch(self._session(stream), stat=stat)
+
+    async def _list(self, stream: Stream) -> object:
+        return {"copies": await self._copies.listed(stream.token)}
+
+    async def _remove(self, stream: Stream) -> object:
+        folder = self._named(stream)
+        await self._copies.remove(folder, force=stream.params.get("force") is True)
+        self._spaces.pop(os.path.dirname(folder), None)
+        return {}

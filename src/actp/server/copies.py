@@ -1,0 +1,231 @@
+"""The copies that this server keeps: finds, makes, measures and removes them."""
+
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from actp.checkout.copy import Copy
+from actp.checkout.disk import Blocked, Disk, is_safe
+from actp.checkout.records import Limits
+from actp.checkout.workspace import Workspace
+from actp.config import copies as layout
+from actp.config.tokens import Token
+from actp.config.writing import make_private_folder, write_private
+from actp.errors import ActpError
+from actp.server.hub import Hub
+from actp.server.sessions import Sessions
+from actp.system.links import inside
+from actp.system.threads import in_thread
+
+T = TypeVar("T")
+
+MAX_COPIES = 500  # of one user
+ORIGIN_CHARACTERS = 300
+_ABOUT = "about.json"
+_WORKSPACE_STORES = ".workspaces"
+
+
+class About(msgspec.Struct):
+    """A `here` copy follows a client's folder. A `fork` goes its own way until it is taken."""
+
+    kind: Literal["here", "fork"] = "here"
+    origin: str = ""
+
+
+class Listed(msgspec.Struct, rename="camel"):
+    name: str
+    origin: str
+    size: int
+    has_work: bool
+    used_at: float
+
+
+async def off_loop(work: Callable[[], T]) -> T:
+    """In a thread of its own: work on a large folder must delay no other, nor the exit."""
+    return await asyncio.wrap_future(in_thread(work))
+
+
+class Copies:
+    """A copy is known by its folder's real path. Methods raise ActpError."""
+
+    def __init__(self, hub: Hub, sessions: Sessions) -> None:
+        self._hub = hub
+        self._sessions = sessions
+
+    # Paths
+
+    def area(self, token: Token) -> str:
+        """The folder of the token's copies."""
+        rules = self._hub.rules
+        grants = (rules.find_grant(token.name, agent.id) for agent in rules.server.agents)
+        if not any(grant and grant.may_copy for grant in grants):
+            raise ActpError(
+                f"token {token.name} may not keep copies of folders on {rules.host}. "
+                "To allow that, give it `copies: true` there."
+            )
+        return layout.area(rules.copies, token.user, sandboxed=token.sandboxed)
+
+    def folder(self, token: Token, name: str) -> str:
+        """Where the token's copy of that name is, or would be."""
+        if not layout.is_name(name):
+            raise ActpError("that is not the name of a copy; `actp copies` lists them")
+        return os.path.join(self.area(token), name)
+
+    def holding(self, path: str) -> str:
+        """The copy that a real path lies in, or ""."""
+        return layout.holding(self._hub.rules.copies, path)
+
+    # These block
+
+    def open(self, folder: str, limits: Limits | None = None) -> Copy:
+        return Copy(Path(layout.store_of(folder)), limits, Path(folder))
+
+    def checkout_at(self, token: str, cwd: str) -> Workspace | None:
+        """The copy or the Git checkout that holds `cwd`, as far as the token's workspaces reach."""
+        if folder := self.holding(cwd):
+            return self.open(folder) if os.path.isdir(folder) else None
+        rules = self._hub.rules
+        holder = rules.tokens.get(token)
+        granted = (
+            [rules.real_paths[each.name] for each in holder.granted(rules.server)] if holder else []
+        )
+        folder = _checkout_root(cwd, [each for each in granted if each and inside(cwd, each)])
+        if not folder or inside(rules.copies, folder) or inside(rules.server.state_dir, folder):
+            return None
+        make_private_folder(rules.copies)
+        name = layout.name_for(os.path.basename(folder), folder)
+        return Workspace(Path(folder), Path(rules.copies, _WORKSPACE_STORES, name))
+
+    def identity(self, area: str) -> str:
+        """Tells a client which server this is, whatever address it has come by."""
+        return layout.identity(Path(area, layout.STORES, ".identity"))
+
+    def folders_in(self, area: str) -> list[str]:
+        """Also copies whose first transfer has not finished."""
+        with suppress(FileNotFoundError):
+            names = sorted(os.listdir(os.path.join(area, layout.STORES)))
+            return [os.path.join(area, name) for name in names if layout.is_name(name)]
+        return []
+
+    def about(self, folder: str) -> About | None:
+        with suppress(FileNotFoundError):
+            return msgspec.json.decode(_about_path(folder).read_bytes(), type=About)
+        return None
+
+    def note_use(self, folder: str, origin: str) -> None:
+        """Makes the record of a client's copy, if there is none."""
+        if self.about(folder):
+            _about_path(folder).touch()
+            return
+        self._check_count(os.path.dirname(folder))
+        os.makedirs(layout.store_of(folder), exist_ok=True)
+        _write_about(folder, About("here", origin))
+
+    def make_subfolder(self, folder: str, path: str) -> None:
+        """A session may start in a folder that is empty or ignored, and so was not sent."""
+        placeholder = f"{path}/.actp-{secrets.token_hex(4)}"
+        disk = Disk(Path(folder), file_bytes=0)
+        try:
+            if not is_safe(placeholder):
+                raise Blocked(path)
+            if not disk.stat(path):
+                disk.put(placeholder, b"")
+                disk.unlink(placeholder)
+        except Blocked:
+            raise ActpError(f"a session cannot start in {path!r} of the copy") from None
+
+    def _check_count(self, area: str) -> None:
+        if len(self.folders_in(area)) >= MAX_COPIES:
+            raise ActpError(f"you have {MAX_COPIES} copies. Remove some with `actp copies`.")
+
+    def _describe(self, folder: str) -> Listed:
+        copy = self.open(folder)
+        about = self.about(folder)
+        used_at = _about_path(folder).stat().st_mtime if about else time.time()
+        origin = about.origin if about else ""
+        return Listed(os.path.basename(folder), origin, copy.size(), copy.has_work(), used_at)
+
+    def _fork(self, token: Token, cwd: str, folder: str) -> str:
+        source = self.checkout_at(token.name, cwd)
+        if source is None:
+            raise ActpError(f"{cwd} is not in a Git checkout, so it cannot be copied")
+        if not self.about(folder):
+            area = os.path.dirname(folder)
+            self.identity(area)
+            self._check_count(area)
+            others = self.folders_in(area) if token.copy_bytes else []
+            if others and sum(self.open(each).size() for each in others) >= token.copy_bytes:
+                raise no_space(token)
+            self.open(folder).remove(force=True)  # what a crash has left of an earlier attempt
+            source.fork(Path(layout.store_of(folder)), Path(folder))
+            origin = self.about(str(source.folder)) if self.holding(cwd) else None
+            _write_about(folder, About("fork", origin.origin if origin else str(source.folder)))
+        below = Path(cwd).relative_to(source.folder)
+        if below.parts:
+            self.make_subfolder(folder, below.as_posix())
+        return str(Path(folder, below))
+
+    # On the event loop
+
+    async def fork(self, token: Token, cwd: str, name: str) -> str:
+        """Copies the checkout that holds `cwd` as it stands, unless the token has a copy of that
+        name. Returns the place of `cwd` in it. Check first that the token may use `cwd`."""
+        return await off_loop(partial(self._fork, token, cwd, self.folder(token, name)))
+
+    async def listed(self, token: Token) -> list[Listed]:
+        area = self.area(token)
+        return await off_loop(lambda: [self._describe(each) for each in self.folders_in(area)])
+
+    async def remove(self, folder: str, *, force: bool = False) -> None:
+        """Without `force`, a copy that has work which no client has taken stays."""
+        name = os.path.basename(folder)
+        for session in self._sessions.live(None):
+            in_use = self._sessions.is_busy(session) or self._sessions.watchers(session)
+            if in_use and folder in map(self.holding, (session.cwd, *session.folders)):
+                raise ActpError(
+                    f"session {session.client_session_id} is open in {name}. Close it first."
+                )
+        copy = self.open(folder)
+        if not await off_loop(copy.path.exists):
+            raise ActpError(f"there is no copy {name}; `actp copies` lists them")
+        if not force and await off_loop(copy.has_work):
+            raise ActpError(
+                f"{name} has work that was never brought back. Fetch it with `actp take`, "
+                "or add --force to lose it."
+            )
+        await off_loop(partial(copy.remove, force))
+
+
+def no_space(token: Token) -> ActpError:
+    return ActpError(
+        f"your copies have filled the {token.copy_bytes / 2**20:,.0f} MiB that token {token.name} "
+        "may use. Remove some with `actp copies`, or raise its `copy_space`."
+    )
+
+
+def _about_path(folder: str) -> Path:
+    return Path(layout.store_of(folder), _ABOUT)
+
+
+def _write_about(folder: str, about: About) -> None:
+    about.origin = about.origin[:ORIGIN_CHARACTERS].encode(errors="replace").decode()
+    write_private(str(_about_path(folder)), msgspec.json.encode(about))
+
+
+def _checkout_root(cwd: str, workspaces: list[str]) -> str:
+    """The top of the repository, or of the workspace if that is only a part of one."""
+    if not workspaces:
+        return ""
+    widest = min(workspaces, key=len)
+    for folder in map(str, (Path(cwd), *Path(cwd).parents)):
+        if os.path.lexists(os.path.join(folder, ".git")):
+            return max(folder, widest, key=len)
+    return ""
