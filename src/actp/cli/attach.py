@@ -13,6 +13,7 @@ from actp.wire.forwarding import parse_kinds
 @click.argument("address", metavar="SESSION|AGENT@SERVER")
 @click.argument("session", required=False)
 @click.option("--new", is_flag=True, help="Start a new session.")
+@click.option("--here", is_flag=True, help="Work on the current folder, through a copy.")
 @click.option("--cwd", metavar="FOLDER", help="Join or start a session in this folder.")
 @click.option("--name", metavar="NAME", help="What other clients and the server call this one.")
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
@@ -41,9 +42,12 @@ def command(address: str, session: str | None, new: bool, **flags: Any) -> None:
 
     setup = take_session_options(flags, saved)
     options = LinkOptions(
-        name=flags["name"], cwd=flags["cwd"], forward=parse_kinds(flags["forward"])
+        name=flags["name"],
+        cwd=flags["cwd"],
+        here=flags["here"],
+        forward=parse_kinds(flags["forward"]),
     )
-    raise SystemExit(run_attach(target, agent, session, options, setup, new=new))
+    raise SystemExit(run_attach(target, agent, session, options.in_terminal(), setup, new=new))
 
 
 def _connection(flags: dict[str, Any]) -> dict[str, Any]:

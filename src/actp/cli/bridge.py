@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # Each flag: what it takes, if anything, and its help.
 FLAGS = {
+    "here": ("", "Work on the folder that is open here, through a copy on the server."),
     "cwd": ("FOLDER", "Start every session in this folder, such as actp://website."),
     "map": ("FROM=TO", "Translate a folder of this machine to one of the server. Repeatable."),
     "token-env": ("NAME", "Read the token from this variable."),
@@ -124,6 +125,7 @@ def _link_options(flags: dict[str, list[str]]) -> "LinkOptions":
         name=_last(flags, "name"),
         cwd=_last(flags, "cwd"),
         maps=flags.get("map", []),
+        here="here" in flags,
         forward=parse_kinds(flags.get("forward", [])),
     )
 
@@ -142,7 +144,7 @@ def _send_prompt(words: list[str], flags: dict[str, list[str]]) -> int:
         saved=flags.keys() - given,
     )
     options = PromptOptions(
-        link=_link_options(flags),
+        link=_link_options(flags).in_terminal(),
         setup=setup,
         answer="yes" if "yes" in flags else "no" if "no" in flags else None,
         json_output="json" in flags,

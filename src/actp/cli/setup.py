@@ -136,6 +136,7 @@ def _configure(client: SettingsFile | Snippet, bridge: BridgeCommand, write: boo
 @click.command("setup")
 @click.argument("client", type=click.Choice(list(CLIENTS)), metavar="CLIENT")
 @click.argument("address", metavar="AGENT@SERVER")
+@click.option("--here", is_flag=True, help="Work on whichever folder the editor has open.")
 @click.option("--cwd", metavar="FOLDER", help="Start every session there, such as actp://website.")
 @click.option("--map", "maps", metavar="FROM=TO", multiple=True, help="Translate a folder.")
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
@@ -145,6 +146,7 @@ def _configure(client: SettingsFile | Snippet, bridge: BridgeCommand, write: boo
 def command(
     client: str,
     address: str,
+    here: bool,
     cwd: str | None,
     maps: tuple[str, ...],
     offer_env: tuple[str, ...],
@@ -158,6 +160,8 @@ def command(
     """
     if write and isinstance(CLIENTS[client], Snippet):
         raise ActpError(f"{client} has no JSON settings file to change. Leave out --write.")
+    if here and (cwd or maps):
+        raise ActpError("--here follows the editor's own folder. Leave out --cwd and --map.")
     agent, server = split_address(address)
     values: dict[str, list[Any]] = {
         "--cwd": [cwd],
@@ -169,6 +173,8 @@ def command(
         "--forward": [",".join(parse_kinds(forward))],
     }
     argv = [*own_command(), address, *_flags(values)]
+    if here:
+        argv.append("--here")
     if connection["insecure"]:
         argv.append("--insecure")
     # The token's variable may be set only where the client runs.
@@ -178,10 +184,11 @@ def command(
     name = f"{agent}@{server if saved else target.host}"
     env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
     _configure(CLIENTS[client], BridgeCommand(name, argv, env), write)
-    if not (cwd or maps):
+    if not (cwd or maps or here):
         note(
             "The editor will ask for its own folder, which is refused unless the server has it "
-            f"too. If not, add --cwd actp://WORKSPACE; `actp agents {server}` lists them."
+            "too. If not, add --here to work on a copy of it, or --cwd actp://WORKSPACE; "
+            f"`actp agents {server}` lists the workspaces."
         )
     if not (connection["token_file"] or connection["token_env"] or (saved and saved.token())):
         note(

@@ -5,6 +5,7 @@ text       other people's text, made safe to show
 
 bridge_state  the bridge's end of a link, with no I/O
 bridge        the threads and sockets around it
+link          a link's options, and the bridge for them
 streams       side streams, for threads
 guard         what the bridge does to messages
 paths         --cwd and --map
@@ -12,6 +13,8 @@ stdio         the bridge as an editor's agent command
 notices       actp's own words, where an editor shows them
 transport     `actp.connect`, for the Python SDK
 forwarding/   ports and ssh keys
+
+here/      --here: keeps a folder and its copy on the server in step
 
 api        requests to a server, and advice when they fail
 offers     a server's agents and workspaces

@@ -1,14 +1,19 @@
 """What a user can ask of a link, and the bridge that does it."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from actp.client.bridge import Bridge
 from actp.client.paths import Paths
 from actp.client.streams import BlockingStream, Service
 from actp.client.target import Target
+from actp.config.home import absolute
+from actp.errors import ActpError
 from actp.wire import forwarding
+from actp.wire.folders import WORKSPACE_SCHEME
 from actp.wire.jsontext import Json
 
 
@@ -19,6 +24,24 @@ class LinkOptions(Struct, frozen=True, kw_only=True):
     cwd: str | None = None
     maps: Sequence[str] | Mapping[str, str] = ()
     forward: tuple[str, ...] = ()  # of `forwarding.KINDS`
+    here: bool | str = False  # a folder stands in for each one that the client names
+
+    def in_terminal(self) -> "LinkOptions":
+        """With no editor to name a folder, `here` means the current one."""
+        if not self.here:
+            return self
+        folder = self.shared_folder() or os.getcwd()
+        return structs.replace(self, here=folder, cwd=folder)
+
+    def shared_folder(self) -> str | None:
+        """The one folder that `here` is for, if there is only one. Raises ActpError."""
+        if self.maps or (self.cwd or "").startswith(WORKSPACE_SCHEME):
+            raise ActpError(
+                "--here works on a folder of this machine. Leave out --map and --cwd actp://."
+            )
+        if isinstance(self.here, str):
+            return self.here
+        return self.cwd and absolute(self.cwd)
 
 
 def make_bridge(
@@ -29,18 +52,24 @@ def make_bridge(
     on_status: Callable[[str], None],
 ) -> Bridge:
     """Raises ActpError for options that cannot be used."""
-    paths = Paths(options.cwd, options.maps)
     services = _forwarding(options.forward, lambda *args: bridge.open_stream(*args), on_status)
-    bridge: Bridge = Bridge(
+    bridge: Bridge = _kind_of_bridge(options)(
         target,
         agent,
         deliver,
         name=options.name,
-        paths=paths,
         on_status=on_status,
         services=services,
     )
     return bridge
+
+
+def _kind_of_bridge(options: LinkOptions) -> Callable[..., Bridge]:
+    if not options.here:
+        return partial(Bridge, paths=Paths(options.cwd, options.maps))
+    from actp.client.here.bridge import HereBridge
+
+    return partial(HereBridge, cwd=options.shared_folder())
 
 
 def _forwarding(

@@ -24,6 +24,7 @@ MAX_UNREAD_BATCHES = 8  # past this, the backlog waits on the server's disk
 def connect(
     address: str,
     *,
+    here: bool = False,
     cwd: str | None = None,
     maps: Mapping[str, str] = {},
     name: str | None = None,
@@ -52,7 +53,7 @@ def connect(
         offer_env=offer_env,
         insecure=insecure,
     )
-    options = LinkOptions(name=name, cwd=cwd, maps=maps, forward=parse_kinds(forward))
+    options = LinkOptions(name=name, cwd=cwd, maps=maps, here=here, forward=parse_kinds(forward))
     return Transport(target, agent, options)
 
 

@@ -1,0 +1,23 @@
+from typing import Any
+
+import click
+
+from actp.cli._changes import reaching, report, say
+from actp.cli._common import target_options
+from actp.client.here import commands
+
+
+@click.command("undo")
+@click.argument("session")
+@target_options
+def command(session: str, **connection: Any) -> int:
+    """Take back what a session last changed in the checkout that you are in.
+
+    That is its last turn that changed files, or its last `take`. Your own edits stay, and so do
+    commits. Run it again to undo the undo.
+    """
+    with reaching(session, connection) as (service, session_id):
+        outcome = commands.undo(service, session_id, say)
+    if not (outcome.changed or outcome.conflicts):
+        say("Those changes were gone already.")
+    return report(outcome)

@@ -1,0 +1,71 @@
+"""What `actp diff`, `take`, `undo` and `copies` do. Calls block, and raise ActpError."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from actp.checkout.records import Outcome
+from actp.client.bridge import StreamsBridge
+from actp.client.here import reports
+from actp.client.here.folder import SharedFolder, root_of
+from actp.client.here.service import CopyService
+from actp.client.target import Target
+from actp.client.text import one_line
+from actp.errors import ActpError
+from actp.wire.jsontext import text
+
+
+@contextmanager
+def connected(target: Target, agent: str, say: Callable[[str], None]) -> Iterator[CopyService]:
+    """Starts no agent. Behind a gateway, `agent` picks the host."""
+    bridge = StreamsBridge(target, agent, on_status=say)
+    bridge.start()
+    try:
+        yield CopyService(bridge, agent, target.name)
+    finally:
+        bridge.close()
+
+
+def take(service: CopyService, session: str, branch: str | None) -> Outcome:
+    """Into the checkout that holds the current folder."""
+    folder, fork = _find(service, session)
+    outcome = folder.take_fork(session, fork, branch) if fork else folder.take(session, branch)
+    if outcome.conflicts and not fork:
+        service.ask("tell", session=session, words=reports.for_agent(outcome.conflicts))
+    return outcome
+
+
+def undo(service: CopyService, session: str, say: Callable[[str], None]) -> Outcome:
+    folder, fork = _find(service, session)
+    if not fork:  # the last turn may have ended while no client was here
+        for words in reports.for_user(folder.fetch_for(session)):
+            say(words)
+    outcome = folder.checkout.undo(session)
+    if fork or not outcome.changed:  # a fork keeps its work
+        return outcome
+    try:
+        service.ask("tell", session=session, words=reports.undone(outcome))
+        for words in reports.for_user(folder.sync(receive=False)):
+            say(words)
+    except ActpError as error:
+        say(f"The undo has not reached the agent yet: {error}")
+    return outcome
+
+
+def _find(service: CopyService, session: str) -> tuple[SharedFolder, str]:
+    """The current folder, and the name of the session's copy unless that is the folder's own."""
+    found = service.ask("find", session=session)
+    copy = text(found, "folder")
+    if not copy:
+        raise ActpError(
+            f"this session works in a folder of {service.server} itself, and not in a copy. "
+            "`actp diff` prints its changes, which `git apply` can take."
+        )
+    folder = SharedFolder(service, root_of(os.getcwd()))
+    name = copy.replace("\\", "/").rpartition("/")[2]
+    if name == folder.name and copy == folder.remote:
+        return folder, ""
+    if text(found, "kind") != "fork":
+        origin = one_line(text(found, "origin")) or "another folder"
+        raise ActpError(f"this session works on {origin}. Run this there, with the same token.")
+    return folder, name

@@ -1,0 +1,69 @@
+"""The client's folders in messages, and the server's names for them. No I/O."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+
+from actp.wire.jsontext import Members, elements, members, objects, text
+from actp.wire.rpc import Message
+from actp.wire.translation import Translation
+
+
+class Naming:
+    """Never changes, so that threads can share it. `maps` lead from ours to the server's."""
+
+    def __init__(self, maps: Mapping[str, str] = {}) -> None:
+        self._maps = maps
+        self._translation = Translation(maps=maps)
+        self.to_client = self._translation.to_client
+
+    def with_folder(self, cwd: str, root: PurePath, remote_cwd: str, remote: str) -> "Naming":
+        """An editor may reach `root` through a link, and knows its files only by that spelling."""
+        spelled = PurePath(cwd)
+        depth = len(re.findall(r"[/\\]", remote_cwd[len(remote) :]))
+        if depth and spelled.parts[-depth:] == tuple(re.split(r"[/\\]", remote_cwd)[-depth:]):
+            maps = {str(spelled.parents[depth - 1]): remote}
+        else:
+            maps = {}
+        maps = {ours: theirs for ours, theirs in maps.items() if PurePath(ours).name}
+        return Naming({**self._maps, **maps, str(spelled): remote_cwd, str(root): remote})
+
+    def prompt(self, message: Message) -> bytes:
+        """Its links, and its text too: the agent would look in vain for the client's folder."""
+        params = message.params
+        blocks = elements(params.get("prompt"))
+        changed = False
+        for index, block in enumerate(blocks):
+            words = text(block, "text") if text(block, "type") == "text" else ""
+            if (renamed := _rename(words, self._maps)) != words:
+                blocks[index] = (members(block) or {}) | {"text": renamed}
+                changed = True
+        if changed:
+            params["prompt"] = blocks
+        changed |= self._translation.to_server(message)
+        return message.changed(params=params) if changed else message.line
+
+
+def _rename(words: str, maps: Mapping[str, str]) -> str:
+    found = [folder for folder in sorted(maps, key=len, reverse=True) if folder in words]
+    if not found:
+        return words
+    # Not the end of a longer path, nor the start of a longer name. A full stop may follow.
+    folders = "|".join(map(re.escape, found))
+    pattern = rf"(?<![\w.~-])(?:{folders})(?![\w-]|\.\w)"
+    return re.sub(pattern, lambda match: maps[match[0]], words)
+
+
+def listed(result: Members, named: Mapping[str, str]) -> Members:
+    """Keeps only sessions in folders that were `named` here. An editor opens a session in the
+    folder that the list gives, so the server could otherwise choose what is sent to it."""
+    kept = []
+    for entry in objects(result.get("sessions")):
+        extras = entry.get("additionalDirectories") or []
+        folders = [entry.get("cwd"), *(extras if isinstance(extras, list) else [None])]
+        if all(isinstance(folder, str) and folder in named for folder in folders):
+            entry["cwd"] = named[entry["cwd"]]
+            if extras:
+                entry["additionalDirectories"] = [named[folder] for folder in extras]
+            kept.append(entry)
+    return result | {"sessions": kept}
