@@ -5,19 +5,19 @@ Each contender has a delaying proxy of its own. ssh gets its quickest key exchan
 
 import shlex
 import shutil
-import subprocess
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 from actp.net import tls
-from tests.support import FAR, Proxy, real_agents, wait_until
+from tests.support import FAR, Proxy, real_agents
 from tests.support.programs import search_path
 from tests.support.scripted_model import ScriptedModel
 
 from .claude import SPARE_START_SECONDS
 from .rig import peers
+from .rig.peers import shared_ssh, with_options
 from .rig.table import Goal, Table
 from .stdio import AGENT_START_SECONDS, compare, throughput
 
@@ -99,18 +99,3 @@ def far_ssh(stack, near):
     argv[at] = str(stack.enter_context(Proxy(int(port), network=FAR)).port)
     options = f"-oHostKeyAlias=[127.0.0.1]:{port}", "-oKexAlgorithms=curve25519-sha256"
     return with_options(replace(near, argv=argv), *options)
-
-
-def shared_ssh(stack, new):
-    control = new.cwd / "control"
-    shared = with_options(new, f"-oControlPath={control}")
-    argv = with_options(shared, "-M", "-N").argv[:-1]
-    master = subprocess.Popen(argv, env=new.env, stdin=subprocess.DEVNULL)
-    stack.callback(master.wait)
-    stack.callback(master.terminate)
-    wait_until(control.exists, "ssh's shared connection")
-    return shared
-
-
-def with_options(peer, *options):
-    return replace(peer, argv=[peer.argv[0], *options, *peer.argv[1:]])

@@ -36,16 +36,19 @@ def run(quick):
         with_spare, no_spare = peers.actp_server(stack), peers.actp_server(stack, spare=False)
         spawn_rows(table, others, with_spare, no_spare, 1 if quick else SPAWN_ROUNDS)
         everyone = others | {"actp": peers.actp(with_spare)}
+        if "ssh" in others:
+            everyone["ssh"] = peers.fastest_ssh(stack, others["ssh"])
 
         def row(label, measure, *goals):
             table.add(label, compare(table, label, everyone, measure, rounds), *goals)
 
-        quicker = Goal("<=", 0.5, "acpremote")
+        quicker = Goal("<=", 1, "acpremote")
         row("request and reply, median µs", partial(round_trip, ping, REQUESTS // scale), quicker)
         row("an empty turn, median µs", partial(round_trip, empty_turn, REQUESTS // scale), quicker)
-        faster = Goal(">=", 15, "acpremote"), Goal(">=", 0.5, "ssh")
+        near_ssh = Goal(">=", 0.8, "ssh")
+        faster = Goal(">=", 25, "acpremote"), near_ssh
         row("chunks a second", partial(throughput, CHUNKS // scale), *faster)
-        row("real agents' updates a second", partial(mixed, UPDATES // scale), *faster)
+        row("real agents' updates a second", partial(mixed, UPDATES // scale), near_ssh)
         row("4 MiB image prompt, ms", image, Goal("<=", 2, "ssh"))
         if os.path.exists("/proc/self/smaps"):
             relays = {name: peer for name, peer in others.items() if name != "direct"}

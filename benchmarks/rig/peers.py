@@ -77,6 +77,27 @@ def ssh(stack):
     return Peer(argv, clean_environment(home), home, serving)
 
 
+def shared_ssh(stack, new):
+    control = new.cwd / "control"
+    shared = with_options(new, f"-oControlPath={control}")
+    argv = with_options(shared, "-M", "-N").argv[:-1]
+    master = subprocess.Popen(argv, env=new.env, stdin=subprocess.DEVNULL)
+    stack.callback(master.wait)
+    stack.callback(master.terminate)
+    wait_until(control.exists, "ssh's shared connection")
+    return shared
+
+
+def with_options(peer, *options):
+    return replace(peer, argv=[peer.argv[0], *options, *peer.argv[1:]])
+
+
+def fastest_ssh(stack, new):
+    """A shared connection with AES-GCM. On a new one ssh leaves Nagle's algorithm on, and a bulk
+    transfer then stalls for 40 ms on a delayed ack."""
+    return shared_ssh(stack, with_options(new, "-caes128-gcm@openssh.com"))
+
+
 def acpremote(stack):
     """`expose` on the agent's side, and `mirror` as the command."""
     program = str(_tool("python/acpremote") / "bin/acpremote")
