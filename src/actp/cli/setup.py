@@ -187,8 +187,8 @@ def command(
     if not (cwd or maps or here):
         note(
             "The editor will ask for its own folder, which is refused unless the server has it "
-            "too. If not, add --here to work on a copy of it, or --cwd actp://WORKSPACE; "
-            f"`actp agents {server}` lists the workspaces."
+            f"too. If not, add --cwd actp://WORKSPACE; `actp agents {server}` lists them. "
+            "To work on the editor's folder itself, add --here."
         )
     if not (connection["token_file"] or connection["token_env"] or (saved and saved.token())):
         note(
