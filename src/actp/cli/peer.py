@@ -76,20 +76,40 @@ def _agent(given: str | None, flags: dict[str, Any]) -> "Agent | None":
     return Agent(resolve(server, **flags), agent, cwd, allow, trust)
 
 
+def _node_options(function: Callable[..., None]) -> Callable[..., None]:
+    name = click.option("--name", help="The node, if several run here.")
+    url = click.option("--url", help="The API of a node elsewhere; ACTP_PEER_TOKEN is its token.")
+    return name(url(function))
+
+
+def _open_node(name: str | None, url: str | None) -> "RelayClient":
+    from actp.peer.folder import find_url
+    from actp.peer.sdk import RelayClient
+
+    return RelayClient(url or find_url(name or click.get_current_context().obj))
+
+
 def _with_client(function: Callable[..., None]) -> Callable[..., None]:
     """Passes a client for the node that --name or --url means."""
 
-    @click.option("--name", help="The node, if several run here.")
-    @click.option("--url", help="The API of a node elsewhere; ACTP_PEER_TOKEN is its token.")
+    @_node_options
     @wraps(function)
     def run(name: str | None, url: str | None, **flags: Any) -> None:
-        from actp.peer.folder import find_url
-        from actp.peer.sdk import RelayClient
-
-        with RelayClient(url or find_url(name or click.get_current_context().obj)) as node:
+        with _open_node(name, url) as node:
             function(node, **flags)
 
     return run
+
+
+@command.command()
+@_node_options
+def mcp(name: str | None, url: str | None) -> None:
+    """Be an MCP server, through which an agent asks the node's peers."""
+    from actp.peer.mcp_server import PeerTools
+
+    if sys.stdin.isatty():
+        note("Waiting for an MCP client on stdin. Add this command to your agent's MCP servers.")
+    PeerTools(lambda: _open_node(name, url)).serve()
 
 
 @command.command()

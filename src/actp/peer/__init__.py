@@ -19,6 +19,8 @@ task_api     routes for tasks
 stream       the event stream, and the JSON form of events
 responder    has a coding agent answer messages
 talk         one session of that agent
+mcp_server   `actp peer mcp`
+mcp_tools    the tools that it offers
 sdk          RelayClient and AsyncRelayClient
 calls        the SDK's HTTP connections
 models       what the SDK returns and raises

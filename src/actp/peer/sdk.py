@@ -153,12 +153,17 @@ class RelayClient:
         return Message.from_dict(answer["reply_entry"])
 
     def reply(
-        self, to: Message | str, text: str | None = None, *, parts: Parts | None = None
+        self,
+        to: Message | str,
+        text: str | None = None,
+        *,
+        parts: Parts | None = None,
+        peer_id: str | None = None,
     ) -> Json:
-        """Answers `to`, which is a received message or its id."""
+        """Answers `to`: a received message, or its id, with `peer_id` if several have used that."""
         content = _content(text, parts)
         if isinstance(to, str):
-            return self._post("/reply", correlation_id=to, **content)
+            return self._post("/reply", correlation_id=to, peer_id=peer_id, **content)
         return self._post("/reply", correlation_id=to.message_id, peer_id=to.peer_id, **content)
 
     @contextmanager

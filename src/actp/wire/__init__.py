@@ -14,6 +14,7 @@ websocket       WebSocket framing; `masking` is its XOR mask
 handshake       the heads of HTTP messages, and a WebSocket client's handshake
 rpc, jsontext   read and write JSON-RPC lines without touching what they carry
 acp             the few facts of ACP that both the bridge and the server enforce
+mcp             the same for MCP; `mcp_tunnel` is the way from an agent to a forwarded server
 folders         matches paths and file URIs against folders, of any system
 translation     changes the paths in messages, for --cwd and --map
 forwarding      the names of what a client can forward
