@@ -288,6 +288,8 @@ def stream_responses(body: Json, reply: Text | ToolCall) -> Iterator[Json]:
             "name": reply.name,
             "arguments": "",
         }
+        if reply.name.startswith("mcp__"):  # Codex has a namespace for each MCP server
+            item["namespace"], _, item["name"] = reply.name.rpartition("__")
         yield {"type": "response.output_item.added", "output_index": 0, "item": item}
         yield {"type": "response.function_call_arguments.delta", **at, "delta": arguments}
         item = item | {"status": "completed", "arguments": arguments}

@@ -3,6 +3,7 @@
 `launch` works out an agent's command, environment and folder, and `probe` checks that it starts.
 A keeper owns a running one. `demo` is an agent that needs no account.
 
+mcp_shim  stands in for a forwarded MCP server: `mcp_shim_state` decides, `mcp_command` starts it
 install   installs the catalog's packages in actp's own folder
 homes     an agent's own settings folder, or its home in a sandbox
 offered   makes an agent use the key that a client offered

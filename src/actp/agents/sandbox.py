@@ -9,7 +9,7 @@ from functools import cache
 from itertools import filterfalse
 
 import actp
-from actp.agents import guarded, homes, programs, withheld
+from actp.agents import guarded, homes, mcp_command, programs, withheld
 from actp.agents.git import watch
 from actp.agents.launch import Launch
 from actp.config import copies
@@ -221,6 +221,7 @@ def _add_readable(
 
     view.hide += [workspace for workspace in workspaces if not _in_any(workspace, view.write)]
     needed = programs.needed_by([*argv, *_commands(agent, path)], path, untrusted)
+    needed.update(each for each in mcp_command.files() if programs.is_trusted(each, untrusted))
     view.read += [each for each in needed if os.path.realpath(each) not in view.hide]
     named = [*agent.sandbox_read, *(env.get(name, "") for name in CERTIFICATE_VARIABLES)]
     view.read += [each for each in named if programs.is_trusted(each, untrusted)]

@@ -18,6 +18,7 @@ from actp.wire.forwarding import parse_kinds
 @click.option("--name", metavar="NAME", help="What other clients and the server call this one.")
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
 @click.option("--forward", metavar="KINDS", multiple=True, help="Any of mcp, ports and ssh-agent.")
+@click.option("--mcp-config", metavar="FILE", multiple=True, help="Run its MCP servers here.")
 @session_flags
 @target_options
 def command(address: str, session: str | None, new: bool, **flags: Any) -> None:
@@ -46,6 +47,7 @@ def command(address: str, session: str | None, new: bool, **flags: Any) -> None:
         cwd=flags["cwd"],
         here=flags["here"],
         forward=parse_kinds(flags["forward"]),
+        mcp_configs=flags["mcp_config"],
     )
     raise SystemExit(run_attach(target, agent, session, options.in_terminal(), setup, new=new))
 

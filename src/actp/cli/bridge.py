@@ -21,6 +21,7 @@ FLAGS = {
     "token-file": ("PATH", "Read the token from this file."),
     "offer-env": ("NAME", "Give the agent this variable, such as an API key. Repeatable."),
     "forward": ("KINDS", "Forward any of mcp, ports and ssh-agent, with commas between."),
+    "mcp-config": ("FILE", "Run this file's MCP servers here, for the agent. Repeatable."),
     "insecure": ("", "Allow http:// to another machine."),
     "name": ("NAME", "How the server lists this client. The default is the host name."),
     "log-file": ("PATH", "Append a log of connections and errors to this file."),
@@ -127,6 +128,7 @@ def _link_options(flags: dict[str, list[str]]) -> "LinkOptions":
         maps=flags.get("map", []),
         here="here" in flags,
         forward=parse_kinds(flags.get("forward", [])),
+        mcp_configs=flags.get("mcp-config", []),
     )
 
 

@@ -24,6 +24,7 @@ class LinkOptions(Struct, frozen=True, kw_only=True):
     cwd: str | None = None
     maps: Sequence[str] | Mapping[str, str] = ()
     forward: tuple[str, ...] = ()  # of `forwarding.KINDS`
+    mcp_configs: Sequence[str] = ()  # files; naming one forwards MCP
     here: bool | str = False  # a folder stands in for each one that the client names
 
     def in_terminal(self) -> "LinkOptions":
@@ -53,6 +54,12 @@ def make_bridge(
 ) -> Bridge:
     """Raises ActpError for options that cannot be used."""
     services = _forwarding(options.forward, lambda *args: bridge.open_stream(*args), on_status)
+    forwarder = None
+    if options.mcp_configs or forwarding.MCP in options.forward:
+        from actp.client.forwarding.mcp.forwarder import Forwarder
+
+        forwarder = Forwarder(options.mcp_configs, on_status)
+        services[forwarding.MCP] = forwarder.serve
     bridge: Bridge = _kind_of_bridge(options)(
         target,
         agent,
@@ -61,6 +68,9 @@ def make_bridge(
         on_status=on_status,
         services=services,
     )
+    if forwarder:  # ahead of all else, while a session's folder is still this machine's
+        send = bridge.send
+        bridge.send = lambda data: send(forwarder.rewrite(data))  # type: ignore[method-assign]
     return bridge
 
 

@@ -35,6 +35,11 @@ class _Node:
     comma_end: int = 0  # where the comma after it ends, if there is one
 
 
+def loads(text: str) -> Any:
+    """Raises Mistake."""
+    return _parse(text).value
+
+
 def merged(text: str, changes: Mapping[str, Any]) -> str:
     """`text` with the values of `changes`. Objects are merged member by member. Raises Mistake."""
     line_end = _LINE_END.search(text)

@@ -18,6 +18,7 @@ questions    the agent's requests to people
 mcp          its messages for an MCP server that one client serves
 
 sessions     opening, joining, reviving and closing
+forwarded    the commands that stand in for MCP servers on a client's machine
 setups       a client that opens a session with other MCP servers or folders
 logins       logs a link's next process in as its last one was
 turns        a turn's start, end and cancellation

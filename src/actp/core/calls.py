@@ -11,6 +11,7 @@ from actp.core import (
     configuring,
     events,
     folders,
+    forwarded,
     logins,
     mcp,
     policy,
@@ -68,6 +69,8 @@ class Call:
         if self.method in acp.SETUP_METHODS:
             mcp.declare(self.link, self.params)
         session = self.session
+        if session and self.method in OPENERS and setups.adds_only_servers(self.link, self.params):
+            self.params |= setups.with_servers(self._stored_setup(session), self.params)
         run_id = (session and session.run) or self.link.home
         if run_id in self.board.clogged and self.method != "session/cancel":
             reason = "the agent has too much unread or unanswered; wait, or connect again"
@@ -449,6 +452,9 @@ class Call:
     def _request(self, run: Run, session: Session | None = None) -> Request:
         assert self.message.id is not None
         rewritten = {"params": self.params} if self._rewrite_params(session) else {}
+        if self.method in acp.SETUP_METHODS:
+            setup = forwarded.with_shims(self.board, run, self.params, self.link.version)
+            rewritten = {"params": setup}
         request = Request(
             id=self.board.new_id(),
             run=run.id,

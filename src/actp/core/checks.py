@@ -4,18 +4,15 @@ A check changes the parameters in place, and the caller encodes them again, so t
 what was checked. What cannot be read is refused.
 """
 
-import ipaddress
-import socket
 from collections.abc import Collection, Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 from actp.config import catalog
 from actp.core import choices, folders
 from actp.core.folders import Lookups
 from actp.core.modes import ModePolicy
 from actp.core.policy import Denied, Grant
-from actp.wire import acp
+from actp.wire import acp, forwarding, mcp
 from actp.wire.jsontext import Json, Members, dig, members, text, value
 from actp.wire.rpc import Message
 
@@ -79,24 +76,6 @@ def _safe_part(given: Members, safe: Json, prefix: str, dropped: list[str]) -> M
         else:
             dropped.append(prefix + key)
     return kept
-
-
-def _is_local(url: str) -> bool:
-    """Whether `url` leads to the agent's own machine. One that we cannot read might."""
-    try:
-        parts = urlsplit(url)
-        host = (parts.hostname or "").rstrip(".")
-    except ValueError:
-        return True
-    unclear = not host or not host.isascii() or "\\" in parts.netloc or "%" in host
-    if unclear or host == "localhost" or host.endswith(".localhost"):
-        return True
-    try:  # inet_aton reads 127.1 and 0x7f000001 as the agent's HTTP library would
-        address = ipaddress.ip_address(host if ":" in host else socket.inet_aton(host))
-    except (OSError, ValueError):
-        return False
-    address = getattr(address, "ipv4_mapped", None) or address
-    return address.is_loopback or address.is_unspecified
 
 
 def named_sessions(params: Any) -> Iterator[str]:
@@ -179,8 +158,7 @@ class Check:
                 folders.resolve(self._grant, self._lookups, path, extra=True) for path in extras
             ]
         self._initial_options(params)
-        if self._grant.token.mcp_servers != "all":
-            self._mcp_servers(params)
+        self._mcp_servers(params)
 
     def _meta(self, params: Members) -> None:
         keep = set(self._grant.agent.keep_session_meta) - {"claudeCode"}
@@ -208,22 +186,41 @@ class Check:
             self._modes.check_option(entry.get("configId", entry.get("id")), entry.get("value"), ())
 
     def _mcp_servers(self, params: Members) -> None:
+        token = self._grant.token
+        if token.mcp_servers == "all" and self._may_forward:
+            return
         servers = _list(params, "mcpServers", of=dict)
-        dropped = [text(s, "name") or "unnamed" for s in servers if not self._allows_mcp(s)]
-        if dropped:
-            params["mcpServers"] = list(filter(self._allows_mcp, servers))
-            self.notes.append(
-                f"MCP servers not started: {', '.join(dropped)}. They would run on "
-                f"{self._grant.rules.host}, which needs a token with `mcp_servers: all`."
-            )
+        dropped = [server for server in servers if not self._allows_mcp(server)]
+        if not dropped:
+            return
+        params["mcpServers"] = list(filter(self._allows_mcp, servers))
+        host = self._grant.rules.host
+        if all(map(mcp.is_forwarded, dropped)):
+            reason = f"Token {token.name} cannot forward them to {host}; see its settings there."
+        else:
+            reason = f"They would run on {host}, which needs a token with `mcp_servers: all`."
+            if self._may_forward:
+                reason += " To run them on your own machine, add `--forward mcp` to actp's command."
+        names = ", ".join(text(server, "name") or "unnamed" for server in dropped)
+        self.notes.append(f"MCP servers not started: {names}. {reason}")
+
+    @property
+    def _may_forward(self) -> bool:
+        token = self._grant.token
+        allowed = token.mcp_servers != "none" and forwarding.MCP not in token.forbid
+        return allowed and self._grant.rules.mcp_shim is not None
 
     def _allows_mcp(self, server: Json) -> bool:
+        if mcp.is_forwarded(server):
+            return self._may_forward
+        if self._grant.token.mcp_servers == "all":
+            return True
         _drop_spellings(server, "type", "url", "command")
         if self._grant.token.mcp_servers == "none" or "command" in server:
             return False
         if server.get("type") == "acp":  # the client serves it, on its own machine
             return "url" not in server
-        return server.get("type") in ("http", "sse") and not _is_local(text(server, "url"))
+        return server.get("type") in ("http", "sse") and not mcp.is_local_url(text(server, "url"))
 
 
 def chosen_option(result: Members) -> object:

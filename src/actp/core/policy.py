@@ -1,14 +1,14 @@
 """What a token may do, for every door: the rules in force, and whose sessions it may use."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from actp.config import catalog, copies
 from actp.config.settings import Agent, ServerSettings
 from actp.config.tokens import Token
-from actp.core.records import Sandbox, Session
+from actp.core.records import Run, Sandbox, Session
 from actp.wire import rpc
 from actp.wire.rpc import RpcError
 
@@ -43,6 +43,8 @@ class Rules:
     real_paths: Mapping[str, str]  # of the workspaces, by name; empty for an unusable path
     host: str = "the agent's machine"
     copies: str = ""  # the real path of the folder that holds every copy
+    # The command that stands in for a forwarded MCP server on a run, where this system has one.
+    mcp_shim: Callable[[Run], list[str]] | None = None
     _grants: "dict[tuple[str, str], Grant]" = field(default_factory=dict, init=False)
 
     def grant(self, token: str, agent: str) -> "Grant":

@@ -6,7 +6,16 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import replace
 
-from actp.core import choices, configuring, events, questions, runs, slash_commands, turns
+from actp.core import (
+    choices,
+    configuring,
+    events,
+    forwarded,
+    questions,
+    runs,
+    slash_commands,
+    turns,
+)
 from actp.core.board import Board
 from actp.core.effects import Erase, Replay
 from actp.core.records import Choices, Link, Outcome, Request, Run, Session, without
@@ -174,7 +183,7 @@ def revive(board: Board, session: Session, run: Run, setup: Members) -> None:
         board,
         run,
         f"session/{ability}",
-        setup | {"sessionId": session.agent_session_id},
+        forwarded.with_shims(board, run, setup) | {"sessionId": session.agent_session_id},
         session.id,
     )
 
@@ -185,7 +194,8 @@ def make_anew(board: Board, session: Session, run: Run, setup: Members) -> None:
     rename(session, run, f"{UNNAMED}{session.id}")
     session.replay_to = None
     session.prompted = False
-    runs.ask(board, run, "session/new", {"mcpServers": []} | setup, session.id)
+    params: Members = {"mcpServers": []} | forwarded.with_shims(board, run, setup)
+    runs.ask(board, run, "session/new", params, session.id)
 
 
 def rename(session: Session, run: Run, alias: str) -> None:

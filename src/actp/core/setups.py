@@ -8,7 +8,7 @@ from contextlib import suppress
 from actp.core import idling, sessions
 from actp.core.board import Board
 from actp.core.records import Link, Run, Session
-from actp.wire.jsontext import Json, Members, dig, encode, members, value
+from actp.wire.jsontext import Json, Members, dig, encode, members, objects, text, value
 from actp.wire.rpc import RpcError
 
 FIELDS = ("mcpServers", "additionalDirectories", "systemPrompt")
@@ -31,6 +31,19 @@ def _essence(setup: Members) -> Json:
 def has_none(link: Link, params: Members) -> bool:
     """Our own clients name no set-up, and mean the one that the session has."""
     return link.marks and not _essence(params)
+
+
+def adds_only_servers(link: Link, params: Members) -> bool:
+    """One of our own clients, with `--mcp-config`."""
+    return link.marks and set(_essence(params)) == {"mcpServers"}
+
+
+def with_servers(stored: Members, params: Members) -> Members:
+    """The session's set-up, in which the client's servers replace only those of their names."""
+    both = [*objects(stored.get("mcpServers")), *objects(params["mcpServers"])]
+    by_name = {text(server, "name"): server for server in both}
+    kept = {key: item for key, item in stored.items() if key in (*FIELDS, "_meta")}
+    return kept | {"mcpServers": list(by_name.values())}
 
 
 def differs(session: Session, link: Link, params: Members) -> bool:

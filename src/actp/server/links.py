@@ -13,6 +13,7 @@ from actp.core.records import Link, Run, Session
 from actp.errors import ActpError, Refused
 from actp.server.hub import Hub
 from actp.server.launcher import Launcher
+from actp.wire import mcp
 
 
 class Links:
@@ -120,11 +121,14 @@ class Links:
                 board.notify(link, max(watched, key=lambda session: session.updated_at), words)
 
     def using(self, run: Run) -> list[Link]:
-        """The link that the run was started for, then those that watch its sessions."""
+        """The link that the run was started for, then those that watch its sessions, then those
+        that wait to open one."""
         board = self._board
         ids = [run.link]
         for session in filter(None, map(board.sessions.get, run.sessions.values())):
             ids += session.watchers
+        opening = (held for held in board.held.values() if held.method in mcp.OPENS_SESSION)
+        ids += [held.link for held in opening if held.waits_for in run.sessions.values()]
         links = filter(None, map(board.links.get, dict.fromkeys(ids)))
         return [link for link in links if link.state != "left"]
 

@@ -18,6 +18,7 @@ from actp.core.policy import Rules
 from actp.errors import ActpError
 from actp.server.hub import Hub
 from actp.server.paths import real_workspaces
+from actp.server.run_sockets import mcp_shim
 from actp.server.watching import WatchedFile, wait_while_saving
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,8 @@ def make_rules(server: ServerSettings) -> Rules:
 
 def _rules(server: ServerSettings, tokens: dict[str, Token]) -> Rules:
     host = server.name or socket.gethostname()
-    return Rules(server, tokens, real_workspaces(server), host, copies.root())
+    shim = mcp_shim(server.state_dir)
+    return Rules(server, tokens, real_workspaces(server), host, copies.root(), shim)
 
 
 class _Source:

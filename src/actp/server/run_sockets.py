@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from actp.agents import homes
+from actp.agents import homes, mcp_command
 from actp.config.tokens import Token
 from actp.core.records import Run
 from actp.errors import ActpError
@@ -122,6 +122,17 @@ class RunSockets:
         """Leaves the folders for the next server."""
         for listening in self._listening.values():
             _stop(listening)
+
+
+def mcp_shim(state_dir: str) -> Callable[[Run], list[str]] | None:
+    """Gives the command by which a run's agent reaches a forwarded MCP server."""
+    root = os.path.join(os.path.realpath(state_dir), RUNS)
+
+    def command(run: Run) -> list[str]:
+        folder = os.path.join(root, run.name) if run.sandbox is None else bubblewrap.RUN_SOCKETS
+        return mcp_command.command(os.path.join(folder, forwarding.MCP))
+
+    return None if sys.platform == "win32" else command
 
 
 def _bind(path: str) -> socket.socket:

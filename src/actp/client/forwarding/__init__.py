@@ -3,5 +3,6 @@
 local_port  listens on this machine's loopback, and carries each connection on a stream
 offers      `--forward ports`: listens for the ports that the server offers
 fixed       `actp forward`: listens for the ports that the user names
+mcp/        runs MCP servers here, for the agent
 ssh_agent   `--forward ssh-agent`
 """
