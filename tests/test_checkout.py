@@ -178,10 +178,13 @@ def test_jobs_have_copies_of_their_own(pair):
 
 def test_a_job_in_a_workspace(pair):
     git(pair.root, "clone", "-q", pair.here, "workspace")
-    write(pair.root / "workspace", {"draft": "d"})
+    write(pair.root / "workspace", {".actpinclude": "a.log", "a.log": "listed", "b.log": "b"})
     job = Copy(pair.root / "job")
-    Workspace(pair.root / "workspace", pair.root / "workspace-store").fork(job.path)
-    assert git(job.folder, "status", "-s") == "?? draft"
+    Workspace(pair.root / "workspace", pair.root / "workspace-store").fork(job.path, build=False)
+    write(pair.root / "workspace", {"too-late": "x"})
+    assert not job.has_work() and not job.exists()
+    job.build()
+    assert git(job.folder, "status", "-s", "--ignored") == "?? .actpinclude\n!! a.log"
     assert git(job.folder, "log") == git(pair.here, "log")
     edit(job.folder, "a.txt", "line 3\n", "job\n")
     assert pair.call("take", server=job, copy="job").changed == ["a.txt"]
@@ -201,3 +204,8 @@ def test_a_copy_keeps_to_its_disk_space(tmp_path):
     with pytest.raises(ActpError, match="no room"):
         pair.sync()
     assert pair.stream.sent < 1000
+    write(pair.here, {"big": "small"})
+    pair.sync()
+    write(pair.here, {"big": bytes(600_000)})
+    with pytest.raises(ActpError, match="no room"):
+        pair.sync()

@@ -21,8 +21,8 @@ On the server (`copy`):
     copy.folder, copy.objects                   the agent writes the first and must read the second
     copy.mark(session), copy.diff(session)      what was changed there since the mark
     copy.changed_files(session)                 the same by file; `diff` also takes a `path`
-    copy.fork(path, folder)                     a further copy, for a job
-    copy.size(), copy.has_work(), copy.remove()
+    copy.fork(path, folder)                     a further copy, for a job; `build` may come later
+    copy.exists(), copy.size(), copy.has_work(), copy.remove()
     Workspace(folder, store)                    any folder there: has mark, diff and fork too
 
 local             the client's end                  copy        the server's end

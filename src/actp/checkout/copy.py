@@ -19,6 +19,7 @@ from actp.checkout.merge import merge_into_tree
 from actp.checkout.packs import Parcel
 from actp.checkout.records import (
     FORMAT,
+    Change,
     Failure,
     Head,
     Limits,
@@ -66,9 +67,9 @@ class Copy(Workspace):
                     self._answer(stream, message)
                 else:
                     raise ActpError("The client sent a message out of turn.")
-        except StreamReset:
+        except (StreamReset, ConnectionError, TimeoutError):
             raise
-        except ActpError as error:
+        except (ActpError, OSError) as error:
             transfer.send(stream, Failure(str(error)))
 
     def exists(self) -> bool:
@@ -88,11 +89,11 @@ class Copy(Workspace):
 
     def has_work(self) -> bool:
         """Whether it has edits or commits that no client is known to have."""
-        with self._locked():
+        with self._locked(build=False):
             return self._has_work()
 
     def remove(self, force: bool = False) -> None:
-        with self._locked():
+        with self._locked(build=False):
             if not force and self._has_work():
                 raise ActpError("This copy has work that was never brought back.")
             remove_tree(self.folder)
@@ -145,6 +146,15 @@ class Copy(Workspace):
                 f"This copy may use {limits.copy_bytes >> 20:,} MiB, and has no room for "
                 f"{size >> 20:,} MiB more. Remove some copies with `actp copies`."
             )
+
+    def _check_growth(self, changes: list[Change]) -> None:
+        """A small pack can hold large files."""
+        if self.limits.copy_bytes is not None:
+            sizes = self._store.sizes(e.oid for c in changes for e in (c.old, c.new) if e)
+            growth = sum(sizes.get(change.new.oid, 0) for change in changes if change.new)
+            growth -= sum(sizes.get(change.old.oid, 0) for change in changes if change.old)
+            if growth > transfer.INLINE_BYTES:
+                self._check_room(growth, growth)
 
     def _set_shallow(self, commits: list[str]) -> None:
         self._store.update_shallow(commits)
@@ -241,6 +251,7 @@ class Copy(Workspace):
             changes = store.changes(parked.base, target)
             target = merge_into_tree(store, parked.tree, changes, state.conflicts)
         changes = store.changes(start, target)
+        self._check_growth(changes)
         pushed = (state.base, tree)
         state.base = tree
         state.reply = None

@@ -14,8 +14,9 @@ from actp.errors import ActpError
 TIMEOUT_SECONDS = 600.0  # a named pipe in place of a .gitignore would hold Git for ever
 OUTPUT_BYTES = 128 << 20  # a few small trees can name billions of files
 ALLOCATION_BYTES = 1 << 30  # a small pack can claim a huge object
+NOWHERE = "/dev/null"  # Git for Windows knows this name too
 _SETTINGS = (
-    f"core.hooksPath={os.devnull}",
+    f"core.hooksPath={NOWHERE}",
     "core.fsmonitor=",
     "core.longpaths=true",
     "gc.auto=0",
@@ -108,7 +109,8 @@ class Git:
                 helper.join()
             if process.wait() not in ok:
                 reason = b"".join(errors).decode(errors="replace").strip()[-500:]
-                raise GitFailed(f"git {args[0]} failed: {reason or 'it was stopped'}")
+                command = next(word for word in args if word[0] != "-" and "=" not in word)
+                raise GitFailed(f"git {command} failed: {reason or 'it was stopped'}")
         return output
 
     def text(self, *args: str, feed: bytes = b"", ok: Iterable[int] = (0,)) -> str:

@@ -257,7 +257,13 @@ class Checkout:
     def _resume_upload(self, call: _Call, peer: Peer) -> bool:
         assert peer.upload
         path = self._upload_file(call.copy)
-        done = not path.exists() or _upload(call.stream, peer.upload, path, call.progress)
+        try:
+            done = not path.exists() or _upload(call.stream, peer.upload, path, call.progress)
+        except (
+            transfer.Declined
+        ):  # the user may make the folder smaller, so it is not offered again
+            path.unlink()
+            raise
         if done and path.exists():
             peer.holds = peer.will_hold
         peer.upload = None

@@ -213,5 +213,5 @@ class State(Struct):
     kept: str | None = None  # a tree that the client has put on a branch
     returned: list[str] = []
     imported: list[str] = []  # packs of the copy's .git
-    unsettled: bool = False  # the index is as new as the files, so Git distrusts it
+    planned: str | None = None  # the tree of a fork whose files are not yet written
     parked: dict[str, Parked] = {}

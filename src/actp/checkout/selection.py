@@ -13,13 +13,13 @@ from msgspec.structs import astuple
 
 from actp.checkout import snapshot
 from actp.checkout.disk import TEMPORARY_PREFIX, Disk, File, fold, is_safe, parents
-from actp.checkout.git import GitFailed, decode, join, split
+from actp.checkout.git import GitFailed, join, split
 from actp.checkout.records import EMPTY_TREE, FILE, LINK, SUBMODULE, Change
 from actp.checkout.repository import Repository, Settings
+from actp.checkout.snapshot import LIST_FILE
 from actp.checkout.store import Store, replace_file
 from actp.errors import ActpError
 
-LIST_FILE = ".actpinclude"
 ATTEMPTS = 3  # Git gives up on a file that changes while it is read
 SETTINGS_SECONDS = 60.0
 PEEK_BYTES = 4096
@@ -83,7 +83,7 @@ class Selection:
         first = state.tree is None
         self._follow_index(first)
         self._restore_modes()
-        changed, new = snapshot.scan(self._git)
+        changed, new = snapshot.scan(self._store, self._git, self.disk)
         self.left_out = {path[:-1]: snapshot.NESTED for path in new if path.endswith("/")}
         listed = self._listed("--others")
         paths = [p for p in {*changed, *new, *listed, *state.touched} if is_safe(p)]
@@ -205,12 +205,7 @@ class Selection:
             raise ActpError(f"{self.disk.root} has {problem}. {advice}")
 
     def _listed(self, *which: str) -> list[str]:
-        """The files that the project lists to be sent, although they are ignored."""
-        file = self.disk.read(LIST_FILE)
-        lines = decode(file.data).splitlines() if file and file.mode != LINK else []
-        patterns = [line.strip().strip("/") for line in lines]
-        patterns = [f":(glob){p}" for p in patterns if p[:1] not in ("", "#") and is_safe(p)]
-        return split(self._git.run("ls-files", "-z", *which, "--", *patterns)) if patterns else []
+        return snapshot.listed(self._git, self.disk, *which)
 
     def _withheld(
         self, paths: list[str], unignored: set[str], present: Iterable[str]

@@ -1,26 +1,47 @@
 """A folder as a Git tree. The store's index remembers which files need no new hash."""
 
+import os
 import stat
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 
-from actp.checkout.disk import Disk
-from actp.checkout.git import Git, join, split
-from actp.checkout.records import Entry, Limits
-from actp.checkout.store import Store
+from actp.checkout.disk import Disk, is_safe
+from actp.checkout.git import Git, decode, join, split
+from actp.checkout.records import EMPTY_TREE, LINK, Entry, Limits
+from actp.checkout.store import Store, replace_file
 
+LIST_FILE = ".actpinclude"
+_NOBODY = "actp <> 0 +0000"
 NESTED = "is a repository of its own"
 
 
-def scan(git: Git) -> tuple[list[str], list[str]]:
-    """The index's files that may have changed, and new files that are not ignored.
+def scan(store: Store, git: Git, disk: Disk) -> tuple[list[str], list[str]]:
+    """The index's files that have changed, and new files that are not ignored.
 
     A new path that ends in a slash is another repository.
     """
-    with ThreadPoolExecutor(1) as pool:
-        new = pool.submit(git.run, "ls-files", "-z", "--others", "--exclude-standard")
-        changed = git.run("diff-files", "-z", "--name-only", "--ignore-submodules=all")
-        return split(changed), split(new.result())
+    # Git compares the index with HEAD too, which costs nothing while they are alike.
+    tree = store.state.tree or store.state.staged or EMPTY_TREE
+    commit = store.write(
+        f"tree {tree}\nauthor {_NOBODY}\ncommitter {_NOBODY}\n\n".encode(), "commit"
+    )
+    if (store.path / "HEAD").read_bytes() != commit.encode():
+        replace_file(store.path / "HEAD", commit.encode())
+    # The cache relies on folders' times, which some removable and network disks do not keep.
+    cached = os.stat(disk.root).st_dev == os.stat(store.path).st_dev
+    settings = ("-c", f"core.untrackedCache={cached}", "-c", "status.showUntrackedFiles=all")
+    options = ("--porcelain", "-z", "--no-renames", "--ignore-submodules=all")
+    rows = split(git.using(GIT_OPTIONAL_LOCKS=1).run(*settings, "status", *options))
+    changed = [row[3:] for row in rows if row[1] not in " ?"]
+    return changed, [row[3:] for row in rows if row[1] == "?"]
+
+
+def listed(git: Git, disk: Disk, *which: str) -> list[str]:
+    """The files that the project lists to be sent, although they are ignored."""
+    file = disk.read(LIST_FILE)
+    lines = decode(file.data).splitlines() if file and file.mode != LINK else []
+    patterns = [line.strip().strip("/") for line in lines]
+    patterns = [f":(glob){p}" for p in patterns if p[:1] not in ("", "#") and is_safe(p)]
+    return split(git.run("ls-files", "-z", *which, "--", *patterns)) if patterns else []
 
 
 def file_sizes(disk: Disk, paths: list[str]) -> dict[str, int]:

@@ -11,6 +11,7 @@ import re
 import secrets
 import shutil
 import subprocess
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from typing import TypeVar
 import msgspec
 from filelock import FileLock
 
-from actp.checkout.git import Git, decode, encode, join, split
+from actp.checkout.git import NOWHERE, Git, decode, encode, join, split
 from actp.checkout.records import (
     EMPTY_TREE,
     EXECUTABLE,
@@ -44,9 +45,11 @@ DEEPEST_PREFIX = 8000  # characters
 _ROW = re.compile(rb"\d{5,6} [^\0]{0,4096}\0.{20}", re.DOTALL)
 _MODES = (FILE, EXECUTABLE, LINK, SUBMODULE, TREE)
 _OLD_MODES = {"040000": TREE, "100664": FILE}
-_CONFIG = """[core]
+_CONFIG = f"""[core]
 repositoryformatversion = 0
 bare = false
+fileMode = {sys.platform != "win32"}
+symlinks = {sys.platform != "win32"}
 looseCompression = 1
 [pack]
 compression = 1
@@ -84,7 +87,7 @@ class Store:
         self.state = State()
         self.git = Git(path).using(
             GIT_DIR=path,
-            GIT_CONFIG_GLOBAL=os.devnull,
+            GIT_CONFIG_GLOBAL=NOWHERE,
             GIT_CONFIG_NOSYSTEM=1,
             GIT_ATTR_NOSYSTEM=1,
             XDG_CONFIG_HOME=path,

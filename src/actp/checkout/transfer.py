@@ -19,6 +19,10 @@ Message = Upload | Offset | Request | Reply | Unknown | Failure
 Progress = Callable[[int, int], None]  # bytes so far, and in all
 
 
+class Declined(ActpError):
+    """The server has said why it will not go on."""
+
+
 class Stream(Protocol):
     def read(self, most: int, /) -> bytes: ...
 
@@ -68,7 +72,7 @@ def answer(stream: Stream) -> Message:
     if message is None:
         raise _ended()
     if isinstance(message, Failure):
-        raise ActpError(f"On the server: {message.message[:2000]}")
+        raise Declined(f"On the server: {message.message[:2000]}")
     return message
 
 

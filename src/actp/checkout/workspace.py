@@ -8,8 +8,7 @@ import os
 import re
 import shutil
 import stat
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -25,8 +24,7 @@ from actp.checkout.records import Entry, FileStat, Head, Limits, Position
 from actp.checkout.store import Store, replace_file
 from actp.errors import ActpError
 
-REFRESH_FILES = 50  # past either, Git is asked to remember that these files are unchanged
-REFRESH_BYTES = 1 << 20
+REMOVAL_PASSES = 100  # each opens one more level of unreadable folders
 NAMED_OMISSIONS = 200
 # This file outranks every .gitattributes, so that the agent's have no effect on our Git.
 _NO_ATTRIBUTES = b"* -text -crlf !eol -filter -ident !working-tree-encoding !diff !merge\n"
@@ -51,11 +49,13 @@ class Workspace:
         self._left_out: dict[str, str] = {}
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self, build: bool = True) -> Iterator[None]:
         with self._store.locked():
             if not (self._store.path / "info/attributes").exists():
                 replace_file(self._store.path / "info/attributes", _NO_ATTRIBUTES)
             self._applier.recover()
+            if build and (planned := self._store.state.planned):
+                self._create(planned, self._store.state.position)
             yield
 
     def mark(self, name: str) -> None:
@@ -88,8 +88,11 @@ class Workspace:
         self._store.dump(_mark_file(name), mark)
         return mark.tree
 
-    def fork(self, path: Path, folder: Path | None = None) -> None:
-        """Makes a copy of the folder as it stands, to be opened as `Copy(path, limits, folder)`."""
+    def fork(self, path: Path, folder: Path | None = None, build: bool = True) -> None:
+        """Makes a copy of the folder as it stands, to be opened as `Copy(path, limits, folder)`.
+
+        Without `build` only the snapshot is kept, and the copy's own `build` writes the files.
+        """
         folder = folder or path / "work"
         for each in (path, folder):
             if each.exists() and any(each.iterdir()):
@@ -98,18 +101,36 @@ class Workspace:
         try:
             with self._locked():
                 position = self._position()
-                tree = self._snapshot()
+                tree = self._with_listed(self._snapshot())
                 fork._store.create()
                 _link_objects(self._store.objects, fork._store.objects)
                 shallow = self._store.shallow
-            with fork._locked():
-                fork._store.update_shallow(shallow)
-                (fork._store.path / _MARKS).mkdir()
-                fork._store.dump(_mark_file(None), Mark(tree, 0))
-                fork._create(tree, position)
+            fork._plan(tree, position, shallow)
+            if build:
+                fork.build()
         except BaseException:
             remove_tree(path)
             raise
+
+    def _with_listed(self, tree: str) -> str:
+        if self._store.state.base:  # a copy has them already
+            return tree
+        listed = snapshot.listed(self._git, self._disk, "--others")
+        return self._store.edit(tree, self._hash(listed, listed))
+
+    def _plan(self, tree: str, position: Position | None, shallow: list[str]) -> None:
+        with self._locked():
+            self._store.update_shallow(shallow)
+            (self._store.path / _MARKS).mkdir()
+            self._store.dump(_mark_file(None), Mark(tree, 0))
+            self._store.state.planned = tree
+            self._store.state.position = position
+            self._store.save()
+
+    def build(self) -> None:
+        """Writes a fork's files, unless that has been done. Every other call does so too."""
+        with self._locked():
+            pass
 
     def _pushes(self) -> list[str]:
         path = self._store.path / _PUSHES
@@ -143,40 +164,35 @@ class Workspace:
 
     def _snapshot(self) -> str:
         state = self._store.state
-        index = self._store.path / "index"
         if not state.tree and (position := self._position()):  # tracked files may be ignored
             self._check_tree(position.staged)
             self._git.run("read-tree", position.staged)
-            self._refresh()
-        elif state.unsettled and time.time() > index.stat().st_mtime + 1:
-            self._refresh()
-            state.unsettled = False
-        changed, new = snapshot.scan(self._git)
+            state.staged = position.staged
+        changed, new = snapshot.scan(self._store, self._git, self._disk)
         self._left_out = {path[:-1]: snapshot.NESTED for path in new if path.endswith("/")}
-        paths = [path for path in {*changed, *new, *state.touched} if is_safe(path)]
-        sizes = snapshot.file_sizes(self._disk, paths)
-        entries = self._hash(self._within_limits(paths, sizes, set(new)))
-        dirty = self._store.path / "dirty"
-        if state.tree and not dirty.exists():
-            known = self._store.find(state.tree, entries)
-            entries = {path: entry for path, entry in entries.items() if entry != known.get(path)}
-        if entries or not state.tree or dirty.exists():
+        entries = self._hash({*changed, *new, *state.touched}, new)
+        dirty = self._store.path / "dirty"  # exists while the index is ahead of the snapshot
+        known = self._store.find(state.tree, entries) if state.tree and entries else {}
+        if not self._disk.has_modes:
+            entries |= {
+                p: Entry(known[p].mode, e.oid) for p, e in entries.items() if e and p in known
+            }
+        if (
+            changed
+            or dirty.exists()
+            or not state.tree
+            or any(e != known.get(p) for p, e in entries.items())
+        ):
             dirty.touch()
             snapshot.set_entries(self._git, entries)
             snapshot.record(self._store, self._git)
-        if len(sizes) > REFRESH_FILES or sum(sizes.values()) > REFRESH_BYTES:
-            self._refresh()
         state.touched = []
         self._store.save()
         dirty.unlink(missing_ok=True)
         assert state.tree
         return state.tree
 
-    def _refresh(self) -> None:
-        options = ("-q", "--ignore-submodules", "--force-write-index", "--refresh")
-        self._git.run("update-index", *options, ok=(0, 1))
-
-    def _within_limits(self, paths: list[str], sizes: dict[str, int], new: set[str]) -> list[str]:
+    def _within_limits(self, paths: list[str], sizes: dict[str, int], new: list[str]) -> list[str]:
         limit = self.limits.file_bytes
         over = {p: f"is larger than {limit >> 20} MiB" for p, size in sizes.items() if size > limit}
         rest = {path: size for path, size in sizes.items() if path not in over}
@@ -185,9 +201,10 @@ class Workspace:
         self._left_out |= dict(sorted(over.items())[:NAMED_OMISSIONS])
         return [path for path in paths if path not in over]
 
-    def _hash(self, paths: list[str]) -> dict[str, Entry | None]:
+    def _hash(self, candidates: Iterable[str], new: list[str]) -> dict[str, Entry | None]:
+        paths = list(filter(is_safe, candidates))
         entries = {}
-        for path in paths:
+        for path in self._within_limits(paths, snapshot.file_sizes(self._disk, paths), new):
             try:
                 entries[path] = keep(self._store, self._disk.read(path))
             except (Blocked, OSError):
@@ -201,6 +218,7 @@ class Workspace:
         building = store.scratch / "work"
         building.mkdir()
         git = store.git.inside(building)
+        (store.path / "index").unlink(missing_ok=True)
         git.run("-c", "core.protectHFS=true", "-c", "core.protectNTFS=true", "read-tree", tree)
         git.run("-c", "checkout.workers=0", "checkout-index", "--all", "-u")
         store.state.tree = tree
@@ -213,10 +231,10 @@ class Workspace:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         remove_tree(self.folder)  # from an attempt that was cut short
         building.rename(self.folder)
+        store.state.planned = None
         store.state.base = tree
         store.state.position = position
         store.state.shown = position
-        store.state.unsettled = True
         store.save()
 
     def _check_tree(self, tree: str) -> None:
@@ -267,16 +285,14 @@ def remove_tree(path: Path) -> None:
     """Also what Git or a build has made read-only."""
 
     def make_writable(call: Callable[..., object], name: str, error: object) -> None:
-        for each in (os.path.dirname(name), name):
-            with suppress(OSError):
-                if (
-                    Path(each).is_relative_to(path)
-                    and os.path.realpath(each) == real + each[len(str(path)) :]
-                ):
-                    os.chmod(each, stat.S_IRWXU)
+        for each in (Path(name).parent, Path(name)):
+            # A link must not lead the change of mode elsewhere.
+            with suppress(OSError, ValueError):
+                if each.resolve() == real / each.relative_to(path):
+                    each.chmod(stat.S_IRWXU)
 
-    real = os.path.realpath(path)
-    for _ in range(100):
+    real = path.resolve()
+    for _ in range(REMOVAL_PASSES):
         if not os.path.lexists(path):
             return
         shutil.rmtree(path, onerror=make_writable)
