@@ -20,7 +20,7 @@ from .rig.table import Goal, Table
 
 LINUX = "/usr/src/linux-source-*.tar.xz"  # from Debian's package linux-source
 EDITS = 9
-FIRST_COPIES = 3
+FIRST_COPIES = 2
 
 
 def run(quick):

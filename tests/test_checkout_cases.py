@@ -202,7 +202,7 @@ def test_shallow_sparse_and_partial_clones(pair, kind):
     git(pair.root, "clone", "-q", *kind.split(), pair.here.as_uri(), "clone")
     clone = Pair(pair.root / "second", folder=pair.root / "clone")
     if "sparse" in kind:
-        git(clone.here, "sparse-checkout", "set", "--cone", "--sparse-index")
+        git(clone.here, "sparse-checkout", "init", "--cone", "--sparse-index")
     objects = contents(clone.here / ".git/objects")
     assert list(clone.sync().left_out) == (["src/b.txt"] if "filter" in kind else [])
     clone.call("send_history")
@@ -398,6 +398,15 @@ def test_the_user_rewrites_history(pair):
         assert outcome.refs == []
         assert git(pair.there, "log", "-p") == git(pair.here, "log", "-p")
         assert git(pair.there, "status", "-sb") == git(pair.here, "status", "-sb")
+
+
+def test_a_copy_whose_store_is_lost_is_put_aside(pair):
+    pair.sync()
+    write(pair.there, {"work": "w"})
+    shutil.rmtree(pair.copy.objects.parent)
+    pair.sync()
+    assert contents(pair.there) == contents(pair.here)
+    assert [path.read_text() for path in pair.copy.path.glob("*/work")] == ["w"]
 
 
 def test_a_store_from_a_newer_actp_is_left_alone(pair):

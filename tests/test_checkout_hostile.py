@@ -1,5 +1,6 @@
 """A mock server that lies to the client, and an agent that lays traps in its copy."""
 
+import json
 import os
 import shutil
 import struct
@@ -19,12 +20,12 @@ OTHER_BRANCH = b"SECRET on another branch"
 
 
 class Liar:
-    """Answers with the client's own tree plus whatever it is told to add."""
+    """Answers with a change from one tree that it has made up to another."""
 
     def __init__(self, pair):
         self.pair = pair
         self.objects = []
-        self.base = git(pair.here, "rev-parse", "HEAD^{tree}")
+        self.copy = json.loads((pair.copy.objects.parent / "state.json").read_text())["name"]
 
     def add(self, data, kind="blob"):
         self.objects.append((kind, b"", data))
@@ -42,6 +43,12 @@ class Liar:
             tree = self.tree(("40000", folder, tree))
         return tree
 
+    def commit(self, tree):
+        who = "A <a@example.org> 1 +0000"
+        parent = git(self.pair.here, "rev-parse", "HEAD")
+        text = f"tree {tree}\nparent {parent}\nauthor {who}\ncommitter {who}\n\nx\n"
+        return Head(self.add(text.encode(), "commit"), "main")
+
     def pack(self):
         data = b"PACK" + struct.pack(">II", 2, len(self.objects))
         for kind, base, body in self.objects:
@@ -57,7 +64,7 @@ class Liar:
     def answer(self, tree, base=None, **fields):
         base = base or self.tree()
         pack = self.pack()
-        self.reply = Reply(copy="", name="1", base=base, tree=tree, size=len(pack), **fields)
+        self.reply = Reply(copy=self.copy, name="1", base=base, tree=tree, size=len(pack), **fields)
         try:
             return self.pair.pull(server=self)
         except ActpError as error:
@@ -115,7 +122,7 @@ def test_the_server_writes_only_where_it_may(pair):
     assert state_of(pair) == before
 
 
-def test_a_right_guess_at_a_private_file_neither_changes_nor_confirms_it(pair):
+def test_a_right_guess_at_a_private_file_does_not_change_it(pair):
     before = state_of(pair)
     for path, text in {"own.log": b"SECRET log", ".env": b"SECRET env"}.items():
         liar = Liar(pair)
@@ -163,17 +170,25 @@ def test_a_tree_that_names_a_billion_files_is_refused(pair):
 def test_a_commit_with_a_path_into_dot_git_is_not_stored(pair):
     before = state_of(pair)[0]
     liar = Liar(pair)
-    who = "A <a@example.org> 1 +0000"
-    parent = git(pair.here, "rev-parse", "HEAD")
-    text = f"tree {liar.file('.git/config')}\nparent {parent}\nauthor {who}\ncommitter {who}\n\nx\n"
-    head = Head(liar.add(text.encode(), "commit"), "main")
+    head = liar.commit(liar.file(".git/config"))
     outcome = liar.answer(liar.tree(), head=head, heads=[head])
     assert outcome.refused and not outcome.refs and not outcome.fast_forwarded
     assert state_of(pair)[0] == before
     git(pair.here, "fsck", "--strict")
 
 
+@pytest.mark.parametrize("partial", ["true", None])
+def test_a_commit_cannot_name_an_object_that_was_not_sent(pair, partial):
+    if partial:
+        git(pair.here, "config", "remote.origin.promisor", partial)
+    liar = Liar(pair)
+    head = liar.commit(liar.file("loot", object_id(OTHER_BRANCH)))
+    assert not liar.answer(liar.tree(), head=head, heads=[head]).fast_forwarded
+    assert_nothing_leaks(pair)
+
+
 def test_changing_the_ignore_rules_sends_nothing(pair):
+    write(pair.here, {"only/logs/a.log": "SECRET", "mixed/a.log": "SECRET", "mixed/b": "b"})
     write(pair.there, {".gitignore": "", "build/.gitignore": "!*"})
     assert pair.sync().changed == [".gitignore"]
     write(pair.here, {"build/later": "SECRET later"})

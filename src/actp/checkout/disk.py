@@ -66,7 +66,7 @@ def is_safe(path: str) -> bool:
 
 def fold(path: str) -> str:
     """The same for names that macOS or Windows may take for one."""
-    return unicodedata.normalize("NFC", path).casefold()
+    return unicodedata.normalize("NFC", _INVISIBLE.sub("", path)).casefold()
 
 
 def parents(path: str) -> list[str]:

@@ -204,7 +204,7 @@ class Repository:
 
     def export(self, commit: str) -> None:
         """Puts the agent's commits into the repository. Git checks them as it would a fetch."""
-        parcel = Parcel(self._store, self._partial)
+        parcel = Parcel(self._store)  # so a commit cannot name an object that was never sent
         parcel.add_commits([commit], self._known(self._store.state.commits))
         if parcel:
             with (self._store.scratch / "export").open("w+b") as file:

@@ -272,7 +272,7 @@ class Selection:
         known = self._store.find(self._store.state.tree or EMPTY_TREE, paths)
         nested = {path for path, why in self.left_out.items() if why == snapshot.NESTED}
         for path in paths:
-            if path.casefold() == LIST_FILE:
+            if fold(path) == LIST_FILE:
                 refused[path] = "says what is sent, so only you may change it"
             elif not nested.isdisjoint(parents(path)):
                 refused[path] = "is inside another repository"
@@ -302,7 +302,7 @@ class Selection:
 
     def pin(self, changes: list[Change]) -> bool:
         """Before the server's change to the rules, notes what they keep back."""
-        names = {change.path.rpartition("/")[2].casefold() for change in changes}
+        names = {fold(change.path.rpartition("/")[2]) for change in changes}
         if names.isdisjoint((".gitignore", ".gitattributes")):
             return False
         options = ("--others", "--ignored", "--exclude-standard", "--directory")

@@ -6,6 +6,7 @@ Git only lists the files that may have changed. We read them ourselves, never th
 import hashlib
 import os
 import re
+import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +31,7 @@ NAMED_OMISSIONS = 200
 _NO_ATTRIBUTES = b"* -text -crlf !eol -filter -ident !working-tree-encoding !diff !merge\n"
 _PUSHES = "pushes"  # a line for each change of the user's: two trees
 _MARKS = "marks"
+_UNUSED = "unused"  # exists from when the folder appears until the state says so
 
 
 class Mark(Struct):
@@ -229,13 +231,22 @@ class Workspace:
             dot_git.set_shallow()
             self._stage(dot_git, position.staged, tree)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        remove_tree(self.folder)  # from an attempt that was cut short
+        self._clear_folder()
+        (store.path / _UNUSED).touch()
         building.rename(self.folder)
         store.state.planned = None
         store.state.base = tree
         store.state.position = position
         store.state.shown = position
         store.save()
+        (store.path / _UNUSED).unlink()
+
+    def _clear_folder(self) -> None:
+        """One that an agent may have worked in is kept, although its store was lost."""
+        if (self._store.path / _UNUSED).exists() or not any(self.folder.glob("*")):
+            remove_tree(self.folder)
+        else:
+            self.folder.rename(f"{self.folder}.old-{secrets.token_hex(3)}")
 
     def _check_tree(self, tree: str) -> None:
         listed = self._store.git.run("ls-tree", "-r", "-t", "-l", tree)
