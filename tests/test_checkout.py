@@ -178,9 +178,11 @@ def test_jobs_have_copies_of_their_own(pair):
 
 def test_a_job_in_a_workspace(pair):
     git(pair.root, "clone", "-q", pair.here, "workspace")
+    workspace = Workspace(pair.root / "workspace", pair.root / "workspace-store")
+    assert workspace.tree() == git(pair.here, "rev-parse", "HEAD^{tree}")
     write(pair.root / "workspace", {".actpinclude": "a.log", "a.log": "listed", "b.log": "b"})
     job = Copy(pair.root / "job")
-    Workspace(pair.root / "workspace", pair.root / "workspace-store").fork(job.path, build=False)
+    workspace.fork(job.path, build=False)
     write(pair.root / "workspace", {"too-late": "x"})
     assert not job.has_work() and not job.exists()
     job.build()

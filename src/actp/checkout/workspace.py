@@ -60,6 +60,11 @@ class Workspace:
                 self._create(planned, self._store.state.position)
             yield
 
+    def tree(self) -> str:
+        """The name of a snapshot of the folder as it is."""
+        with self._locked():
+            return self._snapshot()
+
     def mark(self, name: str) -> None:
         """Remembers the folder as it is, unless this name has been marked before."""
         with self._locked():
