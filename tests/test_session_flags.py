@@ -98,8 +98,17 @@ def test_a_remote_that_is_offline_is_left_out_and_gets_no_other_token(server):
         server.client_actp("remote", "add", "bare", server.url, check=True)
         done = server.client_actp("sessions", check=True)
     assert done.stdout.count("echo hi") == 1
+    assert (server.root / "laptop/.actp/cache/silent-silent").exists()
     for note in ("silent is left out", "closed is left out", "bare is left out: it has no saved"):
         assert note in done.stderr
+
+
+def test_a_mistake_in_the_settings_does_not_hide_this_machines_sessions(server):
+    server.client_actp(f"test@{server.url}", "-p", "echo hi", check=True)
+    with (server.home / "actp.yaml").open("a") as settings:
+        settings.write("\n[broken")
+    done = server.actp("sessions", check=True)
+    assert "echo hi" in done.stdout and "saved remotes are left out" in done.stderr
 
 
 def test_show_prints_the_edits_that_were_made(server):

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
+
 from actp import __version__
 from actp.acp.shapes import Json, mapping, objects, string
 from actp.errors import ActpError
@@ -59,8 +61,7 @@ class Call:
             self.on_done(self)
 
 
-@dataclass
-class Request:
+class Request(Struct):
     """A request of the agent's. Answer it with `Client.respond` or `Client.refuse`."""
 
     id: Any
@@ -68,15 +69,13 @@ class Request:
     params: Json
 
 
-@dataclass(slots=True)
-class Notification:
+class Notification(Struct):
     method: str
     params: Json
     message: Json
 
 
-@dataclass
-class Agent:
+class Agent(Struct):
     """What the agent said of itself in reply to `initialize`."""
 
     result: Json

@@ -5,8 +5,9 @@ send `client.take_output()`.
 """
 
 import os
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from actp.acp.client import Call, Client, Notification, Request
 from actp.acp.conversation import Change, Conversation
@@ -19,13 +20,11 @@ from actp.wire import acp, rpc
 _OPENING_METHODS = ("session/new", "session/load", "session/resume")
 
 
-@dataclass
-class Asked:
+class Asked(Struct):
     question: Question
 
 
-@dataclass
-class Withdrawn:
+class Withdrawn(Struct):
     """Another client answered the question, or the agent took it back."""
 
     question: Question

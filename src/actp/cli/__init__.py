@@ -12,6 +12,7 @@ from actp.errors import ActpError
 
 USAGE_EXIT_CODE = 2
 INTERRUPTED_EXIT_CODE = 130
+BRIDGE_GC_THRESHOLD = 50_000  # new objects; its imports make fewer, and no garbage
 
 
 def main() -> None:
@@ -27,6 +28,7 @@ def main() -> None:
     except KeyboardInterrupt:
         code = INTERRUPTED_EXIT_CODE
     _discard_unwritable_output()
+    gc.freeze()  # the exit then collects nothing, which saves several milliseconds
     sys.exit(code)
 
 
@@ -52,6 +54,7 @@ def _dispatch(argv: list[str]) -> int:
     first = argv[0] if argv else ""
     is_address = "@" in first and not first.startswith("-")
     if is_address or first == "bridge":
+        gc.set_threshold(BRIDGE_GC_THRESHOLD)
         from actp.cli import bridge
 
         return bridge.main(argv if is_address else argv[1:])

@@ -145,7 +145,7 @@ def _ask(fetch: Fetch, *, this_machine: bool) -> list[Found]:
     """What the servers have answered in time."""
     survey = Survey.of(None, {})
     if not this_machine:
-        del survey.servers[THIS_MACHINE]
+        survey.servers.pop(THIS_MACHINE, None)
     found: list[Found] = []
 
     def collect() -> None:

@@ -4,20 +4,24 @@ All are asked at once, so one that is offline holds up no other. `connection` is
 arguments of `target.resolve`.
 """
 
+import os
 import queue
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from actp.client import sessions
 from actp.client.sessions import Session
 from actp.client.target import Target, resolve
 from actp.client.text import one_line
+from actp.config.home import in_home
 from actp.config.remotes import SavedRemote, saved_remotes
+from actp.config.writing import write_private
 from actp.errors import ActpError
 
 Connection = Mapping[str, Any]
@@ -26,6 +30,7 @@ Fetch = Callable[[Target], list[Session]]
 THIS_MACHINE = "(local)"  # no remote can have this name
 GATHER_SECONDS = 0.3  # answers that come this soon are handled together
 PATIENCE_SECONDS = 2.0  # for the other servers, once one has given something
+SILENCE_SECONDS = 600  # after missing that limit, a server gets only GATHER_SECONDS for this long
 
 
 class Found(NamedTuple):
@@ -34,46 +39,54 @@ class Found(NamedTuple):
     session: Session
 
 
-@dataclass
 class Survey:
-    """One question to several servers. A session that two names lead to is given once."""
+    """One question to several servers. Each comes as a function that gives its target."""
 
-    servers: dict[str, Callable[[], Target | None]]  # a function gives None if there is no server
-    answered: list[str] = field(default_factory=list)
-    failures: dict[str, Exception] = field(default_factory=dict)
-    _seen: set[tuple[object, ...]] = field(default_factory=set)
+    def __init__(self, servers: dict[str, Callable[[], Target]]) -> None:
+        self.servers = servers
+        self._answers: queue.SimpleQueue[tuple[str, list[Found] | Exception]] = queue.SimpleQueue()
+        self._failures: dict[str, Exception] = {}
+        self._seen: set[tuple[object, ...]] = set()
 
     @classmethod
     def of(cls, server: str | None, connection: Connection) -> "Survey":
-        """Of that server, or with None, of all."""
+        """Of that server, or with None, of all. Raises ActpError if there is none."""
         if server:
             return cls({server: partial(resolve, server, **connection)})
-        remotes = saved_remotes(connection.get("config"))
-        reach = partial(_reach_remote, connection=connection, alone=len(remotes) == 1)
-        servers = {name: partial(reach, remote) for name, remote in remotes.items()}
-        return cls({THIS_MACHINE: partial(_reach_this_machine, connection), **servers})
+        from actp.client.admin import Admin, NoServer
 
-    def ask(self, fetch: Fetch) -> Iterator[list[Found]]:
-        """The sessions, as they arrive. Raises ActpError if no server answers."""
-        answers: queue.SimpleQueue[tuple[str, list[Found] | Exception | None]] = queue.SimpleQueue()
+        config = connection.get("config")
+        try:
+            local = Admin.find(config).target
+        except NoServer as error:
+            if servers := _remotes(connection):
+                return cls(servers)
+            raise ActpError(f"{error} For another machine, use `actp sessions SERVER`.") from None
+        try:
+            servers = _remotes(connection)
+        except ActpError as error:  # the server runs on, despite a mistake in its settings
+            _warn(f"saved remotes are left out: {error}")
+            servers = {}
+        return cls({THIS_MACHINE: lambda: local, **servers})
 
-        def ask_one(name: str) -> None:
-            try:
-                answers.put((name, self._fetch_from(name, fetch)))
-            except Exception as error:
-                answers.put((name, error))
+    def ask(self, fetch: Fetch, *, must_find: bool = False) -> Iterator[list[Found]]:
+        """The sessions, as they arrive. Raises ActpError if no server answers.
 
+        Once one has answered, the others have little time. With `must_find`, an empty answer
+        does not count.
+        """
         for name in self.servers:
-            threading.Thread(target=ask_one, args=(name,), daemon=True).start()
+            threading.Thread(target=self._ask_one, args=(name, fetch), daemon=True).start()
         began = time.monotonic()
         pending = set(self.servers)
+        awaited = {name for name in pending if not _was_silent(name)}
         gathered: list[Found] = []
-        has_any = False
+        has_result = False
         while pending:
-            limit = GATHER_SECONDS if gathered else PATIENCE_SECONDS
-            timeout = max(0, began + limit - time.monotonic()) if has_any else None
+            limit = PATIENCE_SECONDS if pending & awaited and not gathered else GATHER_SECONDS
+            timeout = max(0, began + limit - time.monotonic()) if has_result else None
             try:
-                name, answer = answers.get(timeout=timeout)
+                name, answer = self._answers.get(timeout=timeout)
             except queue.Empty:
                 if not gathered:
                     break
@@ -82,13 +95,14 @@ class Survey:
                 continue
             pending.remove(name)
             if isinstance(answer, Exception):
-                self.failures[name] = answer
-            elif answer is not None:
-                self.answered.append(name)
+                self._failures[name] = answer
+            else:
                 gathered += answer
-                has_any |= bool(answer)
+                has_result |= bool(answer) or not must_find
         if gathered:
             yield gathered
+        for name in pending & awaited:
+            _mark_silent(name)
         self._report_missing(pending)
 
     def unseen(self, batch: list[Found]) -> list[Found]:
@@ -100,30 +114,46 @@ class Survey:
                 kept.append(found)
         return kept
 
-    def _fetch_from(self, name: str, fetch: Fetch) -> list[Found] | None:
-        target = self.servers[name]()
-        if target is None:
-            return None
-        target.connect_ahead()
-        return [Found(name, target, session) for session in fetch(target)]
+    def _ask_one(self, name: str, fetch: Fetch) -> None:
+        try:
+            target = self.servers[name]()
+            if len(self.servers) > 1:
+                target.never_ask()  # a password prompt would be left behind on the terminal
+            target.connect_ahead()
+            found = [Found(name, target, session) for session in fetch(target)]
+        except Exception as error:
+            self._answers.put((name, error))
+            return
+        with suppress(OSError):
+            os.unlink(_silence_mark(name))
+        self._answers.put((name, found))
 
     def _report_missing(self, silent: set[str]) -> None:
-        if not self.answered and len(self.failures) == 1:
-            raise next(iter(self.failures.values()))
         for name in sorted(silent):
             named = "" if name == THIS_MACHINE else f" `actp sessions {name}` waits longer."
             _warn(f"{name} is left out: it has not answered in time.{named}")
-        for name, error in self.failures.items():
-            if not isinstance(error, ActpError):
+        for name, error in self._failures.items():
+            if len(self.servers) == 1 or not isinstance(error, ActpError):
                 raise error
             _warn(f"{name} is left out: {error}")
-        if self.failures and not self.answered:
+        if len(self._failures) == len(self.servers):
             raise ActpError("no server answered.")
-        if not self.answered:
-            raise ActpError(
-                "no server runs on this machine, and no remote is saved. Start one with "
-                "`actp serve`, or name one, as in `actp sessions SERVER`."
-            )
+
+
+def _silence_mark(server: str) -> str:
+    return in_home("cache", "silent-" + quote(server, safe="", errors="replace"))
+
+
+def _mark_silent(server: str) -> None:
+    with suppress(ActpError):
+        write_private(_silence_mark(server), b"")
+
+
+def _was_silent(server: str) -> bool:
+    try:
+        return 0 <= time.time() - os.path.getmtime(_silence_mark(server)) < SILENCE_SECONDS
+    except OSError:
+        return False
 
 
 def _warn(text: str) -> None:
@@ -134,25 +164,19 @@ def _identity(found: Found) -> tuple[object, ...]:
     return found.session["id"], found.session.get("createdAt")
 
 
-def _reach_this_machine(connection: Connection) -> Target | None:
-    from actp.client.admin import Admin, NoServer
-
-    try:
-        return Admin.find(connection.get("config")).target
-    except NoServer:
-        return None
+def _remotes(connection: Connection) -> dict[str, Callable[[], Target]]:
+    remotes = saved_remotes(connection.get("config"))
+    reach = partial(_reach_remote, connection=connection, alone=len(remotes) == 1)
+    return {name: partial(reach, remote) for name, remote in remotes.items()}
 
 
-def _reach_remote(remote: SavedRemote, connection: Connection, alone: bool) -> Target | None:
+def _reach_remote(remote: SavedRemote, connection: Connection, alone: bool) -> Target:
     """A token that was not saved for this remote may be meant for another, so it is not sent."""
     if not alone and (connection.get("token_env") or connection.get("token_file")):
         raise ActpError("a token flag is for one server, so name that server.")
     if not alone and remote.token_source == "ACTP_TOKEN":
         raise ActpError("it has no saved token, so it is asked only when you name it.")
-    target = resolve(remote.name, **connection)
-    if not alone:
-        target.never_ask()  # several would ask at once, and the others would wait for that
-    return target
+    return resolve(remote.name, **connection)
 
 
 def locate(
@@ -175,8 +199,9 @@ def locate_all(
     """As `locate`, but a title gives every session that has it, newest first."""
     if server is None:
         name, server = _split_server(name, connection)
-    survey = Survey.of(server, connection)
-    copies = [each for batch in survey.ask(partial(sessions.named, name=name)) for each in batch]
+    fetch = partial(sessions.named, name=name)
+    batches = Survey.of(server, connection).ask(fetch, must_find=True)
+    copies = [each for batch in batches for each in batch]
     # A session that this machine's server holds is better reached by its saved remote.
     copies.sort(key=lambda each: each.server != THIS_MACHINE)
     distinct = {_identity(each): each for each in copies}.values()

@@ -53,6 +53,7 @@ class Screen:
         self._shown_edits: set[int] = set()  # id(tool) of each
         # Joins the halves of a character that a JavaScript agent cut between two chunks.
         self._surrogate_decoder = codecs.getincrementaldecoder("utf-16-le")("replace")
+        self._may_hold_half = False
 
     def show(self, change: Change) -> None:
         part = change.part
@@ -143,7 +144,9 @@ class Screen:
             self._last = stream
 
     def _text(self, part: Text, text: str) -> None:
-        text = self._surrogate_decoder.decode(text.encode("utf-16-le", "surrogatepass"))
+        if not text.isascii() or (text and self._may_hold_half):  # decoding every chunk is slow
+            self._may_hold_half = not text.isascii()
+            text = self._surrogate_decoder.decode(text.encode("utf-16-le", "surrogatepass"))
         if self._streaming is not part:
             self.end_line()
             if part.role != "agent":
