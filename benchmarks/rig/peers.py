@@ -65,7 +65,8 @@ def ssh(stack):
     (home / "sshd_config").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {home}/host\nAuthorizedKeysFile {home}/user.pub\n"
         "PidFile none\nStrictModes no\nUsePAM no\nAuthenticationMethods publickey\n"
-        f"PermitUserRC no\nDisableForwarding yes\nSetEnv HOME={home}\n"
+        f"PermitUserRC no\nAllowTcpForwarding local\nPermitOpen 127.0.0.1:*\n"
+        f"AllowAgentForwarding no\nAllowStreamLocalForwarding no\nSetEnv HOME={home}\n"
     )
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)  # as root, sshd will not start without it

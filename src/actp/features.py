@@ -1,6 +1,6 @@
 """Composes the doors and add-ons of `actp serve`. The server itself imports none of them."""
 
-from actp.addons import audit, forwarding, metrics, notify, push, tunnel, usage
+from actp.addons import audit, forwarding, login, metrics, notify, push, tunnel, usage
 from actp.doors import acp_http, acp_websocket, ahp, chat, copies, harness, link, stream_link
 from actp.doors.viewers import Viewers
 from actp.fleet import host
@@ -26,6 +26,7 @@ def make_features(server: Context) -> list[Feature]:
         metrics.feature(),
         *doors,
         forwarding.feature(server),
+        login.feature(server),
         notify.feature(server),
         usage.feature(server),
         push.feature(server),

@@ -7,6 +7,7 @@ attention  decides when a session needs a person
 notify     tells them through Apprise
 push/      tells them through Web Push, on the chat page
 forwarding/  ports and keys, between a run and its clients
+login      runs an agent's own login for `actp login`
 tunnel/    a Cloudflare tunnel to the server
 usage      reports of turns, tokens and cost; budgets for the key proxies
 """

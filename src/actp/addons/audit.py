@@ -64,6 +64,8 @@ def _entry(event: events.Event) -> Entry | None:
             return "agent_exited", owner, {"agent": agent, "reason": reason}
         case events.AgentNeedsLogin(agent):
             return "agent_needs_login", None, {"agent": agent}
+        case events.AgentLoggedIn(agent, token, sandboxed):
+            return "agent_logged_in", None, {"agent": agent, "token": token, "sandbox": sandboxed}
         case events.DevicePaired(token, parent):
             return "device_paired", None, {"token": token, "parent": parent}
     return None

@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict, replace
+
 from actp.agents import homes
 from actp.agents.owner_keys import SETTINGS_BYTES, SHORTEST_SECRET_CHARACTERS, Owner
 from actp.config.catalog import preset_of
@@ -24,6 +26,25 @@ MARKS_SUFFIX = ".logins"  # of the folder beside a home; no agent's id has a dot
 
 _SECRET_FIELD = re.compile(r"token$|tokens$|key$|secret|^access$|^refresh$|^account_id$", re.I)
 _CODEX_SNAPSHOTS = ".codex/shell_snapshots"  # each holds all of a run's variables
+
+
+class LoginCommand(Agent, kw_only=True):
+    """An agent's own login, as a command. In a sandbox it gets nothing of the owner's account."""
+
+
+def command_of(agent: Agent) -> LoginCommand:
+    # On the server, nobody would see a browser.
+    env = agent.env | {"BROWSER": "true", "NO_BROWSER": "1"}
+    args = [*agent.args, *preset_of(agent).piped_login_args]
+    return replace(LoginCommand(**asdict(agent)), args=args, env=env, share_login=False)
+
+
+def keep_as_own(user: str, agent: Agent) -> None:
+    """After a login in a user's sandbox, so that the owner's never replaces it. Raises OSError."""
+    marks = Path(homes.user_folder(user), agent.id + MARKS_SUFFIX)
+    for name in map(os.path.basename, preset_of(agent).login_files):
+        (marks / name).touch()
+        (marks / f"{name}.shared").unlink(missing_ok=True)
 
 
 def settle(home: str, agent: Agent, owner: Owner) -> bool:

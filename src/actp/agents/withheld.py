@@ -62,7 +62,7 @@ def apply(
     if not shares_login:
         for name in (*preset.keys, *preset.secret_variables, *agent.credentials):
             owner.variable(name, owners_env)
-    own_login = logins.settle(view.home, agent, owner)
+    own_login = logins.settle(view.home, agent, owner) or isinstance(agent, logins.LoginCommand)
     for name in owner.key_variables:
         launch.env.pop(name, None)
     overlay = SandboxOverlay(agent, view.home, untrusted)

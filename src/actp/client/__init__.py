@@ -12,10 +12,12 @@ paths         --cwd and --map
 stdio         the bridge as an editor's agent command
 notices       actp's own words, where an editor shows them
 transport     `actp.connect`, for the Python SDK
+login_help    an editor's button for `actp login`, and advice that names it
 forwarding/   ports and ssh keys
 
 here/      --here: keeps a folder and its copy on the server in step
 
+login      `actp login`
 api        requests to a server, and advice when they fail
 offers     a server's agents and workspaces
 sessions   the HTTP API's session routes

@@ -32,6 +32,7 @@ class Watch:
     needed_at: float  # when it last had work or an attached link
     turn_ended_at: float
     spoke_at: float = 0.0  # when it last sent an update outside any turn
+    outdated: bool = False  # it began before its agent's latest login
     inspecting: bool = False
     inspected_at: float = 0.0
     commands: list[str] = field(default_factory=list)  # that it had left running then

@@ -124,6 +124,13 @@ class AgentNeedsLogin(Event):
 
 
 @dataclass
+class AgentLoggedIn(Event):
+    agent: str
+    token: str
+    sandboxed: bool
+
+
+@dataclass
 class AgentExited(Event):
     link: Link | None
     agent: str

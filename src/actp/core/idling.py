@@ -59,7 +59,7 @@ def review(board: Board, run: Run) -> bool:
         if background_work(board, run):
             stop(board, run, "the settings changed, and its token may no longer use its folder")
             return False
-    if attached and not run.abandoned:
+    if attached and not (run.abandoned or _may_renew(board, run)):
         watch.needed_at = board.now
         if board.links[run.link].state != "attached" and not is_inspected(board, run):
             _inspect_if_due(board, run)  # a new link may want its place
@@ -83,9 +83,25 @@ def _review_quiet(board: Board, run: Run, links: list[Link]) -> bool:
         stop(board, run, "it had ignored a request to cancel")
     elif not links:
         stop(board, run, "its clients had quit")
+    elif _may_renew(board, run):
+        stop(board, run, "it has a new login")
     else:
         return not _stop_after(board, run, idle_close, "it was idle, with no client attached")
     return False
+
+
+def renew(board: Board, run: Run) -> None:
+    """Its agent has a new login. Stop it as soon as that loses nothing."""
+    link = board.links.get(run.link)
+    if not run.link:
+        runs.stop(board, run, "it has a new login")
+    elif not (link and link.private):  # which would end with it
+        board.watch_of(run).outdated = True
+
+
+def _may_renew(board: Board, run: Run) -> bool:
+    outdated = board.watch_of(run).outdated
+    return outdated and all(request.run != run.id for request in board.requests.values())
 
 
 def _stop_after(board: Board, run: Run, seconds: float, reason: str) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Container, Mapping
 from aiohttp import web
 from zlib_ng import zlib_ng
 
+from actp.config.catalog import preset_of
+from actp.config.schema import Agent
 from actp.config.tokens import Token
 from actp.core.records import Link
 from actp.errors import Refused
@@ -50,10 +52,22 @@ async def link_door(request: web.Request) -> web.StreamResponse:
     has_streams = isinstance(codec, codecs.StreamsCodec)
     streams = server.streams.admit(token, link.secret, link) if has_streams else None
     port = LinkPort(server.hub, link, socket, codec, handshake, streams=streams)
+    headers = port.response_headers | _login_headers(token, server.settings.agent(agent))
     try:
-        return await socket.serve(request, codec.name, port.response_headers)
+        return await socket.serve(request, codec.name, headers)
     finally:
         port.socket_lost()
+
+
+def _login_headers(token: Token, agent: Agent | None) -> dict[str, str]:
+    """From these, a bridge tells its user how to log the agent in."""
+    preset = agent and preset_of(agent)
+    headers = {}
+    if preset and preset.keys:
+        headers[forwarding.KEYS_HEADER] = ", ".join(preset.keys)
+    if preset and preset.piped_login_args and forwarding.LOGIN not in token.forbid:
+        headers[forwarding.LOGIN_HEADER] = "1"
+    return headers
 
 
 class Handshake:

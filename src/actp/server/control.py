@@ -5,8 +5,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from actp.config.tokens import Token
-from actp.core import events, lifecycle
+from actp.core import events, idling, lifecycle
 from actp.core.policy import Rules as Rules
+from actp.core.records import Run
 from actp.server import storage
 from actp.server.hub import Hub
 from actp.store.journal import Damaged, Unwritable
@@ -44,6 +45,23 @@ class Control:
         """Put these in force, and end the links of any others."""
         with self._hub.step() as board:
             lifecycle.apply_rules(board, replace(board.rules, tokens=tokens))
+
+    def renew_agents(self, agent: str, user: str | None) -> set[Run]:
+        """After a login in that user's sandbox, or with None, the owner's. Returns the runs that
+        will be stopped once nothing is lost by it."""
+        with self._hub.step() as board:
+            settings = board.rules.server.agent(agent)
+            shared = bool(settings and settings.share_login)
+            outdated = set()
+            for run in list(board.runs.values()):
+                if run.sandbox is None:
+                    has_that_login = user is None
+                else:
+                    has_that_login = shared if user is None else run.user == user
+                if run.agent == agent and has_that_login and not run.credentials:
+                    idling.renew(board, run)
+                    outdated.add(run)
+        return outdated
 
     def stop_agents(self, reason: str) -> None:
         with self._hub.step() as board:

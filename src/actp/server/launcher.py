@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from actp.agents import guarded, offered, sandbox
+from actp.agents import guarded, logins, offered, sandbox
 from actp.agents.launch import Launch, NotInstalled, locate, prepare
 from actp.agents.overlay import Overlay
 from actp.config.harnesses import Harness
@@ -104,6 +104,25 @@ class Launcher:
             credentials,
             run=run.name,
             run_sockets=self.run_sockets.folder(run),
+        )
+
+    async def login(self, token: Token, name: str) -> Launch:
+        """How to run an agent's own login: in the token's sandbox home, or else as the owner.
+
+        Raises ActpError.
+        """
+        environment = await self.environment()
+        settings = self._hub.rules.server
+        agent = logins.command_of(self._grant(token.name, name).agent)
+        try:
+            launch = locate(settings, agent, None, environment)
+        except NotInstalled:
+            await self._installs.finish(agent.preset, environment)
+            launch = locate(settings, agent, None, environment)
+        if not token.sandboxed:
+            return launch
+        return await asyncio.to_thread(
+            sandbox.confine, launch, settings, self._settings_path, agent, token.user, (), token
         )
 
     def clear_up(self, ended: Run) -> None:

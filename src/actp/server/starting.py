@@ -35,9 +35,7 @@ class Installs:
 
     async def wait_for(self, run: Run, name: str, env: dict[str, str]) -> None:
         """Raises ActpError. The install goes on if the run is stopped meanwhile."""
-        if name not in self._running:
-            self._running[name] = asyncio.create_task(self._install(name, env))
-        task = self._running[name]
+        task = self._start(name, env)
         self._waiting[run.id] = name, run
         self._tell(run, self._latest.get(name, ""))
         try:
@@ -49,6 +47,16 @@ class Installs:
             raise ActpError("it was still being installed")
         if failure := task.result():
             raise ActpError(failure)
+
+    async def finish(self, name: str, env: dict[str, str]) -> None:
+        """The same, for a caller that has no run."""
+        if failure := await asyncio.shield(self._start(name, env)):
+            raise ActpError(failure)
+
+    def _start(self, name: str, env: dict[str, str]) -> asyncio.Task[str]:
+        if name not in self._running:
+            self._running[name] = asyncio.create_task(self._install(name, env))
+        return self._running[name]
 
     async def _install(self, name: str, env: dict[str, str]) -> str:
         """Returns why it failed, or "". A failure is logged, since no run may be waiting."""

@@ -51,6 +51,15 @@ def end_run_processes(run_id: str) -> None:
                 break
 
 
+def kill_with_descendants(pid: int) -> None:
+    """For a child of ours that has not been reaped."""
+    with suppress(psutil.Error):
+        child = psutil.Process(pid)
+        for process in [child, *child.children(recursive=True)]:
+            with suppress(psutil.Error):
+                process.kill()
+
+
 def reap_keeper(run_id: str, keeper_pid: int) -> None:
     """A run's keeper is exiting. Reap it if it is our child, which it can be after a restart."""
     if sys.platform != "win32" and keeper_pid:

@@ -14,6 +14,10 @@ LOGIN = "login"  # not forwarded, but a token's settings can forbid it in the sa
 CONNECT = "connect"  # one connection to a port
 NETWORK = "network"  # whether the token may forward ports, and which loopback it reaches
 
+# In the response that opens a link: `actp login` would work, and the variables that hold a key.
+LOGIN_HEADER = "Actp-Login"
+KEYS_HEADER = "Actp-Keys"
+
 LOOPBACKS = ("127.0.0.1", "::1")
 PORT_NUMBERS = range(1, 65536)
 MAX_OFFERS = 16  # ports that one link forwards by itself
@@ -27,6 +31,11 @@ def parse_kinds(lists: str | Iterable[str]) -> tuple[str, ...]:
         advice = " For one port, use `actp forward`." if min(unknown)[0].isdigit() else ""
         raise ActpError(f"--forward takes {', '.join(KINDS)}, but not {min(unknown)!r}.{advice}")
     return tuple(kind for kind in KINDS if kind in named)
+
+
+def has_login_hint(error: bytes) -> bool:
+    """Whether the server has added its advice for an agent that is not logged in."""
+    return b" must be logged in on " in error or b" does not get the owner's login" in error
 
 
 def refusal(token: str, kind: str) -> str:
