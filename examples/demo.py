@@ -1,21 +1,27 @@
-"""What `make demo` runs: an agent's turn survives a dead network and a killed server.
+"""What `make demo` runs: an agent's turn survives a dead network and a killed server,
+and works on the laptop's own folder.
 
 This script plays the editor and the network. The rest is the real actp, in a temporary home:
 
-    editor -> actp demo@workstation -> network -> actp serve -> the demo agent
+    editor -> actp demo@workstation --here -> network -> actp serve -> the demo agent
 """
 
 import asyncio
 import json
 import os
+import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from asyncio.subprocess import DEVNULL, PIPE
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from actp.agents import demo
+
+SCRIPT = os.path.abspath(__file__)
 COUNT = 60
 CUT_AT = 20
 KILL_AT = 40
@@ -30,6 +36,17 @@ class DemoFailed(Exception):
 
 def narrate(text):
     print(f"\n{text}", flush=True)
+
+
+class CountingAgent(demo.DemoAgent):
+    """The demo agent changes no files. This one answers the question in a file, by counting."""
+
+    def do_answer(self, session, name):
+        path = Path(session.cwd, name)
+        question = path.read_text()
+        count = int(question.split()[-1])
+        self.do_stream(session, f"{count} {PACE_MILLISECONDS}")
+        path.write_text(f"{question}The agent counted {count} numbers.\n")
 
 
 class Machine:
@@ -66,12 +83,11 @@ class Machine:
 class Workstation(Machine):
     server = None
 
-    def configure(self, project):
+    def configure(self):
         settings = {
             "listen": "127.0.0.1:0",
             "shell_env": False,
-            "workspaces": [{"name": "project", "path": str(project)}],
-            "agents": [{"id": "demo", "preset": "demo"}],
+            "agents": [{"id": "demo", "command": sys.executable, "args": [SCRIPT, "agent"]}],
         }
         (self.home / "actp.yaml").write_text(json.dumps({"server": settings}))
 
@@ -172,10 +188,22 @@ async def watch_through_faults(editor, network, workstation):
     return seen + await editor.show(COUNT - KILL_AT)
 
 
+def make_project(root):
+    project = root / "project"
+    project.mkdir()
+    (project / "task.txt").write_text("Numbers to count: 3\n")
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    env |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+    git = ["git", "-c", "user.name=Demo", "-c", "user.email=demo@example.org"]
+    for command in ("init -q", "add task.txt", "commit -qm Start"):
+        subprocess.run([*git, *command.split()], cwd=project, env=env, check=True)
+    return project
+
+
 async def demonstrate(root, cleanup):
     workstation, laptop = Workstation(root, "workstation"), Machine(root, "laptop")
-    (project := root / "project").mkdir()
-    workstation.configure(project)
+    project = make_project(root)
+    workstation.configure()
     cleanup.push_async_callback(workstation.stop)
 
     narrate("1. The workstation makes a token and serves the demo agent.")
@@ -187,13 +215,16 @@ async def demonstrate(root, cleanup):
     narrate("2. The laptop saves it, and an editor starts the bridge as if it were the agent.")
     url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
     await laptop.run("remote", "add", "workstation", url, "--token-stdin", typed=token)
-    editor = Editor(await laptop.start("demo@workstation"))
+    editor = Editor(await laptop.start("demo@workstation", "--here"))
     cleanup.push_async_callback(editor.quit)
     await editor.request("initialize", protocolVersion=1, clientCapabilities={})
     session = (await editor.request("session/new", cwd=str(project), mcpServers=[]))["sessionId"]
 
-    narrate(f"3. The editor sends one prompt: count from 0 to {COUNT - 1}.")
-    prompt = [{"type": "text", "text": f"stream {COUNT} {PACE_MILLISECONDS}"}]
+    narrate(f"3. On the laptop, task.txt is changed from 3 to {COUNT}, and not committed.")
+    task = project / "task.txt"
+    task.write_text(f"Numbers to count: {COUNT}\n")
+    print("   The editor sends one prompt: do what task.txt says.")
+    prompt = [{"type": "text", "text": "answer task.txt"}]
     result, seen = await asyncio.gather(
         editor.request("session/prompt", sessionId=session, prompt=prompt),
         watch_through_faults(editor, network, workstation),
@@ -202,6 +233,10 @@ async def demonstrate(root, cleanup):
     if seen != expected or not editor.chunks.empty() or result["stopReason"] != "end_turn":
         raise DemoFailed(f"the editor got {''.join(seen)!r} and {result}")
     narrate(f"6. The turn ended normally: {len(seen)} of {COUNT} chunks, each once and in order.")
+    if f"counted {COUNT}" not in task.read_text():
+        raise DemoFailed("the agent's edit did not reach the laptop")
+    narrate("7. The agent's edit is in the laptop's task.txt:")
+    print(textwrap.indent(task.read_text(), "  "), end="")
 
 
 async def main():
@@ -212,7 +247,9 @@ async def main():
     narrate(f"Done in {time.monotonic() - started:.0f} s. To serve your own agents: actp init")
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:] == ["agent"]:
+    CountingAgent().serve()
+elif __name__ == "__main__":
     try:
         asyncio.run(main())
     except DemoFailed as error:

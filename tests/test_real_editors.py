@@ -4,10 +4,13 @@ Each test leaves screenshots and Zed's log in its `tmp_path`.
 """
 
 import re
+from functools import partial
 
 import pytest
-from support import agent_entry, counted, real_agents, wait_until
-from support.scripted_model import ScriptedModel
+from support import ACTP, agent_entry, counted, real_agents, scripted_model, wait_until
+from support.copies import commit, edit
+from support.here import blind_to, copy_of, make_project
+from support.scripted_model import ScriptedModel, Text, ToolCall
 from support.toad import Toad
 from support.zed import NEW_THREAD, QUESTION, Zed
 
@@ -70,6 +73,59 @@ def test_zed_loses_nothing_in_a_cut_and_a_server_kill(claude, tmp_path):
         cut_and_kill(claude, proxy)
         zed.screen.see(f"{CHUNKS - 2} {CHUNKS - 1}")
         assert has_each_chunk_once(zed.thread())
+
+
+GREET = '''"""Greets people."""
+
+
+def greet(name):
+    return f"Hello, {name}!"
+'''
+
+
+def give_a_default(server, conversation):
+    """A model's script: it reads greet.py, edits it, and reports the greeting that it read."""
+    if not conversation.tools:
+        return Text(["ok"])
+    file = {"file_path": str(copy_of(server) / "greet.py")}
+    if conversation.tool_result is None:
+        return ToolCall("Read", file)
+    if "def greet(name):" in conversation.tool_result:
+        read = re.search(r'def greet\(name\):[^"]*"([\w ]+),', conversation.tool_result)
+        server.greeting = read[1]
+        return ToolCall("Edit", file | {"old_string": "(name)", "new_string": '(name="traveller")'})
+    return Text([f'Done. `greet()` now returns "{server.greeting}, traveller!".'])
+
+
+def test_claude_works_on_the_folder_that_zed_has_open(make_server, tmp_path, monkeypatch):
+    server = make_server(start=False)
+    monkeypatch.setattr(scripted_model, "decide", partial(give_a_default, server))
+    project = make_project(server)
+    file = project / "greet.py"
+    commit(project, {"greet.py": GREET})
+    edit(project, "greet.py", "Hello", "Good morning")
+    layout = {"project_panel": {"starts_open": False}, "agent": {"default_width": 560}}
+    with ScriptedModel() as model, Zed(server, tmp_path, layout) as zed:
+        server.configure(agents=[real_agents.claude(server.home.parent, model.url)])
+        server.start(command=[*blind_to(server.root / "laptop"), *ACTP])
+        zed.set_up("claude", "--here")
+        zed.start(file, wrapper=blind_to(server.home.parent))
+        zed.screen.see("Greets people")
+        zed.new_thread()
+        zed.say("Give the name in greet.py a default.")
+        zed.allow()
+        zed.screen.see("now returns")
+        zed.screen.screenshot("here")
+        assert server.greeting == "Good morning"
+        expected = GREET.replace("Hello", "Good morning").replace("(name)", '(name="traveller")')
+        assert file.read_text() == expected
+
+        def open_file():
+            zed.screen.click("Greets people")
+            zed.screen.press("ctrl+a", "ctrl+c")
+            return zed.screen.clipboard()
+
+        wait_until(lambda: open_file() == expected, "the edit in Zed's buffer")
 
 
 def test_zed_opens_twelve_threads_in_a_row(server, tmp_path):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from .copies import LINES, commit, git
+from .programs import need
 
 TOOL_DONE = "update " + json.dumps(
     {"sessionUpdate": "tool_call", "toolCallId": "edit", "title": "Edit", "status": "completed"}
@@ -39,3 +40,9 @@ def notices(client, session=None):
 def copy_of(server, name="app"):
     (folder,) = Path(server.home, "copies").glob(f"*/{name}-*")
     return folder
+
+
+def blind_to(folder):
+    """The start of a command that finds that folder empty, as if it were on another machine."""
+    hide = 'mount -t tmpfs none "$0" && exec "$@"'
+    return [need("unshare"), "--user", "--map-root-user", "--mount", "sh", "-c", hide, str(folder)]

@@ -99,10 +99,11 @@ class Zed:
         bindings = {key.lower().replace("+", "-"): action for key, action in actions.items()}
         (self._config / "keymap.json").write_text(json.dumps([{"bindings": bindings}]))
 
-    def start(self):
+    def start(self, *files, wrapper=()):
+        command = [*wrapper, PROGRAM, self.project, *files]
         with open(self._log, "ab") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.process = subprocess.Popen([PROGRAM, self.project], env=self.screen.env, **streams)
+            self.process = subprocess.Popen(command, env=self.screen.env, **streams)
         wait_until(lambda: self.project.name in self.screen.window_title(), "Zed's window")
         self.screen.see("Sign In")
 
