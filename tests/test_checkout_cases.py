@@ -74,6 +74,7 @@ def test_an_empty_folder_works(tmp_path, repository):
         commit(pair.there, {"new": "n"})
     outcome = pair.sync()
     assert outcome.changed == [".gitignore", "new"]
+    assert pair.sync().changed == []
     assert bool(outcome.fast_forwarded) == (pair.here / ".git").exists() == repository
 
 
@@ -407,6 +408,44 @@ def test_a_copy_whose_store_is_lost_is_put_aside(pair):
     pair.sync()
     assert contents(pair.there) == contents(pair.here)
     assert [path.read_text() for path in pair.copy.path.glob("*/work")] == ["w"]
+
+
+def test_a_refused_file_comes_once_it_is_listed(pair):
+    pair.sync()
+    write(pair.there, {"fixtures/test.pem": "made up"})
+    assert list(pair.sync().refused) == ["fixtures/test.pem"]
+    write(pair.here, {".actpinclude": "fixtures/*.pem"})
+    assert pair.sync().changed == ["fixtures/test.pem"]
+
+
+def test_a_tracked_file_that_is_ignored_too_can_be_deleted(pair):
+    commit(pair.here, {"kept.log": "1", "test.pem": "2"})
+    pair.sync()
+    git(pair.here, "rm", "-q", "kept.log", "test.pem")
+    pair.sync()
+    assert contents(pair.there) == contents(pair.here)
+
+
+def test_the_user_takes_back_a_fast_forward(pair):
+    pair.sync()
+    commit(pair.there, {"new": "n"})
+    assert pair.pull().fast_forwarded
+    git(pair.here, "reset", "-q", "HEAD~")
+    assert pair.sync().refs == []
+    assert git(pair.there, "log") == git(pair.here, "log")
+    assert git(pair.there, "status", "-s") == "?? new"
+
+
+def test_history_is_not_sent_twice(pair, monkeypatch):
+    for module in ("local", "repository"):
+        monkeypatch.setattr(f"actp.checkout.{module}.RECENT_COMMITS", 1)
+    for size in (50_000, 1000):
+        for _ in range(3):
+            commit(pair.here, {"noise": os.urandom(size)})
+        assert pair.sync().history_wanted
+        pair.call("send_history")
+        assert pair.stream.sent < 5 * size
+        assert git(pair.there, "log", "--stat") == git(pair.here, "log", "--stat")
 
 
 def test_a_store_from_a_newer_actp_is_left_alone(pair):

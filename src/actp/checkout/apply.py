@@ -92,7 +92,10 @@ class Applier:
         merged = self._merge(change.path, base, ours, theirs)
         if merged == ours:
             return None
-        return Change(change.path, keep(self._store, ours), keep(self._store, merged))
+        return self._as_change(change, ours, merged)
+
+    def _as_change(self, like: Change, old: File | None, new: File | None) -> Change:
+        return Change(like.path, keep(self._store, old, like.old), keep(self._store, new, like.new))
 
     def _load(self, change: Change, old: bool) -> File | None:
         file = load(self._store, change.old if old else change.new)
@@ -163,7 +166,7 @@ class Applier:
                 if self._disk.swap(step.path, ours, merged, journal.temporary):
                     if not merged:
                         self._disk.remove_empty_parents(step.path)
-                    return Change(step.path, keep(self._store, ours), keep(self._store, merged))
+                    return self._as_change(step, ours, merged)
             except FileNotFoundError:
                 continue
             except Blocked as blocked:

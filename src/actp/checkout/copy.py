@@ -8,7 +8,7 @@ acknowledges a reply. So a request or a reply may be lost, and nothing is applie
 import os
 import secrets
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,6 +19,8 @@ from actp.checkout.merge import merge_into_tree
 from actp.checkout.packs import Parcel
 from actp.checkout.records import (
     FORMAT,
+    MOST_CONFLICTS,
+    MOST_HEADS,
     Change,
     Failure,
     Head,
@@ -34,7 +36,7 @@ from actp.checkout.records import (
     place_of,
 )
 from actp.checkout.transfer import Stream
-from actp.checkout.workspace import Workspace, remove_tree
+from actp.checkout.workspace import NAMED_OMISSIONS, Workspace, remove_tree
 from actp.errors import ActpError, StreamReset
 
 RETURNED_COMMITS = 100
@@ -168,16 +170,19 @@ class Copy(Workspace):
         outgoing = None
         with self._locked():
             reply = self._handle(request, data)
-            if isinstance(reply, Reply) and (
-                pack := packs.spool(self._store, self._parcel(request, reply))
-            ):
-                outgoing = pack.rename(self._store.path / "transfers" / f"reply-{reply.name}")
-                reply = replace(reply, size=outgoing.stat().st_size)
+            if isinstance(reply, Reply):
+                outgoing = self._pack_reply(request, reply)
+                reply = replace(reply, size=outgoing.stat().st_size if outgoing else 0)
         try:
             transfer.send(stream, reply, outgoing)
         finally:
             if outgoing:
                 outgoing.unlink(missing_ok=True)
+
+    def _pack_reply(self, request: Request, reply: Reply) -> Path | None:
+        """Outside the scratch folder, which the lock's next holder empties."""
+        pack = packs.spool(self._store, self._parcel(request, reply))
+        return pack and pack.rename(self._store.path / "transfers" / f"reply-{reply.name}")
 
     def _handle(self, request: Request, data: bytes) -> Reply | Unknown:
         state = self._store.state
@@ -191,7 +196,8 @@ class Copy(Workspace):
         state.client = request.client
         state.serial = request.serial
         if data:
-            (pack := self._store.scratch / "incoming").write_bytes(data)
+            pack = self._store.scratch / "incoming"
+            pack.write_bytes(data)
             if not self._take_in(pack):
                 return Unknown()
         if request.tree and not self._store.holds(request.tree):
@@ -220,7 +226,10 @@ class Copy(Workspace):
             return
         if request.ack.base and state.reply.tree and self._store.holds(request.ack.base):
             state.base = request.ack.base
-        state.conflicts = [c for c in state.conflicts if c not in state.reply.conflicts]
+        reported = set(state.reply.conflicts)
+        state.conflicts = [conflict for conflict in state.conflicts if conflict not in reported]
+        if request.ack.forwarded and state.shown and state.reply.head:
+            state.shown = replace(state.shown, head=state.reply.head)
         if request.ack.kept:
             state.kept = state.reply.tree
         if request.ack.commits:
@@ -293,12 +302,13 @@ class Copy(Workspace):
                 reply.tree = tree
             elif tree != state.base:
                 reply.waiting.append(place_of(state.position))
-            reply.left_out = self._left_out
-            reply.head = self._head()
+            reply.left_out = dict(islice(self._left_out.items(), NAMED_OMISSIONS))
+            reply.head = self._head() if request.position else None
             if reply.head and reply.head.commit and not self._client_has(reply.head.commit):
                 reply.heads.append(reply.head)
         reply.heads += [head for head in state.heads if head not in reply.heads]
-        reply.conflicts = list(state.conflicts)
+        reply.heads = reply.heads[:MOST_HEADS]
+        reply.conflicts = state.conflicts[:MOST_CONFLICTS]
         state.reply = reply
         self._store.save()
         packs.tidy(self._store)

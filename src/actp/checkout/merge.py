@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from actp.checkout.disk import File
 from actp.checkout.git import GitFailed
 from actp.checkout.records import LINK, Change, Conflict, Entry
-from actp.checkout.store import Store
+from actp.checkout.store import Store, object_id
 
 
 class Conflicting(Exception):
@@ -16,8 +16,14 @@ def load(store: Store, entry: Entry | None) -> File | None:
     return File(entry.mode, store.read(entry.oid)) if entry else None
 
 
-def keep(store: Store, file: File | None) -> Entry | None:
-    return Entry(file.mode, store.write(file.data)) if file else None
+def keep(store: Store, file: File | None, *stored: Entry | None) -> Entry | None:
+    """`stored` are entries that need not be written again."""
+    if not file:
+        return None
+    oid = object_id(file.data)
+    if not any(entry and entry.oid == oid for entry in stored):
+        store.write(file.data)
+    return Entry(file.mode, oid)
 
 
 def merge(store: Store, base: File | None, ours: File | None, theirs: File | None) -> File | None:

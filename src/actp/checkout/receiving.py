@@ -8,6 +8,8 @@ from actp.checkout.apply import Applier
 from actp.checkout.disk import is_safe
 from actp.checkout.git import GitFailed, encode
 from actp.checkout.records import (
+    MOST_CONFLICTS,
+    MOST_HEADS,
     Ack,
     Change,
     Conflict,
@@ -23,8 +25,6 @@ from actp.checkout.selection import Selection
 from actp.checkout.store import Store
 from actp.errors import ActpError
 
-MOST_HEADS = 20
-MOST_CONFLICTS = 10_000
 KNOWN_TREES = 20
 
 
@@ -51,11 +51,14 @@ class Receiver:
         waiting = list(reply.waiting)
         if not take and place_of(position) != place_of(self._peer.position):
             apply = False
+            if reply.tree != reply.base:
+                waiting.append(place_of(self._peer.position) or "this folder")
         self._peer.ack = Ack(reply.name, commits=len(refs) == len(reply.heads))
         if apply and reply.base and reply.tree:
             self._apply(reply.base, reply.tree, label, all_commits=len(refs) == len(reply.heads))
             if reply.head in refs and self._fast_forward(reply.head, refs[reply.head]):
                 del refs[reply.head]
+                self._peer.ack = replace(self._peer.ack, forwarded=True)
         self.outcome.refs = list(refs.values())
         if waiting:
             self.outcome.waiting = (

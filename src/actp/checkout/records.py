@@ -5,6 +5,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 FORMAT = 1  # of a store, and of the messages
+MOST_HEADS = 20  # in one reply; the rest follow in the next
+MOST_CONFLICTS = 1000
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 FILE = "100644"
 EXECUTABLE = "100755"
@@ -103,6 +105,7 @@ class Ack(Struct, frozen=True):
     base: Oid | None = None
     tree: Oid | None = None
     commits: bool = True  # false if some could not be stored
+    forwarded: bool = False  # the user's branch has moved to the reply's head
     kept: bool = False  # the tree went onto a branch instead of into the folder
 
 

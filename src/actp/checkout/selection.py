@@ -14,7 +14,7 @@ from msgspec.structs import astuple
 from actp.checkout import snapshot
 from actp.checkout.disk import TEMPORARY_PREFIX, Disk, File, fold, is_safe, parents
 from actp.checkout.git import GitFailed, join, split
-from actp.checkout.records import EMPTY_TREE, FILE, LINK, SUBMODULE, Change
+from actp.checkout.records import EMPTY_TREE, FILE, LINK, SUBMODULE, Change, Entry
 from actp.checkout.repository import Repository, Settings
 from actp.checkout.snapshot import LIST_FILE
 from actp.checkout.store import Store, replace_file
@@ -25,7 +25,7 @@ SETTINGS_SECONDS = 60.0
 PEEK_BYTES = 4096
 
 IGNORED = "is ignored"
-CREDENTIAL = f"looks like a credential; list it in {LIST_FILE} to send it"
+CREDENTIAL = f"looks like a credential; list it in {LIST_FILE} to let it travel"
 PINNED = f"was ignored until the agent changed the rules; git add it, or list it in {LIST_FILE}"
 FILTERED = "needs a Git filter such as LFS, so the copy has only what Git stores for it"
 SKIPPED = "is not checked out or not watched by Git here, so the copy has Git's version"
@@ -85,15 +85,15 @@ class Selection:
         self._restore_modes()
         changed, new = snapshot.scan(self._store, self._git, self.disk)
         self.left_out = {path[:-1]: snapshot.NESTED for path in new if path.endswith("/")}
-        listed = self._listed("--others")
+        listed = snapshot.listed(self._git, self.disk, "--others")
         paths = [p for p in {*changed, *new, *listed, *state.touched} if is_safe(p)]
         sizes = snapshot.file_sizes(self.disk, paths)
-        withheld = self._withheld(paths, unignored=set(new), present=sizes)
-        self.left_out |= {p: why for p, why in withheld.items() if why != IGNORED and p in sizes}
+        gone = {*changed, *state.touched} - sizes.keys() - state.frozen.keys()
+        withheld = self._withheld(list(sizes), unignored=set(new), present=sizes)
+        self.left_out |= {p: why for p, why in withheld.items() if why != IGNORED}
         self.left_out |= _summarise(state.frozen)
         sizes = {path: size for path, size in sizes.items() if path not in withheld}
         self._check_sizes(sizes)
-        gone = {*changed, *state.touched} - sizes.keys() - withheld.keys()
         if state.tree and not (sizes or gone or self._dirty.exists()):
             return state.tree
         self._dirty.touch()
@@ -204,8 +204,15 @@ class Selection:
         if problem := snapshot.past_limits(sizes, limits):
             raise ActpError(f"{self.disk.root} has {problem}. {advice}")
 
-    def _listed(self, *which: str) -> list[str]:
-        return snapshot.listed(self._git, self.disk, *which)
+    def _listed(self, paths: Iterable[str]) -> set[str]:
+        """Git matches only what is on disk or in an index, so the paths get one of their own."""
+        if not self.disk.stat(LIST_FILE):
+            return set()
+        index = self._store.scratch / "listed"
+        index.unlink(missing_ok=True)
+        git = self._git.using(GIT_INDEX_FILE=index)
+        snapshot.set_entries(git, dict.fromkeys(paths, Entry(FILE, EMPTY_TREE)))
+        return set(snapshot.listed(git, self.disk, "--cached"))
 
     def _withheld(
         self, paths: list[str], unignored: set[str], present: Iterable[str]
@@ -220,7 +227,7 @@ class Selection:
         loose = {path for path in paths if path not in tracked and path not in withheld}
         if not loose:
             return withheld
-        loose -= set(self._listed("--cached", "--others"))
+        loose -= self._listed(loose)
         pinned = set(state.pinned)
         readable = set(present)
         for path in loose:
@@ -298,7 +305,9 @@ class Selection:
         return twins
 
     def withheld_from_commits(self, changes: list[Change]) -> set[str]:
-        return {*self._listed("--cached"), *self._store.state.frozen} & {c.path for c in changes}
+        """Listed files travel, but are not for Git's history."""
+        paths = {change.path for change in changes if is_safe(change.path)}
+        return self._listed(paths) | (paths & self._store.state.frozen.keys())
 
     def pin(self, changes: list[Change]) -> bool:
         """Before the server's change to the rules, notes what they keep back."""
