@@ -90,7 +90,9 @@ def test_a_first_copy_resumes(tmp_path):
     assert contents(pair.there) == contents(pair.here)
 
 
-def test_commits_come_back_as_commits(pair):
+@pytest.mark.parametrize("folds_names", [False, True], ids=["Linux", "as on macOS"])
+def test_commits_come_back_as_commits(pair, folds_names):
+    pair.copy._disk.folds_names = folds_names
     write(pair.here, {"staged": "s"})
     git(pair.here, "add", "staged")
     for text in ("one\n", "two\n"):

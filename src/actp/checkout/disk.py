@@ -159,7 +159,7 @@ class Disk:
     def _check_spelling(self, place: _Place, path: str) -> None:
         """A name that reaches a file of another name is blocked by that file."""
         name = path.rpartition("/")[2]
-        if self.folds_names and place.stat(name):
+        if self.folds_names and name != "." and place.stat(name):
             names = place.names()
             if name not in names and name not in (unicodedata.normalize("NFC", n) for n in names):
                 raise Blocked(path)

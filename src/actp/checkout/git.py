@@ -14,6 +14,7 @@ from actp.errors import ActpError
 TIMEOUT_SECONDS = 600.0  # a named pipe in place of a .gitignore would hold Git for ever
 OUTPUT_BYTES = 128 << 20  # a few small trees can name billions of files
 ALLOCATION_BYTES = 1 << 30  # a small pack can claim a huge object
+PIPE_BYTES = 4096  # so much can be written before anything is read
 NOWHERE = "/dev/null"  # Git for Windows knows this name too
 _SETTINGS = (
     f"core.hooksPath={NOWHERE}",
@@ -97,7 +98,9 @@ class Git:
         with self.start(*args, stdin=stdin, stdout=into) as process, _deadline(process):
             errors: list[bytes] = []
             helpers = [threading.Thread(target=_drain, args=(process, errors), daemon=True)]
-            if isinstance(feed, bytes):
+            if isinstance(feed, bytes) and len(feed) <= PIPE_BYTES:
+                _feed(process, feed)
+            elif isinstance(feed, bytes):
                 helpers.append(threading.Thread(target=_feed, args=(process, feed), daemon=True))
             for helper in helpers:
                 helper.start()
