@@ -6,6 +6,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from actp.config import changes, editing
+from actp.config.names import workspace_name
 from actp.config.remote_store import add_remote, edit_remote, load_remotes, remove_remote
 from actp.config.saved_remote import SavedRemote
 from actp.config.schema import Settings, Tunnel
@@ -73,6 +74,22 @@ def test_changes_keep_every_comment(tmp_path, layout):
     assert re.findall(r"# [a-z ]+", file.read_text()) == re.findall(r"# [a-z ]+", LAYOUTS[layout])
     assert len(set(re.findall(rb"\r?\n", file.read_bytes()))) <= 1
     assert file.read_text().count("\ufeff") == LAYOUTS[layout].count("\ufeff")
+
+
+def test_a_removed_entrys_comments_stay_and_do_not_head_the_next():
+    entry = "  - name: a  # beside\n    # inside\n    path: '/a #1'\n"
+    after = editing.removed(f"all:\n  # above\n{entry}  - name: b\n", ["all"], 0)
+    note = "  # (The entry a was here, and has been removed.)\n"
+    assert after == f"all:\n  # above\n  # beside\n  # inside\n{note}\n  - name: b\n"
+    assert editing.removed("all:\n- a\n- b\n", ["all"], 0) == "all:\n- b\n"
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [("Проект", "проект"), ("cafe\u0301 N", "café-n"), ("हिंदी", "हिंदी"), ("$ !", "workspace")],
+)
+def test_a_workspace_is_named_in_its_folders_own_script(folder, name):
+    assert workspace_name(f"/code/{folder}") == name
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

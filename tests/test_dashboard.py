@@ -15,6 +15,7 @@ from playwright.sync_api import expect
 from support import need, wait_until
 from support.browser import chromium
 from support.cloudflare import Cloudflare
+from support.dashboard import CLIPBOARD, confirm, copy, go, press
 from support.desktop import Desktop
 from support.registry import Registry, node_folder
 from support.server import http
@@ -28,7 +29,6 @@ from actp.desktop.machine import Machine
 from actp.system.program import install_command
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
-CLIPBOARD = {"permissions": ["clipboard-read", "clipboard-write"]}
 
 
 @pytest.fixture
@@ -48,26 +48,6 @@ def make_desktop():
 @pytest.fixture
 def desktop(make_desktop):
     return make_desktop()
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def confirm(page, name):
-    press(page, name)
-    page.get_by_role("dialog").locator("[type=submit]").click()
-
-
-def go(page, tab):
-    page.get_by_role("navigation").get_by_role("link", name=tab).click()
-    expect(page.get_by_role("heading", level=1)).to_have_text(tab)
-
-
-def copy(page, name):
-    page.evaluate("navigator.clipboard.writeText('')")
-    page.get_by_role("button", name=name, exact=True).first.click()
-    return wait_until(lambda: page.evaluate("navigator.clipboard.readText()"), "the clipboard")
 
 
 class Api:
@@ -97,7 +77,7 @@ def test_the_quick_start_from_two_empty_homes_to_an_answered_prompt(make_desktop
         page.get_by_label("Folder", exact=True).fill("~/code/w")
         expect(page.locator("datalist option")).to_have_attribute("value", "~/code/website")
         page.get_by_label("Cloudflare tunnel").check()
-        page.get_by_label("Port").fill(str(host.port))
+        page.get_by_label("Port", exact=True).fill(str(host.port))
         press(page, "Start sharing")
         expect(page.get_by_role("alert")).to_contain_text("code/w is not a folder")
         page.get_by_label("Folder", exact=True).fill("~/code/website")
@@ -110,6 +90,7 @@ def test_the_quick_start_from_two_empty_homes_to_an_answered_prompt(make_desktop
         go(page, "Client tokens")
         press(page, "Create token…")
         page.get_by_label("Name", exact=True).fill("laptop")
+        page.get_by_label("~/code/website").check()
         press(page, "Create token")
         token = copy(page, "Copy token")
         page.keyboard.press("Escape")
@@ -274,7 +255,7 @@ def test_failures_are_explained_and_can_be_mended(desktop):
     api.post("stop")
     assert b"Start sharing" in api.get("share").body
     (desktop.home / "actp.yaml").write_text("server:\n  agnets: []\n")
-    assert "actp.yaml:2" in api.get("share").json()["message"]
+    assert "actp.yaml:2" in api.get("share").body.decode()
 
 
 def test_a_remotes_names_cannot_become_keys_or_options_in_a_command(monkeypatch):

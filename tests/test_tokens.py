@@ -85,7 +85,9 @@ def test_edits_keep_comments(settings, newline):
     create_token(settings, "new")
     revoke_token(settings, "old")
     assert list(load_tokens(settings)) == ["kept", "new"]
-    assert re.findall(r"^#.*", path.read_text(), re.M) == re.findall(r"^#.*", COMMENTED, re.M)
+    comments = re.findall(r"#.*", COMMENTED)
+    comments.insert(3, "# (The entry old was here, and has been removed.)")
+    assert re.findall(r"#.*", path.read_text()) == comments
 
 
 @pytest.mark.parametrize(

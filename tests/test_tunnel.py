@@ -128,6 +128,30 @@ def test_a_named_tunnel_with_no_route_to_the_server_says_so(cloudflare, make_ser
     assert tunnel_is(server, "unrouted", server.url)["url"] == ""
 
 
+@pytest.mark.full
+def test_a_quick_tunnel_connects_where_udp_is_blocked(cloudflare, make_server):
+    cloudflare.put_on_path()
+    (cloudflare.folder / "no_udp").touch()
+    tunnel_is(make_server(env=cloudflare.env, tunnel=QUICK), "reachable")
+
+
+@pytest.mark.full
+def test_a_named_tunnel_says_what_its_route_needs_for_a_self_made_certificate(
+    cloudflare, make_server
+):
+    cloudflare.put_on_path()
+    cloudflare.origin_uses_tls = True
+    server = make_server(start=False, env=cloudflare.env | {"MY_TUNNEL": "made-up"}, tunnel=NAMED)
+    server.configure(listen=f"0.0.0.0:{server.port}")
+    origin = f"https://127.0.0.1:{server.port}"
+    (cloudflare.folder / "service").write_text(server.url)
+    tunnel_is(server.start(), "unreachable", f"service to {origin}, and turn on No TLS Verify")
+    server.stop()
+    (cloudflare.folder / "service").write_text(origin)
+    (cloudflare.folder / "no_tls_verify").touch()
+    tunnel_is(server.start(), "reachable")
+
+
 def test_a_wrong_checksum_installs_nothing(cloudflare, tmp_path):
     done = run_actp("tunnel", "install", env=clean_environment(tmp_path, **cloudflare.env))
     assert done.returncode == 1 and hashlib.sha256(cloudflare.download).hexdigest() in done.stderr

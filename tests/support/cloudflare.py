@@ -28,6 +28,7 @@ class Cloudflare:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.published = True  # whether the resolver knows the tunnels' names
+        self.origin_uses_tls = False  # with a self-made certificate
         self.hosts = []  # each that was asked for
         script = Path(__file__).with_name("cloudflared.py")
         command = shlex.join([sys.executable, "-I", "-S", str(script), str(folder)])
@@ -76,6 +77,8 @@ class Cloudflare:
         start = self.starts()[-1]
         if host != start["host"]:
             return _reply(client, b"error code: 1033", status=530)
+        if self.origin_uses_tls and not (start["no_tls_verify"] and "https:" in start["url"]):
+            return _reply(client, b"error code: 502", status=502)
         origin = socket.create_connection(("127.0.0.1", urlsplit(start["url"]).port))
         if start["no_tls_verify"]:
             origin = ssl._create_unverified_context().wrap_socket(origin)

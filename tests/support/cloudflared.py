@@ -2,7 +2,8 @@
 
 Its flags are those of Cloudflare's "Tunnel run parameters" and of cmd/cloudflared/tunnel/cmd.go,
 and a quick tunnel's lines are those of quick_tunnel.go. It notes each start in the folder that is
-its first argument, and repeats as an error what a test writes to `say` there.
+its first argument, and repeats as an error what a test writes to `say` there. It does not
+connect while there is a file `hang`, nor by QUIC while there is one called `no_udp`.
 """
 
 import argparse
@@ -36,7 +37,9 @@ def log(message, level="info", **fields):
 assert Path(args.config).read_text().strip() == "{}"
 number = len(list(folder.glob("start-*"))) + 1
 start = {"pid": os.getpid(), "token": os.environ.get("TUNNEL_TOKEN"), **vars(args)}
+start["protocol"] = os.environ.get("TUNNEL_TRANSPORT_PROTOCOL")
 if args.command == "run":
+    start["no_tls_verify"] = (folder / "no_tls_verify").exists()  # only the route's counts
     start |= {"host": "agents.example.com", "url": (folder / "service").read_text()}
 else:
     start |= {"host": f"quiet-river-maple-{number}.trycloudflare.com"}
@@ -58,11 +61,15 @@ if args.command != "run":
         border,
     ):
         log(line)
+is_quic_only = args.command != "run" and start["protocol"] in (None, "quic")
+while (folder / "hang").exists() or ((folder / "no_udp").exists() and is_quic_only):
+    time.sleep(0.05)
 log("Registered tunnel connection", connIndex=0, protocol="quic")
 if args.command == "run":
+    options = {"noTLSVerify": True} if start["no_tls_verify"] else {}
     rules = [
         {"hostname": "other.example.com", "service": "http://localhost:1"},
-        {"hostname": start["host"], "service": start["url"]},
+        {"hostname": start["host"], "service": start["url"], "originRequest": options},
         {"service": "http_status:404"},
     ]
     log("Updated to new configuration", config=json.dumps({"ingress": rules}), version=1)

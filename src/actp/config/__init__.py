@@ -14,5 +14,6 @@ editors    editors' own settings files           jsonc         splices JSON, kee
 last_run   a server's paths, for when its settings have a mistake; why it did not start
 ssh_url    the address of a server that is reached by ssh
 copies     where a server keeps its copies of folders
+renaming   renames a workspace, in the settings and in the tokens
 budgets    a token's limit on a model's tokens for each day
 """

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from actp.config import editing
 from actp.config.catalog import PRESETS
 from actp.config.home import absolute
-from actp.config.names import short_name, unused_name
+from actp.config.names import unused_name, workspace_name
 from actp.config.reading import Document, read_text
 from actp.config.saving import write_edited
 from actp.config.schema import ServerSettings, SettingsFile, Tunnel
@@ -32,15 +32,15 @@ def add_agent(path: str, preset: str) -> None:
         name = unused_name(usual_name, [agent.id for agent in server.agents])
         return editing.appended(text, _AGENTS, {"id": name, "preset": preset})
 
-    _change(path, change)
+    edit_server(path, change)
 
 
 def remove_agent(path: str, agent_id: str) -> None:
     def change(text: str, server: ServerSettings) -> str:
         ids = [agent.id for agent in server.agents]
-        return editing.removed(text, _AGENTS, _index(ids, agent_id))
+        return editing.removed(text, _AGENTS, index_of(ids, agent_id))
 
-    _change(path, change)
+    edit_server(path, change)
 
 
 def add_workspace(path: str, folder: str) -> None:
@@ -51,21 +51,26 @@ def add_workspace(path: str, folder: str) -> None:
     def change(text: str, server: ServerSettings) -> str:
         if any(workspace.path == folder for workspace in server.workspaces):
             raise ActpError(f"{folder} is shared already")
-        taken = {workspace.name for workspace in server.workspaces}
-        for token in load_tokens(server).values():  # a removed folder's name would grant this one
-            taken.update(token.workspaces)
-        name = unused_name(short_name(os.path.basename(folder), "workspace"), taken)
+        name = unused_name(workspace_name(folder), taken_workspace_names(server))
         return editing.appended(text, _WORKSPACES, {"name": name, "path": folder})
 
-    _change(path, change)
+    edit_server(path, change)
+
+
+def taken_workspace_names(server: ServerSettings) -> set[str]:
+    """Also a removed folder's name, if a token lists it: that token would get the next folder."""
+    taken = {workspace.name for workspace in server.workspaces}
+    for token in load_tokens(server).values():
+        taken.update(token.workspaces)
+    return taken
 
 
 def remove_workspace(path: str, name: str) -> None:
     def change(text: str, server: ServerSettings) -> str:
         names = [workspace.name for workspace in server.workspaces]
-        return editing.removed(text, _WORKSPACES, _index(names, name))
+        return editing.removed(text, _WORKSPACES, index_of(names, name))
 
-    _change(path, change)
+    edit_server(path, change)
 
 
 def set_address(path: str, listen: str, tunnel: Tunnel) -> None:
@@ -79,16 +84,16 @@ def set_address(path: str, listen: str, tunnel: Tunnel) -> None:
                 text = editing.assigned(text, ["server", *keys], new)
         return text
 
-    _change(path, change)
+    edit_server(path, change)
 
 
-def _index(names: list[str], name: str) -> int:
+def index_of(names: list[str], name: str) -> int:
     if name not in names:
         raise ActpError(f"{name!r} is not in the settings file")
     return names.index(name)
 
 
-def _change(path: str, change: Callable[[str, ServerSettings], str]) -> None:
+def edit_server(path: str, change: Callable[[str, ServerSettings], str]) -> None:
     with locked(path):
         before = read_text(path)
         parse_settings(Document(path, before)).require_server()

@@ -6,7 +6,7 @@ result is parsed again. If anything but the intended value differs, the edit rai
 
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ from actp.errors import ActpError
 Keys = Sequence[str | int]  # from the root to a value
 _COMMA = re.compile(r"((?:\s|#[^\n]*\n)*), *")  # after an entry in [] or {}, and what is before it
 _DASH = re.compile(r"^ *-\s", re.MULTILINE)
+_COMMENT = re.compile(r"(?<!\S)#[^\r\n]*")
 _NO_WRAP_COLUMNS = 2**20
 
 
@@ -43,7 +44,10 @@ def appended(text: str, keys: Keys, entry: object) -> str:
 
 
 def removed(text: str, keys: Keys, *entries: str | int) -> str:
-    """Remove `entries`, given in the text's order, from the list or section at `keys`."""
+    """Remove `entries`, given in the text's order, from the list or section at `keys`.
+
+    An entry's comments stay, closed by a line that says so: they must not head the next entry.
+    """
 
     def without(old: Any) -> object:
         new = old.copy()
@@ -138,13 +142,52 @@ def _cut(text: str, node: Node) -> str:
     start = _entry_start(text, node)
     before = text[:start]
     line_start = start - _column(text, start)
+    starts_line = not before[line_start:].strip()
+    if starts_line:
+        before = text[:line_start] + _removal_note(text, node, start) + text[line_start:start]
     if node.in_flow and (comma := _COMMA.match(text, node.end)):
         return before + comma[1] + text[comma.end() :]
     if node.in_flow:
         return re.sub(r", *\Z", "", before) + text[node.end :]
-    if before[line_start:].strip():  # the first key of an entry, after its dash
+    if not starts_line:  # the first key of an entry, after its dash
         return before + text[node.end :]
-    return text[:line_start] + text[_next_line(text, node.end) :]
+    return before.rstrip(" ") + text[_next_line(text, node.end) :]
+
+
+def _removal_note(text: str, node: Node, start: int) -> str:
+    """The lines that take the place of an entry with comments above it or inside it."""
+    indent = _column(text, start)
+    line_above = text[: start - indent].removesuffix("\n").rpartition("\n")[2]
+    has_heading = re.match(rf" {{0,{indent}}}#", line_above)
+    inner = [] if node.in_flow else _comments(text, node, start)
+    if not (has_heading or inner):
+        return ""
+    name = node.key.value if node.key else node.value
+    if isinstance(name, dict):
+        name = name.get("name") or name.get("id")
+    what = f"The entry {name}" if isinstance(name, str) and name.isprintable() else "An entry"
+    newline = newline_of(text)
+    lines = [*inner, f"# ({what} was here, and has been removed.)"]
+    return "".join(" " * indent + line + newline for line in lines) + newline
+
+
+def _comments(text: str, node: Node, start: int) -> list[str]:
+    """Those on an entry's lines. A # inside a scalar starts none."""
+    gaps = []
+    for scalar in _scalars(node):
+        gaps.append(text[start : scalar.start])
+        start = scalar.end
+    gaps.append(text[start : _next_line(text, node.end)])
+    return [comment for gap in gaps for comment in _COMMENT.findall(gap)]
+
+
+def _scalars(node: Node) -> Iterator[Node]:
+    if node.key:
+        yield node.key
+    if not (node.children or node.flow):
+        yield node
+    for child in node.children:
+        yield from _scalars(child)
 
 
 def _inserted(text: str, after: int, indent: int, data: object) -> str:

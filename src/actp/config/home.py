@@ -7,6 +7,10 @@ import sys
 def home() -> str:
     if moved := os.environ.get("ACTP_HOME"):
         return absolute(moved)
+    return default_home()
+
+
+def default_home() -> str:
     if sys.platform == "win32" and (app_data := os.environ.get("APPDATA")):
         return os.path.join(app_data, "actp")
     return absolute("~/.actp")

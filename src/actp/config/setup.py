@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from actp.config import editing, values
 from actp.config.catalog import PRESETS
 from actp.config.home import absolute
-from actp.config.names import short_name, unused_name
+from actp.config.names import short_name, unused_name, workspace_name
 from actp.config.reading import Document, read_text
 from actp.config.saving import write_edited
 from actp.config.schema import NO_PORT, Settings
@@ -92,7 +92,7 @@ def _workspace_entries(folders: Sequence[str], wanted: str) -> str:
     for folder in dict.fromkeys(map(absolute, folders)):
         if not os.path.isdir(folder):
             raise ActpError(f"{folder} is not a folder. Name the folders that agents may work in.")
-        name = unused_name(wanted or short_name(os.path.basename(folder), "workspace"), named)
+        name = unused_name(wanted or workspace_name(folder), named)
         named[name] = folder
     return "".join(
         f"    - name: {_quoted(name)}\n      path: {_quoted(path)}\n"

@@ -13,16 +13,17 @@ from actp.addons.tunnel import download
 from actp.agents import install, sandbox
 from actp.client import api, sessions
 from actp.client.owners import owns_sessions
-from actp.config import changes, last_run, remote_store, setup, tokens, values
+from actp.config import changes, last_run, remote_store, renaming, setup, tokens, values
 from actp.config.home import absolute
 from actp.config.saved_remote import SavedRemote
-from actp.config.schema import EVERY, ServerSettings, Tunnel
+from actp.config.schema import EVERY, ServerSettings
+from actp.desktop import address
 from actp.desktop.jobs import Job
-from actp.desktop.machine import Machine, address
+from actp.desktop.machine import Machine
 from actp.desktop.views import render
 from actp.errors import ActpError
+from actp.hosts import setup as hosts
 from actp.system import autostart, program
-from actp.wire.addresses import is_loopback, join_host
 from actp.wire.jsontext import value
 
 Form = MultiDict[str]
@@ -54,11 +55,12 @@ def _required_list(form: Form, name: str) -> list[str]:
 def set_up(machine: Machine, form: Form) -> None:
     presets = [changes.known_preset(key) for key in _required_list(form, "agent")]
     folders = [_folder(text) for text in _required_list(form, "folder")]
-    listen, tunnel = _address(form, ServerSettings())
+    wanted = address.with_reach(ServerSettings(), _reach(form))
+    name = form.get("name", "")
     setup.write_server_settings(
-        machine.path, folders=folders, presets=presets, listen=listen, name=form.get("name", "")
+        machine.path, folders=folders, presets=presets, listen=wanted.listen, name=name
     )
-    changes.set_address(machine.path, listen, tunnel)
+    changes.set_address(machine.path, wanted.listen, wanted.tunnel)
     start(machine, form)
 
 
@@ -74,32 +76,17 @@ def stop(machine: Machine, form: Form) -> None:
 
 
 @action
+def restart(machine: Machine, form: Form) -> None:
+    machine.admin().restart()
+
+
+@action
 def change_address(machine: Machine, form: Form) -> None:
-    before = machine.server()
-    listen, tunnel = _address(form, before)
-    changes.set_address(machine.path, listen, tunnel)
-    if listen != before.listen and machine.status():
-        try:
-            machine.admin().restart()
-        except ActpError:
-            changes.set_address(machine.path, before.listen, before.tunnel)
-            raise
+    address.change(machine, _reach(form))
 
 
-def _address(form: Form, server: ServerSettings) -> tuple[str, Tunnel]:
-    reach = _required(form, "reach")
-    port = _required(form, "port")
-    if not (port.isdecimal() and 0 < int(port) < 2**16):
-        raise ActpError("the port must be a number from 1 to 65535")
-    host = server.address[0]
-    if reach == "network" and is_loopback(host):
-        host = "0.0.0.0"
-    elif reach != "network" and not is_loopback(host):
-        host = "127.0.0.1"
-    tunnel = Tunnel(mode=reach if reach in ("quick", "named") else "off")
-    if reach == "named":
-        tunnel.token_env = values.parse_tunnel_variable(_required(form, "variable"))
-    return join_host(host, int(port)), tunnel
+def _reach(form: Form) -> address.Reach:
+    return address.Reach(_required(form, "reach"), form.get("port", ""), form.get("variable", ""))
 
 
 def _folder(text: str) -> str:
@@ -130,6 +117,12 @@ def add_folder(machine: Machine, form: Form) -> None:
 
 
 @action
+def rename_folder(machine: Machine, form: Form) -> None:
+    old = _required(form, "old")
+    renaming.rename_workspace(machine.path, old, _required(form, "name"), machine.status)
+
+
+@action
 def remove_folder(machine: Machine, form: Form) -> None:
     changes.remove_workspace(machine.path, _required(form, "name"))
 
@@ -142,10 +135,7 @@ def install_runtime(machine: Machine, form: Form) -> None:
     preset = changes.known_preset(_required(form, "preset"))
 
     def work(job: Job) -> None:
-        def progress(message: str) -> None:
-            job.note = message
-
-        install.install(preset, machine.environment(), progress)
+        install.install(preset, machine.environment(), job.report)
         machine.check_agents()
 
     machine.jobs.start(preset, work)
@@ -200,10 +190,7 @@ def create_token(machine: Machine, form: Form) -> str:
         owns_sessions=partial(owns_sessions, machine.settings()),
     )
     new_user = not form.get("user") and token.user != token.name
-    where = None
-    with suppress(ActpError):  # nothing may keep the token from being shown
-        if status := machine.status():
-            where = address(server, status)
+    where = machine.state().address
     return render(
         "dialogs/new_token.html", text=text, token=token, address=where, new_user=new_user
     )
@@ -261,6 +248,29 @@ def _session_path(form: Form) -> str:
 def add_remote(machine: Machine, form: Form) -> None:
     remote_store.add_remote(machine.settings(), _remote(form), _required(form, "token"))
     machine.lookups.forget(("remote", form["name"]))
+
+
+@action
+def add_ssh_remote(machine: Machine, form: Form) -> None:
+    host = _required(form, "host")
+
+    def work(job: Job) -> None:
+        ready = hosts.up(
+            host,
+            name=form.get("name", ""),
+            folder=form.get("path", ""),
+            config=machine.config,
+            progress=job.report,
+        )
+        job.warnings = ready.warnings
+        machine.lookups.forget(("remote", ready.name))
+
+    machine.ssh_setups.start(host, work)
+
+
+@action
+def dismiss_ssh_setup(machine: Machine, form: Form) -> None:
+    machine.ssh_setups.pop(_required(form, "host"), None)
 
 
 @action

@@ -2,10 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from actp.errors import ActpError
 from actp.system.threads import in_thread
@@ -18,6 +18,27 @@ class _Lookup:
     started_at: float
     shown: Future[Any]  # the last that finished, or else the first
     latest: Future[Any]
+
+
+class Poll(Generic[T]):
+    """A call that may hang. Callers share the one under way, and none waits past its patience."""
+
+    def __init__(self, work: Callable[[], T], patience_seconds: float) -> None:
+        self._work = work
+        self._patience_seconds = patience_seconds
+        self._lock = threading.Lock()
+        self._call: Future[T] | None = None
+        self._deadline = 0.0
+
+    def result(self) -> T:
+        """Raises TimeoutError, or what the call raises."""
+        with self._lock:
+            if self._call is None or self._call.done():
+                self._call = in_thread(self._work)
+                self._deadline = time.monotonic() + self._patience_seconds
+            call = self._call
+            seconds_left = max(0.0, self._deadline - time.monotonic())
+        return call.result(seconds_left)
 
 
 class Lookups:
@@ -48,12 +69,16 @@ class Lookups:
 
 @dataclass
 class Job:
-    """An installation, as the page shows it."""
+    """An installation, here or on another machine, as the page shows it."""
 
     running: bool = True
     note: str = "starting"
     fraction: float | None = None
     error: str = ""
+    warnings: Sequence[str] = ()
+
+    def report(self, note: str) -> None:
+        self.note = note
 
 
 class Jobs(dict[str, Job]):

@@ -4,9 +4,8 @@ import os
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from actp.agents.launch import base_environment
 from actp.client.admin import Admin, NoServer
@@ -16,54 +15,48 @@ from actp.config.reading import Document
 from actp.config.schema import ServerSettings, Settings
 from actp.config.settings import parse_settings
 from actp.config.writing import make_private_folder
-from actp.desktop.jobs import Jobs, Lookups
+from actp.desktop.jobs import Jobs, Lookups, Poll
+from actp.desktop.state import State, Status
 from actp.errors import ActpError
 from actp.system import program
-from actp.wire.addresses import is_loopback
 
 START_SECONDS = 30
 POLL_SECONDS = 0.05
 SYSTEM_FRESH_SECONDS = 300  # for the login shell's environment
-
-Status = dict[str, Any]
-_TUNNEL_STATES = {
-    "reachable": ("Reachable", "ok"),
-    "starting": ("Starting the tunnel", "info"),
-    "unreachable": ("Not reachable yet", "warn"),
-    "unrouted": ("No public hostname", "warn"),
-    "missing": ("Needs cloudflared", "warn"),
-    "failed": ("Tunnel failed", "bad"),
-}
-
-
-class Address(NamedTuple):
-    """The URL to give to clients, and how far it reaches."""
-
-    url: str
-    label: str
-    tone: str
-
-
-def address(server: ServerSettings, status: Status) -> Address:
-    if tunnel := status.get("tunnel"):
-        return Address(tunnel["url"], *_TUNNEL_STATES[tunnel["state"]])
-    if server.tunnel.mode != "off":  # the server has yet to read its new settings
-        return Address("", *_TUNNEL_STATES["starting"])
-    if server.public_url:
-        return Address(server.public_url, "Behind your proxy", "")
-    if is_loopback(urlsplit(status["url"]).hostname or ""):
-        return Address(status["url"], "This machine only", "")
-    return Address(status["url"], "On your network", "ok")
+PATIENCE_SECONDS = 3.0  # for the server's status; after that it is shown as not answering
 
 
 class Machine:
     def __init__(self, config: str | None) -> None:
         self.path = settings_path(config)
         self.jobs = Jobs()
+        self.ssh_setups = Jobs()  # by host
         self.lookups = Lookups()
         self.start_error = ""  # why the last start failed
         self._started: subprocess.Popen[bytes] | None = None
         self._starting = threading.Lock()
+        self._status = Poll(self.status, PATIENCE_SECONDS)
+
+    def state(self) -> State:
+        """Raises nothing, and returns soon even if the server is frozen."""
+        mistake = ""
+        try:
+            settings = self.settings()
+        except ActpError as error:
+            mistake = str(error)
+            try:
+                settings = self.settings_despite_mistakes()
+            except ActpError:
+                return State(Settings(path=self.path), mistake)
+        try:
+            return State(settings, mistake, self._status.result())
+        except (TimeoutError, ActpError):
+            return State(settings, mistake, silent=True)
+
+    @property
+    def config(self) -> str | None:
+        """What a command needs as `--config`."""
+        return None if self.path == settings_path() else self.path
 
     def settings(self) -> Settings:
         return parse_settings(Document(self.path))
@@ -83,10 +76,13 @@ class Machine:
         return Admin(self.settings_despite_mistakes())
 
     def status(self) -> Status | None:
-        """None if no server runs."""
+        """None if no server runs. The server reads any change to its files before it answers."""
+        asked_at = time.monotonic()
         try:
             return self.admin().status()
         except NoServer:
+            if time.monotonic() - asked_at > PATIENCE_SECONDS:
+                raise ActpError("the server runs, but does not answer") from None
             return None
 
     @property
@@ -122,10 +118,15 @@ class Machine:
 
     def environment(self) -> dict[str, str]:
         """What agents get. An app started from the desktop has a much shorter PATH itself."""
-        server = self.settings().server or ServerSettings()
+        server = self._server_or_default()
         key = ("env", server.tunnel.token_env)  # the environment leaves that variable out
         found = self.lookups.get(key, lambda: base_environment(server), SYSTEM_FRESH_SECONDS)
         return found.result()
+
+    def _server_or_default(self) -> ServerSettings:
+        with suppress(ActpError):
+            return self.server()
+        return ServerSettings()
 
     def search_path(self) -> str:
         return self.environment()["PATH"]

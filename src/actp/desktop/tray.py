@@ -14,7 +14,7 @@ from PySide6.QtNetwork import QLocalServer, QLocalSocket
 from PySide6.QtWidgets import QApplication, QMenu, QSystemTrayIcon
 
 from actp.client.text import one_line
-from actp.desktop.machine import Machine, address
+from actp.desktop.machine import Machine
 from actp.desktop.views import count
 from actp.errors import ActpError
 from actp.system import autostart, program
@@ -35,12 +35,12 @@ class Summary(NamedTuple):
 
 
 def summarize(machine: Machine) -> Summary:
-    try:
-        server = machine.settings().server
-        status = machine.status()
-    except ActpError:
+    now = machine.state()
+    if now.mistake or now.silent:
         return Summary("off", "Something is wrong; open the dashboard")
-    if not (server and status):
+    status = now.status
+    where = now.address
+    if not (status and where):
         return Summary("off", "The server did not start" if machine.start_error else "Not sharing")
     attached = sum(link["state"] == "attached" for link in status["links"])
     working = sum(session["state"] == "running" for session in status["sessions"])
@@ -48,7 +48,6 @@ def summarize(machine: Machine) -> Summary:
     questions = ""
     if asked := status["questions"]:
         questions = f"{count(len(asked), 'question')} waiting: {asked[0]['title'] or 'unnamed'}"
-    where = address(server, status)
     if working:
         state += f", {working} working"
     if where.tone not in ("", "ok"):

@@ -2,36 +2,44 @@
 
 import json
 import os
-import re
+import sys
 import time
 from collections.abc import Callable, Container, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import Any
+from urllib.parse import urlencode
 
 from actp import __version__, pages
 from actp.agents import install, sandbox
+from actp.client import api
 from actp.client.offers import Offer, fetch_offers
 from actp.config import setup
 from actp.config.catalog import PRESETS, Preset, preset_of
-from actp.config.home import absolute, settings_path
+from actp.config.home import absolute, default_home, home
+from actp.config.names import is_plain_name
 from actp.config.remote_store import load_remotes
-from actp.config.schema import EVERY, ServerSettings
+from actp.config.schema import EVERY, ServerSettings, Token
 from actp.config.tokens import load_tokens
+from actp.desktop.address import reach_of
 from actp.desktop.jobs import outcome
-from actp.desktop.machine import Machine, address, shortened
+from actp.desktop.machine import Machine, shortened
+from actp.desktop.state import State
 from actp.errors import ActpError
 from actp.system import autostart, program
 from actp.system.shell import command_line
-from actp.wire.addresses import is_loopback
 
 PACKAGE = "actp.desktop"
 REMOTE_FRESH_SECONDS = 10.0
-REMOTE_WAIT_SECONDS = 0.2  # a slower remote is shown as being asked
-SHOWN_SESSIONS = 50
+REPORT_FRESH_SECONDS = 3.0
+LOOKUP_WAIT_SECONDS = 0.2  # a slower answer is shown as being asked for
+SHOWN_SESSIONS = 50  # besides those at work
+SHOWN_USAGE_ROWS = 100
 SUGGESTED_FOLDERS = 50
-_PROGRAMS = ("actp", "bwrap", "cloudflared", "npm")
-# A remote's name that may go into a command: no shell, terminal or option parser acts on it.
-_PLAIN_NAME = re.compile(r"\w[\w .:/+-]*")
+_PROGRAMS = ("actp", "bwrap", "cloudflared", "npm", "ssh")
+# What a remote's names may hold in a command: no shell, terminal or option parser acts on it.
+_PUNCTUATION = " .:/+-"
+_AT_WORK = ("waiting", "running")
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 Query = Mapping[str, str]
@@ -45,7 +53,10 @@ def view(function: View) -> View:
 
 
 def render(template: str, /, **values: object) -> str:
-    helpers = {each.__name__: each for each in (ago, capitalized, count, shortened, span)}
+    helpers: dict[str, object] = {
+        each.__name__: each for each in (ago, capitalized, count, shortened, span)
+    }
+    helpers["is_folder"] = os.path.isdir
     pages.environment(PACKAGE).globals.update(helpers)  # so that imported macros have them too
     return pages.render(PACKAGE, template, now=time.time(), **values)
 
@@ -72,11 +83,28 @@ def ago(moment: float) -> str:
     return f"{span(seconds)} ago" if seconds >= 60 else "Just now"
 
 
-def _page(machine: Machine, template: str, **values: object) -> str:
-    server = machine.settings().server
-    status = machine.status()
-    where = address(server, status) if server and status else None
-    return render(template, machine=machine, server=server, status=status, address=where, **values)
+def _page(machine: Machine, state: State, template: str, **values: object) -> str:
+    return render(template, machine=machine, state=state, **values)
+
+
+def _tokens(state: State) -> tuple[list[Token], str]:
+    """Each followed by its paired devices; or else what is wrong with their file."""
+    try:
+        found = load_tokens(state.server).values() if state.server else ()
+    except ActpError as error:
+        return [], str(error)
+    return sorted(found, key=lambda token: (token.parent or token.name, token.parent)), ""
+
+
+def _report(machine: Machine, state: State, path: str) -> tuple[dict[str, Any] | None, str]:
+    """A slow answer of the admin API, as `outcome` gives it."""
+    if not state.status:
+        return None, ""
+
+    def fetch() -> dict[str, Any]:
+        return api.get_json(machine.admin().target, path)
+
+    return outcome(machine.lookups.get(path, fetch, REPORT_FRESH_SECONDS), LOOKUP_WAIT_SECONDS)
 
 
 # Tabs
@@ -84,59 +112,72 @@ def _page(machine: Machine, template: str, **values: object) -> str:
 
 @view
 def share(machine: Machine, query: Query) -> str:
-    if (server := machine.settings().server) is None:
-        values = {"name": setup.machine_name(), "reach": _reach(ServerSettings())}
-        return _page(machine, "setup.html", presets=_presets(machine), **values)
+    state = machine.state()
+    if not (state.server or state.mistake):
+        values = {"name": setup.machine_name(), "reach": reach_of(ServerSettings())}
+        return _page(machine, state, "setup.html", presets=_presets(machine), **values)
     runtimes = install.runtimes(machine.environment())
     absent = {(r.name, PRESETS[r.name].command) for r in runtimes if r.state == "installable"}
-    return _page(machine, "share.html", tokens=load_tokens(server), absent=absent)
+    needs_token = not any(_tokens(state))
+    return _page(machine, state, "share.html", needs_token=needs_token, absent=absent)
 
 
 @view
 def tokens(machine: Machine, query: Query) -> str:
-    server = machine.settings().server
-    found = load_tokens(server).values() if server else ()
-    by_family = sorted(found, key=lambda token: (token.parent or token.name, token.parent))
-    return _page(machine, "tokens.html", tokens=by_family, every=EVERY)
+    state = machine.state()
+    found, error = _tokens(state)
+    return _page(machine, state, "tokens.html", tokens=found, error=error, every=EVERY)
 
 
 @view
 def activity(machine: Machine, query: Query) -> str:
-    return _page(machine, "activity.html", shown=SHOWN_SESSIONS)
+    state = machine.state()
+    known = state.status["sessions"] if state.status else []
+    at_work = [each for kind in _AT_WORK for each in known if each["state"] == kind]
+    others = [each for each in known if each["state"] not in _AT_WORK]
+    shown = at_work + others[:SHOWN_SESSIONS]
+    return _page(machine, state, "activity.html", sessions=shown, more=len(known) > len(shown))
+
+
+@view
+def usage(machine: Machine, query: Query) -> str:
+    state = machine.state()
+    chosen = {"by": query.get("by", "user"), "since": query.get("since", "30d")}
+    asked = {key: value for key, value in chosen.items() if value}
+    report, error = _report(machine, state, f"/api/v1/usage?{urlencode(asked)}")
+    values = {"report": report, "error": error, "shown": SHOWN_USAGE_ROWS}
+    return _page(machine, state, "usage.html", chosen=chosen, **values)
 
 
 @view
 def remotes(machine: Machine, query: Query) -> str:
-    settings = machine.settings()
+    state = machine.state()
     installed = program.installed_command(machine.search_path())
-    saved = load_remotes(settings).values()
+    saved = load_remotes(state.settings).values()
     asked = [(remote, _look_up_offers(machine, remote.name)) for remote in saved]
-    deadline = time.monotonic() + REMOTE_WAIT_SECONDS
+    deadline = time.monotonic() + LOOKUP_WAIT_SECONDS
     cards = []
     for remote, lookup in asked:
         offers, error = outcome(lookup, max(0.0, deadline - time.monotonic()))
-        usable = [offer for offer in offers or [] if _PLAIN_NAME.fullmatch(offer.id)]
+        usable = [offer for offer in offers or [] if is_plain_name(offer.id, _PUNCTUATION)]
         agents = [_agent_card(machine, remote.name, offer, installed) for offer in usable]
         answer = {"answered": offers is not None, "error": error}
-        own = all(remote.name != other.name for other in settings.remotes)
+        own = all(remote.name != other.name for other in state.settings.remotes)
         cards.append({"remote": remote, "agents": agents, "editable": own} | answer)
-    return _page(machine, "remotes.html", cards=cards, installed=installed)
+    setups = dict(machine.ssh_setups)
+    return _page(machine, state, "remotes.html", cards=cards, installed=installed, setups=setups)
 
 
 @view
 def settings(machine: Machine, query: Query) -> str:
     installed = program.installed_command(machine.search_path())
     values = {"autostart": autostart.is_enabled(), "installed": installed, "version": __version__}
-    return _page(machine, "settings.html", **values)
-
-
-def _config(machine: Machine) -> str | None:
-    return None if machine.path == settings_path() else machine.path
+    return _page(machine, machine.state(), "settings.html", **values)
 
 
 def _look_up_offers(machine: Machine, remote: str) -> Future[list[Offer]]:
     def fetch() -> list[Offer]:
-        return fetch_offers(remote, config=_config(machine))
+        return fetch_offers(remote, config=machine.config)
 
     return machine.lookups.get(("remote", remote), fetch, REMOTE_FRESH_SECONDS)
 
@@ -147,16 +188,23 @@ def _agent_card(machine: Machine, remote: str, offer: Offer, installed: str) -> 
     folder = ""
     if offer.workspaces:  # the default one, or else the first
         folder = max(offer.workspaces, key=lambda workspace: workspace.default).name
-    if _PLAIN_NAME.fullmatch(folder):  # the folder that a client sends means nothing on the server
+    if is_plain_name(folder, _PUNCTUATION):  # a client's own folder means nothing on the server
         args += ["--cwd", f"actp://{folder}"]
-    if config := _config(machine):
-        args += ["--config", config]
+    if machine.config:
+        args += ["--config", machine.config]
     argv = [installed, *args] if installed else [*program.own_command(), *args]
-    return {
-        "offer": offer,
-        "command": command_line(["actp", *args] if installed else argv),
-        "json": json.dumps({"command": argv[0], "args": argv[1:]}, indent=2),
-    }
+    command = command_line(["actp", *args] if installed else argv)
+    entry: dict[str, object] = {"command": argv[0], "args": argv[1:]}
+    if home() != default_home():  # where the remote and its token are saved
+        entry["env"] = {"ACTP_HOME": home()}
+        command = _with_home(command)
+    return {"offer": offer, "command": command, "json": json.dumps(entry, indent=2)}
+
+
+def _with_home(command: str) -> str:
+    if sys.platform == "win32":
+        return f'set "ACTP_HOME={home()}" && {command}'
+    return f"{command_line(['env', f'ACTP_HOME={home()}'])} {command}"
 
 
 def _presets(machine: Machine, shared: Container[str] = ()) -> dict[str, dict[str, Preset]]:
@@ -172,13 +220,6 @@ def _presets(machine: Machine, shared: Container[str] = ()) -> dict[str, dict[st
         group: {key: preset for key, preset in presets.items() if preset.command not in shared}
         for group, presets in (("here", here), ("more", more))
     }
-
-
-def _reach(server: ServerSettings) -> dict[str, object]:
-    host, port = server.address
-    direct = "local" if is_loopback(host) else "network"
-    choice = direct if server.tunnel.mode == "off" else server.tunnel.mode
-    return {"choice": choice, "port": port, "token_env": server.tunnel.token_env}
 
 
 # Dialogs, and parts
@@ -197,7 +238,21 @@ def add_folder(machine: Machine, query: Query) -> str:
 
 @view
 def change_address(machine: Machine, query: Query) -> str:
-    return render("dialogs/change_address.html", reach=_reach(machine.server()))
+    reach = reach_of(machine.server())
+    return render("dialogs/change_address.html", reach=reach, state=machine.state())
+
+
+@view
+def rename_folder(machine: Machine, query: Query) -> str:
+    for workspace in machine.server().workspaces:
+        if workspace.name == query.get("name"):
+            return render("dialogs/rename_folder.html", workspace=workspace)
+    raise ActpError("that folder is no longer shared")
+
+
+@view
+def ssh_remote(machine: Machine, query: Query) -> str:
+    return render("dialogs/ssh_remote.html", host=query.get("host", ""))
 
 
 @view

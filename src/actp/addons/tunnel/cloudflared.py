@@ -14,7 +14,7 @@ from actp.config.schema import ServerSettings
 from actp.errors import ActpError
 from actp.system.shell import login_environment
 from actp.wire.addresses import join_host
-from actp.wire.jsontext import objects, text
+from actp.wire.jsontext import dig, objects, text
 
 READ_BYTES = 256 << 10  # of the log at one read
 ROTATE_BYTES = 1 << 20  # little, since the next server reads the log from its start
@@ -66,6 +66,11 @@ def arguments(server: ServerSettings, origin: str) -> list[str]:
     return [*common, "--url", origin, *tls]
 
 
+def environment(base: dict[str, str]) -> dict[str, str]:
+    """With no protocol given, a quick tunnel uses only QUIC, and hangs where UDP is blocked."""
+    return {"TUNNEL_TRANSPORT_PROTOCOL": "auto"} | base
+
+
 def secrets(server: ServerSettings) -> dict[str, str]:
     """The variables that carry a named tunnel's token. Blocks, and raises ActpError."""
     if server.tunnel.mode != "named":
@@ -91,7 +96,9 @@ class Log:
         self.connected = False
         self.expired = False  # Cloudflare has dropped the quick tunnel, and cloudflared goes on
         self.error = ""
+        self.route_advice = ""  # why a named tunnel's route may not reach the server
         self._path = path
+        self._origin = origin
         self._port = origin.rpartition(":")[2]
         self._position = 0
         self._unrotated = 0  # bytes of the lines read since it was last cut short
@@ -132,7 +139,7 @@ class Log:
             with suppress(ValueError):
                 self.created_at = datetime.fromisoformat(text(line, "time")).timestamp()
         elif message == "Updated to new configuration":
-            self.url = self._routed_url(text(line, "config"))
+            self._read_routes(text(line, "config").encode(errors="replace"))
             self._kept["url"] = line
         elif message == "Registered tunnel connection":
             self.connected = True
@@ -142,11 +149,25 @@ class Log:
             self.error = ": ".join(filter(None, [message, error]))[:LONGEST_ERROR_CHARS]
             self.expired |= bool(self.created_at) and self.connected and _EXPIRED in error
 
-    def _routed_url(self, config: str) -> str:
-        """The host name that the user's Cloudflare account sends to our port."""
-        for rule in objects(config.encode(errors="replace"), "ingress"):
+    def _read_routes(self, config: bytes) -> None:
+        """Find the host name that the user's Cloudflare account sends to our port."""
+        self.url = ""
+        for rule in objects(config, "ingress"):
             host = text(rule, "hostname")
             service = text(rule, "service").rstrip("/")
             if re.fullmatch(r"[A-Za-z0-9.-]+", host) and service.endswith(f":{self._port}"):
-                return f"https://{host}"
-        return ""
+                self.url = f"https://{host}"
+                self.route_advice = self._advice(host, service, [rule, config])
+                return
+
+    def _advice(self, host: str, service: str, scopes: list[object]) -> str:
+        """A named tunnel takes these options from Cloudflare only, not from its command line."""
+        uses_tls = self._origin.startswith("https:")
+        changes = []
+        if service.startswith("https:") != uses_tls:
+            changes.append(f"set its service to {self._origin}")
+        if uses_tls and not any(dig(scope, "originRequest", "noTLSVerify") for scope in scopes):
+            changes.append("turn on No TLS Verify, since the server's certificate is self-made")
+        if not changes:
+            return ""
+        return f"At Cloudflare, edit the route of {host}: {', and '.join(changes)}."

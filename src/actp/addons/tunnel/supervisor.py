@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25  # between checks of the settings, of the log, and for the program
 STEADY_SECONDS = 300.0  # after a run this long, retries start from the shortest wait
+SLOW_START_SECONDS = 20.0  # with no connection by then, the user is told what may be wrong
+HUNG_SECONDS = 180.0  # and by then it is replaced; falling back from QUIC can take over a minute
 NEW_NAME_SECONDS = 20.0  # an earlier look-up of a new name gets "not found", which resolvers keep
 RECHECK_BAD_SECONDS = 5.0
 RECHECK_GOOD_SECONDS = 30.0
@@ -38,7 +40,7 @@ READ_BYTES = 64 << 10
 
 
 class Supervisor:
-    """`state` is missing (the program), starting, failed, unrouted, unreachable or reachable."""
+    """`state` is one of those in docs/tunnels.md, such as starting, stalled or reachable."""
 
     def __init__(self, server: Context) -> None:
         self._server = server
@@ -118,9 +120,15 @@ class Supervisor:
         tunnel = cloudflared.Log(cloudflared.log_path(settings), self._origin)
         ended = asyncio.create_task(_wait_for_exit(descriptor))
         checks = asyncio.create_task(self._watch_reachability(tunnel))
+        advice = f"Its log is {cloudflared.log_path(settings)}."
+        deadline = time.monotonic() + HUNG_SECONDS
         try:
             while not ended.done() and not tunnel.expired:
                 tunnel.catch_up()
+                if not tunnel.connected and time.monotonic() > deadline:
+                    raise ActpError(
+                        f"cloudflared did not connect in {HUNG_SECONDS:.0f} s. {advice}"
+                    )
                 await asyncio.wait([ended], timeout=POLL_SECONDS)
         finally:
             checks.cancel()
@@ -128,7 +136,6 @@ class Supervisor:
         if tunnel.expired:
             raise ActpError("Cloudflare has ended this quick tunnel; the next has a new URL")
         await asyncio.to_thread(processes.reap_keeper, name, pid)
-        advice = f"Its log is {cloudflared.log_path(settings)}."
         raise ActpError(f"cloudflared stopped: {ended.result()}. {advice}")
 
     async def _start(
@@ -143,7 +150,8 @@ class Supervisor:
             make_private_folder(str(folder))
         write_private(str(cloudflared.config_path(settings)), "{}\n")
         cloudflared.begin_log(settings)
-        launch = Launch([program, *arguments], env | secrets, settings.state_dir)
+        env = cloudflared.environment(env) | secrets
+        launch = Launch([program, *arguments], env, settings.state_dir)
         self._spawning = asyncio.ensure_future(asyncio.to_thread(keepers.spawn, path, launch))
         pid = await asyncio.shield(self._spawning)
         if os.path.exists(path + keeper.REMAINS_SUFFIX):
@@ -155,8 +163,11 @@ class Supervisor:
         checked = ""
         due = 0.0
         has_answered = False
+        slow_at = time.monotonic() + SLOW_START_SECONDS
         while True:
-            if not tunnel.url and tunnel.connected:
+            if not tunnel.connected and time.monotonic() > slow_at:
+                self._report("stalled", _why_stalled(tunnel), url=tunnel.url)
+            elif not tunnel.url and tunnel.connected:
                 advice = f"give the tunnel a public hostname for {self._origin} at Cloudflare"
                 self._report("unrouted", advice, url="")
             elif not tunnel.connected or 0 <= time.time() - tunnel.created_at < NEW_NAME_SECONDS:
@@ -169,9 +180,16 @@ class Supervisor:
                 problem = await reach.problem(checked, new_name=is_new)
                 has_answered |= not problem
                 error = problem and f"the URL does not answer yet: {problem}"
+                if problem and tunnel.route_advice:
+                    error = f"{error.rstrip('.')}. {tunnel.route_advice}"
                 self._report("unreachable" if problem else "reachable", error, url=checked)
                 due = time.monotonic() + (RECHECK_BAD_SECONDS if problem else RECHECK_GOOD_SECONDS)
             await asyncio.sleep(POLL_SECONDS)
+
+
+def _why_stalled(tunnel: cloudflared.Log) -> str:
+    said = f" It says: {tunnel.error}" if tunnel.error else ""
+    return f"cloudflared has not connected yet. A firewall must let it out to port 7844.{said}"
 
 
 async def _wait_for_exit(descriptor: int) -> str:

@@ -1,22 +1,26 @@
 // The server draws every page and dialog. This fetches them, and acts on these attributes:
 //   data-dialog  opens a view as a dialog     data-action  posts data-fields, or the form
 //   data-ask     confirms an action first     data-copy    puts its text on the clipboard
-//   data-keep    is left alone by updates     data-close, data-more
+//   data-keep    keeps what was typed in it   data-close, data-more
 
 const REFRESH_MS = 1000;
+const PATIENCE_MS = 10_000; // for a view; an action may take as long as it needs
 const TOAST_MS = { good: 1500, bad: 8000 };
 const GONE = "The dashboard has stopped. Start actp again, or run actp dashboard, for a new link.";
+const SILENT = "The dashboard does not answer. It may be suspended; this page goes on when it does.";
 
 const $ = (selector, root = document) => root.querySelector(selector);
 const [main, dialog, toast] = [$("main"), $("dialog"), $("#toast")];
 const tabs = [...document.querySelectorAll(".tabs a")];
+const kept = new Map(); // the data-keep elements by id, also while another tab is shown
 let newest = 0; // the number of the last refresh, whose answer alone is shown
 let refreshTimer, toastTimer, linkProblem;
 
 async function call(path, body, key = localStorage.getItem("key")) {
   const options = { method: body ? "POST" : "GET", body, headers: { Authorization: `Bearer ${key}` } };
-  const response = await fetch(path, options).catch(() => {
-    throw Object.assign(new Error(GONE), { title: "Not connected" });
+  const signal = body ? null : AbortSignal.timeout(PATIENCE_MS);
+  const response = await fetch(path, { ...options, signal }).catch(() => {
+    throw Object.assign(new Error(signal?.aborted ? SILENT : GONE), { title: "Not connected" });
   });
   if (response.ok) return response.text();
   const { message = "Something went wrong. See actp's log." } = await response.json().catch(() => ({}));
@@ -54,17 +58,27 @@ function keepFocus() {
   if (!dialog.open && document.activeElement === document.body) main.focus({ preventScroll: true });
 }
 
+function restoreKept(page) {
+  for (const fresh of page.querySelectorAll("[data-keep]")) {
+    const earlier = kept.get(fresh.id);
+    if (!earlier) kept.set(fresh.id, fresh);
+    else if (!earlier.isConnected) fresh.replaceWith(earlier);
+  }
+}
+
 async function refresh() {
   const number = ++newest;
-  const tab = tabs.find((each) => each.hash === location.hash) ?? tabs[0];
-  const page = await call(`/api/${tab.hash.slice(1)}`).then(parse, (error) => {
+  const [hash, query = ""] = location.hash.split("?");
+  const tab = tabs.find((each) => each.hash === hash) ?? tabs[0];
+  for (const each of tabs) each.ariaCurrent = each === tab ? "page" : null;
+  const page = await call(`/api/${tab.hash.slice(1)}?${query}`).then(parse, (error) => {
     const trouble = copyOf("#trouble");
     $("h1", trouble).textContent = error.title ?? "This needs mending first";
     $("p", trouble).textContent = error.message;
     return trouble;
   });
   if (number !== newest) return;
-  for (const each of tabs) each.ariaCurrent = each === tab ? "page" : null;
+  restoreKept(page);
   document.title = `${tab.textContent} · actp`;
   const state = $("#state", page) ?? document.createElement("span");
   state.remove();
@@ -96,6 +110,7 @@ async function act(button, { action }, fields) {
   button.ariaBusy = "true";
   try {
     const next = await call(`/api/${action}`, new URLSearchParams(fields));
+    kept.delete(button.form?.id);
     if (next) show(parse(next));
     else if (dialog.contains(button)) dialog.close();
     else if (alert) scrollTo(0, 0); // the form gives way to its result
