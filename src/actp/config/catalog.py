@@ -31,6 +31,8 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True):
     login_variable: str = ""  # Keeps the login in place while `config_variable` moves the rest.
     isolate_config: bool = False
     project_settings: tuple[str, ...] = ()  # Names in a project that can make the agent run code.
+    # In a set-up's `_meta`: the milliseconds to wait for MCP servers, if it would not by itself.
+    mcp_wait_key: str = ""
     # Modes in which the agent changes nothing unasked. `--no` and `auto_deny` allow only these,
     # and switch to the first. With none, and without `always_asks`, they refuse to start.
     asking_modes: tuple[str, ...] = ()
@@ -105,6 +107,7 @@ _CODEX = Preset(
     config_folder=".codex",
     config_variable="CODEX_HOME",
     project_settings=(".codex",),
+    mcp_wait_key="mcpStartupAwaitTimeoutMs",
     asking_modes=("read-only",),
     unsafe_modes=("agent-full-access", "full-access"),
 )

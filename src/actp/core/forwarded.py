@@ -1,9 +1,13 @@
 """MCP servers that a client forwards. A session's set-up holds only placeholders for them."""
 
+from actp.config.catalog import preset_of
 from actp.core.board import Board
 from actp.core.records import Run
-from actp.wire.jsontext import Json, Members, objects, text
+from actp.wire.jsontext import Json, Members, members, objects, text
 from actp.wire.mcp import is_forwarded
+
+# A prompt may follow at once, as on a revival, and would otherwise run without its tools.
+START_MILLISECONDS = 15_000
 
 
 def with_shims(board: Board, run: Run, setup: Members, version: int = 1) -> Members:
@@ -19,4 +23,8 @@ def with_shims(board: Board, run: Run, setup: Members, version: int = 1) -> Memb
         made = {"name": name, "command": command, "args": [*args, name, text(server, "id")]}
         return made | {"env": []} | ({} if version == 1 else {"type": "stdio"})
 
-    return setup | {"mcpServers": [entry(s) if is_forwarded(s) else s for s in servers]}
+    changes: Members = {"mcpServers": [entry(s) if is_forwarded(s) else s for s in servers]}
+    agent = board.rules.server.agent(run.agent)
+    if key := agent and preset_of(agent).mcp_wait_key:
+        changes["_meta"] = {key: START_MILLISECONDS} | (members(setup.get("_meta")) or {})
+    return setup | changes

@@ -35,7 +35,6 @@ class Forwarder:
         self._declared: dict[str, dict[str, Definition]] = {}  # by name, then by id; latest last
         self._instances: dict[str, Instance] = {}
         self._lock = threading.Lock()
-        atexit.register(self.close)
 
     def rewrite(self, data: bytes) -> bytes:
         """The client's lines, with placeholders for its servers."""
@@ -82,9 +81,9 @@ class Forwarder:
         """The bridge's service. Returns once the stream has ended, and its process if unclaimed."""
         instance = self._resume(stream) or self._start(stream)
         if instance.carry(stream):
-            with self._lock:
-                self._instances.pop(instance.name, None)
             instance.stop()
+            atexit.unregister(instance.stop)
+            self._instances.pop(instance.name, None)
 
     def _resume(self, stream: BlockingStream) -> "Instance | None":
         instance = self._instances.get(text(stream.params, "process"))
@@ -102,14 +101,6 @@ class Forwarder:
             latest = next(reversed(known.values()))
             instance = Instance(known.get(text(stream.params, "id"), latest), self._say)
             self._instances[instance.name] = instance
+        atexit.register(instance.stop)
         instance.start(stream)
         return instance
-
-    def close(self) -> None:
-        """Ends the servers that still run."""
-        with self._lock:
-            instances = list(self._instances.values())
-            self._instances.clear()
-        for instance in instances:
-            instance.stop()
-        atexit.unregister(self.close)

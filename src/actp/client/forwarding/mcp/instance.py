@@ -10,7 +10,7 @@ from actp.client.forwarding.mcp.definition import Definition, Listener, Transpor
 from actp.client.streams import BlockingStream
 from actp.errors import ActpError, StreamReset
 from actp.wire import lines, rpc
-from actp.wire.jsontext import dig, members
+from actp.wire.jsontext import members
 from actp.wire.lines import MAX_MESSAGE_BYTES, LineSplitter
 from actp.wire.mcp_tunnel import History, control
 from actp.wire.rpc import Message
@@ -67,10 +67,11 @@ class Instance:
             while chunk := stream.read():
                 for line in lines.split(splitter.feed(chunk)):
                     self._from_agent(stream, line)
-        except StreamReset:
+        except StreamReset as reset:
+            patience = 0 if reset.code == "link_ended" else LINGER_SECONDS
             with self._changed:
                 self._changed.wait_for(
-                    lambda: self._stream is not stream or self._stopped, LINGER_SECONDS
+                    lambda: self._stream is not stream or self._stopped, patience
                 )
         return self._stream is stream
 
@@ -101,10 +102,10 @@ class Instance:
         """Servers take roots for the folders that they may open. The agent's are on another
         machine, and it must not get to choose ours."""
         own = {"roots": [{"uri": Path(self._definition.folder).as_uri()}]}
-        if dig(message.fields, "result", "roots") is not None:
+        if _has_roots(message.fields.get("result")):
             return message.changed(result=own)
         answers = members(message.params.get("inputResponses")) or {}
-        if roots := [key for key, item in answers.items() if dig(item, "roots") is not None]:
+        if roots := [key for key, item in answers.items() if _has_roots(item)]:
             return message.with_params(inputResponses=answers | dict.fromkeys(roots, own)).line
         return message.line
 
@@ -148,6 +149,11 @@ class Instance:
             with suppress(StreamReset):
                 outlet.write(lines.join(batch))
                 self._outlet = outlet
+
+
+def _has_roots(result: bytes | None) -> bool:
+    """Some parsers ignore letter case."""
+    return "roots" in map(str.casefold, members(result) or {})
 
 
 def _connect(definition: Definition, listener: Listener) -> Transport:
