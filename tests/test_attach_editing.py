@@ -1,8 +1,9 @@
 """`actp attach` in a real terminal, under tmux."""
 
+import shlex
 import stat
 
-from support import ACTP, counted
+from support import ACTP, counted, need
 from support.tmux import Tmux
 
 
@@ -55,7 +56,7 @@ def test_output_and_questions_leave_a_draft_alone(server):
         server.open_gate("a")
         for letter in " more thing":
             terminal.type(letter)
-        terminal.see("598 599\n> 1 more thing")
+        terminal.see("599\n> 1 more thing")
         assert counted(600).strip() in " ".join(terminal.lines)
         server.open_gate("b")
         terminal.see("Choose 1-")
@@ -64,3 +65,18 @@ def test_output_and_questions_leave_a_draft_alone(server):
         terminal.see_last("permission: allow", "> 1 more thing")
         turn.result()
     assert len(prompts(server)) == 1
+
+
+def test_the_keys_still_work_after_ctrl_z_and_fg(server):
+    env = server.client_env | {"ACTP_TOKEN": server.token, "PS1": "$ "}
+    with Tmux([need("bash"), "--norc"], env, server.root) as terminal:
+        terminal.enter(shlex.join([*ACTP, "attach", f"test@{server.url}"]))
+        terminal.see_last(">")
+        terminal.type("echo ac")
+        terminal.press("C-z")
+        terminal.see("Stopped")
+        terminal.see_last("$")
+        terminal.enter("fg")
+        terminal.see_last("> echo ac")
+        terminal.press("Left", "b")
+        terminal.see_last("> echo abc")

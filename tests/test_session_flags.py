@@ -148,3 +148,9 @@ def test_the_flags_with_a_real_agent(make_server, agent, tmp_path):
         assert any("image/png" in json.dumps(each) for each in asked)
         assert any(flags[1] in each["model"] for each in asked)
         assert "Look" in server.actp("sessions", "show", "real", check=True).stdout
+        unasking = {"claude": "acceptEdits", "codex": "workspace-write"}[entry["id"]]
+        file = server.workspace / "written"
+        server.client_actp(address, "--no", "--mode", unasking, "-p", f"do:run touch {file}")
+        assert not file.exists()
+        server.client_actp(address, "--mode", unasking, "-p", f"do:run touch {file}", check=True)
+        assert file.exists()

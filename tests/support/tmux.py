@@ -1,5 +1,6 @@
 """A person at a real terminal: a tmux server of its own, whose screen can be read."""
 
+import os
 import shlex
 import subprocess
 
@@ -11,7 +12,8 @@ class Tmux:
     """Runs `argv` in one pane, which stays after it has ended. `folder` takes the socket."""
 
     def __init__(self, argv, env, folder, columns=80, rows=24):
-        self._tmux = [need("tmux"), "-u", "-f", "/dev/null", "-S", str(folder / "tmux")]
+        socket = folder / f"tmux-{os.urandom(4).hex()}"  # an earlier server may still be exiting
+        self._tmux = [need("tmux"), "-u", "-f", "/dev/null", "-S", str(socket)]
         self._env = env | {"SHELL": "/bin/sh", "LANG": "C.UTF-8"}
         command = f'{shlex.join(map(str, argv))}; echo "exit status $?"; exec cat'
         self._run("new-session", "-d", "-x", columns, "-y", rows, "-c", folder, command)

@@ -6,12 +6,14 @@ printed above it. The unfinished one is part of what it draws, so it cannot run 
 
 import asyncio
 import os
+import signal
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TextIO
 
-from prompt_toolkit.application import Application
+from prompt_toolkit.application import Application, run_in_terminal
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, has_focus
@@ -193,7 +195,15 @@ class LineEditor:
 
     def _suspend(self) -> None:
         self._end_bracketed_paste()
-        self._app.suspend_to_background()
+        run_in_terminal(_stop_process_group)
+
+
+def _stop_process_group() -> None:
+    """Returns after `fg`. A plain kill can return before the stop, on any but the main thread."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])
+        os.kill(0, signal.SIGTSTP)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])  # which delivers it
 
 
 def _as_ansi(fragments: list[Fragment]) -> str:
