@@ -448,6 +448,14 @@ def test_history_is_not_sent_twice(pair, monkeypatch):
         assert git(pair.there, "log", "--stat") == git(pair.here, "log", "--stat")
 
 
+def test_a_store_that_was_killed_while_tidying_opens(pair):
+    pair.sync()
+    shutil.rmtree(pair.root / "store/scratch")
+    write(pair.here, {"new": "n", "../store/index.lock": ""})
+    pair.sync()
+    assert contents(pair.there)["new"] == "n"
+
+
 def test_a_store_from_a_newer_actp_is_left_alone(pair):
     pair.sync()
     edit(pair.root, "store/state.json", '"format":1', '"format":2')

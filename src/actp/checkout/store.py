@@ -122,9 +122,9 @@ class Store:
     def _open(self) -> None:
         self.state = self.load("state.json", State) or State(name=secrets.token_hex(8))
         (self.path / "index.lock").unlink(missing_ok=True)  # left by a crash
-        if os.listdir(self.scratch):
+        if any(self.scratch.glob("*")):
             shutil.rmtree(self.scratch, ignore_errors=True)
-            self.scratch.mkdir(exist_ok=True)
+        self.scratch.mkdir(exist_ok=True)
 
     def load(self, name: str, kind: type[T]) -> T | None:
         try:
