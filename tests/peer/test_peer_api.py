@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 from support import run_actp, wait_until
 from support.nodes import Node
-from support.server import reserve_port
+from support.server import http, reserve_port
 
 from actp import ActpError, RelayClient
 from actp.peer.sdk import RelayError
@@ -227,6 +227,10 @@ def test_a_task_stays_in_step(pair):
         assert (task.status, task.output, task.artifacts) == ("completed", {"n": 1}, ["fin"])
         assert task.payload == {"text": "translate"}
     assert a.call(f"/tasks/{id}:update", {"status": "failed"})[0] == 409
+    status, refusal = a.call(f"/tasks/{id}:cancel", {})
+    assert status == 409 and "ERR_TASK_NOT_CANCELABLE" in refusal["error"]
+    for key in ("tasks", "peers", "skills"):  # urllib sends no Accept header
+        assert http("GET", f"{a.url}/{key}", None).json() == a.call(f"/{key}")[1][key]
 
     id = b.client.send("never mind", create_task=True)["task"]["id"]
     assert b.client.cancel_task(id).status == a.client.wait_for_task(a.take()[0].task_id).status

@@ -47,6 +47,9 @@ def test_messages_replies_and_tasks(make_node, original, dialler):
     id = node.client.send("your turn", create_task=True)["task"]["id"]
     [frame] = original.received()
     assert (frame["from"], frame["parts"], frame["task_id"]) == ("A", text("your turn"), id)
+    node.client.update_task(id, "input_required")
+    original.send(message_id="m3", task_id=id, parts=text("go on"))
+    assert (node.texts(), node.client.get_task(id).status) == (["go on"], "working")
     original.send("task.updated", task_id=id, status="completed", artifact={"parts": text("ok")})
     assert node.client.wait_for_task(id).artifacts == [{"parts": text("ok")}]
     node.wait_for(queued=0)

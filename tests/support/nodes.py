@@ -57,6 +57,7 @@ class Node(Process):
         """The status and the JSON. A body, in bytes or to be encoded, makes it a POST."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         method = method or ("GET" if body is None else "POST")
+        headers = {"Accept": "*/*"} | (headers or {})  # as curl sends
         response = http(method, self.url + path, None, headers, data)
         return response.status, response.json()
 

@@ -131,7 +131,8 @@ async def peers(request: web.Request) -> web.Response:
     node = node_of(request)
     found = [_describe(node, peer) for peer in node.peers.values()]
     active = sum(peer["connected"] for peer in found)
-    return json_response({"peers": found, "count": len(found), "active": active})
+    answer = {"peers": found, "count": len(found), "active": active}
+    return requests.listing(request, "peers", answer)
 
 
 @routes.post("/peers/connect")
@@ -200,7 +201,8 @@ async def skills(request: web.Request) -> web.Response:
     ]
     offset = query_int(request, "offset")
     limit = query_int(request, "limit", 50, MAX_SKILLS_PAGE)
-    return json_response(requests.page("skills", found[offset:][:limit], offset, len(found)))
+    page = requests.page("skills", found[offset:][:limit], offset, len(found))
+    return requests.listing(request, "skills", page)
 
 
 def _support_level(skill: Json | None, wanted: _Constraints) -> tuple[str, str]:

@@ -134,7 +134,7 @@ async def list_tasks(request: web.Request) -> web.Response:
     shown = [tasks.with_artifacts(node, task) for task in found]
     page = requests.page("tasks", shown, offset, node.store.count("task", filters))
     cursor = found[-1]["id"] if found and page["has_more"] else None
-    return json_response(page | {"total": total, "next_cursor": cursor})
+    return requests.listing(request, "tasks", page | {"total": total, "next_cursor": cursor})
 
 
 def _repeats_final_update(node: Node, task: Json, status: str, asked: _Update) -> bool:
@@ -192,8 +192,11 @@ async def continue_task(request: web.Request) -> web.Response:
 @routes.post(_TASK + "/cancel")
 async def cancel(request: web.Request) -> web.Response:
     node, task = _task(request)
+    if task["status"] == "canceled":
+        return _task_response(node, task, note="the task was already canceled")
     if task["status"] in tasks.FINAL:
-        return _task_response(node, task, note=f"the task was already {task['status']}")
+        code = "ERR_TASK_NOT_CANCELABLE"  # acp_client looks for it in the text
+        raise Refused(409, code, f"the task is {task['status']}, which is final ({code})")
     with node.transaction():
         tasks.update(node, task, "canceled")
     return _task_response(node, task)

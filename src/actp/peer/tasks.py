@@ -232,6 +232,10 @@ def _take_message(node: Node, peer: Peer, frame: Json | None, line: bytes) -> No
         task = find_shared(node, peer, shared_id)
         if task is None:
             task = _adopt(node, peer, frame, shared_id, message_id)
+        elif task["status"] == "input_required" and not peer.record.key:
+            # An original relay continues a task with a message alone.
+            _apply(node, task, {"status": "working"})
+            _save(node, task)
         task_id = task["id"]
     node.deliver(peer, frame, line, message_id, task_id)
 
