@@ -89,10 +89,11 @@ def test_a_crash_closes_with_1011_after_the_last_output(server):
 def test_a_server_that_goes_closes_with_1001_and_ends_the_agent(server, how):
     client = attach(server)
     pid = client.ask_json(client.new_session(), "pid")
+    [run] = [run for run in server.status()["runs"] if not run["spare"]]
     server.stop(how)
     client.wait()
     assert client.stderr.startswith("closed 1001")
-    wait_until(lambda: gone(pid))
+    wait_until(lambda: gone(pid) and gone(run["keeperPid"]))
 
 
 def test_the_catalog_adds_harnesses_with_only_their_own_environment(make_server):

@@ -17,7 +17,7 @@ def make_features(server: Context) -> list[Feature]:
         copies.feature(server),
         acp_websocket.feature(server),
         acp_http.feature(server),
-        harness.feature(),
+        harness.feature(server),
         ahp.feature(server, viewers),
         chat.feature(server, viewers),
     ]

@@ -1,6 +1,9 @@
 """The harness route: each WebSocket gets an agent process of its own, which ends with it."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from aiohttp import web
 
@@ -18,12 +21,34 @@ from actp.server.links import Caller
 
 routes = Routes()
 
+EXIT_SECONDS = 8.0  # a keeper kills a stubborn agent after 5
+POLL_SECONDS = 0.02
+
 # Held so that no other connection comes between counting and opening.
 _ADMITTING = web.AppKey("harness_admitting", asyncio.Lock)
 
 
-def feature() -> Feature:
-    return Feature(routes=[routes], state={_ADMITTING: asyncio.Lock()})
+def feature(server: Context) -> Feature:
+    running = partial(_running, server)
+    return Feature(routes=[routes], state={_ADMITTING: asyncio.Lock()}, running=running)
+
+
+@asynccontextmanager
+async def _running(server: Context) -> AsyncIterator[None]:
+    yield
+    if server.ending.result() == "leave":
+        await _end_connections(server)
+
+
+async def _end_connections(server: Context) -> None:
+    """Waits for their processes, since a keeper stays until a server has seen its agent exit."""
+    private = [link for link in server.links.all() if link.private]
+    for link in private:
+        server.hub.leave(link)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(EXIT_SECONDS):
+            while server.links.process_owners().intersection(link.id for link in private):
+                await asyncio.sleep(POLL_SECONDS)
 
 
 def _harnesses(request: web.Request) -> list[str]:
