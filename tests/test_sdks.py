@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -79,6 +80,26 @@ def test_acpremote_mirror_works(server):
     second = mirror()
     second.load(session)
     second.wait_for_text("alive")
+    assert "resume" in server.connect().initialized["agentCapabilities"]["sessionCapabilities"]
+    assert "resume" not in second.initialized["agentCapabilities"]["sessionCapabilities"]
+
+
+@pytest.mark.full
+def test_acpx_keeps_its_session_through_acpremote_mirror(server):
+    mirror = [need("acpremote"), "mirror", socket_url(server, "/acp/test/ws"), "--token-env", "T"]
+    acpx = [need("acpx"), "--agent", shlex.join(mirror), "--format", "json", "--ttl", "1"]
+
+    def run(*words):
+        client = server.client([*acpx, "--cwd", server.workspace, *words], {"T": server.token})
+        assert client.close() == 0, client.stderr
+        wait_until(lambda: all(k["state"] == "left" for k in server.status()["links"]), "its end")
+
+    run("sessions", "new")
+    run("prompt", "echo first")
+    run("prompt", "echo second")
+    [session] = server.http("/api/v1/sessions").json()["sessions"]
+    shown = server.connect().load(session["id"])
+    assert shown == "firstsecond"
 
 
 BROWSER_CLIENT = """async ([url, protocols]) => {

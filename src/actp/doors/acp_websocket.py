@@ -18,6 +18,7 @@ from actp.server.feature import Feature
 from actp.server.links import Caller
 from actp.wire import acp, lines, rpc, websocket
 from actp.wire.channel import Batch
+from actp.wire.jsontext import dig, members
 from actp.wire.translation import Translation
 from actp.wire.websocket import PING, TEXT, Frame
 
@@ -40,24 +41,28 @@ def protocol_token(request: web.Request) -> str:
 @routes.get("/acp/{agent}/ws", allow_head=False)
 @routes.token_from(protocol_token)
 async def acpremote_door(request: web.Request) -> web.StreamResponse:
-    return await door(request, ACPREMOTE_MESSAGE_BYTES)
+    return await door(request, ACPREMOTE_MESSAGE_BYTES, offers_resume=False)
 
 
-async def door(request: web.Request, max_message: int) -> web.StreamResponse:
+async def door(
+    request: web.Request, max_message: int, *, offers_resume: bool = True
+) -> web.StreamResponse:
     server = context(request)
     token = token_of(request)
     agent = request.match_info["agent"]
     server.links.require_agent(token, agent)
     offered_protocols(request)
     caller = Caller(token, agent, client_name(request), max_message, resumable=False)
-    return await carry(request, await server.links.open(caller))
+    return await carry(request, await server.links.open(caller), offers_resume=offers_resume)
 
 
-async def carry(request: web.Request, link: Link) -> web.StreamResponse:
+async def carry(
+    request: web.Request, link: Link, *, offers_resume: bool = True
+) -> web.StreamResponse:
     """Serve a link that was opened just now, until its socket is gone."""
     server = context(request)
     socket = Socket(lines.MAX_MESSAGE_BYTES, probes=True)
-    port = FramePort(server, link, socket, translation(request))
+    port = FramePort(server, link, socket, translation(request), offers_resume)
     try:
         offered = offered_protocols(request)
         # A browser fails the handshake unless one of its subprotocols is chosen.
@@ -82,15 +87,30 @@ async def _running(server: Context) -> AsyncIterator[None]:
                 server.hub.leave(port.link)
 
 
+def _without_resume(line: bytes) -> bytes:
+    """`acpremote mirror` passes on the offer of `session/resume`, but refuses the request. A client
+    such as acpx then starts a new session, where it would have loaded the old one."""
+    message = rpc.parse(line)
+    result = members(message.fields.get("result")) if message else None
+    agent = dig(result, "agentCapabilities")
+    if message is None or result is None or dig(agent, "sessionCapabilities", "resume") is None:
+        return line
+    del agent["sessionCapabilities"]["resume"]
+    return message.changed(result=result | {"agentCapabilities": agent})
+
+
 class FramePort:
     """Nothing can be resent, so a line counts as acknowledged once the socket has it."""
 
-    def __init__(self, server: Context, link: Link, socket: Socket, paths: Translation) -> None:
+    def __init__(
+        self, server: Context, link: Link, socket: Socket, paths: Translation, offers_resume: bool
+    ) -> None:
         self.link = link
         self._server = server
         self._hub = server.hub
         self._socket = socket
         self._paths = paths
+        self._offers_resume = offers_resume
         self._channel = self._hub.channel(link)
         self._liveness = Liveness(
             time.monotonic(), silence=SILENCE_SECONDS, ping_after=PING_SECONDS
@@ -119,6 +139,8 @@ class FramePort:
         limit = self.link.max_message
         while self._socket.drained.is_set() and (batch := channel.take()):
             texts = self._paths.to_client(lines.split(websocket.as_text(batch.data)))
+            if not self._offers_resume and b'"sessionCapabilities"' in batch.data:
+                texts = list(map(_without_resume, texts))
             if len(batch.data) > limit:
                 texts = [
                     line if len(line) <= limit else acp.stand_in(line, limit) for line in texts
