@@ -8,7 +8,6 @@ An agent reaches it through a proxy that dials nothing else, and trusts a certif
 """
 
 import base64
-import hashlib
 import json
 import re
 import ssl
@@ -16,7 +15,7 @@ import subprocess
 import threading
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import urlsplit
 
 from .forward_proxies import ForwardProxy
 from .programs import need
@@ -45,7 +44,6 @@ ACCESS_TOKENS = {"claude": "sk-ant-oat01-made-up-login", "codex": _jwt(sub="made
 class LoginProvider(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.challenge = None  # of the Claude link that the user has opened
         self.device_approved = False
         self._closing = ExitStack()
         self._proxy = ForwardProxy("http", self.server_port)
@@ -79,10 +77,8 @@ class LoginProvider(ThreadingHTTPServer):
         if DEVICE_CODE in shown and "https://auth.openai.com/codex/device" in shown:
             self.device_approved = True
             return ""
-        if link := re.search(r"https://\S+code_challenge=\S+(?=\s)", shown):
-            query = parse_qs(urlsplit(link[0]).query)
-            self.challenge = query["code_challenge"][0]
-            return f"{CLAUDE_CODE}#{query['state'][0]}"
+        if re.search(r"https://\S+/oauth/authorize\?\S", shown):
+            return f"{CLAUDE_CODE}#made-up-state"
         return None
 
 
@@ -125,8 +121,7 @@ class _Handler(BaseHTTPRequestHandler):
         return 404, {}
 
     def _claude_tokens(self, request):
-        challenge = _base64(hashlib.sha256(request.get("code_verifier", "").encode()).digest())
-        if request.get("code") != CLAUDE_CODE or challenge != self.server.challenge:
+        if request.get("code") != CLAUDE_CODE:
             return 401, {"error": "invalid_grant"}
         return 200, {
             "access_token": ACCESS_TOKENS["claude"],

@@ -9,7 +9,7 @@ Flags = dict[str, list[str]]  # each name's values; a switch has one empty value
 
 # These are about one prompt, or say how to reach the server, so they cannot be saved.
 NEVER_SAVED = (
-    *("prompt", "json", "session", "continue", "title", "file"),
+    *("prompt", "json", "session", "continue", "title", "file", "login"),
     *("config", "token-env", "token-file", "insecure", "no-defaults"),
 )
 # One flag of a group replaces every saved flag of that group.

@@ -36,6 +36,7 @@ FLAGS = {
     "mode": ("NAME", "With -p: use this mode, such as plan."),
     "title": ("TEXT", "With -p: name the session, for use in place of its id."),
     "file": ("PATH", "With -p: send this text or image too. Repeatable."),
+    "login": ("", "Only log the agent in, as `actp login` does. Editors add this flag."),
     "no-defaults": ("", "Ignore the remote's saved flags."),
 }
 ONLY_WITH_PROMPT = ("yes", "no", "json", "session", "continue", "model", "mode", "title", "file")
@@ -84,7 +85,7 @@ def _check(words: list[str], flags: dict[str, list[str]]) -> None:
     for name in ONLY_WITH_PROMPT:
         if name in flags and "prompt" not in flags:
             raise ActpError(f'--{name} goes with -p "text"')
-    for one, other in (("yes", "no"), ("session", "continue")):
+    for one, other in (("yes", "no"), ("session", "continue"), ("login", "prompt")):
         if one in flags and other in flags:
             raise ActpError(f"pass --{one} or --{other}, not both")
 
@@ -177,6 +178,14 @@ def parse_defaults(argv: list[str]) -> dict[str, list[str]]:
     return flags
 
 
+def _log_in(words: list[str], flags: dict[str, list[str]]) -> int:
+    target, agent = _find_target(words, flags | {"offer-env": []})
+    from actp.client.login import log_in
+
+    log_in(target, agent)
+    return 0
+
+
 def _carry_stdio(words: list[str], flags: dict[str, list[str]]) -> int:
     try:
         target, agent = _find_target(words, flags)
@@ -203,6 +212,8 @@ def main(argv: list[str]) -> int:
         if str(usage) != help_text() and not _sends_prompt(argv):
             _refuse_client(str(usage).partition("\n")[0].removeprefix("actp: "))
         return USAGE_EXIT_CODE
+    if "login" in flags:
+        return _log_in(words, flags)
     if "prompt" in flags:
         return _send_prompt(words, flags)
     return _carry_stdio(words, flags)

@@ -7,6 +7,7 @@ that it can answer them when the server cannot.
 import re
 from collections.abc import Callable
 
+from actp.client.login_help import LoginHelp
 from actp.client.paths import Paths
 from actp.wire import acp, lines, rpc
 from actp.wire.jsontext import members
@@ -20,6 +21,7 @@ Lines = list[bytes]
 
 class Guard:
     def __init__(self, paths: Paths, say: Callable[[str], None]) -> None:
+        self.logins = LoginHelp()
         self._open: dict[bytes, bytes] = {}  # the client's requests: each id's key, and its text
         self._abandoned: list[bytes] = []  # failed here already, so their replies are swallowed
         self._paths = paths
@@ -39,6 +41,9 @@ class Guard:
         back: Lines = []
         for line in lines.split(rpc.clean(data)):
             message = rpc.parse(line)
+            if message and (reply := self.logins.client_sent(message)):
+                back.append(reply)
+                continue
             if message:
                 line = self._rewritten(message)
             elif not line.strip():
@@ -94,7 +99,7 @@ class Guard:
                 elif message.method:
                     onward.append(line)
                 elif reply := self._reply(message):
-                    onward.append(reply)
+                    onward.append(self.logins.improved(reply))
         if self._paths.changes_anything:
             onward = self._paths.to_client(onward)
         return onward, back

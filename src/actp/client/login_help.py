@@ -5,9 +5,7 @@ that an editor is given is built here, from the bridge's own.
 """
 
 import os
-from collections.abc import Callable, Mapping
-
-from msgspec import Struct
+from collections.abc import Collection, Mapping, Sequence
 
 from actp.wire import forwarding, rpc
 from actp.wire.jsontext import Json, Members, dig, members, objects, text
@@ -17,20 +15,14 @@ METHOD_ID = "actp-login"
 FLAG = "--login"  # makes a bridge's own command line log in
 
 
-class OwnCommand(Struct, frozen=True):
-    argv: list[str]
-    env: dict[str, str]
-
-
 class LoginHelp:
-    """`address` is the words after `actp login`. With no `own_command`, there is no button."""
+    """`offered` names the variables that the client already gives the agent."""
 
-    def __init__(
-        self, agent: str, server: str, address: str, own_command: Callable[[], OwnCommand] | None
-    ) -> None:
+    def __init__(self, agent: str = "", server: str = "", offered: Collection[str] = ()) -> None:
+        self.arguments: Sequence[str] = ()  # the bridge's own; without them there is no button
         self._name = f"Log in {agent} on {server}"
-        self._address = address
-        self._own_command = own_command
+        self._command = f"actp login {agent}@{server}"
+        self._offered = offered
         self._relayed = False
         self._keys: list[str] = []
         self._initialize: Message | None = None
@@ -66,8 +58,9 @@ class LoginHelp:
     def _with_advice(self, reply: Message) -> bytes:
         error = members(reply.fields.get("error")) or {}
         words = text(error, "message")
-        advice = [f"To log in from here, run `actp login {self._address}`."] * self._relayed
-        for name in [name for name in self._keys if os.environ.get(name)][:1]:
+        advice = [f"To log in from here, run `{self._command}`."] if self._relayed else []
+        unused = (name for name in self._keys if name not in self._offered)
+        if name := next(filter(os.environ.get, unused), None):
             advice.append(f"To use the {name} that is set here, add `--offer-env {name}`.")
         if not (advice and forwarding.has_login_hint(words.encode(errors="replace"))):
             return reply.line
@@ -87,14 +80,20 @@ class LoginHelp:
         offered = initialize.get("capabilities" if is_v2 else "clientCapabilities")
         by_type = dig(offered, "auth", "terminal") not in (None, False)
         by_meta = dig(offered, "_meta", "terminal-auth") is True
-        if self._own_command is None or not (by_type or by_meta):
+        if not self.arguments or not (by_type or by_meta):
             return None
         method: Json = {"methodId" if is_v2 else "id": METHOD_ID, "name": self._name}
-        method["description"] = f"Runs `actp login {self._address}`"
+        method["description"] = f"Runs `{self._command}`"
         if by_type:
             method |= {"type": "terminal", "args": [FLAG]}
         if by_meta:  # the form from before ACP had the type
-            own = self._own_command()
-            command = {"command": own.argv[0], "args": [*own.argv[1:], FLAG], "env": own.env}
-            method["_meta"] = {"terminal-auth": command | {"label": self._name}}
+            method["_meta"] = {"terminal-auth": self._whole_command()}
         return method
+
+    def _whole_command(self) -> Json:
+        from actp.config.home import home
+        from actp.system.program import own_command
+
+        program, *arguments = *own_command(), *self.arguments, FLAG
+        env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
+        return {"command": program, "args": arguments, "env": env, "label": self._name}
