@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import socket
@@ -13,6 +14,7 @@ from playwright.sync_api import expect
 from support import ACTP, ROOT, agent_entry, gone, run_actp, wait_until
 from support.cloudflare import Cloudflare
 from support.dashboard import CLIPBOARD, confirm, copy, go, press
+from support.here import copy_of, make_project, open_editor
 
 from actp.desktop.views import SHOWN_SESSIONS
 
@@ -266,3 +268,25 @@ def test_a_remote_is_added_by_ssh_with_its_progress_shown(dashboard, make_host, 
     expect(page.locator("#setup-devbox progress")).to_be_visible()
     argv = [*shlex.split(copy(page, "Copy command for demo")), "-p", "echo hi"]
     assert subprocess.check_output(argv, env=laptop.env, text=True).strip() == "hi"
+
+
+def test_a_copy_is_listed_and_removed_only_once_it_is_not_in_use(dashboard, server):
+    client, session = open_editor(server, make_project(server))
+    client.ask(session, "echo hi")
+    folder = copy_of(server)
+    (folder / "untaken.txt").write_text("work")
+    page = dashboard(server.env)
+    go(page, "Activity")
+    row = page.locator("#copies tbody tr")
+    expect(row).to_contain_text(re.compile(rf"{folder.name}.*Has work.*laptop", re.DOTALL))
+    press(page, f"Remove {folder.name}")
+    dialog = page.get_by_role("dialog")
+    expect(dialog).to_contain_text("lost for good")
+    press(page, "Remove")
+    expect(dialog.get_by_role("alert")).to_contain_text("Close it first")
+    assert server.admin("DELETE", f"/copies/..%2Fstate/{folder.name}").status == 404
+    client.close()
+    wait_until(lambda: not server.status()["links"], "the link to end")
+    press(page, "Remove")
+    expect(page.locator("#copies")).to_contain_text("There are none")
+    assert not folder.exists()

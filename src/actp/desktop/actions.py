@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from multidict import MultiDict
 
@@ -20,7 +20,7 @@ from actp.config.schema import EVERY, ServerSettings
 from actp.desktop import address
 from actp.desktop.jobs import Job
 from actp.desktop.machine import Machine
-from actp.desktop.views import render
+from actp.desktop.views import COPIES_PATH, render
 from actp.errors import ActpError
 from actp.hosts import setup as hosts
 from actp.system import autostart, program
@@ -235,6 +235,17 @@ def end_turn(machine: Machine, form: Form) -> None:
 @action
 def remove_session(machine: Machine, form: Form) -> None:
     api.request(machine.admin().target, "DELETE", _session_path(form))
+
+
+@action
+def remove_copy(machine: Machine, form: Form) -> None:
+    """`force` is given only if the page has warned of work, so newer work is not lost unseen."""
+    names = [quote(_required(form, key), safe="") for key in ("area", "name")]
+    query = "?force" if form.get("force") else ""
+    try:
+        api.request(machine.admin().target, "DELETE", "/".join([COPIES_PATH, *names]) + query)
+    finally:
+        machine.lookups.forget(COPIES_PATH)
 
 
 def _session_path(form: Form) -> str:

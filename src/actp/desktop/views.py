@@ -31,7 +31,9 @@ from actp.system.shell import command_line
 
 PACKAGE = "actp.desktop"
 REMOTE_FRESH_SECONDS = 10.0
-REPORT_FRESH_SECONDS = 3.0
+USAGE_FRESH_SECONDS = 3.0
+COPIES_FRESH_SECONDS = 30.0  # the server reads every copy to measure it
+COPIES_PATH = "/copies"
 LOOKUP_WAIT_SECONDS = 0.2  # a slower answer is shown as being asked for
 SHOWN_SESSIONS = 50  # besides those at work
 SHOWN_USAGE_ROWS = 100
@@ -96,7 +98,9 @@ def _tokens(state: State) -> tuple[list[Token], str]:
     return sorted(found, key=lambda token: (token.parent or token.name, token.parent)), ""
 
 
-def _report(machine: Machine, state: State, path: str) -> tuple[dict[str, Any] | None, str]:
+def _report(
+    machine: Machine, state: State, path: str, fresh_seconds: float
+) -> tuple[dict[str, Any] | None, str]:
     """A slow answer of the admin API, as `outcome` gives it."""
     if not state.status:
         return None, ""
@@ -104,7 +108,7 @@ def _report(machine: Machine, state: State, path: str) -> tuple[dict[str, Any] |
     def fetch() -> dict[str, Any]:
         return api.get_json(machine.admin().target, path)
 
-    return outcome(machine.lookups.get(path, fetch, REPORT_FRESH_SECONDS), LOOKUP_WAIT_SECONDS)
+    return outcome(machine.lookups.get(path, fetch, fresh_seconds), LOOKUP_WAIT_SECONDS)
 
 
 # Tabs
@@ -136,7 +140,9 @@ def activity(machine: Machine, query: Query) -> str:
     at_work = [each for kind in _AT_WORK for each in known if each["state"] == kind]
     others = [each for each in known if each["state"] not in _AT_WORK]
     shown = at_work + others[:SHOWN_SESSIONS]
-    return _page(machine, state, "activity.html", sessions=shown, more=len(known) > len(shown))
+    copies, error = _report(machine, state, COPIES_PATH, COPIES_FRESH_SECONDS)
+    values = {"more": len(known) > len(shown), "copies": copies, "copies_error": error}
+    return _page(machine, state, "activity.html", sessions=shown, **values)
 
 
 @view
@@ -144,7 +150,9 @@ def usage(machine: Machine, query: Query) -> str:
     state = machine.state()
     chosen = {"by": query.get("by", "user"), "since": query.get("since", "30d")}
     asked = {key: value for key, value in chosen.items() if value}
-    report, error = _report(machine, state, f"/api/v1/usage?{urlencode(asked)}")
+    report, error = _report(
+        machine, state, f"/api/v1/usage?{urlencode(asked)}", USAGE_FRESH_SECONDS
+    )
     values = {"report": report, "error": error, "shown": SHOWN_USAGE_ROWS}
     return _page(machine, state, "usage.html", chosen=chosen, **values)
 

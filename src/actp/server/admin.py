@@ -1,14 +1,17 @@
-"""The API behind `actp status`, `links`, `stop` and `restart`.
+"""The API behind `actp status`, `links`, `stop` and `restart`, and the dashboard.
 
 It has its own loopback port or socket, which no tunnel or proxy carries. Its secret is in a file
 that only the server's user can read.
 """
 
 import hmac
+import os
 
+import msgspec
 from aiohttp import web
 
-from actp.errors import Refused
+from actp.config import copies as layout
+from actp.errors import ActpError, Refused
 from actp.net.http import Handler, bearer, json_response, refusals
 from actp.server import api
 from actp.server.context import Context, context
@@ -47,4 +50,33 @@ async def end_server(request: web.Request) -> web.Response:
 @routes.post("/links/{id}/end")
 async def end_link(request: web.Request) -> web.Response:
     context(request).links.end(request.match_info["id"])
+    return json_response({"ok": True})
+
+
+@routes.get("/copies")
+async def list_copies(request: web.Request) -> web.Response:
+    server = context(request)
+    users = {
+        os.path.basename(layout.area("", token.user, sandboxed=sandboxed)): token.user
+        for token in server.rules.tokens.values()
+        for sandboxed in (False, True)
+    }
+    try:
+        found = await server.copies.everyones()
+    except (ActpError, OSError) as error:
+        raise Refused(500, "unreadable_copies", f"cannot list the copies: {error}") from None
+    rows = [msgspec.to_builtins(copy) | {"area": at, "user": users.get(at)} for at, copy in found]
+    return json_response({"copies": rows})
+
+
+@routes.delete("/copies/{area}/{name}")
+async def remove_copy(request: web.Request) -> web.Response:
+    server = context(request)
+    path = os.path.join(server.rules.copies, request.match_info["area"], request.match_info["name"])
+    if server.copies.holding(path) != path:
+        raise Refused(404, "unknown_copy", "there is no such copy")
+    try:
+        await server.copies.remove(path, force="force" in request.query)
+    except ActpError as error:
+        raise Refused(409, "copy_kept", str(error)) from None
     return json_response({"ok": True})

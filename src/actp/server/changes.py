@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from actp.checkout.records import FileStat
 from actp.checkout.workspace import Workspace
+from actp.config.tokens import Token
 from actp.core import events
 from actp.core.records import Session
 from actp.errors import ActpError
@@ -29,7 +30,10 @@ MAX_SNAPSHOTS = 4  # at once, of sessions that have only opened
 
 
 class Changes:
-    """`files` and `patch` raise ActpError. Check first that the token may see the session."""
+    """`files` and `patch` raise ActpError. Check first that the token may see the session.
+
+    They cover the whole checkout, so they refuse a `viewer` whose workspaces hold only a part.
+    """
 
     def __init__(self, copies: Copies, sessions: Sessions) -> None:
         self._copies = copies
@@ -38,21 +42,33 @@ class Changes:
         self._awaited: set[int] = set()
         self._slots = asyncio.Semaphore(MAX_SNAPSHOTS)
 
-    async def files(self, session: Session) -> list[FileStat]:
+    async def files(self, session: Session, viewer: Token | None = None) -> list[FileStat]:
         """Paths are relative to the top of the checkout."""
-        return await off_loop(partial(self._read, session, Workspace.changed_files))
+        return await off_loop(partial(self._read, session, viewer, Workspace.changed_files))
 
-    async def patch(self, session: Session, path: str | None = None, stat: bool = False) -> bytes:
+    async def patch(
+        self,
+        session: Session,
+        path: str | None = None,
+        stat: bool = False,
+        viewer: Token | None = None,
+    ) -> bytes:
         """As `git diff` prints it: of one file, or of all."""
         diff = partial(Workspace.diff, stat=stat, path=path)
-        return await off_loop(partial(self._read, session, diff))
+        return await off_loop(partial(self._read, session, viewer, diff))
 
-    def _read(self, session: Session, read: Callable[[Workspace, str | None], T]) -> T:
+    def _read(
+        self, session: Session, viewer: Token | None, read: Callable[[Workspace, str | None], T]
+    ) -> T:
         checkout = self._copies.checkout_at(session.token, session.cwd)
         if checkout is None:
             raise ActpError(
                 f"no changes are recorded in {session.cwd}, which is gone or is no Git checkout"
             )
+        if viewer and viewer.name != session.token:
+            granted = self._copies.checkout_at(viewer.name, session.cwd)
+            if not (granted and checkout.folder.is_relative_to(granted.folder)):
+                raise ActpError(f"token {viewer.name} may use only a part of this checkout")
         marks = (_mark(session, moment) for moment in ("prompted", "opened"))
         return read(checkout, next(filter(checkout.has_mark, marks), None))
 

@@ -184,6 +184,17 @@ class Copies:
         area = self.area(token)
         return await off_loop(lambda: [self._describe(each) for each in self.folders_in(area)])
 
+    async def everyones(self) -> list[tuple[str, Listed]]:
+        """Each with its area's name. Those of a revoked token are here too."""
+        root = Path(self._hub.rules.copies)
+
+        def describe_all() -> list[tuple[str, Listed]]:
+            areas = sorted(root.glob("[!.]*/"))
+            folders = [folder for area in areas for folder in self.folders_in(str(area))]
+            return [(Path(folder).parent.name, self._describe(folder)) for folder in folders]
+
+        return await off_loop(describe_all)
+
     async def remove(self, folder: str, *, force: bool = False) -> None:
         """Without `force`, a copy that has work which no client has taken stays."""
         name = os.path.basename(folder)

@@ -8,6 +8,7 @@ socket        the page's WebSocket
 overview      the list of a user's sessions
 session_view  one session on one socket
 prompts       a prompt's content, and what became of it
+changes       a session's changed files, and each one's diff
 pickers       a session's mode and model
 receipts      replies to actions, so that a repeated one is done once
 links         the links that a phone holds
@@ -20,7 +21,7 @@ In static/, main.js starts the page, state.js is its model, and each other scrip
 
 from functools import partial
 
-from actp.doors.chat import links, page, pairing
+from actp.doors.chat import changes, links, page, pairing
 from actp.doors.chat.receipts import RECEIPTS, Receipts
 from actp.doors.viewers import VIEWERS, Viewers
 from actp.server.context import Context
@@ -29,7 +30,7 @@ from actp.server.feature import Feature
 
 def feature(server: Context, viewers: Viewers) -> Feature:
     return Feature(
-        routes=[pairing.routes, page.routes],
+        routes=[pairing.routes, page.routes, changes.routes],
         admin_routes=pairing.admin_routes,
         state={VIEWERS: viewers, pairing.CODES: pairing.Codes(), RECEIPTS: Receipts()},
         running=partial(links.running, server),

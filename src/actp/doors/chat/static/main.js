@@ -2,6 +2,7 @@
 // A new part of the page is a module that calls `addView`, and `listen` for a session's news.
 
 import "./attachments.js";
+import "./changes.js";
 import "./commands.js";
 import "./composer.js";
 import { loadDevice } from "./device.js";

@@ -43,6 +43,7 @@ export function emptySession(agent, id) {
     kept: null, // see storage.js
     unsaved: false, // the storage has an older `kept`
     preparing: 0, // files that are being read
+    changes: null, // while that dialog is open; see changes.js
     problem: "",
     rejected: null, // an answer: its question, and the reason
     wanted: "", // a question to bring into view
