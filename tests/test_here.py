@@ -11,6 +11,8 @@ from support.copies import LINES, commit, edit, git, write
 from support.here import TOOL_DONE, copy_of, make_project, notices, open_editor, shell
 
 import actp
+from actp.checkout.workspace import Workspace
+from actp.client.here.drift import tree_of
 
 
 @pytest.fixture
@@ -115,6 +117,32 @@ def test_a_conflict_and_an_undo_are_told_to_the_user_and_the_agent(server, proje
     assert shell(phone, session, "cat notes.txt; ls") == "user\nnotes.txt\nsrc\n"
     run(server, project, "undo", session, check=True)
     assert (project / "new").read_text() == "agent\n"
+
+
+def test_undo_takes_back_only_the_turn_that_a_phone_sent_later(server, project):
+    client, session = open_editor(server, project)
+    shell(client, session, "touch first")
+    client.close()
+    phone = server.connect()
+    phone.load(session, cwd=str(copy_of(server)))
+    shell(phone, session, "touch second")
+    assert run(server, project, "undo", session, check=True).stdout == "second\n"
+    assert (project / "first").exists() and not (copy_of(server) / "second").exists()
+
+
+def test_map_warns_once_when_the_checkouts_differ(server, project):
+    git(project, "clone", "-q", project, server.workspace)
+    client = server.connect("test", "--map", f"{project}=actp://project")
+    session = client.new_session(cwd=str(project))
+    write(project, {"new.txt": "the same\n", "notes.txt": None})
+    write(server.workspace, {"new.txt": "the same\n", "notes.txt": None})
+    assert tree_of(str(project)) == Workspace(server.workspace, server.root / "store").tree()
+    write(project, {"new.txt": "uncommitted\n"})
+    client.ask(session, "echo one")
+    wait_until(lambda: "`--here`" in notices(client), "the warning")
+    client.ask(session, "echo two")
+    client.close()
+    assert notices(client).count("differs") == 1
 
 
 def test_work_waits_on_another_branch_until_it_is_taken(server, project):

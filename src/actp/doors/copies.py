@@ -9,16 +9,18 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
+from weakref import WeakSet
 
 from actp.checkout.records import Limits
 from actp.config.tokens import Token
-from actp.core.records import Session
+from actp.core import events
+from actp.core.records import Link, Session
 from actp.errors import ActpError
 from actp.server.context import Context
 from actp.server.copies import Copies, no_space, off_loop
 from actp.server.feature import Feature
 from actp.server.streams import Stream
-from actp.wire.jsontext import encode, text
+from actp.wire.jsontext import Json, encode, text
 
 MAX_CALLS = 16  # of one user at once; each may take a thread
 MEASURE_SECONDS = 60.0  # for which a measurement of a user's copies is trusted
@@ -26,7 +28,8 @@ SMALL_BYTES = 4096  # a user with no space left may still send this, to fetch wo
 
 
 def feature(server: Context) -> Feature:
-    return Feature(services={"copies": _Service(server).serve}, listener=server.changes.observe)
+    service = _Service(server)
+    return Feature(services={"copies": service.serve}, listener=service.observe)
 
 
 class _Space:
@@ -95,6 +98,8 @@ class _Service:
         self._server = server
         self._copies = server.copies
         self._spaces: dict[str, _Space] = {}  # by area
+        self._syncing: WeakSet[Link] = WeakSet()  # the links of `--here` clients
+        self._other_turns: dict[str, Json] = {}  # by copy: its last turn, if no such link began it
         self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, MAX_CALLS)
         )
@@ -102,12 +107,26 @@ class _Service:
             "hello": self._hello,
             "sync": self._sync,
             "enter": self._enter,
+            "other_turn": self._other_turn,
+            "fingerprint": self._fingerprint,
             "find": self._find,
             "tell": self._tell,
             "diff": self._diff,
             "list": self._list,
             "remove": self._remove,
         }
+
+    def observe(self, event: events.Event) -> None:
+        self._server.changes.observe(event)
+        if not isinstance(event, events.TurnBegan):
+            return
+        session = event.session
+        turns = self._server.sessions.running_turns(session)
+        if turns and (folder := self._copies.holding(session.cwd)):
+            self._other_turns.pop(folder, None)
+            if all(link.id != turns[-1].link for link in self._syncing):
+                turn = {"session": session.client_session_id, "turn": str(turns[-1].id)}
+                self._other_turns[folder] = turn
 
     async def serve(self, stream: Stream) -> None:
         op = self._ops.get(text(stream.params, "op"))
@@ -139,6 +158,8 @@ class _Service:
             folder = self._named(stream)
         elif not (folder := self._copies.holding(self._session(stream).cwd)):
             raise ActpError("this session does not work in a copy")
+        if stream.link.record:
+            self._syncing.add(stream.link.record)
         area = os.path.dirname(folder)
         space = self._spaces.setdefault(area, _Space(self._copies, area))
         token = stream.token
@@ -156,6 +177,18 @@ class _Service:
         path = text(stream.params, "path")
         await off_loop(partial(self._copies.make_subfolder, self._named(stream), path))
         return {}
+
+    async def _other_turn(self, stream: Stream) -> object:
+        return self._other_turns.get(self._named(stream), {})
+
+    async def _fingerprint(self, stream: Stream) -> object:
+        session = self._session(stream)
+
+        def read() -> Json:
+            checkout = self._copies.checkout_at(stream.token.name, session.cwd)
+            return {"folder": str(checkout.folder), "tree": checkout.tree()} if checkout else {}
+
+        return await off_loop(read)
 
     async def _find(self, stream: Stream) -> object:
         folder = self._copies.holding(self._session(stream).cwd)

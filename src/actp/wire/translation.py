@@ -45,6 +45,10 @@ class Translation:
         pairs = [*self._maps.items(), *resolved.items()]
         self._back = {theirs: ours for ours, theirs in reversed(pairs)}
 
+    def client_path(self, path: str) -> str | None:
+        """The client's name for a path of the server's, if a map gives it one."""
+        return swap_prefix(path, self._back)
+
     def to_server(self, message: Message) -> bool:
         """Translate the parameters in place. True if they may have changed."""
         if not self.changes_anything:

@@ -8,5 +8,6 @@ session   when a session's files travel, and who is told what came of it
 folder    one folder, and its copy
 service   calls to the server's `copies` service
 commands  diff, take, undo and copies
+drift     for --map: a bridge that warns if the two checkouts differ
 reports   what happened to files, in words for the user and for the agent
 """

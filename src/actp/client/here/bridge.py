@@ -28,6 +28,7 @@ from actp.wire.rpc import Message, RpcError
 from actp.wire.translation import FOLDERS_KEY
 
 QUIT_SECONDS = 10.0  # for a prompt that still waits for its files when the client quits
+_OWN_LANE = "\0"  # starts the name of a lane for one request that has no session
 MAX_FOLLOWED = 10_000  # open questions, and sessions
 
 
@@ -77,6 +78,7 @@ class HereBridge(Bridge):
             self._service.hello()
 
     def close(self) -> None:
+        self._outbound.withdraw(lambda lane, _: lane.startswith(_OWN_LANE))  # nobody wants those
         self._outbound.wait_until_empty(QUIT_SECONDS)
         super().close()
 
@@ -166,7 +168,7 @@ class HereBridge(Bridge):
         if held.prepare and self._outbound.is_full:
             self._refuse(message, "too much waits for files already; try again later")
         else:
-            self._outbound.add(name or (f"\0{key!r}" if held.prepare else ""), held)
+            self._outbound.add(name or (f"{_OWN_LANE}{key!r}" if held.prepare else ""), held)
 
     def _prepare(
         self,
@@ -265,7 +267,7 @@ class HereBridge(Bridge):
         result = reply.fields.get("result")
         if request.method == "initialize" and self._cwd and self._shows_status and not reply.failed:
             held.prepare = partial(self._add_folder, self._cwd, reply, held)
-            self._inbound.add("\0initialize", held)
+            self._inbound.add(_OWN_LANE, held)
             return
         if request.method == "session/prompt":
             held.prepare = _after_edits(session)

@@ -38,7 +38,8 @@ def take(service: CopyService, session: str, branch: str | None) -> Outcome:
 def undo(service: CopyService, session: str, say: Callable[[str], None]) -> Outcome:
     folder, fork = _find(service, session)
     if not fork:  # the last turn may have ended while no client was here
-        for words in reports.for_user(folder.fetch_for(session)):
+        folder.learn_last_turn()
+        for words in reports.for_user(folder.sync(send=False)):
             say(words)
     outcome = folder.checkout.undo(session)
     if fork or not outcome.changed:  # a fork keeps its work

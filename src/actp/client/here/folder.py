@@ -22,6 +22,7 @@ from actp.config import copies
 from actp.config.home import in_home
 from actp.errors import ActpError
 from actp.wire.folders import is_windows
+from actp.wire.jsontext import text
 
 HISTORY_SECONDS = 2.0  # that a first prompt waits for older commits; more of them follow later
 MAX_NAMED = 100  # folders that are remembered for one checkout
@@ -122,10 +123,13 @@ class SharedFolder:
                 self._received_at = began
             return outcome
 
-    def fetch_for(self, session: str) -> Outcome:
-        """What is waiting counts as the session's, unless a client here saw another's turn last."""
-        label = _recall(self._memory).label
-        return self.sync(send=False, label=label if label.session else Label(session))
+    def learn_last_turn(self) -> None:
+        """What waits in the copy is the work of another client's turn, if one was the last."""
+        if not self._memory.exists():
+            return
+        turn = self._service.ask("other_turn", name=self.name)
+        if session := text(turn, "session"):
+            self.begin_turn(Label(session, f"turn {text(turn, 'turn')}"))
 
     def take(self, session: str, branch: str | None) -> Outcome:
         """From this folder's own copy."""

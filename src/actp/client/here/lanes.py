@@ -54,6 +54,7 @@ class Lanes:
             ]
             for held in found:
                 held.withdrawn = True
+            self.lock.notify_all()
             return found
 
     def pass_all(self) -> None:
@@ -70,10 +71,13 @@ class Lanes:
                 waiting.clear()
                 waiting.append(busy)
 
+    def _all_passed(self) -> bool:
+        return all(held.withdrawn for waiting in self._lanes.values() for held in waiting)
+
     def wait_until_empty(self, timeout: float) -> None:
         if self.lock.acquire(timeout=timeout):
             try:
-                self.lock.wait_for(lambda: not self._lanes, timeout)
+                self.lock.wait_for(self._all_passed, timeout)
             finally:
                 self.lock.release()
 
@@ -90,7 +94,7 @@ class Lanes:
                     self._emit(held.batch)
                 waiting.popleft()
                 self._held_bytes -= held.size
+                self.lock.notify_all()
                 if not waiting:
                     del self._lanes[lane]
-                    self.lock.notify_all()
                     return

@@ -47,6 +47,7 @@ class SessionFiles:
         self.folders = list(dict.fromkeys(folders))
         self.loading = True
         for folder in self.folders:
+            folder.learn_last_turn()
             self._sync(folder)
 
     def before_prompt(self) -> None:
