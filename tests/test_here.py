@@ -8,6 +8,7 @@ import sys
 import pytest
 from support import SLOW, need, wait_until
 from support.copies import LINES, commit, edit, git, write
+from support.fleet import Fleet
 from support.here import TOOL_DONE, copy_of, make_project, notices, open_editor, shell
 
 import actp
@@ -249,3 +250,19 @@ def test_attach_and_connect_take_it_too(server, project):
         patch.setenv("ACTP_HOME", str(server.folder("laptop/.actp")))
         asyncio.run(main())
     assert (project / "n").read_text() == "1\n2\n3\n"
+
+
+@pytest.mark.full
+def test_it_works_through_a_gateway():
+    with Fleet() as fleet:
+        host = fleet.host("ws1")
+        gateway = fleet.gateway()
+        project = make_project(host)
+        client, session = open_editor(host, project, via=gateway.url, token=fleet.token)
+        shell(client, session, "cp notes.txt new")
+        assert (project / "new").read_text() == LINES
+        name = f"{session}@{gateway.url}"
+        host.client_actp("undo", name, cwd=project, token=fleet.token, check=True)
+        assert not (project / "new").exists()
+        listed = host.client_actp("copies", f"ws1.test@{gateway.url}", token=fleet.token)
+        assert copy_of(host).name in listed.stdout
