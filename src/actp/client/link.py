@@ -75,11 +75,16 @@ def make_bridge(
 
 
 def _kind_of_bridge(options: LinkOptions) -> Callable[..., Bridge]:
-    if not options.here:
-        return partial(Bridge, paths=Paths(options.cwd, options.maps))
-    from actp.client.here.bridge import HereBridge
+    if options.here:
+        from actp.client.here.bridge import HereBridge
 
-    return partial(HereBridge, cwd=options.shared_folder())
+        return partial(HereBridge, cwd=options.shared_folder())
+    paths = Paths(options.cwd, options.maps)
+    if options.maps:
+        from actp.client.here.drift import MappedBridge
+
+        return partial(MappedBridge, paths=paths)
+    return partial(Bridge, paths=paths)
 
 
 def _forwarding(
