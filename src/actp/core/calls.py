@@ -211,7 +211,8 @@ class Call:
         if self.method == "session/cancel" and root.working:
             return False
         stopping = root.run and self.board.runs[root.run].state == "stopping"
-        return bool(root.in_transition or stopping)
+        behind_a_prompt = root.id in self.board.baselines_due and self.board.held_for(root.id)
+        return bool(root.in_transition or stopping or behind_a_prompt)
 
     def _hold(self, session: Session) -> None:
         self.board.hold(self.link, self.message, session.id)
