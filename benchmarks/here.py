@@ -10,9 +10,9 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from support import FAR, Server
-from support.copies import git, write
-from support.here import copy_of
+from tests.support import FAR, Server
+from tests.support.copies import git, write
+from tests.support.here import copy_of
 
 from .copies import EDITS, FIRST_COPIES, large_repository, small_repository, timed, tools
 from .rig.peers import close_quietly
@@ -30,6 +30,7 @@ def run(quick):
         server.start()
         if folder := small_repository(root / "small") if quick else large_repository(root):
             near(table, server, root, folder, 1 if quick else FIRST_COPIES)
+            baseline(table, server, folder)
         else:
             table.note("Install Debian's linux-source, or name a clone in ACTP_BENCH_REPOSITORY.")
         far(table, server, small_repository(root / "far"))
@@ -91,6 +92,21 @@ def near(table, server, root, folder, attempts):
         if (copy_of(server, folder.name) / path).read_bytes() != (folder / path).read_bytes():
             table.failed("actp", "an edit", f"{path} differs")
     add_row(table, "one edit, from a prompt to its first chunk, ms", edits, 0.5)
+
+
+def baseline(table, server, folder):
+    """What `actp diff` costs a session that works in the server's own checkout."""
+    server.configure(workspaces=[*server.settings["workspaces"], {"name": "big", "path": folder}])
+    server.restart()
+    times = []
+    for _ in range(EDITS):
+        editor = Editor(server, folder)
+        editor.sync()
+        times.append(timed(editor.sync)[0] * 1000)
+        editor.settle()
+        editor.client.close()
+    table.add("no --here: a workspace's very first prompt, ms", {"actp": times[0]})
+    table.add("no --here: a later session's first prompt, ms", {"actp": statistics.median(times)})
 
 
 def add_row(table, label, runs, ratio):

@@ -182,6 +182,9 @@ def test_diff_shows_only_what_came_after_the_first_prompt(server):
     shell(client, session, "echo 2 > a; echo 3 > b")
     stat = run(server, None, "diff", session, "--stat", check=True).stdout
     assert "2 files changed" in stat and "before" not in stat
+    hasty = client.new_session()
+    shell(client, hasty, "echo 4 > c")
+    assert "+4" in run(server, None, "diff", hasty, check=True).stdout
     assert "not in a copy" in run(server, None, "take", session).stderr
 
 

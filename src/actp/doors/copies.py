@@ -203,7 +203,9 @@ class _Service:
 
     async def _diff(self, stream: Stream) -> object:
         stat = stream.params.get("stat") is True
-        return await self._server.changes.patch(self._session(stream), stat=stat)
+        return await self._server.changes.patch(
+            self._session(stream), stat=stat, viewer=stream.token
+        )
 
     async def _list(self, stream: Stream) -> object:
         return {"copies": await self._copies.listed(stream.token)}

@@ -74,8 +74,7 @@ class Changes:
 
     def observe(self, event: events.Event) -> None:
         if isinstance(event, events.SessionOpened) and not event.session.prompted:
-            if self._copies.holding(event.session.cwd):
-                self._sessions.expect_baseline(event.session)
+            self._sessions.expect_baseline(event.session)  # at once, or a prompt could be faster
             self._start(self._opened(event.session))
         elif isinstance(event, events.BaselineAwaited) and event.session.id not in self._awaited:
             self._awaited.add(event.session.id)
@@ -89,9 +88,8 @@ class Changes:
     async def _opened(self, session: Session) -> None:
         with suppress(ActpError, OSError):
             if not await off_loop(partial(self._copies.checkout_at, session.token, session.cwd)):
+                self._sessions.baseline_taken(session)  # there is none to take
                 return
-            if not session.prompted:
-                self._sessions.expect_baseline(session)
             async with self._slots:
                 await off_loop(partial(self._take, session, "opened"))
 
