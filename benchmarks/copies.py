@@ -13,8 +13,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from support import FAR, Proxy
-from support.copies import Pair, SocketStream, git, write
+from tests.support import FAR, Proxy
+from tests.support.copies import Pair, SocketStream, git, write
 
 from .rig.table import Goal, Table
 
