@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sys
 from contextlib import ExitStack
 
@@ -100,6 +101,28 @@ def test_a_laptops_server_outlasts_cuts_and_restarts_and_no_call_runs_twice(serv
         stored = path.read_bytes()
         assert SECRET.encode() not in stored, path
         assert b"laptop_tools" not in stored, path
+
+
+@pytest.mark.full
+@pytest.mark.timeout(180)
+@pytest.mark.parametrize("what", ["laptop", "network"])
+def test_a_call_that_fails_during_a_sleep_is_not_run_on_waking(server, tmp_path, what):
+    proxy = server.proxy()
+    editor = server.connect("test", *FORWARD, via=proxy)
+    _, _, tools = open_tools(server, editor, laptop_tools.entry(tmp_path))
+    first = tools.note("a")
+    if what == "laptop":
+        editor.process.send_signal(signal.SIGSTOP)
+    else:
+        proxy.black_hole(new_too=True)
+    call = tools.start("note", word="b")
+    tools.shim.wait_for(lambda message: "actp:" in str(message), timeout=120)
+    assert "cannot be reached" in words(call, failed=True)
+    editor.process.send_signal(signal.SIGCONT)
+    proxy.restore()
+    wait_until(lambda: "reconnected" in editor.stderr, "the link")
+    assert tools.note("c") == first
+    assert notes(tmp_path) == ["a", "c"]
 
 
 def test_a_reopened_editor_takes_over_from_an_agent_that_started_without_it(server, tmp_path):

@@ -32,7 +32,7 @@ class Shim:
 
     def take(self, side):
         lines = getattr(self.state, side)
-        taken = list(map(json.loads, lines))
+        taken = [json.loads(line) for line in lines if line]
         lines.clear()
         return taken
 

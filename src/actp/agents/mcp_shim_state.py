@@ -13,7 +13,7 @@ import msgspec
 from actp.wire import mcp, rpc
 from actp.wire.jsontext import Json, dig, encode, text
 from actp.wire.lines import MAX_MESSAGE_BYTES
-from actp.wire.mcp_tunnel import History, control, read_control
+from actp.wire.mcp_tunnel import HEARTBEAT_SECONDS, History, control, read_control
 from actp.wire.rpc import Message
 
 GAP_SECONDS = 25.0  # that requests wait for a client; agents give a server 30 s to start
@@ -61,6 +61,7 @@ class ShimState:
         self._id = id
         self._process = _Process()
         self._connected = False
+        self._next_heartbeat = now
         self._client_away = False  # as the server has said
         self._gap_began = now
         self._requests: dict[bytes, _Request] = {}  # the agent's open ones, by their ids' keys
@@ -78,7 +79,8 @@ class ShimState:
     def deadline(self) -> float:
         """When to call `tick`."""
         requests = [] if self._serving else self._requests.values()
-        return min((request.deadline for request in requests), default=math.inf)
+        heartbeat = self._next_heartbeat if self._connected else math.inf
+        return min([heartbeat, *(request.deadline for request in requests)])
 
     def hello(self) -> bytes:
         process = self._process
@@ -185,6 +187,7 @@ class ShimState:
 
     def _ready(self, name: str, received: object, now: float) -> None:
         self._connected = True
+        self._next_heartbeat = now + HEARTBEAT_SECONDS
         self._client_away = False
         if name != self._process.name:
             self._forget_process("was started again", unreceived=[])
@@ -294,6 +297,9 @@ class ShimState:
     # From the clock
 
     def tick(self, now: float) -> None:
+        if self._connected and now >= self._next_heartbeat:
+            self._next_heartbeat = now + HEARTBEAT_SECONDS
+            self.to_server.append(b"")
         if self._serving:
             return
         problem = "is slow to start" if self._connected else "cannot be reached at present"

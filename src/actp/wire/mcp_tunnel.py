@@ -9,8 +9,8 @@ A line is an MCP message, or a control: `#` and a JSON object with a `kind`.
     shim to server    remember {name, id}  then the answers, on a connection of their own
 
 `process` names one start of the MCP server. If hello and ready name the same one, each end sends
-again what follows the other's count of `received` lines. Shims outlive upgrades, so only add to
-these.
+again what follows the other's count of `received` lines. After ready, the shim also sends
+empty lines as heartbeats, which are not counted. Shims outlive upgrades, so only add to these.
 """
 
 from collections import deque
@@ -20,6 +20,10 @@ from actp.wire.jsontext import Json, encode, value
 UNKNOWN_SERVER = "unknown_mcp_server"  # the code of a reset, from a client that has no such server
 # What a lost connection can have swallowed is at most a stream's window and two sockets' buffers.
 HISTORY_BYTES = 4 << 20
+HEARTBEAT_SECONDS = 5.0
+# After this long without bytes, a client drops the connection unread. It must be shorter than the
+# shim's wait, or a call that has failed for the agent could still run when the client wakes.
+SILENCE_SECONDS = 15.0
 _MARK = b"#"
 
 

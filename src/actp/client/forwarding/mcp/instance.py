@@ -2,7 +2,8 @@
 
 import secrets
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from actp.errors import ActpError, StreamReset
 from actp.wire import lines, rpc
 from actp.wire.jsontext import members
 from actp.wire.lines import MAX_MESSAGE_BYTES, LineSplitter
-from actp.wire.mcp_tunnel import History, control
+from actp.wire.mcp_tunnel import SILENCE_SECONDS, History, control
 from actp.wire.rpc import Message
 
 LINGER_SECONDS = 600.0  # awake, for the agent's shim to come back
@@ -64,8 +65,8 @@ class Instance:
         """Passes the agent's lines on. Returns False if a later stream has taken over."""
         splitter = LineSplitter()
         try:
-            while chunk := stream.read():
-                for line in lines.split(splitter.feed(chunk)):
+            for chunk in _fresh_chunks(stream):
+                for line in filter(None, lines.split(splitter.feed(chunk))):
                     self._from_agent(stream, line)
         except StreamReset as reset:
             patience = 0 if reset.code == "link_ended" else LINGER_SECONDS
@@ -149,6 +150,22 @@ class Instance:
             with suppress(StreamReset):
                 outlet.write(lines.join(batch))
                 self._outlet = outlet
+
+
+def _fresh_chunks(stream: BlockingStream) -> Iterator[bytes]:
+    """Raises StreamReset, also after a silence. The shim then sends again what it still wants."""
+    heard_at = time.time()  # which counts the time asleep
+    with suppress(TimeoutError):
+        while chunk := stream.read(timeout=SILENCE_SECONDS):
+            if time.time() - heard_at >= SILENCE_SECONDS:
+                break
+            heard_at = time.time()
+            yield chunk
+        else:
+            return
+    silence = StreamReset("away", "the agent's end was silent")
+    stream.reset(silence.code, str(silence))
+    raise silence
 
 
 def _has_roots(result: bytes | None) -> bool:
