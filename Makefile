@@ -20,7 +20,7 @@ entries = $(shell sed 's/\#.*//' $(1))
 CONDA_CREATE := $(MICROMAMBA) create --quiet --yes --override-channels --channel conda-forge --prefix
 
 .PHONY: editors micromamba test-editors
-.PHONY: help demo test test-full bench lint format install dev tools system-packages
+.PHONY: help demo docs test test-full bench lint format install dev tools system-packages
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 18
@@ -39,6 +39,9 @@ test-editors: dev tools editors ## Run the tests with real Zed and Toad
 
 bench: dev tools ## Measure actp beside its peers
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+docs: install ## Write the command reference from the commands' help
+	$(BIN)/python docs/make_commands.py
 
 lint: dev ## Check style and types
 	$(BIN)/ruff check .

@@ -6,11 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from support import ACTP, ROOT, agent_entry, clean_environment, run_actp, wait_until
+from support import ACTP, agent_entry, clean_environment, run_actp, wait_until
 from support.server import reserve_port
 
 from actp import __version__
-from actp.cli import _group, bridge
 from actp.config.settings import load_settings
 
 
@@ -53,14 +52,6 @@ def actp(env):
 def test_exit_codes(actp, args, code, stream, text):
     done = actp(*args.split())
     assert done.returncode == code and text in getattr(done, stream)
-
-
-def test_every_command_and_flag_is_in_the_reference():
-    reference = (ROOT / "docs/commands.md").read_text()
-    assert [flag for flag in bridge.FLAGS if f"--{flag}" not in reference] == []
-    for name in _group.command_names():
-        assert f"actp {name}" in reference
-        assert [flag for flag in _group._flags(_group.load(name)) if flag not in reference] == []
 
 
 def test_tokens_from_the_command_line(make_server):

@@ -2,12 +2,13 @@
 
 import ast
 import re
+import runpy
 
 import pytest
 from markdown_it import MarkdownIt
 from support import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 SOURCE = ROOT / "src/actp"
 # In cli/, a module's name is its command's.
 PACKAGES = sorted(path.parent for path in SOURCE.rglob("__init__.py") if path.parent.name != "cli")
@@ -33,6 +34,11 @@ def leads_somewhere(page, link):
 def test_links_and_anchors(page):
     links = re.findall(r'<(?:a href|img src)="(?!\w+:)(.*?)"', rendered(page))
     assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_command_reference_is_current():
+    script = runpy.run_path(str(ROOT / "docs/make_commands.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run `make docs`"
 
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)

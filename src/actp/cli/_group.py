@@ -84,15 +84,23 @@ def load(name: str) -> click.Command:
     return command
 
 
+def groups() -> dict[str, tuple[str, ...]]:
+    """Every command, under a heading that gives its purpose."""
+    names = command_names()
+    present = {
+        heading: tuple(name for name in members if name in names)
+        for heading, members in _GROUPS.items()
+    }
+    grouped = set(itertools.chain(*_GROUPS.values()))
+    present[_OTHERS] = tuple(name for name in names if name not in grouped)
+    return {heading: members for heading, members in present.items() if members}
+
+
 def _print_usage() -> None:
     click.echo(_USAGE)
-    names = command_names()
-    grouped = set(itertools.chain(*_GROUPS.values()))
-    groups = _GROUPS | {_OTHERS: tuple(name for name in names if name not in grouped)}
-    for heading, members in groups.items():
-        if present := [name for name in members if name in names]:
-            click.echo(f"\n{heading}:")
-        for name in present:
+    for heading, names in groups().items():
+        click.echo(f"\n{heading}:")
+        for name in names:
             click.echo(f"  {name:<12}{load(name).get_short_help_str(66)}")
 
 

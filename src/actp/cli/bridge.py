@@ -12,6 +12,14 @@ from actp.errors import ActpError
 if TYPE_CHECKING:
     from actp.client.link import LinkOptions
 
+USAGE = "actp AGENT@SERVER [OPTIONS]"
+DESCRIPTION = """
+  Be that agent, for an ACP client that runs this command. With -p, send it one
+  prompt instead. `actp bridge AGENT@SERVER` is the same command.
+
+  SERVER is a saved remote, a URL, or HOST[:PORT], which means https:// except
+  on loopback. The token is the saved remote's, or else ACTP_TOKEN.
+"""
 # Each flag: what it takes, if anything, and its help.
 FLAGS = {
     "here": ("", "Work on the folder that is open here, through a copy on the server."),
@@ -48,11 +56,7 @@ class _Usage(Exception):
 
 def help_text() -> str:
     rows = (f"  {f'--{name} {takes}':<20} {words}" for name, (takes, words) in FLAGS.items())
-    return (
-        "Usage: actp AGENT@SERVER [OPTIONS]\n\n"
-        "  Be that agent, for an ACP client that runs this command. SERVER is a saved\n"
-        "  remote or a URL.\n\nOptions:\n" + "\n".join(rows)
-    )
+    return f"Usage: {USAGE}\n{DESCRIPTION}\nOptions:\n" + "\n".join(rows)
 
 
 def _parse(argv: list[str]) -> tuple[list[str], dict[str, list[str]]]:
