@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -138,7 +139,7 @@ def make_folder(home: str, name: str) -> None:
 
 def put_link(home: str, name: str, target: str) -> None:
     """Creates or replaces a link under `home`, following no link. Raises OSError."""
-    if os.symlink not in os.supports_dir_fd:  # Windows, where only `login_variable` carries it
+    if sys.platform == "win32":  # where only `login_variable` carries it
         return
     with parent(home, name) as (folder, leaf), _replacing(folder, leaf) as temporary:
         os.symlink(target, temporary, dir_fd=folder)
@@ -162,7 +163,7 @@ def parent(home: str, name: str) -> Iterator[tuple[int, str]]:
 
     An agent writes in `home`, so a link there is replaced and never followed.
     """
-    if os.open not in os.supports_dir_fd:
+    if sys.platform == "win32":
         raise OSError("this system cannot do that safely")
     *parts, leaf = name.split(os.sep)
     flags = os.O_RDONLY | os.O_DIRECTORY

@@ -17,6 +17,8 @@ from actp.wire.jsontext import encode
 from actp.wire.lines import READ_BYTES, LineSplitter
 from actp.wire.mcp_tunnel import control
 
+assert sys.platform != "win32"  # a server there gives its agents no shim
+
 REDIAL_SECONDS = 0.25
 SERVER_SECONDS = 2.0  # for the server to accept a connection, or to take the remembered answers
 STDIN = 0

@@ -184,6 +184,8 @@ def confine(
 
 
 def _limit(view: View, agent: Agent) -> None:
+    if sys.platform != "linux":
+        raise ActpError("actp has a sandbox only on Linux")
     view.host_network = agent.sandbox_network == "host"
     view.reachable = agent.sandbox_reach
     view.processes = agent.sandbox_processes

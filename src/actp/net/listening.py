@@ -16,7 +16,7 @@ from actp.errors import ActpError
 from actp.net import tls
 from actp.net.accepting import Acceptor
 from actp.system.background import in_background
-from actp.system.sockets import with_short_path
+from actp.system.sockets import unix_family, with_short_path
 from actp.wire.addresses import SOCKET_SCHEME, is_loopback, join_host, own_address
 
 KEEPALIVE_SECONDS = 75.0  # between the requests of one connection
@@ -75,7 +75,7 @@ class Site:
     async def listen_privately(self, path: str) -> str:
         """On a Unix socket for our own user, in place of any that was left there. As `listen`."""
         await self._set_up()
-        listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
+        listener = self._stack.enter_context(socket.socket(unix_family()))
         try:
             Path(path).unlink(missing_ok=True)
             with_short_path(path, listener.bind)

@@ -3,6 +3,8 @@
 It is a master connection of the system's ssh. If the user has one open, that serves. Otherwise we
 open ours, whose socket is in actp's home. Each command then runs on it with no login of its own.
 
+Windows' ssh cannot share a connection. There each command logs in by itself, and so cannot ask.
+
 A refused login is written down, and no process that was already running tries again: a loop of
 failures can lock the account. A new command is the user's own act, and so it may.
 """
@@ -52,11 +54,6 @@ class Login:
     """Raises ActpError where the system's ssh cannot serve."""
 
     def __init__(self, address: SshAddress) -> None:
-        if sys.platform == "win32":
-            raise ActpError(
-                "ssh:// needs an ssh that can share a connection, and Windows' cannot. Use actp "
-                "in WSL, or reach the server by an https:// URL."
-            )
         self.address = address
         self._destination = [
             *(["-l", address.user] if address.user else []),
@@ -74,7 +71,11 @@ class Login:
         With `terminal`, ssh may ask there. Raises LoginNeeded if the host refuses, else ActpError.
         """
         options = [*flags, "-oBatchMode=yes", "-oControlMaster=no"]
-        if self._is_open() or self._log_in(terminal):
+        if sys.platform == "win32":
+            if words := self._standing_refusal():
+                raise self._login_needed(words)
+            options.append("-oControlPath=none")
+        elif self._is_open() or self._log_in(terminal):
             options.append(self._control_path)
         if self._standing_refusal():
             # When a master is full or has just ended, ssh would log in again by itself.
@@ -83,7 +84,8 @@ class Login:
 
     def close(self) -> None:
         """Ends our master connection, once the commands that use it have ended."""
-        self._ask_ssh("-Ostop", self._control_path)
+        if sys.platform != "win32":
+            self._ask_ssh("-Ostop", self._control_path)
 
     def forget_refusal(self) -> None:
         """The user has asked for another attempt."""
@@ -100,8 +102,10 @@ class Login:
         words = last_words(stderr) or "it ended with no message"
         if not any(refusal in words for refusal in _REFUSALS):
             return ActpError(f"ssh cannot reach {self.address.host}: {words}")
-        with suppress(OSError), open(self._refusal, "w", encoding="utf-8") as file:
-            file.write(f"{time.time()} {words}")
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(self._refusal), 0o700, exist_ok=True)
+            with open(self._refusal, "w", encoding="utf-8") as file:
+                file.write(f"{time.time()} {words}")
         return self._login_needed(words)
 
     @property
@@ -118,10 +122,10 @@ class Login:
 
     def _log_in(self, terminal: bool) -> bool:
         """False if the user's own master connection serves."""
+        if sys.platform == "win32" or self._ask_ssh("-Ocheck").returncode == 0:
+            return False
         import fcntl
 
-        if self._ask_ssh("-Ocheck").returncode == 0:
-            return False
         os.makedirs(os.path.dirname(self._socket), 0o700, exist_ok=True)
         with open(f"{self._socket}.lock", "wb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # those who wait here share the outcome
@@ -170,9 +174,15 @@ class Login:
         return ""
 
     def _login_needed(self, words: str) -> LoginNeeded:
+        failed = f"ssh could not log in to {self.address.host}: {words.rstrip('.')}."
+        if sys.platform == "win32":
+            return LoginNeeded(
+                f"{failed} On Windows it must get in without asking. Run `ssh {self.address.host}` "
+                "once to accept the host's key, and give your own key to `ssh-add`."
+            )
         return LoginNeeded(
-            f"ssh could not log in to {self.address.host}: {words.rstrip('.')}. It is not tried "
-            f"again until you run `actp up {self.shown}` in a terminal, where ssh can ask you."
+            f"{failed} It is not tried again until you run `actp up {self.shown}` in a terminal, "
+            "where ssh can ask you."
         )
 
     @property
@@ -224,7 +234,7 @@ def _await_login(
         with suppress(subprocess.TimeoutExpired):
             ssh.wait(POLL_SECONDS)
             return
-        if echo:
+        if echo and sys.platform != "win32":
             shown += os.write(2, os.pread(stderr.fileno(), READ_BYTES, shown))
     stderr.write(b"the login timed out\n")
 
@@ -232,7 +242,8 @@ def _await_login(
 def _folder() -> str:
     """For the sockets. Raises ActpError."""
     folder = in_home("ssh")
-    if len(os.fsencode(os.path.join(folder, "0" * 16))) <= LONGEST_SOCKET_PATH_BYTES:
+    path_bytes = len(os.fsencode(os.path.join(folder, "0" * 16)))
+    if sys.platform == "win32" or path_bytes <= LONGEST_SOCKET_PATH_BYTES:
         return folder
     short = f"/tmp/actp-{os.getuid()}-{zlib.crc32(os.fsencode(folder)):08x}"
     with suppress(FileExistsError):

@@ -22,6 +22,7 @@ from actp.core.records import Run
 from actp.errors import ActpError
 from actp.system import bubblewrap
 from actp.system.short_paths import short_path
+from actp.system.sockets import unix_family
 from actp.wire import forwarding
 
 log = logging.getLogger(__name__)
@@ -138,7 +139,7 @@ def mcp_shim(state_dir: str) -> Callable[[Run], list[str]] | None:
 def _bind(path: str) -> socket.socket:
     with suppress(FileNotFoundError):
         os.unlink(path)
-    bound = socket.socket(socket.AF_UNIX)
+    bound = socket.socket(unix_family())
     try:
         bound.bind(path)
     except OSError:

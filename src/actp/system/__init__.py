@@ -12,6 +12,7 @@ bubblewrap  the command for a sandbox; `confine` is the process that it starts w
 routes      the addresses that a sandbox cannot reach
 limits      holds a sandbox to its limits on processes and memory
 links       following, and not following, the links that a sandboxed agent can make
+exact_path  opening a path with no link on the way
 processes   starting keepers, ending leftovers, restarting, and knowing that the host rebooted
 background_work  the commands that an agent has left running
 listeners   the ports that they listen on

@@ -121,6 +121,8 @@ def _plan(view: View) -> list[str]:
 
 def unenforced() -> list[str]:
     """How this machine's kernel falls short of enforcing a sandbox's limits by itself."""
+    if sys.platform != "linux":
+        return []
     from actp.system import limits
 
     gaps = [f"memory is checked every {limits.CHECK_SECONDS} s, so a burst can pass its limit"]
@@ -199,6 +201,8 @@ def _pins(folder: str, pinned: list[str]) -> list[str]:
 
 def in_use(folder: str) -> bool:
     """Whether a sandbox of any server can write in this folder. Raises OSError."""
+    if sys.platform != "linux":
+        return False
     import fcntl
 
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

@@ -1,17 +1,17 @@
 """`Child` for Windows, where select() takes only sockets and a job object holds a process tree."""
 
+import _winapi
+import ctypes
+import io
+import socket
+import subprocess
 import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, cast
 
 assert sys.platform == "win32"
-
-import ctypes  # noqa: E402
-import io  # noqa: E402
-import socket  # noqa: E402
-import subprocess  # noqa: E402
-import threading  # noqa: E402
-from collections.abc import Callable  # noqa: E402
-from contextlib import suppress  # noqa: E402
-from typing import IO  # noqa: E402
 
 JOB_EXTENDED_LIMITS = 9
 KILL_ON_JOB_CLOSE = 0x2000
@@ -24,7 +24,7 @@ def _through_socket(work: Callable[[IO[bytes]], object]) -> io.RawIOBase:
 
     def run() -> None:
         with theirs, suppress(OSError), theirs.makefile("rwb", 0) as far:
-            work(far)
+            work(cast("IO[bytes]", far))
 
     threading.Thread(target=run, daemon=True).start()
     ours.setblocking(False)
@@ -61,10 +61,13 @@ class Child:
             creationflags=subprocess.CREATE_NO_WINDOW,
         )
         self._process = process
-        self._kernel.AssignProcessToJobObject(self._job, ctypes.c_void_p(int(process._handle)))
-        self.stdin = _through_socket(lambda far: _copy(far, process.stdin))
-        self.stdout = _through_socket(lambda far: _copy(process.stdout, far))
-        self.stderr = _through_socket(lambda far: _copy(process.stderr, far))
+        handle = _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, process.pid)
+        self._kernel.AssignProcessToJobObject(self._job, ctypes.c_void_p(handle))
+        stdin, stdout, stderr = process.stdin, process.stdout, process.stderr
+        assert stdin and stdout and stderr
+        self.stdin = _through_socket(lambda far: _copy(far, stdin))
+        self.stdout = _through_socket(lambda far: _copy(stdout, far))
+        self.stderr = _through_socket(lambda far: _copy(stderr, far))
         self.wake = _through_socket(self._signal_exit)
 
     def _signal_exit(self, far: IO[bytes]) -> None:

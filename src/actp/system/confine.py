@@ -17,7 +17,10 @@ import struct
 import sys
 
 from actp.system import limits
+from actp.system.exact_path import open_exactly
 from actp.system.key_listener import PendingProxy
+
+assert sys.platform == "linux"
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWUSER = 0x10000000
@@ -132,15 +135,6 @@ def _allow_open_files(count: int) -> None:
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, count)), hard))
-
-
-def open_exactly(path: str) -> int:
-    """Open a real path. Raises OSError if a sandbox has since put a link on the way to it."""
-    descriptor = os.open(path, os.O_PATH)
-    if os.readlink(f"/proc/self/fd/{descriptor}") != path:
-        os.close(descriptor)
-        raise OSError(f"{path} has become a link")
-    return descriptor
 
 
 def _memory_file() -> int:

@@ -25,7 +25,7 @@ class PendingProxy:
 
     def __init__(self) -> None:
         self._to_proxy: _socket.socket | None = None
-        if ROUTE_VARIABLE not in os.environ:
+        if sys.platform != "linux" or ROUTE_VARIABLE not in os.environ:
             return
         self._to_proxy, to_launcher = _socket.socketpair()
         launcher = os.getpid()
@@ -40,7 +40,7 @@ class PendingProxy:
 
     def listen(self) -> None:
         """Call this in the sandbox's network. It puts the address into the environment."""
-        if self._to_proxy is None:
+        if sys.platform != "linux" or self._to_proxy is None:
             return
         listener = _socket.socket()
         listener.bind((LOOPBACK, 0))
@@ -60,7 +60,7 @@ def _become_proxy(to_launcher: _socket.socket, launcher: int) -> None:
     import select
 
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0)
-    if os.getppid() != launcher:
+    if sys.platform != "linux" or os.getppid() != launcher:
         return
     null = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):  # they belong to the agent

@@ -10,6 +10,9 @@ import _signal as signal  # type: ignore[import-not-found]  # `signal` without i
 import ctypes
 import os
 import select
+import sys
+
+assert sys.platform == "linux"
 
 CHECK_SECONDS = 0.2
 INFO_BYTES = 4096

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from actp.system.confine import open_exactly
+from actp.system.exact_path import open_exactly
 
 READ_BYTES = 1 << 20  # of a login or a settings file; an agent can leave one of any size
 

@@ -31,7 +31,7 @@ def _ends_processes() -> bool:
 
 def _can_escape() -> bool:
     """Only a lingering user's service manager outlasts their last session."""
-    lingers = _is_set("Linger", "show-user", str(os.getuid()))
+    lingers = sys.platform == "linux" and _is_set("Linger", "show-user", str(os.getuid()))
     return lingers and _output(*_SCOPE, "true") is not None
 
 

@@ -6,6 +6,7 @@ The server states the budget, and the proxies count, so a budget holds while no 
 import hashlib
 import os
 import struct
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ def path_of(state_dir: str, account: str) -> str:
 @contextmanager
 def opened(path: str) -> Iterator[Reading]:
     """Today's reading, under a lock. Changes to it are stored. Raises OSError."""
+    if sys.platform == "win32":
+        raise OSError("Windows has no sandbox, and so no key proxy")
     import fcntl
 
     os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)

@@ -51,6 +51,8 @@ class OtherNetwork:
             )
 
     def new_socket(self, family: int) -> socket.socket:
+        if sys.platform != "linux":
+            raise OSError("only Linux has other networks")
         with self._lock:
             self._control.sendall(bytes([family]))
             _, descriptors, _, _ = socket.recv_fds(self._control, 1, 1)
@@ -66,6 +68,8 @@ class OtherNetwork:
 
 
 def main() -> None:
+    if sys.platform != "linux":
+        sys.exit(1)
     import fcntl
 
     network = os.open(f"/proc/{sys.argv[2]}/ns/net", os.O_RDONLY)

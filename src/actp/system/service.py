@@ -124,10 +124,13 @@ class Systemd(Service):
 
 class Launchd(Service):
     LABEL = "dev.actp.server"
+    _domain: str
 
     def __init__(self, config: str, log_dir: str) -> None:
         super().__init__(config, log_dir)
         self.path = os.path.expanduser(f"~/Library/LaunchAgents/{self.LABEL}.plist")
+        if sys.platform == "win32":
+            raise ActpError("Windows has no launchd")
         self._domain = f"gui/{os.getuid()}"
 
     def definition(self) -> str:

@@ -40,6 +40,8 @@ def _interactive(shell: str) -> list[str]:
 
 def _listing(argv: list[str], env: dict[str, str], timeout: float) -> dict[str, str]:
     """The variables that the shell prints; none if it fails."""
+    if sys.platform == "win32":
+        return {}
     import signal
     import subprocess
     import tempfile

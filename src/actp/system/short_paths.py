@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+import sys
 from contextlib import suppress
 
 from actp.system.sockets import SHORT_PATH_BYTES
@@ -13,7 +14,7 @@ DIGEST_CHARACTERS = 16
 def short_path(folder: str, name: str, *, room: int) -> str:
     """A lasting path to `name` in `folder`, to which `room` bytes can be added. Raises OSError."""
     path = os.path.join(folder, name)
-    if len(os.fsencode(path)) + room < SHORT_PATH_BYTES:
+    if sys.platform == "win32" or len(os.fsencode(path)) + room < SHORT_PATH_BYTES:
         return path
     links = f"/tmp/actp-sockets-{os.geteuid()}"
     with suppress(FileExistsError):

@@ -15,9 +15,16 @@ ACCEPT_SECONDS = 1.0
 SHORT_PATH_BYTES = 100
 
 
+def unix_family() -> int:
+    """Raises OSError on Windows, where Python has no Unix sockets."""
+    if sys.platform == "win32":
+        raise OSError("Windows has no Unix sockets")
+    return _socket.AF_UNIX
+
+
 def with_short_path(path: str, use: _UsePath) -> None:
     """Unix socket paths are limited to about 104 bytes, so a long one is used from its folder."""
-    if len(os.fsencode(path)) < SHORT_PATH_BYTES:
+    if sys.platform == "win32" or len(os.fsencode(path)) < SHORT_PATH_BYTES:
         return use(path)
     folder = os.open(os.path.dirname(path), os.O_RDONLY)
     try:
@@ -76,7 +83,7 @@ class Listener:
 
 def connect(path: str) -> int:
     """The descriptor of a connection to `path`. Raises OSError if nobody listens there."""
-    peer = _socket.socket(_socket.AF_INET if sys.platform == "win32" else _socket.AF_UNIX)
+    peer = _socket.socket(_socket.AF_INET if sys.platform == "win32" else unix_family())
     try:
         peer.settimeout(ACCEPT_SECONDS)
         if sys.platform == "win32":

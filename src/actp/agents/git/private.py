@@ -9,6 +9,7 @@ import logging
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -158,6 +159,8 @@ class PrivateDirectory:
 
 def _copy_file(source: str, target: str) -> None:
     """Copies a plain file that is no lock, with its time, by which Git judges its index."""
+    if sys.platform != "linux":
+        raise OSError("only Linux has a sandbox")
     if source.endswith(".lock") or os.path.islink(source) or not os.path.isfile(source):
         return
     with open(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:

@@ -10,7 +10,7 @@ from typing import IO
 
 from actp.errors import ActpError
 from actp.system import bubblewrap
-from actp.system.confine import open_exactly
+from actp.system.exact_path import open_exactly
 
 # Maps HEAD, each ref, "stash ID", "index PATH" and "file NAME" to a value. In changes, "" is none.
 State = dict[str, str]
@@ -171,7 +171,8 @@ class GitDirectory:
                     check=False,
                 )
                 if done.returncode:
-                    raise ActpError(f"Git said {os.pread(errors.fileno(), ERROR_BYTES, 0)!r}")
+                    errors.seek(0)
+                    raise ActpError(f"Git said {errors.read(ERROR_BYTES)!r}")
         except subprocess.TimeoutExpired:
             raise ActpError(f"Git took over {GIT_SECONDS} s") from None
         finally:

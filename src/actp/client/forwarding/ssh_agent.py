@@ -8,6 +8,7 @@ from functools import partial
 
 from actp.client.streams import BlockingStream, Service
 from actp.errors import ActpError
+from actp.system.sockets import unix_family
 from actp.wire import ssh_agent
 
 
@@ -26,7 +27,7 @@ def service() -> Service:
 
 def _serve(path: str, stream: BlockingStream) -> None:
     try:
-        with socket.socket(socket.AF_UNIX) as agent:
+        with socket.socket(unix_family()) as agent:
             agent.connect(path)
             while request := _read_message(stream.read):
                 if ssh_agent.only_uses_keys(request):
