@@ -4,8 +4,8 @@ info:
   version: "1"
   description: >-
     The HTTP API of `actp serve` and `actp gateway`. Readers must ignore fields that they do not
-    know. The frames of a link are in docs/wire.md, ACP's transport and the harness route in
-    docs/clients.md, and AHP in docs/ahp.md. The routes under /chat belong to the chat page alone.
+    know. The frames of a link are in docs/reference/wire.md, ACP's transport and the harness route in
+    docs/reference/clients.md, and AHP in docs/reference/ahp.md. The routes under /chat belong to the chat page alone.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 security: [{token: []}]
 paths:

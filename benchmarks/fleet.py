@@ -1,6 +1,6 @@
 """Through a gateway and NATS with TLS, beside the same host's own port.
 
-NATS has the configuration of docs/fleet.md. The users connect a few at a time, through two
+NATS has the configuration of docs/guides/fleet.md. The users connect a few at a time, through two
 gateways, and each keeps a link open.
 """
 

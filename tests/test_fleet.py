@@ -1,4 +1,4 @@
-"""Hosts and gateways on real NATS, set up as docs/fleet.md says."""
+"""Hosts and gateways on real NATS, set up as docs/guides/fleet.md says."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""A fleet on three NATS nodes, set up as docs/fleet.md says."""
+"""A fleet on three NATS nodes, set up as docs/guides/fleet.md says."""
 
 import asyncio
 import ssl

@@ -46,7 +46,7 @@ def start_install(host):
 
 
 def test_packages_are_pinned_and_documented():
-    page = (ROOT / "docs/agents.md").read_text()
+    page = (ROOT / "docs/reference/agents.md").read_text()
     for name, preset in PRESETS.items():
         assert all(re.fullmatch(r".+@\d+\.\d+\.\d+", package) for package in preset.packages)
         for word in (name, *preset.packages, *preset.credentials):

@@ -24,7 +24,7 @@ def script(tmp_path):
 
 
 def test_the_docs_draw_the_table():
-    assert states.diagram() in (ROOT / "docs/architecture.md").read_text()
+    assert states.diagram() in (ROOT / "docs/internals/architecture.md").read_text()
 
 
 def test_a_session_goes_through_its_states(script):

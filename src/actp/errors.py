@@ -19,7 +19,7 @@ class LoginNeeded(ActpError):
 
 
 class StreamReset(ActpError):
-    """A side stream has failed, or could not be opened. docs/wire.md lists the values of `code`."""
+    """A side stream has failed, or could not be opened. docs/reference/wire.md lists the codes."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)

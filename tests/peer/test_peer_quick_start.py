@@ -1,4 +1,4 @@
-"""The first steps of docs/peers.md: with curl, the SDK and the shell."""
+"""The first steps of docs/guides/peers.md: with curl, the SDK and the shell."""
 
 import asyncio
 import json

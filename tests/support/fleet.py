@@ -1,4 +1,4 @@
-"""Real NATS with the configuration of docs/fleet.md, and hosts and gateways that join it."""
+"""Real NATS with the configuration of docs/guides/fleet.md, and hosts and gateways that join it."""
 
 import os
 import re
@@ -18,8 +18,10 @@ HOSTS = ("ws1", "ws2", "ws3")
 
 
 def documented(start):
-    """The block of docs/fleet.md that starts so."""
-    blocks = re.findall(r"^```\w*\n(.*?)^```$", (ROOT / "docs/fleet.md").read_text(), re.M | re.S)
+    """The block of docs/guides/fleet.md that starts so."""
+    blocks = re.findall(
+        r"^```\w*\n(.*?)^```$", (ROOT / "docs/guides/fleet.md").read_text(), re.M | re.S
+    )
     return next(block for block in blocks if block.startswith(start))
 
 

@@ -27,7 +27,7 @@ Entry = tuple[str, Link | None, Mapping[str, object]]  # the event's name in the
 
 
 def _entry(event: events.Event) -> Entry | None:
-    """docs/security.md lists these names and fields, so they are stable."""
+    """docs/reference/security.md lists these names and fields, so they are stable."""
     match event:
         case events.LinkOpened(link):
             fields = {"agent": link.agent, "token": link.token, "client": link.client}

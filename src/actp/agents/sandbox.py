@@ -1,4 +1,4 @@
-"""What a sandboxed agent gets to see. docs/sandbox.md is the specification."""
+"""What a sandboxed agent gets to see. docs/reference/sandbox.md is the specification."""
 
 import os
 import shutil

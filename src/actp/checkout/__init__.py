@@ -1,4 +1,4 @@
-"""Keeps a folder and a copy of it in step, on Git's plumbing. docs/copies.md explains it.
+"""Keeps a folder and a copy of it in step, on Git's plumbing. docs/internals/copies.md explains it.
 
 Every call blocks, takes its store's lock, and raises ActpError with words for the user. A stream
 is anything with `read(most)`, which returns b"" at the end, and `write(data)`.

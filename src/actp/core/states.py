@@ -1,4 +1,4 @@
-"""A session's states, and every legal move between them. docs/architecture.md draws this table."""
+"""A session's states, and every legal move. docs/internals/architecture.md draws this table."""
 
 from enum import StrEnum
 

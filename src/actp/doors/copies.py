@@ -1,6 +1,6 @@
 """The side-stream service `copies`, through which a client reaches its user's copies.
 
-A stream's `op` names what it is for. docs/wire.md lists them.
+A stream's `op` names what it is for. docs/reference/wire.md lists them.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""The frames of a link. docs/wire.md is their specification.
+"""The frames of a link. docs/reference/wire.md is their specification.
 
 `actp.v1` puts each message in a JSON text frame. `actp.batch.v1` keeps those frames for control,
 and carries many lines in one compressed binary frame. `actp.streams.v1` adds side streams, and

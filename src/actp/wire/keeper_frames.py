@@ -1,4 +1,4 @@
-"""The frames between the server and a keeper. docs/architecture.md holds their contract.
+"""The frames between the server and a keeper. docs/internals/architecture.md holds their contract.
 
 A keeper outlives upgrades of the server, so a later server must go on reading this version.
 """

@@ -2,7 +2,7 @@
 
 What the streams do becomes records on one `Channel`, so each arrives once and in order across any
 number of sockets. A record gets its number only as it is sent, which lets the streams take turns.
-Nothing is stored. No I/O and no clock; docs/wire.md has the format.
+Nothing is stored. No I/O and no clock; docs/reference/wire.md has the format.
 """
 
 import struct

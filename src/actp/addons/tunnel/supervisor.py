@@ -40,7 +40,7 @@ READ_BYTES = 64 << 10
 
 
 class Supervisor:
-    """`state` is one of those in docs/tunnels.md, such as starting, stalled or reachable."""
+    """`state` is one of those in docs/guides/tunnels.md, such as starting, stalled or reachable."""
 
     def __init__(self, server: Context) -> None:
         self._server = server

@@ -1,4 +1,4 @@
-"""`--here`: the agent works on a copy of the client's folder. docs/here.md explains it.
+"""`--here`: the agent works on a copy of the client's folder. docs/guides/checkout.md explains it.
 
 bridge    a bridge that keeps files in step with the conversation
 lanes     holds a session's messages back, in order, while its files travel
