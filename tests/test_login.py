@@ -1,7 +1,9 @@
 """`actp login`, its button and its advice, with a stand-in for the agent's own login."""
 
+import json
 import shlex
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -115,3 +117,31 @@ def test_a_sandboxed_token_logs_in_its_own_home(start):
     assert "for-the-owner" in (server.home.parent / LOGIN_FILE).read_text()
     assert log_in(server, "for-the-owner-again").returncode == 0
     assert "for-the-guest" in login_in_sandbox()
+
+
+def test_the_bridge_builds_the_button_and_the_advice(start):
+    server = start()
+    address = f"claude@{server.url}"
+
+    def methods(capabilities, agent="claude", **options):
+        client = server.connect(agent, capabilities=capabilities, **options)
+        return {method["id"]: method for method in client.initialized["authMethods"]}
+
+    assert methods(TERMINAL)["actp-login"]["args"] == ["--login"]
+    older = methods({"_meta": {"terminal-auth": True}})
+    assert "test-agent" not in json.dumps([method.get("_meta") for method in older.values()])
+    command = older["actp-login"]["_meta"]["terminal-auth"]
+    assert server.token not in json.dumps(command)
+    env = server.client_env | {"ACTP_TOKEN": server.token} | command["env"]
+    subprocess.run([command["command"], *command["args"]], env=env, input=b"a\n", check=True)
+    assert (server.home.parent / LOGIN_FILE).exists()
+    assert "actp-login" not in methods({}) | methods(TERMINAL, "test")
+    assert "actp-login" not in methods(TERMINAL, token=server.create_token("b", forbid=["login"]))
+
+    def advice(**env):
+        client = server.connect("claude", env=env)
+        return client.prompt(client.new_session(), "fail -32000 Not logged in").error()["message"]
+
+    assert advice().endswith(f"run `actp login {address}`.")
+    with_key = advice(ANTHROPIC_API_KEY="made-up-key")
+    assert "add `--offer-env ANTHROPIC_API_KEY`" in with_key and "made-up" not in with_key

@@ -147,7 +147,10 @@ def url(data):
 
 
 def bridge(data):
-    guard = Guard(Paths(None, ["/w/app=actp://app", "C:\\w=actp://w"]), lambda words: None)
+    paths = Paths(None, ["/w/app=actp://app", "C:\\w=actp://w"])
+    logins = LoginHelp("claude", "devbox", arguments=["claude@devbox"])
+    logins.connected({"actp-login": "1"})
+    guard = Guard(paths, logins, lambda words: None)
     guard.from_client(data + b"\n", 1 << 20, 0)
     for line in guard.from_server(data + b"\n")[0]:
         with suppress(RecursionError):

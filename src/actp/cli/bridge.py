@@ -1,6 +1,7 @@
 """`actp AGENT@SERVER`. It reads its own flags, since importing click would double its start."""
 
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from actp.cli import USAGE_EXIT_CODE
@@ -123,7 +124,7 @@ def _last(flags: dict[str, list[str]], name: str) -> str | None:
     return flags[name][-1] if name in flags else None
 
 
-def _link_options(flags: dict[str, list[str]]) -> "LinkOptions":
+def _link_options(flags: dict[str, list[str]], argv: Sequence[str] = ()) -> "LinkOptions":
     from actp.client.link import LinkOptions
     from actp.wire.forwarding import parse_kinds
 
@@ -134,6 +135,7 @@ def _link_options(flags: dict[str, list[str]]) -> "LinkOptions":
         here="here" in flags,
         forward=parse_kinds(flags.get("forward", [])),
         mcp_configs=flags.get("mcp-config", []),
+        arguments=argv,
     )
 
 
@@ -190,10 +192,10 @@ def _log_in(words: list[str], flags: dict[str, list[str]]) -> int:
     return 0
 
 
-def _carry_stdio(words: list[str], flags: dict[str, list[str]]) -> int:
+def _carry_stdio(argv: list[str], words: list[str], flags: dict[str, list[str]]) -> int:
     try:
         target, agent = _find_target(words, flags)
-        options = _link_options(flags)
+        options = _link_options(flags, ["bridge", *argv])
     except (ActpError, OSError) as error:
         _refuse_client(str(error))
         raise
@@ -220,4 +222,4 @@ def main(argv: list[str]) -> int:
         return _log_in(words, flags)
     if "prompt" in flags:
         return _send_prompt(words, flags)
-    return _carry_stdio(words, flags)
+    return _carry_stdio(argv, words, flags)

@@ -13,6 +13,7 @@ from urllib.parse import quote, urlencode
 
 from actp.client import api
 from actp.client.bridge_state import BridgeState, Dial, Stop, Wait, too_old
+from actp.client.login_help import LoginHelp
 from actp.client.paths import Paths
 from actp.client.streams import BlockingStream, Service, serve_in_thread
 from actp.client.target import Target
@@ -44,6 +45,7 @@ class Bridge:
         *,
         name: str | None = None,
         paths: Paths | None = None,
+        logins: LoginHelp | None = None,
         on_status: Callable[[str], None] | None = None,
         dialler: Dialler | None = None,
         services: Mapping[str, Service] = {},
@@ -57,6 +59,7 @@ class Bridge:
             target.name,
             name or socket.gethostname(),
             paths=paths,
+            logins=logins,
             offered=target.offered,
             services=tuple(services),
             on_stream=lambda stream: serve_in_thread(services[stream.service], self._wrap(stream)),

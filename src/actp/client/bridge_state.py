@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Mapping
 import msgspec
 
 from actp.client.guard import Guard, Lines
+from actp.client.login_help import LoginHelp
 from actp.client.paths import Paths
 from actp.errors import ActpError, LoginNeeded, Refused, StreamReset
 from actp.net import backoff
@@ -95,6 +96,7 @@ class BridgeState:
         client_name: str,
         *,
         paths: Paths | None = None,
+        logins: LoginHelp | None = None,
         offered: Mapping[str, str] = {},
         services: Collection[str] = (),
         on_stream: Callable[[Stream], None] = refuse,
@@ -122,7 +124,7 @@ class BridgeState:
         self._quitting = False
         self._for_client: Lines = []
         self._status: list[str] = []
-        self._guard = Guard(paths or Paths(), self._say)
+        self._guard = Guard(paths or Paths(), logins or LoginHelp(), self._say)
 
     # Output
 
@@ -240,6 +242,7 @@ class BridgeState:
         if self._offline and not self._quitting:
             self._say(f"reconnected to {self._server}")
         self._link_id = link_id
+        self._guard.logins.connected(headers)
         self._codecs = {codec.name: codec}  # what is queued was sized for this one
         self._max_message = codec.max_message
         protocol = self._start_protocol(codec(), headers, int(their_ack), now)

@@ -20,8 +20,8 @@ Lines = list[bytes]
 
 
 class Guard:
-    def __init__(self, paths: Paths, say: Callable[[str], None]) -> None:
-        self.logins = LoginHelp()
+    def __init__(self, paths: Paths, logins: LoginHelp, say: Callable[[str], None]) -> None:
+        self.logins = logins
         self._open: dict[bytes, bytes] = {}  # the client's requests: each id's key, and its text
         self._abandoned: list[bytes] = []  # failed here already, so their replies are swallowed
         self._paths = paths

@@ -7,6 +7,7 @@ from functools import partial
 from msgspec import Struct, structs
 
 from actp.client.bridge import Bridge
+from actp.client.login_help import LoginHelp
 from actp.client.paths import Paths
 from actp.client.streams import BlockingStream, Service
 from actp.client.target import Target
@@ -26,6 +27,7 @@ class LinkOptions(Struct, frozen=True, kw_only=True):
     forward: tuple[str, ...] = ()  # of `forwarding.KINDS`
     mcp_configs: Sequence[str] = ()  # files; naming one forwards MCP
     here: bool | str = False  # a folder stands in for each one that the client names
+    arguments: Sequence[str] = ()  # of a bridge that an editor runs, for its login button
 
     def in_terminal(self) -> "LinkOptions":
         """With no editor to name a folder, `here` means the current one."""
@@ -65,6 +67,7 @@ def make_bridge(
         agent,
         deliver,
         name=options.name,
+        logins=LoginHelp(agent, target.name, target.offered, options.arguments),
         on_status=on_status,
         services=services,
     )

@@ -16,10 +16,17 @@ FLAG = "--login"  # makes a bridge's own command line log in
 
 
 class LoginHelp:
-    """`offered` names the variables that the client already gives the agent."""
+    """`offered` names the variables that the client already gives the agent. `arguments` are the
+    bridge's own, and without them there is no button."""
 
-    def __init__(self, agent: str = "", server: str = "", offered: Collection[str] = ()) -> None:
-        self.arguments: Sequence[str] = ()  # the bridge's own; without them there is no button
+    def __init__(
+        self,
+        agent: str = "",
+        server: str = "",
+        offered: Collection[str] = (),
+        arguments: Sequence[str] = (),
+    ) -> None:
+        self._arguments = arguments
         self._name = f"Log in {agent} on {server}"
         self._command = f"actp login {agent}@{server}"
         self._offered = offered
@@ -80,7 +87,7 @@ class LoginHelp:
         offered = initialize.get("capabilities" if is_v2 else "clientCapabilities")
         by_type = dig(offered, "auth", "terminal") not in (None, False)
         by_meta = dig(offered, "_meta", "terminal-auth") is True
-        if not self.arguments or not (by_type or by_meta):
+        if not self._arguments or not (by_type or by_meta):
             return None
         method: Json = {"methodId" if is_v2 else "id": METHOD_ID, "name": self._name}
         method["description"] = f"Runs `{self._command}`"
@@ -94,6 +101,6 @@ class LoginHelp:
         from actp.config.home import home
         from actp.system.program import own_command
 
-        program, *arguments = *own_command(), *self.arguments, FLAG
+        program, *arguments = *own_command(), *self._arguments, FLAG
         env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
         return {"command": program, "args": arguments, "env": env, "label": self._name}
