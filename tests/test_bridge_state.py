@@ -8,6 +8,7 @@ from support.memory_socket import MemorySocket
 
 from actp.client import bridge_state
 from actp.client.bridge_state import BridgeState, Dial, Stop, Wait
+from actp.config.schema import Token
 from actp.doors.link import Handshake, LinkPort, choose_codec
 from actp.errors import ActpError, Refused
 from actp.server.streams import StreamLink
@@ -30,7 +31,7 @@ class Pair:
         self.rules = SimpleNamespace(server=SimpleNamespace(prompt_timeout=60))
         self.writable = SimpleNamespace(is_set=lambda: True)
         self.link = SimpleNamespace(id=1, secret="s", label="1", agent="a", offers=())
-        self.streams = StreamLink(None, self.link)
+        self.streams = StreamLink(Token(name="t", hash="h"), self.link)
 
     def channel(self, link):
         return self.server_channel
@@ -236,3 +237,19 @@ def test_only_credentials_that_are_offered_and_asked_for_are_sent():
     pair.socket.send([codecs.control("credentials", names=["A", "C"])])
     pair.socket.carry_down()
     assert pair.bridge.take_frames(0) == [codecs.control("credentials", values={"A": "1"})]
+
+
+@pytest.mark.parametrize("offer_mcp", [False, True])
+def test_only_the_names_of_local_mcp_servers_are_sent_without_a_flag(offer_mcp):
+    secrets = [{"name": "KEY", "value": "secret"}]
+    command = {"name": "a", "command": "tool", "args": ["secret"], "env": secrets}
+    loopback = {"type": "http", "name": "b", "url": "http://127.0.0.1:1/", "headers": secrets}
+    remote = {"type": "http", "name": "c", "url": "https://docs.example/", "headers": []}
+    pair = Pair(offer_mcp=offer_mcp)
+    pair.connect()
+    setup = {"cwd": "/", "mcpServers": [command, loopback, remote]}
+    pair.bridge.client_sent(rpc.request(1, "session/load", setup) + b"\n")
+    pair.socket.carry_up()
+    names = [{"type": "actp/withheld", "name": name} for name in "ab"]
+    expected = setup if offer_mcp else {"cwd": "/", "mcpServers": [*names, remote]}
+    assert [message["params"] for message in pair.received] == [expected]

@@ -206,6 +206,17 @@ def test_the_notice_names_the_flag_and_a_token_can_forbid_it(server, tmp_path):
     assert "limited cannot forward" in limited.text(kind="agent_thought_chunk")
 
 
+def test_the_editors_servers_need_a_flag_of_their_own(server, tmp_path):
+    config = tmp_path / "mcp.json"
+    config.write_text(json.dumps({"mcpServers": {"listed": {"command": "listed-tool"}}}))
+    token = server.create_token("trusted", mcp_servers="all")
+    editor = server.connect("test", "--mcp-config", str(config), token=token)
+    given = editor.ask_json(editor.new_session(mcpServers=[laptop_tools.entry(tmp_path)]), "mcp")
+    assert [entry["name"] for entry in given] == ["listed"]
+    notice = editor.text(kind="agent_thought_chunk")
+    assert "not started: laptop" in notice and "they need `--offer-mcp`." in notice
+
+
 def test_a_prompts_config_adds_to_the_sessions_set_up(server, tmp_path):
     remote = {"type": "http", "name": "docs", "url": "https://docs.example/mcp", "headers": []}
     editor = server.connect()

@@ -94,12 +94,13 @@ def test_local_mcp_servers_are_dropped_and_the_client_is_told(server):
             "0",
         )
     ]
-    client = server.connect(capabilities={"session": {"notices": {}}})
+    client = server.connect("test", "--offer-mcp", capabilities={"session": {"notices": {}}})
     assert client.ask_json(client.new_session(mcpServers=[*local, remote]), "mcp") == [remote]
     assert "laptop-tool" in client.wait_for_update("notice")["title"]
     assert "cannot read mcpServers" in refusal(client, mcpServers={"a": local[0]})
     for policy, kept in (("all", [*local, remote]), ("none", [])):
-        other = server.connect(token=server.create_token(policy, mcp_servers=policy))
+        token = server.create_token(policy, mcp_servers=policy)
+        other = server.connect("test", "--offer-mcp", token=token)
         assert other.ask_json(other.new_session(mcpServers=[*local, remote]), "mcp") == kept
 
 

@@ -109,7 +109,7 @@ class ThroughActp(Direct):
         if not self.server.running():
             self.token = self.server.create_token("editor", mcp_servers="all")
             stock_agents.start(self.server)
-        return self.server.connect(self.agent.__name__, token=self.token)
+        return self.server.connect(self.agent.__name__, "--offer-mcp", token=self.token)
 
     def lose_the_process(self):
         for run in self.server.status()["runs"]:

@@ -16,6 +16,7 @@ if __name__ == "__main__":
 
 with atheris.instrument_imports(include=["actp"]) if __name__ == "__main__" else nullcontext():
     from actp.client.guard import Guard
+    from actp.client.login_help import LoginHelp
     from actp.client.paths import Paths
     from actp.client.target import Target
     from actp.config.schema import Agent, ServerSettings, Token, Workspace

@@ -97,6 +97,7 @@ class BridgeState:
         *,
         paths: Paths | None = None,
         logins: LoginHelp | None = None,
+        offer_mcp: bool = False,
         offered: Mapping[str, str] = {},
         services: Collection[str] = (),
         on_stream: Callable[[Stream], None] = refuse,
@@ -124,7 +125,7 @@ class BridgeState:
         self._quitting = False
         self._for_client: Lines = []
         self._status: list[str] = []
-        self._guard = Guard(paths or Paths(), logins or LoginHelp(), self._say)
+        self._guard = Guard(paths or Paths(), logins or LoginHelp(), self._say, offer_mcp)
 
     # Output
 

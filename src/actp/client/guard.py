@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from actp.client.login_help import LoginHelp
 from actp.client.paths import Paths
-from actp.wire import acp, lines, rpc
+from actp.wire import acp, lines, mcp, rpc
 from actp.wire.jsontext import members
 from actp.wire.rpc import Message, RpcError
 
@@ -20,8 +20,13 @@ Lines = list[bytes]
 
 
 class Guard:
-    def __init__(self, paths: Paths, logins: LoginHelp, say: Callable[[str], None]) -> None:
+    """With `offer_mcp`, the client's local MCP servers are sent as it has described them."""
+
+    def __init__(
+        self, paths: Paths, logins: LoginHelp, say: Callable[[str], None], offer_mcp: bool = False
+    ) -> None:
         self.logins = logins
+        self._offer_mcp = offer_mcp
         self._open: dict[bytes, bytes] = {}  # the client's requests: each id's key, and its text
         self._abandoned: list[bytes] = []  # failed here already, so their replies are swallowed
         self._paths = paths
@@ -62,13 +67,15 @@ class Guard:
         return onward, back
 
     def _rewritten(self, message: Message) -> bytes:
-        translated = self._paths.changes_anything and self._paths.to_server(message)
+        changed = self._paths.changes_anything and self._paths.to_server(message)
+        if not self._offer_mcp and b"mcpServers" in message.line:
+            changed |= mcp.withhold_local(message.params)
         if message.method == "initialize" and message.params:
             if dropped := acp.remove_client_powers(message.params):
                 self._say(
                     f"not offered to the agent, which is on another machine: {', '.join(dropped)}"
                 )
-        elif not translated:
+        elif not changed:
             return message.line
         return message.changed(params=message.params)
 

@@ -25,7 +25,8 @@ class LinkOptions(Struct, frozen=True, kw_only=True):
     cwd: str | None = None
     maps: Sequence[str] | Mapping[str, str] = ()
     forward: tuple[str, ...] = ()  # of `forwarding.KINDS`
-    mcp_configs: Sequence[str] = ()  # files; naming one forwards MCP
+    mcp_configs: Sequence[str] = ()  # files, whose servers are forwarded
+    offer_mcp: bool = False  # the client's MCP commands are sent, to be run on the server
     here: bool | str = False  # a folder stands in for each one that the client names
     arguments: Sequence[str] = ()  # of a bridge that an editor runs, for its login button
 
@@ -57,10 +58,11 @@ def make_bridge(
     """Raises ActpError for options that cannot be used."""
     services = _forwarding(options.forward, lambda *args: bridge.open_stream(*args), on_status)
     forwarder = None
-    if options.mcp_configs or forwarding.MCP in options.forward:
+    forwards_mcp = forwarding.MCP in options.forward
+    if options.mcp_configs or forwards_mcp:
         from actp.client.forwarding.mcp.forwarder import Forwarder
 
-        forwarder = Forwarder(options.mcp_configs, on_status)
+        forwarder = Forwarder(options.mcp_configs, on_status, clients_too=forwards_mcp)
         services[forwarding.MCP] = forwarder.serve
     bridge: Bridge = _kind_of_bridge(options)(
         target,
@@ -68,6 +70,7 @@ def make_bridge(
         deliver,
         name=options.name,
         logins=LoginHelp(agent, target.name, target.offered, options.arguments),
+        offer_mcp=options.offer_mcp,
         on_status=on_status,
         services=services,
     )

@@ -32,6 +32,7 @@ def connect(
     token_env: str | None = None,
     token_file: str | None = None,
     offer_env: Sequence[str] = (),
+    offer_mcp: bool = False,
     forward: str | Sequence[str] = (),
     insecure: bool = False,
     config: str | None = None,
@@ -53,7 +54,9 @@ def connect(
         offer_env=offer_env,
         insecure=insecure,
     )
-    options = LinkOptions(name=name, cwd=cwd, maps=maps, here=here, forward=parse_kinds(forward))
+    options = LinkOptions(
+        name=name, cwd=cwd, maps=maps, here=here, forward=parse_kinds(forward), offer_mcp=offer_mcp
+    )
     return Transport(target, agent, options)
 
 

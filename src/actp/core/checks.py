@@ -187,8 +187,6 @@ class Check:
 
     def _mcp_servers(self, params: Members) -> None:
         token = self._grant.token
-        if token.mcp_servers == "all" and self._may_forward:
-            return
         servers = _list(params, "mcpServers", of=dict)
         dropped = [server for server in servers if not self._allows_mcp(server)]
         if not dropped:
@@ -198,7 +196,8 @@ class Check:
         if all(map(mcp.is_forwarded, dropped)):
             reason = f"Token {token.name} cannot forward them to {host}; see its settings there."
         else:
-            reason = f"They would run on {host}, which needs a token with `mcp_servers: all`."
+            needed = "" if token.mcp_servers == "all" else " and a token with `mcp_servers: all`"
+            reason = f"To run on {host}, they need `--offer-mcp`{needed}."
             if self._may_forward:
                 reason += " To run them on your own machine, add `--forward mcp` to actp's command."
         names = ", ".join(text(server, "name") or "unnamed" for server in dropped)
@@ -213,6 +212,8 @@ class Check:
     def _allows_mcp(self, server: Json) -> bool:
         if mcp.is_forwarded(server):
             return self._may_forward
+        if server.get("type") == mcp.WITHHELD:
+            return False
         if self._grant.token.mcp_servers == "all":
             return True
         _drop_spellings(server, "type", "url", "command")

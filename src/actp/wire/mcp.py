@@ -5,7 +5,7 @@ import socket
 from urllib.parse import urlsplit
 
 from actp.wire import rpc
-from actp.wire.jsontext import Json, dig, encode
+from actp.wire.jsontext import Json, Members, dig, encode, text, value
 from actp.wire.rpc import Message, RpcError
 
 INITIALIZE = "initialize"
@@ -19,6 +19,7 @@ OPENS_SESSION = ("session/new", "session/load", "session/resume", "session/fork"
 # In `mcpServers`, the type of a placeholder for a server that stays on the client. It has only a
 # `name` and an `id`.
 FORWARDED = "actp/forwarded"
+WITHHELD = "actp/withheld"  # has only a `name`, with which the server tells the user of it
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"  # on every request, from 2026-07-28 on
 
 
@@ -52,6 +53,28 @@ def is_request(message: Message) -> bool:
 
 def is_forwarded(server: Json) -> bool:
     return server.get("type") == FORWARDED
+
+
+def is_local(server: Json) -> bool:
+    """Whether an entry of `mcpServers` depends on the client's machine."""
+    return "command" in server or ("url" in server and is_local_url(text(server, "url")))
+
+
+def withhold_local(params: Members) -> bool:
+    """Leaves only the names of the local servers. Returns whether there were any."""
+    servers = value(params.get("mcpServers"))
+    if not isinstance(servers, list):
+        return False
+    kept = [
+        {"type": WITHHELD, "name": text(server, "name")}
+        if isinstance(server, dict) and is_local(server)
+        else server
+        for server in servers
+    ]
+    if kept == servers:
+        return False
+    params["mcpServers"] = kept
+    return True
 
 
 def is_local_url(url: str) -> bool:

@@ -5,7 +5,6 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from actp.wire import mcp
 from actp.wire.jsontext import Json, objects, text
 
 
@@ -38,8 +37,8 @@ class Listener(Struct, frozen=True):
     on_end: Callable[[str, str], None]
 
 
-def from_acp(entry: Json, folder: str) -> Definition | None:
-    """None for an entry of `mcpServers` that does not depend on this machine."""
+def from_acp(entry: Json, folder: str) -> Definition:
+    """Reads an entry of `mcpServers`."""
     name = text(entry, "name")
     if "command" in entry:
         args = entry.get("args")
@@ -50,12 +49,13 @@ def from_acp(entry: Json, folder: str) -> Definition | None:
             args=list(map(str, args)) if isinstance(args, list) else [],
             env=_pairs(entry, "env"),
         )
-    url = text(entry, "url")
-    if entry.get("type") in ("http", "sse") and mcp.is_local_url(url):
-        headers = _pairs(entry, "headers")
-        is_sse = entry["type"] == "sse"
-        return Definition(name=name, folder=folder, url=url, headers=headers, sse=is_sse)
-    return None
+    return Definition(
+        name=name,
+        folder=folder,
+        url=text(entry, "url"),
+        headers=_pairs(entry, "headers"),
+        sse=entry.get("type") == "sse",
+    )
 
 
 def _pairs(entry: Json, key: str) -> dict[str, str]:

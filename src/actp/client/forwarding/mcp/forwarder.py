@@ -22,10 +22,13 @@ MAX_INSTANCES = 100  # an agent starts one for each server and session
 
 
 class Forwarder:
-    """Every session gets the servers of the `configs` files, beside those that the client names
-    for it. Raises ActpError for a file that cannot be used."""
+    """Every session gets the servers of the `configs` files, and with `clients_too` those that
+    the client names for it. Raises ActpError for a file that cannot be used."""
 
-    def __init__(self, configs: Sequence[str], say: Callable[[str], None]) -> None:
+    def __init__(
+        self, configs: Sequence[str], say: Callable[[str], None], *, clients_too: bool
+    ) -> None:
+        self._clients_too = clients_too
         self._configured: list[Definition] = []
         if configs:
             from actp.client.forwarding.mcp.config import read_configs
@@ -58,8 +61,12 @@ class Forwarder:
         folder = cwd if os.path.isdir(cwd) else os.getcwd()
         listed = []
         for entry in entries:
-            definition = from_acp(entry, folder) if isinstance(entry, dict) else None
-            listed.append(self._declare(definition) if definition else entry)
+            if not (isinstance(entry, dict) and mcp.is_local(entry)):
+                listed.append(entry)
+            elif self._clients_too:
+                listed.append(self._declare(from_acp(entry, folder)))
+            elif all(each.name != text(entry, "name") for each in self._configured):
+                listed.append(entry)  # for the guard to withhold
         if opens_session:
             named = {text(entry, "name") for entry in listed}
             listed += [self._declare(each) for each in self._configured if each.name not in named]
