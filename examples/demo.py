@@ -39,7 +39,7 @@ def narrate(text):
 
 
 class CountingAgent(demo.DemoAgent):
-    """The demo agent changes no files. This one answers the question in a file, by counting."""
+    """The demo agent, which also answers the question in a file, by counting."""
 
     def do_answer(self, session, name):
         path = Path(session.cwd, name)

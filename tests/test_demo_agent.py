@@ -90,7 +90,7 @@ def test_it_shows_a_diff_a_plan_and_a_form(machine, client):
     question = client.question()
     assert question["params"]["toolCall"]["content"][0]["type"] == "diff"
     client.choose(question)
-    assert "I change no files" in turn.text() and not list(machine.workspace.iterdir())
+    assert "I changed nothing" in turn.text() and not list(machine.workspace.iterdir())
 
     turn = client.prompt(session, "plan")
     client.choose(client.question())

@@ -39,6 +39,7 @@ I have no model behind me, but you can try these prompts:
 - `stream 100 200` counts to 100, a number every 200 ms. Drop the network meanwhile.
 - `permission` asks a question and waits for your answer.
 - `edit` shows a diff and asks to apply it. No file is changed.
+- `note TEXT` asks to add TEXT to notes.txt, and does.
 - `plan` asks you to approve a plan, then ticks off its steps.
 - `form` asks you to fill in a form.
 - `recall` lists this session's earlier prompts.
@@ -360,7 +361,17 @@ class DemoAgent:
             title="Edit greet.py", kind="edit", content=[diff], locations=[{"path": path}]
         )
         verb = "would now have written" if choice == "allow" else "would not write"
-        session.say(f"A real agent {verb} that. I change no files.")
+        session.say(f"A real agent {verb} that. I changed nothing.")
+
+    def do_note(self, session: Session, text: str) -> None:
+        path = os.path.join(session.cwd, "notes.txt")
+        details = {"title": "Add a line to notes.txt", "locations": [{"path": path}]}
+        if session.ask_permission(kind="edit", **details) != "allow":
+            session.say("I left notes.txt alone.")
+            return
+        with open(path, "a", encoding="utf-8") as notes:
+            notes.write(f"{text}\n")
+        session.say("I added that to notes.txt.")
 
     def do_plan(self, session: Session, _: str) -> None:
         tasks = "".join(f"- [ ] {step}\n" for step in PLAN_STEPS)

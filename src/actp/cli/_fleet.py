@@ -30,7 +30,12 @@ def fleet_options(*, required: bool) -> Callable[[Callable[..., None]], Callable
             function(fleet=nats, **others)
 
         options = [
-            click.option("--fleet", metavar="URL", required=required, help="The fleet's NATS."),
+            click.option(
+                "--fleet",
+                metavar="URL",
+                required=required,
+                help="The fleet's NATS, as tls://HOST:4222 or wss://HOST:443. Commas join several.",
+            ),
             *map(_nats_option, _FLAGS),
             click.option("--insecure", is_flag=True, help="Allow NATS without TLS off loopback."),
         ]
@@ -45,6 +50,7 @@ def fleet_options(*, required: bool) -> Callable[[Callable[..., None]], Callable
 def _nats_option(key: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     flag, metavar, help_text = _FLAGS[key]
     variable = flag.removeprefix("--").upper().replace("-", "_")
+    help_text += f" Default: ${variable}."
     return click.option(
         flag, f"nats_{key}", metavar=metavar, default="", envvar=variable, help=help_text
     )

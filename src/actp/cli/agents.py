@@ -18,6 +18,8 @@ def command(server: str | None, **connection: Any) -> None:
     """List the agents and workspaces that a server offers.
 
     SERVER is a saved remote's name or a URL. With one saved remote, it can be left out.
+    An agent's status is ready, auth_required, unavailable or unknown. A * marks the workspace in
+    which sessions start by default.
     """
     server = server or _only_remote(connection["config"])
     offers = fetch_offers(server, **connection)

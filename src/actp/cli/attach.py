@@ -17,8 +17,15 @@ from actp.wire.forwarding import parse_kinds
 @click.option("--cwd", metavar="FOLDER", help="Join or start a session in this folder.")
 @click.option("--name", metavar="NAME", help="What other clients and the server call this one.")
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
-@click.option("--forward", metavar="KINDS", multiple=True, help="Any of mcp, ports and ssh-agent.")
-@click.option("--mcp-config", metavar="FILE", multiple=True, help="Run its MCP servers here.")
+@click.option(
+    "--forward", metavar="KINDS", multiple=True, help="Forward any of mcp, ports and ssh-agent."
+)
+@click.option(
+    "--mcp-config",
+    metavar="FILE",
+    multiple=True,
+    help="Run this file's MCP servers here. Repeatable.",
+)
 @session_flags
 @target_options
 def command(address: str, session: str | None, new: bool, **flags: Any) -> None:

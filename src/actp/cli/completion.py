@@ -45,6 +45,9 @@ def command(shell: str, line: str | None, word: str) -> None:
     bash, in ~/.bashrc                    eval "$(actp completion bash)"
     zsh, in ~/.zshrc                      eval "$(actp completion zsh)"
     fish, in ~/.config/fish/config.fish   actp completion fish | source
+
+    Tab completes commands, flags, remotes, AGENT@SERVER, and recent sessions' ids and titles. It
+    waits up to 1.5 s for servers, and leaves out titles that would need quotes.
     """
     if line is None:
         click.echo(_SCRIPTS[shell])

@@ -40,7 +40,14 @@ class _AgentNotReady(ActpError):
 @click.command()
 @config_option
 def command(config: str | None) -> None:
-    """Check the settings, agents, folders and remotes."""
+    """Check the settings, agents, folders and remotes.
+
+    It reads the settings, tokens and certificate, starts each agent and waits 10 s for its answer,
+    tries the sandbox, and asks each saved remote for its agents. It prints a line for each check,
+    and exits 1 if any failed. It installs nothing.
+
+    An agent that is ready may still need a login, since agents say so only when a session starts.
+    """
     from concurrent.futures import ThreadPoolExecutor
 
     settings = load_settings(config)

@@ -10,7 +10,12 @@ from actp.wire.addresses import is_loopback
 
 
 @click.command()
-@click.option("--listen", default="127.0.0.1:7861", metavar="HOST:PORT", help="Its address.")
+@click.option(
+    "--listen",
+    default="127.0.0.1:7861",
+    metavar="HOST:PORT",
+    help="Its address (default: 127.0.0.1:7861).",
+)
 @click.option("--tls-cert", default="", metavar="PATH", help="The certificate that clients see.")
 @click.option("--tls-key", default="", metavar="PATH", help="That certificate's key.")
 @click.option("--insecure-listen", is_flag=True, help="No TLS off loopback, as behind a proxy.")
@@ -19,7 +24,10 @@ from actp.wire.addresses import is_loopback
 def command(
     listen: str, tls_cert: str, tls_key: str, insecure_listen: bool, metrics: bool, fleet: Nats
 ) -> None:
-    """Serve every host of a fleet at one URL."""
+    """Serve every host of a fleet at one URL.
+
+    Off loopback with no --tls-cert, it makes a certificate and prints a URL with its pin.
+    """
     from actp.cli.serve import log_to_stderr
     from actp.config.writing import make_private_folder
     from actp.fleet.gateway import serve

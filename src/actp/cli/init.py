@@ -42,7 +42,10 @@ shows the others."""
 def command(folders: tuple[str, ...], listen: str, name: str, config: str | None) -> None:
     """Set this machine up to share its agents.
 
-    Agents may start in each FOLDER; with none, in the current one.
+    Each FOLDER becomes a workspace, in which sessions may start; with none, the current folder
+    does. Every known agent that is installed here is shared, and so is the demo agent. The first
+    token, laptop, may use them all with no sandbox. Settings that already have a `server` section
+    are left alone.
     """
     from actp.client.owners import owns_sessions
 

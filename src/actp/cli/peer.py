@@ -25,17 +25,45 @@ _ONLY_WITH_AGENT = ("cwd", "yes", "trust_peers", "token_env", "token_file", "ins
 
 
 @click.group("peer", invoke_without_command=True)
-@click.option("--name", help="The node's name, under which its link and messages are kept.")
-@click.option("--ws-port", "--port", type=_PORT, help="For peers. Default: as last time, or 7801.")
-@click.option("--http-port", type=_PORT, help="For the API. Default: the peers' port plus 100.")
-@click.option("--ws-host", default="0.0.0.0", metavar="HOST", help="Default: all IPv4 interfaces.")
-@click.option("--http-host", default="127.0.0.1", metavar="HOST", help="Default: loopback.")
-@click.option("--advertise", metavar="HOST[:PORT]", help="The address to put in the link.")
+@click.option(
+    "--name",
+    help="The node's name, under which its link and messages are kept. Default: ACP-Agent.",
+)
+@click.option(
+    "--ws-port", "--port", type=_PORT, help="The port for peers. Default: as last time, or 7801."
+)
+@click.option(
+    "--http-port",
+    type=_PORT,
+    help="The API's port. Default: as last time, or the peers' port plus 100.",
+)
+@click.option(
+    "--ws-host",
+    default="0.0.0.0",
+    metavar="HOST",
+    help="Where peers connect. Default: all IPv4 interfaces.",
+)
+@click.option(
+    "--http-host",
+    default="127.0.0.1",
+    metavar="HOST",
+    help="Where the API listens. Default: loopback.",
+)
+@click.option(
+    "--advertise",
+    metavar="HOST[:PORT]",
+    help="The address to put in the link. Default: --ws-host, or one of this machine's.",
+)
 @click.option("--join", multiple=True, metavar="LINK", help="Connect to this node. Repeatable.")
 @click.option("--plaintext", is_flag=True, help="No TLS, so as to peer with the original relay.")
-@click.option("--skills", default="", metavar="A,B", help="For the card: ids, or a JSON array.")
 @click.option(
-    "--max-queue", type=click.IntRange(1), default=100_000, help="Messages a peer, each way."
+    "--skills", default="", metavar="A,B", help="The skills on its card: ids, or a JSON array."
+)
+@click.option(
+    "--max-queue",
+    type=click.IntRange(1),
+    default=100_000,
+    help="How many messages may wait for each peer, or be unread from it. Default: 100,000.",
 )
 @click.option("--agent", metavar="AGENT@SERVER", help="Have this coding agent answer peers.")
 @click.option("--cwd", metavar="FOLDER", help="The agent's folder, such as actp://site.")

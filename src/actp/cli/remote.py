@@ -24,7 +24,11 @@ def command() -> None:
 @command.command()
 @click.argument("name")
 @click.argument("url")
-@click.option("--token-stdin", is_flag=True, help="Read the token from stdin, and keep it safe.")
+@click.option(
+    "--token-stdin",
+    is_flag=True,
+    help="Read the token from stdin, or ask for it. It goes to the keychain or a private file.",
+)
 @target_options
 def add(
     name: str,
@@ -35,7 +39,11 @@ def add(
     token_file: str | None,
     insecure: bool,
 ) -> None:
-    """Save the server at URL as NAME."""
+    """Save the server at URL as NAME.
+
+    This does not connect; `actp agents NAME` does. --token-env and --token-file are read at every
+    use. With no token flag, the remote uses ACTP_TOKEN.
+    """
     settings = load_settings(config)
     wanted = SavedRemote(
         name=name,

@@ -20,7 +20,17 @@ if TYPE_CHECKING:
 @click.option("--detach", is_flag=True, help="Start it in the background, to outlast this login.")
 @config_option
 def command(dashboard: bool, check: bool, detach: bool, config: str | None) -> None:
-    """Run the server on this machine."""
+    """Run the server on this machine.
+
+    It logs to stderr, and prints `listening on URL` once it is ready. Only one server can use a
+    state_dir. --check tries the settings, the tokens, the state folder, the journal's version, the
+    TLS files, the address and the fleet's login files, and exits 1 with the reason.
+
+    \b
+    Ctrl-C    stops the server and its agents
+    SIGTERM   stops the server; its agents wait 10 minutes for the next one
+    SIGHUP    reads the settings and tokens again at once
+    """
     if detach:
         if dashboard or check:
             raise ActpError("--detach goes with neither --dashboard nor --check")

@@ -25,7 +25,10 @@ def command() -> None:
 @command.command()
 @config_option
 def install(config: str | None) -> None:
-    """Start the server now and at every login."""
+    """Start the server now and at every login.
+
+    It keeps your present PATH and ACTP_HOME. Run this again after you change them or move actp.
+    """
     settings = load_settings(config)
     service = for_this_system(settings.path, settings.require_server().log_dir)
     old = _running(settings)

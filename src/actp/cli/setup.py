@@ -138,9 +138,17 @@ def _configure(client: SettingsFile | Snippet, bridge: BridgeCommand, write: boo
 @click.argument("address", metavar="AGENT@SERVER")
 @click.option("--here", is_flag=True, help="Work on whichever folder the editor has open.")
 @click.option("--cwd", metavar="FOLDER", help="Start every session there, such as actp://website.")
-@click.option("--map", "maps", metavar="FROM=TO", multiple=True, help="Translate a folder.")
+@click.option(
+    "--map",
+    "maps",
+    metavar="FROM=TO",
+    multiple=True,
+    help="Translate a folder of this machine to one of the server. Repeatable.",
+)
 @click.option("--offer-env", metavar="NAME", multiple=True, help="Give the agent this variable.")
-@click.option("--forward", metavar="KINDS", multiple=True, help="Any of mcp, ports and ssh-agent.")
+@click.option(
+    "--forward", metavar="KINDS", multiple=True, help="Forward any of mcp, ports and ssh-agent."
+)
 @click.option("--write", is_flag=True, help="Add it to the editor's settings file.")
 @target_options
 def command(

@@ -1,4 +1,4 @@
-"""`actp stop`: stop the server and its agents."""
+"""`actp stop`: stop the server and its agents. Sessions are kept."""
 
 import click
 

@@ -43,14 +43,39 @@ def _lifetime(text: str) -> float:
 @command.command()
 @click.option("--name", required=True, help="What to call it, such as the client's machine.")
 @click.option("--agents", default="*", metavar="A,B", help="The agents it may use (default: all).")
-@click.option("--workspaces", default="*", metavar="W,X", help="Limit and sandbox it to these.")
-@click.option("--default-workspace", default="", metavar="W", help="Where its sessions start.")
+@click.option(
+    "--workspaces",
+    default="*",
+    metavar="W,X",
+    help="Limit it to these workspaces, in a sandbox (default: all, with no sandbox).",
+)
+@click.option("--default-workspace", default="", metavar="W", help="Where -p starts its sessions.")
 @click.option("--user", default="", help="Tokens with one user share sessions (default: the name).")
-@click.option("--expires", type=_lifetime, metavar="DURATION", help="Its life, such as 12h or 30d.")
+@click.option(
+    "--expires",
+    type=_lifetime,
+    metavar="DURATION",
+    help="Its life, such as 12h or 30d (default: no end).",
+)
 @click.option("--no-sandbox", is_flag=True, help="No sandbox, even with --workspaces.")
-@click.option("--git-author", type=values.parse_author, metavar="AUTHOR", help="As NAME <EMAIL>.")
-@click.option("--budget", type=parse_budget, metavar="TOKENS", help="Its limit a day, such as 2M.")
-@click.option("--forbid", type=_forbidden, metavar="K,L", help="Of mcp, ports, ssh-agent, login.")
+@click.option(
+    "--git-author",
+    type=values.parse_author,
+    metavar="AUTHOR",
+    help="Who its sandboxed commits are by, as NAME <EMAIL>.",
+)
+@click.option(
+    "--budget",
+    type=parse_budget,
+    metavar="TOKENS",
+    help="How many of the model's tokens it may use a day, such as 2M.",
+)
+@click.option(
+    "--forbid",
+    type=_forbidden,
+    metavar="K,L",
+    help="Refuse it any of mcp, ports, ssh-agent and login.",
+)
 @click.option("--hosts", metavar="H,I", help="With --fleet: the hosts it may use (default: all).")
 @fleet_options(required=False)
 @config_option
@@ -69,7 +94,14 @@ def create(
     fleet: Nats | None,
     config: str | None,
 ) -> None:
-    """Make a token and print it, once."""
+    """Make a token and print it, once.
+
+    The token is alone on stdout, and only its hash is kept. A token with no sandbox is as good as
+    a shell on this machine.
+
+    If a user of that name already has sessions or a sandbox home, as after a revocation, the token
+    gets a new user, such as laptop-3fa9c1. To give it the earlier sessions, pass --user.
+    """
     create_token = _creator(config, fleet, hosts)
     text, token = create_token(
         name,
@@ -204,7 +236,10 @@ def revoke(name: str, config: str | None, fleet: Nats | None) -> None:
 def rotate(
     name: str, expires: float | None, keep_devices: bool, config: str | None, fleet: Nats | None
 ) -> None:
-    """Replace a token's secret, and keep its settings and sessions."""
+    """Replace a token's secret, and keep its settings and sessions.
+
+    The old secret ends as if it were revoked: its links end, and their turns are cancelled.
+    """
     until = expires and round(time.time() + expires)
     devices: list[str] = []
     if fleet:
@@ -223,7 +258,7 @@ def rotate(
 @command.command()
 @config_option
 def generate(config: str | None) -> None:
-    """Print a fresh token and store nothing."""
+    """Print a fresh token and its hash, and store nothing."""
     text = tokens.generate_token()
     click.echo(text)
     note(f"To use it, add an entry to server.tokens with hash: {tokens.hash_token(text)}")

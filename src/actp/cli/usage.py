@@ -29,7 +29,9 @@ def _duration(text: str) -> str:
 
 @click.command("usage")
 @click.argument("server", required=False)
-@click.option("--by", type=click.Choice(list(_LABELS)), default="user", help="A row for each.")
+@click.option(
+    "--by", type=click.Choice(list(_LABELS)), default="user", help="Print a row for each of these."
+)
 @click.option("--since", type=_duration, metavar="DURATION", help="Only the last 12h or 30d, say.")
 @_tables.json_option
 @target_options
