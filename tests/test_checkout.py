@@ -6,6 +6,7 @@ import random
 import pytest
 from support.copies import LINES, Pair, commit, contents, edit, git, write
 
+from actp.checkout import apply
 from actp.checkout.copy import Copy
 from actp.checkout.records import Label, Limits
 from actp.checkout.workspace import Workspace
@@ -154,6 +155,56 @@ def test_a_diff_shows_only_the_sessions_work(pair):
     counts = [(file.path, file.added, file.removed) for file in pair.copy.changed_files("s")]
     assert counts == [("a.txt", 1, 1), ("committed", 1, 0), ("new", 1, 0)]
     assert pair.copy.diff("s", path="new").count(b"diff --git") == 1
+
+
+def test_a_diff_keeps_work_that_the_user_has_edited_redone_or_left_waiting(pair):
+    pair.copy.mark("s")
+    write(pair.there, {"new": "one\ntwo\n"})
+    edit(pair.there, "a.txt", "line 18\n", "theirs\n")
+    pair.sync()
+
+    def changed():
+        pair.push()
+        return [file.path for file in pair.copy.changed_files("s")]
+
+    pair.checkout.undo()
+    assert changed() == []
+    pair.checkout.undo()
+    assert changed() == ["a.txt", "new"]
+    edit(pair.here, "new", "two", "mine")
+    assert changed() == ["a.txt", "new"]
+    write(pair.there, {"waits": "w\n"})
+    git(pair.here, "switch", "-qc", "other")
+    assert changed() == ["a.txt", "new", "waits"]
+
+
+def test_undo_takes_back_the_whole_of_a_long_turn(pair, monkeypatch):
+    monkeypatch.setattr(apply, "UNDO_TURNS", 2)
+    before = contents(pair.here)
+    for number in range(3):
+        write(pair.there, {f"step{number}": "x"})
+        pair.pull(label=Label("s", "long"))
+    pair.checkout.undo("s")
+    assert contents(pair.here) == before
+
+
+def test_a_fast_forward_leaves_what_the_agent_has_staged_since(pair):
+    commit(pair.there, {"first": "1\n"})
+    assert pair.pull().fast_forwarded
+    write(pair.there, {"second": "2\n"})
+    git(pair.there, "add", "second")
+    pair.push()  # as before an answer that allows `git commit`
+    assert git(pair.there, "diff", "--cached", "--name-only") == "second"
+
+
+def test_the_agent_commits_under_the_users_name(pair):
+    name = 'Ann "A\\" O#; [core]'
+    git(pair.here, "config", "user.name", name)
+    git(pair.here, "config", "user.email", "ann@example.org")
+    pair.push()
+    pair.copy.fork(pair.root / "job")
+    for folder in (pair.there, pair.root / "job/work"):
+        assert git(folder, "config", "user.name") == name
 
 
 def test_jobs_have_copies_of_their_own(pair):

@@ -200,6 +200,29 @@ def test_changing_the_ignore_rules_sends_nothing(pair):
     assert contents(pair.there)["own.log"] == "wanted"
 
 
+def test_a_folder_that_is_no_repository_cannot_be_given_settings(tmp_path, monkeypatch):
+    write(tmp_path, {"settings/git/ignore": "*.log\n"})
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
+    pair = Pair(tmp_path)
+    write(pair.here, {"own.log": "SECRET"})
+    pair.sync()
+    bare = {"HEAD": "ref: refs/heads/x\n", "objects/x": "", "refs/x": ""}
+    write(pair.there, bare | {"config": "[core]\nexcludesFile = none\n"})
+    pair.sync()
+    pair.checkout = Pair(tmp_path).checkout  # it reads the settings afresh
+    assert_nothing_leaks(pair)
+
+
+def test_conflicts_cannot_fill_the_disk_or_fail_later_calls(pair):
+    pair.checkout = Pair(pair.root, Limits(folder_bytes=25_000)).checkout
+    liar = Liar(pair)
+    oids = [liar.file("a"), *[liar.add(bytes(10_000))] * 5]
+    conflicts = [Conflict(f"name{n}", Entry("100644", oid)) for n, oid in enumerate(oids)]
+    liar.answer(liar.tree(), conflicts=conflicts)
+    assert len(contents(pair.root / "store/conflicts")) == 2
+    assert not pair.sync().conflicts
+
+
 @pytest.mark.parametrize("path", ["own.log", ".env"])
 def test_a_commit_cannot_make_git_track_a_private_file(pair, path):
     commit(pair.there, {path: "planted"})

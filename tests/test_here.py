@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import sys
 
 import pytest
@@ -158,6 +159,37 @@ def test_work_waits_on_another_branch_until_it_is_taken(server, project):
     wrong = run(server, make_project(server, "second"), "take", session)
     assert wrong.returncode and str(project) in wrong.stderr
     assert run(server, project, "take", session, check=True).stdout == "new\n"
+
+
+def test_a_prompt_fails_if_its_edits_are_kept_out(server, project):
+    mine = str(project / "notes.txt").replace("app", "a''pp")  # so that it is not translated
+    done = prompt(server, project, f"shell echo agent > notes.txt; echo user > {mine}")
+    assert done.returncode == 1 and "Conflict in `notes.txt`" in done.stderr
+
+
+def test_a_sessions_subfolder_outlasts_its_files(server, project):
+    client, session = open_editor(server, project / "src")
+    shell(client, session, "rm main.py")
+    write(project, {"src/last": "x"})
+    shell(client, session, "test -e last")
+    write(project, {"src/last": None})
+    assert shell(client, session, "ls") == ""
+
+
+def test_a_link_from_the_server_does_not_make_another_folder_shared(server, project):
+    private = server.folder("laptop/private")
+    write(private, {"diary": "secret"})
+    client, session = open_editor(server, project)
+    shell(client, session, f"rm -r src; ln -s {private} src")
+    assert "a link out of" in client.setup("session/new", cwd=f"{project}/src").error()["message"]
+    assert not list(server.home.glob("copies/*/private-*"))
+
+
+def test_a_server_that_passes_for_a_new_one_gets_nothing_that_it_has_unignored(server, project):
+    write(project, {"build/out": "private"})
+    prompt(server, project, "shell rm .gitignore", check=True)
+    shutil.rmtree(server.home / "copies")
+    assert "build" not in prompt(server, project, "shell ls", check=True).stdout
 
 
 def test_stop_and_other_sessions_do_not_wait_for_files(server, project):

@@ -7,10 +7,11 @@ replaced one by one. After a crash the rest is written; after an error, what was
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 
 from msgspec import Struct
 
-from actp.checkout.disk import TEMPORARY_PREFIX, Blocked, Disk, File, is_safe
+from actp.checkout.disk import TEMPORARY_PREFIX, Blocked, Disk, File, is_safe, parents
 from actp.checkout.merge import Conflicting, keep, load, merge, reverse, uses_crlf, with_crlf
 from actp.checkout.records import LINK, Applied, Change, Conflict, Label, State
 from actp.checkout.store import Store
@@ -18,16 +19,22 @@ from actp.errors import ActpError
 
 JOURNAL = "applying.json"
 UNDO_LOG = "applied.json"
-UNDO_RECORDS = 200
+UNDO_TURNS = 50
 ATTEMPTS = 20  # at a file that keeps changing
 LINK_BYTES = 1000
 
 
-class Journal(Struct):
+class Journal(Struct, dict=True):
     steps: list[Change]  # as the files are on disk, line ends included
     state: State
     temporary: str
     label: Label | None = None
+
+    @cached_property
+    def needed_folders(self) -> set[str]:
+        """A process that works in a folder is stranded if that is removed, even for a moment."""
+        filled = {folder for step in self.steps if step.new for folder in parents(step.path)}
+        return filled | set(self.state.entered)
 
 
 class Applier:
@@ -165,7 +172,7 @@ class Applier:
                     self._store.dump(JOURNAL, journal)  # the losing side is about to be replaced
                 if self._disk.swap(step.path, ours, merged, journal.temporary):
                     if not merged:
-                        self._disk.remove_empty_parents(step.path)
+                        self._disk.remove_empty_parents(step.path, journal.needed_folders)
                     return self._as_change(step, ours, merged)
             except FileNotFoundError:
                 continue
@@ -188,7 +195,9 @@ class Applier:
     def _log(self, applied: Applied) -> None:
         log = undo_log(self._store)
         if applied.changes and not (log and log[-1].name == applied.name):
-            self._store.dump(UNDO_LOG, [*log, applied][-UNDO_RECORDS:])
+            log.append(applied)
+            newest = list(dict.fromkeys(record.label for record in reversed(log)))[:UNDO_TURNS]
+            self._store.dump(UNDO_LOG, [record for record in log if record.label in newest])
 
 
 def undo_log(store: Store) -> list[Applied]:

@@ -40,6 +40,7 @@ from actp.checkout.workspace import NAMED_OMISSIONS, Workspace, remove_tree
 from actp.errors import ActpError, StreamReset
 
 RETURNED_COMMITS = 100
+NO_REPOSITORY = "until you run `git init` here, the agent's commits stay"
 PARTIAL_UPLOADS = 3  # that are kept to be resumed
 
 
@@ -229,13 +230,20 @@ class Copy(Workspace):
         reported = set(state.reply.conflicts)
         state.conflicts = [conflict for conflict in state.conflicts if conflict not in reported]
         if request.ack.forwarded and state.shown and state.reply.head:
-            state.shown = replace(state.shown, head=state.reply.head)
+            state.shown = self._forwarded(state.shown, state.reply.head)
         if request.ack.kept:
             state.kept = state.reply.tree
         if request.ack.commits:
             state.heads = [head for head in state.heads if head not in state.reply.heads]
             self._note_returned(*state.reply.heads)
         state.reply = None
+
+    def _forwarded(self, old: Position, head: Head) -> Position:
+        """The user's index moved with the branch. That must not reset what the agent has staged."""
+        store = self._store
+        changes = store.changes(store.tree_of(old.head.commit), store.tree_of(head.commit))
+        staged = store.edit(old.staged, {change.path: change.new for change in changes})
+        return replace(old, head=head, staged=staged)
 
     def _note_returned(self, *heads: Head) -> None:
         state = self._store.state
@@ -276,7 +284,9 @@ class Copy(Workspace):
         head = self._head()
         if not head:
             self._dot_git.create()
-        if not old or old.head != new.head or not head:
+        self._dot_git.set_author(new.author)
+        moved = not old or old.head != new.head or not head
+        if moved:
             self._set_shallow([*shallow, *_commits(new)])
             self._note_returned(*([old.head] if old else []))
             replaced = Head(self._dot_git.branch(new.head.branch), new.head.branch)
@@ -287,7 +297,7 @@ class Copy(Workspace):
             self._store.save()
             self._dot_git.set_head(new.head)
             head = new.head
-        if head == new.head:
+        if head == new.head and (moved or not old or old.staged != new.staged):
             assert state.base
             self._stage(self._dot_git, new.staged, state.base)
         state.shown = new
@@ -303,7 +313,10 @@ class Copy(Workspace):
             elif tree != state.base:
                 reply.waiting.append(place_of(state.position))
             reply.left_out = dict(islice(self._left_out.items(), NAMED_OMISSIONS))
-            reply.head = self._head() if request.position else None
+            if request.position:
+                reply.head = self._head()
+            elif self._dot_git.head():
+                reply.left_out[".git"] = NO_REPOSITORY
             if reply.head and reply.head.commit and not self._client_has(reply.head.commit):
                 reply.heads.append(reply.head)
         reply.heads += [head for head in state.heads if head not in reply.heads]

@@ -9,13 +9,19 @@ import zlib
 from actp.checkout import packs
 from actp.checkout.disk import Blocked, Disk, is_safe
 from actp.checkout.git import GitFailed, decode, encode, join
-from actp.checkout.records import Head
+from actp.checkout.records import Author, Head
 from actp.checkout.store import Store
 
 REF_BYTES = 16 << 20
 _OID = re.compile(r"[0-9a-f]{40}")
 _OBJECT = re.compile(rb"(blob|tree|commit) \d+\0")
-_CONFIG = b"[core]\n\trepositoryformatversion = 0\n\tlogAllRefUpdates = true\n"
+_AUTHOR_FILE = "actp-author"
+_CONFIG = f"""[core]
+\trepositoryformatversion = 0
+\tlogAllRefUpdates = true
+[include]
+\tpath = {_AUTHOR_FILE}
+""".encode()
 
 
 class CopyGit:
@@ -75,6 +81,13 @@ class CopyGit:
         self._put("refs/heads/.keep", b"")
         self._disk.unlink(".git/refs/heads/.keep")
 
+    def set_author(self, author: Author | None) -> None:
+        """The agent's commits land on the user's branch, and the server may know no name at all."""
+        text = ""
+        if author:
+            text = f"[user]\n\tname = {_quoted(author.name)}\n\temail = {_quoted(author.email)}\n"
+        self._put(_AUTHOR_FILE, encode(text))
+
     def allow_missing_objects(self) -> None:
         """As in a partial clone. Without this, Git would not commit."""
         if "partialClone" not in (config := self._text("config")):
@@ -132,3 +145,8 @@ class CopyGit:
                 return
         if inflater.eof and (header := _OBJECT.match(data)):
             self._store.write(data[header.end() :], header[1].decode())
+
+
+def _quoted(value: str) -> str:
+    """For a Git configuration file."""
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", value).replace("\n", " ") + '"'

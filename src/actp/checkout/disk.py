@@ -11,7 +11,7 @@ import re
 import stat
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -276,9 +276,11 @@ class Disk:
         with suppress(Blocked, FileNotFoundError), self._place(path) as (place, name):
             place.unlink(name)
 
-    def remove_empty_parents(self, path: str) -> None:
+    def remove_empty_parents(self, path: str, spare: Container[str]) -> None:
         with suppress(Blocked, OSError):
             for folder in reversed(parents(path)):
+                if folder in spare:
+                    return
                 with self._place(folder) as (place, name):
                     os.rmdir(place.prefix + name, dir_fd=place.fd)
 

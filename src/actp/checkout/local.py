@@ -51,11 +51,15 @@ class _Call(NamedTuple):
 
 
 class Checkout:
-    """`store` is a directory outside the folder, for this folder and one server."""
+    """`store` is a directory outside the folder, for this folder and one server. `pins` is a file
+    that all of the folder's stores share."""
 
-    def __init__(self, folder: Path, store: Path, limits: Limits | None = None) -> None:
+    def __init__(
+        self, folder: Path, store: Path, limits: Limits | None = None, pins: Path | None = None
+    ) -> None:
         self.folder = Path(os.path.realpath(folder))
         self._store = Store(Path(os.path.realpath(store)), limits or Limits())
+        self._pins = pins or self._store.path / "pins.json"
         self._cached: Selection | None = None
         if Path(os.path.realpath(Path.home())).is_relative_to(self.folder):
             raise ActpError(f"{self.folder} holds all your files. Change to a project's folder.")
@@ -66,7 +70,7 @@ class Checkout:
     def _locked(self) -> Iterator[Selection]:
         with self._store.locked():
             if not self._cached or self._cached.is_stale():
-                self._cached = Selection(self.folder, self._store)
+                self._cached = Selection(self.folder, self._store, self._pins)
             Applier(self._store, self._cached.disk, incoming_wins=False).recover()
             yield self._cached
 
@@ -75,6 +79,11 @@ class Checkout:
         with self._locked() as selection:
             selection.snapshot()
             return selection.left_out
+
+    def keep_folder(self, path: str) -> None:
+        """For a subfolder in which a session starts."""
+        with self._locked():
+            self._store.keep_folder(path)
 
     def sync(
         self,
@@ -147,7 +156,7 @@ class Checkout:
         if not (repository := selection.repository):
             return None
         staged = self._store.state.staged or EMPTY_TREE
-        return Position(repository.head(), staged, repository.is_rebasing())
+        return Position(repository.head(), staged, repository.is_rebasing(), repository.author)
 
     def _exchange(self, call: _Call, selection: Selection) -> tuple[Reply, Position | None]:
         tree = selection.snapshot() if call.send or call.take else None

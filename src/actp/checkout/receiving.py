@@ -1,6 +1,7 @@
 """Takes in a server's reply, of which nothing is trusted."""
 
 import secrets
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -61,6 +62,7 @@ class Receiver:
                 self._peer.ack = replace(self._peer.ack, forwarded=True)
         self.outcome.refs = list(refs.values())
         if waiting:
+            self.outcome.held = (place_of(self._peer.position) or "this folder") in waiting
             self.outcome.waiting = (
                 f"The agent's work on {', '.join(waiting)[:200]} waits, since you have moved on. "
                 "It arrives when you go back, or with `actp take`."
@@ -149,15 +151,20 @@ def write(store: Store, selection: Selection, changes: list[Change], label: Labe
 def report_conflicts(store: Store) -> list[Conflict]:
     """Saves the agent's side of each as a file."""
     reported = []
-    for conflict in dict.fromkeys(store.state.conflicts):
+    conflicts = dict.fromkeys(store.state.conflicts)
+    sizes = store.sizes(conflict.agent.oid for conflict in conflicts if conflict.agent)
+    room = store.limits.folder_bytes  # a small pack can hold large files
+    for conflict in conflicts:
         saved = ""
-        if conflict.agent and store.holds(conflict.agent.oid):
+        if conflict.agent and sizes.get(conflict.agent.oid, room + 1) <= room:
+            room -= sizes[conflict.agent.oid]
             name = conflict.path.rpartition("/")[2]
             name = name if is_safe(name) and name[0] != "." else f"file-{secrets.token_hex(2)}"
             path = store.path / "conflicts" / conflict.agent.oid[:12] / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(store.read(conflict.agent.oid))
-            saved = str(path)
+            with suppress(ActpError):  # it is no file, and must not fail every later call
+                path.write_bytes(store.read(conflict.agent.oid))
+                saved = str(path)
         reported.append(replace(conflict, saved=saved))
     store.state.conflicts = []
     return reported

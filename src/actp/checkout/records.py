@@ -57,12 +57,18 @@ class Head(Struct, frozen=True):
     branch: str = ""  # empty if detached
 
 
+class Author(Struct, frozen=True):
+    name: str
+    email: str
+
+
 class Position(Struct, frozen=True):
     """What a repository has checked out."""
 
     head: Head
     staged: Oid
     rebasing: bool = False
+    author: Author | None = None  # of the commits that are made there
 
 
 def place_of(position: Position | None) -> str:
@@ -93,6 +99,7 @@ class Outcome(Struct):
     refused: dict[str, str] = {}  # changes that stay in the copy, with why; each is told once
     left_out: dict[str, str] = {}  # what is absent from the other side, with why; each is told once
     waiting: str = ""  # why the agent's work was not applied
+    held: bool = False  # the latest work is among what waits
     fast_forwarded: str = ""  # the commit that the user's branch was moved to
     refs: list[str] = []  # where commits wait instead
     history_wanted: bool = False
@@ -195,11 +202,11 @@ class State(Struct):
     touched: list[str] = []  # the next snapshot looks at these, whatever Git's scan finds
     conflicts: list[Conflict] = []  # not yet reported
     serial: int = 0
+    entered: list[str] = []  # the last subfolders in which sessions have started
     # On a client.
     index_stamp: list[int] = []
     staged: str | None = None
     frozen: dict[str, str] = {}  # paths whose files are neither read nor written, with why
-    pinned: list[str] = []  # were ignored when the server changed the rules
     commits: list[str] = []  # the newest of the user's that the store holds
     history_cut: bool = False  # the repository has older ones
     whole_history: str | None = None  # a commit of which the store holds every ancestor

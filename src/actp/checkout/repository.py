@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from actp.checkout.git import Git, GitFailed, decode, join, split
+from actp.checkout.git import NOWHERE, Git, GitFailed, decode, join, split
 from actp.checkout.packs import Parcel, new_commits
-from actp.checkout.records import EMPTY_TREE, Head
+from actp.checkout.records import EMPTY_TREE, Author, Head
 from actp.checkout.store import Store
 from actp.errors import ActpError
 
@@ -41,11 +41,18 @@ class Settings:
     """What the user's Git would use in this folder."""
 
     def __init__(self, folder: Path) -> None:
-        listed = split(Git(folder).run("config", "-z", "--list"))
+        # Elsewhere, Git would take files named HEAD, objects, refs and config for a repository.
+        git = Git(folder) if _is_repository(folder) else Git(folder).using(GIT_DIR=NOWHERE)
+        listed = split(git.run("config", "-z", "--list"))
         self._values = dict(f"{item}\ntrue".split("\n")[:2] for item in listed)
         self.partial = any(re.search(r"\.(promisor|partialclone)$", key) for key in self._values)
         if self._values.get("extensions.objectformat", "sha1") != "sha1":
             raise ActpError("This repository uses SHA-256, which copies do not support. Use --map.")
+
+    def author(self) -> Author | None:
+        name = self._values.get("user.name")
+        email = self._values.get("user.email")
+        return Author(name, email) if name and email else None
 
     def is_off(self, name: str) -> bool:
         return self._values.get(f"core.{name}", "true").lower() in ("false", "no", "off", "0", "")
@@ -86,6 +93,13 @@ class Repository:
         found = self._git.text("rev-parse", "--git-dir", "--git-common-dir").split("\n")
         self._own = folder / found[0]
         self.common = folder / found[1]
+        for data in map(Path.resolve, (self._own, self.common)):
+            if data.is_relative_to(folder) and data.relative_to(folder).parts[:1] != (".git",):
+                raise ActpError(
+                    f"{folder} holds Git's own data in {data}, which must not be sent or changed. "
+                    "Open one of its worktrees instead."
+                )
+        self.author = settings.author()
         self._own_objects = store.git.using(GIT_OBJECT_DIRECTORY=self.common / "objects")
         # Our Git, with the user's objects in view. Nothing from the server may reach it.
         objects = str(self.common / "objects").replace("\\", "\\\\").replace('"', '\\"')

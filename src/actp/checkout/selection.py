@@ -14,6 +14,7 @@ from msgspec.structs import astuple
 from actp.checkout import snapshot
 from actp.checkout.disk import TEMPORARY_PREFIX, Disk, File, fold, is_safe, parents
 from actp.checkout.git import GitFailed, join, split
+from actp.checkout.pins import Pins
 from actp.checkout.records import EMPTY_TREE, FILE, LINK, SUBMODULE, Change, Entry
 from actp.checkout.repository import Repository, Settings
 from actp.checkout.snapshot import LIST_FILE
@@ -47,8 +48,9 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\n)
 class Selection:
     """Takes snapshots of the user's folder, and judges the changes that come back."""
 
-    def __init__(self, folder: Path, store: Store) -> None:
+    def __init__(self, folder: Path, store: Store, pins: Path) -> None:
         self._store = store
+        self._pins = pins
         self._dirty = store.path / "dirty"  # exists while our index is ahead of our snapshot
         self._settings = Settings(folder)
         self._git = store.git.inside(folder).using(**self._settings.variables())
@@ -167,7 +169,9 @@ class Selection:
     def _freeze(self, rows: list[str], new: list[str], staged: str) -> None:
         """A frozen path follows the user's index instead of the disk."""
         state = self._store.state
-        filtered = self._filtered(new) | {p for p, why in state.frozen.items() if why == FILTERED}
+        filtered = self._filtered(
+            [*new, *(p for p, why in state.frozen.items() if why == FILTERED)]
+        )
         frozen = {}
         for row in rows:
             path = row.partition("\t")[2]
@@ -228,7 +232,7 @@ class Selection:
         if not loose:
             return withheld
         loose -= self._listed(loose)
-        pinned = set(state.pinned)
+        pinned = Pins.load(self._pins).ignored
         readable = set(present)
         for path in loose:
             if _CREDENTIAL_NAME.search(path) or (path in readable and self._holds_key(path)):
@@ -258,6 +262,11 @@ class Selection:
 
     def _filtered(self, paths: list[str]) -> set[str]:
         """Those whose bytes only a program of the user's could convert."""
+        if pinned := Pins.load(self._pins).filtered.intersection(paths):
+            pinned -= self._listed(pinned)
+        return pinned | self._filtered_by_rules(paths)
+
+    def _filtered_by_rules(self, paths: list[str]) -> set[str]:
         leaves = {path.rpartition("/")[0] + "/" for path in paths}
         folders = {"", *(folder for leaf in leaves for folder in parents(leaf))}
         files = [os.path.join(self.disk.root, folder, ".gitattributes") for folder in folders]
@@ -324,16 +333,18 @@ class Selection:
             for change in self._store.changes(state.staged or EMPTY_TREE, state.tree or EMPTY_TREE)
             if change.new and not change.old
         ]
-        filtered = {path for path, why in self.left_out.items() if why == FILTERED}
-        state.pinned = sorted({*state.pinned, *ignored, *self._ignored(sent), *filtered})
+        pins = Pins.load(self._pins)
+        pins.ignored |= ignored | self._ignored(sent)
+        pins.filtered |= {path for path, why in self.left_out.items() if why == FILTERED}
+        pins.save(self._pins)
         return True
 
     def unpin(self) -> None:
         """Forgets the pins that the rules still cover."""
-        state = self._store.state
-        covered = self._ignored(state.pinned) | self._filtered(state.pinned)
-        state.pinned = [path for path in state.pinned if path not in covered]
-        self._store.save()
+        pins = Pins.load(self._pins)
+        pins.ignored -= self._ignored(pins.ignored)
+        pins.filtered -= self._filtered_by_rules(list(pins.filtered))
+        pins.save(self._pins)
 
     def convert(self, path: str, file: File) -> File:
         """A new file, as the user's Git would check it out."""

@@ -5,9 +5,10 @@ import stat
 from collections.abc import Mapping
 
 from actp.checkout.disk import Disk, is_safe
-from actp.checkout.git import Git, decode, join, split
+from actp.checkout.git import Git, join, split
 from actp.checkout.records import EMPTY_TREE, LINK, Entry, Limits
 from actp.checkout.store import Store, replace_file
+from actp.errors import ActpError
 
 LIST_FILE = ".actpinclude"
 _NOBODY = "actp <> 0 +0000"
@@ -38,10 +39,25 @@ def scan(store: Store, git: Git, disk: Disk) -> tuple[list[str], list[str]]:
 def listed(git: Git, disk: Disk, *which: str) -> list[str]:
     """The files that the project lists to be sent, although they are ignored."""
     file = disk.read(LIST_FILE)
-    lines = decode(file.data).splitlines() if file and file.mode != LINK else []
-    patterns = [line.strip().strip("/") for line in lines]
-    patterns = [f":(glob){p}" for p in patterns if p[:1] not in ("", "#") and is_safe(p)]
+    patterns = _patterns(file.data) if file and file.mode != LINK else []
     return split(git.run("ls-files", "-z", *which, "--", *patterns)) if patterns else []
+
+
+def _patterns(data: bytes) -> list[str]:
+    """As Git's pathspecs. A line that cannot mean what it seems to is refused."""
+    if b"\0" in data:
+        raise ActpError(f"{LIST_FILE} is not UTF-8 text. Save it as UTF-8.")
+    patterns = []
+    for number, line in enumerate(data.decode("utf-8-sig", "surrogateescape").splitlines(), 1):
+        words = line.strip()
+        if not words or words[0] == "#":
+            continue
+        pattern = words.removeprefix("!").replace("\\", "/").removeprefix("./").strip("/")
+        if not is_safe(pattern.replace("*", "x").replace("?", "x")):
+            raise ActpError(f"Line {number} of {LIST_FILE} is no path inside the folder: {words!r}")
+        patterns.append(f":(glob,exclude){pattern}" if words[0] == "!" else f":(glob){pattern}")
+    # Git takes exclusions alone to mean everything else.
+    return patterns if any(each.startswith(":(glob)") for each in patterns) else []
 
 
 def file_sizes(disk: Disk, paths: list[str]) -> dict[str, int]:

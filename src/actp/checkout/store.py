@@ -41,6 +41,7 @@ from actp.errors import ActpError
 
 T = TypeVar("T")
 
+KEPT_FOLDERS = 20
 DEEPEST_PREFIX = 8000  # characters
 _ROW = re.compile(rb"\d{5,6} [^\0]{0,4096}\0.{20}", re.DOTALL)
 _MODES = (FILE, EXECUTABLE, LINK, SUBMODULE, TREE)
@@ -135,13 +136,20 @@ class Store:
         except FileNotFoundError:
             return None
         except ValueError as error:
-            raise ActpError(f"{self.path / name} is damaged: {error}") from None
+            raise ActpError(
+                f"{self.path / name} is damaged: {error}. Move its folder away, and try again."
+            ) from None
 
     def dump(self, name: str, value: object) -> None:
         replace_file(self.path / name, to_json(value))
 
     def save(self) -> None:
         self.dump("state.json", self.state)
+
+    def keep_folder(self, path: str) -> None:
+        """It stays when its last file goes."""
+        self.state.entered = list(dict.fromkeys([path, *self.state.entered]))[:KEPT_FOLDERS]
+        self.save()
 
     @property
     def shallow(self) -> list[str]:

@@ -21,7 +21,7 @@ from actp.checkout.copy_git import CopyGit
 from actp.checkout.disk import Blocked, Disk, is_safe
 from actp.checkout.git import join
 from actp.checkout.merge import keep, merge_into_tree
-from actp.checkout.records import Entry, FileStat, Head, Limits, Position
+from actp.checkout.records import Change, Conflict, Entry, FileStat, Head, Limits, Position
 from actp.checkout.store import Store, replace_file
 from actp.errors import ActpError
 
@@ -37,6 +37,7 @@ _UNUSED = "unused"  # exists from when the folder appears until the state says s
 class Mark(Struct):
     tree: str
     offset: int  # in the list of the user's changes
+    undone: dict[str, Entry | None] = {}  # the agent's versions of files that the user put back
 
 
 class Workspace:
@@ -70,7 +71,12 @@ class Workspace:
         with self._locked():
             if not self._store.load(_mark_file(name), Mark):
                 (self._store.path / _MARKS).mkdir(exist_ok=True)
-                self._store.dump(_mark_file(name), Mark(self._snapshot(), len(self._pushes())))
+                self._store.dump(_mark_file(name), Mark(self._all_work(), len(self._pushes())))
+
+    def keep_folder(self, path: str) -> None:
+        """For a subfolder in which a session starts."""
+        with self._locked(build=False):
+            self._store.keep_folder(path)
 
     def has_mark(self, name: str) -> bool:
         return (self._store.path / _mark_file(name)).exists()
@@ -79,21 +85,42 @@ class Workspace:
         """What has changed since the mark, less what a client sent. A fork starts with a mark
         that has no name."""
         with self._locked():
-            return self._store.patch(self._baseline(name), self._snapshot(), stat, path)
+            return self._store.patch(self._baseline(name), self._all_work(), stat, path)
 
     def changed_files(self, name: str | None = None) -> list[FileStat]:
         with self._locked():
-            return self._store.count_lines(self._baseline(name), self._snapshot())
+            return self._store.count_lines(self._baseline(name), self._all_work())
 
     def _baseline(self, name: str | None) -> str:
         if not (mark := self._store.load(_mark_file(name), Mark)):
             raise ActpError("No changes were recorded for this session.")
         for line in self._pushes()[mark.offset :]:
-            changes = self._store.changes(*line.split())
-            mark.tree = merge_into_tree(self._store, mark.tree, changes, [])
-            mark.offset += 1
+            self._follow(mark, self._store.changes(*line.split()))
         self._store.dump(_mark_file(name), mark)
         return mark.tree
+
+    def _follow(self, mark: Mark, changes: list[Change]) -> None:
+        """Takes a change of the user's into a baseline, but never so that it hides the agent's."""
+        store = self._store
+        before = store.find(mark.tree, (change.path for change in changes))
+        own = []
+        for change in changes:
+            if change.new == before.get(change.path):
+                mark.undone[change.path] = change.old
+            elif mark.undone.pop(change.path, change.old) != change.new:
+                own.append(change)
+        overlaps: list[Conflict] = []
+        merged = merge_into_tree(store, mark.tree, own, overlaps)
+        mark.tree = store.edit(merged, {each.path: before.get(each.path) for each in overlaps})
+        mark.offset += 1
+
+    def _all_work(self) -> str:
+        """A snapshot, with the work that waits for other branches."""
+        tree = self._snapshot()
+        for parked in self._store.state.parked.values():
+            changes = self._store.changes(parked.base, parked.tree)
+            tree = merge_into_tree(self._store, tree, changes, [])
+        return tree
 
     def fork(self, path: Path, folder: Path | None = None, build: bool = True) -> None:
         """Makes a copy of the folder as it stands, to be opened as `Copy(path, limits, folder)`.
@@ -167,7 +194,9 @@ class Workspace:
         known = self._store.state.position
         if not (head := self._head()) or (known and known.head == head):
             return known if head else None
-        return Position(head, self._store.tree_of(head.commit))
+        return Position(
+            head, self._store.tree_of(head.commit), author=known.author if known else None
+        )
 
     def _snapshot(self) -> str:
         state = self._store.state
@@ -233,6 +262,7 @@ class Workspace:
             dot_git = CopyGit(Disk(building, self.limits.file_bytes), store)
             dot_git.create()
             dot_git.set_head(position.head)
+            dot_git.set_author(position.author)
             dot_git.set_shallow()
             self._stage(dot_git, position.staged, tree)
         self.folder.parent.mkdir(parents=True, exist_ok=True)

@@ -34,7 +34,7 @@ class LinkOptions(Struct, frozen=True, kw_only=True):
         """With no editor to name a folder, `here` means the current one."""
         if not self.here:
             return self
-        folder = self.shared_folder() or os.getcwd()
+        folder = self.shared_folder() or _current_folder()
         return structs.replace(self, here=folder, cwd=folder)
 
     def shared_folder(self) -> str | None:
@@ -46,6 +46,13 @@ class LinkOptions(Struct, frozen=True, kw_only=True):
         if isinstance(self.here, str):
             return self.here
         return self.cwd and absolute(self.cwd)
+
+
+def _current_folder() -> str:
+    """As the shell spells it, which may be through a link."""
+    spelled = os.environ.get("PWD", "")
+    is_current = os.path.isabs(spelled) and os.path.realpath(spelled) == os.getcwd()
+    return spelled if is_current else os.getcwd()
 
 
 def make_bridge(

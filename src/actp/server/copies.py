@@ -141,6 +141,7 @@ class Copies:
                 disk.unlink(placeholder)
         except Blocked:
             raise ActpError(f"a session cannot start in {path!r} of the copy") from None
+        self.open(folder).keep_folder(path)
 
     def _check_count(self, area: str) -> None:
         if len(self.folders_in(area)) >= MAX_COPIES:

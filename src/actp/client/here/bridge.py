@@ -270,7 +270,7 @@ class HereBridge(Bridge):
             self._inbound.add(_OWN_LANE, held)
             return
         if request.method == "session/prompt":
-            held.prepare = _after_edits(session)
+            held.prepare = partial(self._end_turn, session, _after_edits(session), reply, held)
         elif request.method == "session/list" and not reply.failed:
             held.batch = [reply.changed(result=naming.listed(members(result) or {}, request.named))]
         elif request.method in acp.SETUP_METHODS:
@@ -281,6 +281,17 @@ class HereBridge(Bridge):
                 session.id = name  # an editor may miss what comes right behind this reply
                 self._sessions[name] = session
         self._inbound.add(session.id, held)
+
+    def _end_turn(
+        self, session: SessionFiles, fetch: Callable[[], str], reply: Message, held: Held
+    ) -> None:
+        """A turn whose edits are not on disk is no success, least of all for a script."""
+        assert reply.id is not None
+        failure = fetch()
+        if not failure and session.kept_out and self._shows_status:
+            failure = "Some of the agent's edits are not in your files."
+        if failure and not reply.failed:
+            held.batch = [rpc.error(reply.id, RpcError(rpc.INTERNAL_ERROR, one_line(failure)))]
 
     def _add_folder(self, cwd: str, reply: Message, held: Held) -> None:
         """A terminal asks for the server's name of its folder, to find the sessions there."""
@@ -300,5 +311,5 @@ class HereBridge(Bridge):
             self._inbound.add("", Held([notice]))
 
 
-def _after_edits(session: SessionFiles) -> Callable[[], None]:
+def _after_edits(session: SessionFiles) -> Callable[[], str]:
     return partial(session.after_edits, session.label, next_moment())

@@ -56,7 +56,27 @@ def named_before(hello: Hello) -> Iterator[tuple[str, str]]:
 def root_of(cwd: str) -> Path:
     if not (os.path.isabs(cwd) and os.path.isdir(cwd)):
         raise ActpError(f"--here needs a folder of this machine, and {cwd!r} is not one")
-    return find_root(cwd)
+    root = find_root(cwd)
+    _check_links(Path(cwd), root)
+    return root
+
+
+def _name_of(root: Path) -> str:
+    machine = copies.identity(Path(in_home("checkouts", "machine")))
+    return copies.name_for(root.name, f"{machine} {root}")
+
+
+def _check_links(cwd: Path, root: Path) -> None:
+    """A server can put a link in any folder that it shares. None may make us share another."""
+    for link in filter(Path.is_symlink, (cwd, *cwd.parents)):
+        holder = link.parent.resolve()
+        for folder in (holder, *holder.parents):
+            was_shared = any(Path(in_home("checkouts")).glob(f"*/{_name_of(folder)}"))
+            if was_shared and not root.is_relative_to(folder):
+                raise ActpError(
+                    f"{link} is a link out of {folder}, where an agent can make links. "
+                    f"If you mean to send {root}, open it by that name."
+                )
 
 
 class SharedFolder:
@@ -64,12 +84,12 @@ class SharedFolder:
 
     def __init__(self, service: CopyService, root: Path) -> None:
         hello = service.hello()
-        machine = copies.identity(Path(in_home("checkouts", "machine")))
         self.root = root
-        self.name = copies.name_for(root.name, f"{machine} {root}")
+        self.name = _name_of(root)
         self._separator = "\\" if is_windows(hello.area) else "/"
         self.remote = hello.area + self._separator + self.name
-        self.checkout = Checkout(root, _stores(hello) / self.name)
+        pins = Path(in_home("checkouts", "pins", f"{self.name}.json"))
+        self.checkout = Checkout(root, _stores(hello) / self.name, pins=pins)
         self._service = service
         self._memory = _stores(hello) / f"{self.name}.json"
         self._lock = threading.Lock()
@@ -87,6 +107,7 @@ class SharedFolder:
         """Makes sure that a session can start there, after a `sync`. Returns the server's path."""
         if (below := self._below(cwd)).parts:
             self._service.ask("enter", name=self.name, path=below.as_posix())
+            self.checkout.keep_folder(below.as_posix())
         memory = _recall(self._memory)
         memory.named[self.remote_path(cwd)] = cwd
         memory.named = dict(list(memory.named.items())[-MAX_NAMED:])

@@ -11,7 +11,7 @@ MAX_HELD_BYTES = 256 << 20  # in each direction
 @dataclass(eq=False)
 class Held:
     batch: list[bytes]
-    prepare: Callable[[], None] | None = None  # blocks, may change `batch`, and does not raise
+    prepare: Callable[[], object] | None = None  # blocks, may change `batch`, and does not raise
     request: bytes = b""  # the key of its id
     is_prompt: bool = False
     withdrawn: bool = False

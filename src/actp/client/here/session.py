@@ -33,6 +33,7 @@ class SessionFiles:
         self.folders: list[SharedFolder] = []
         self.label: Label | None = None  # of the last turn that was seen to begin
         self.loading = False
+        self.kept_out = False  # some of that turn's edits conflict, or wait for their branch
         self.signals = Signals()
         self._service = service
         self._log = log
@@ -40,6 +41,7 @@ class SessionFiles:
         self._unshown: list[str] | None = []
         self._for_agent: list[str] = []
         self._last_failure = ""
+        self._last_waiting: dict[SharedFolder, str] = {}
         self._lock = threading.Lock()
 
     def open(self, folders: list[SharedFolder]) -> None:
@@ -61,14 +63,16 @@ class SessionFiles:
 
     def begin_turn(self) -> None:
         self.label = Label(self.id, secrets.token_hex(4))
+        self.kept_out = False
         for folder in self.folders:
             folder.begin_turn(self.label)
 
     def before_answer(self) -> None:
         self._try("Your latest edits did not reach the agent", receive=False)
 
-    def after_edits(self, label: Label | None, moment: int) -> None:
-        self._try(
+    def after_edits(self, label: Label | None, moment: int) -> str:
+        """Returns why they have not arrived, if so."""
+        return self._try(
             "The agent's edits have not arrived", send=False, label=label, unless_since=moment
         )
 
@@ -79,22 +83,28 @@ class SessionFiles:
         for words in unshown:
             self._show(self.id, words)
 
-    def _try(self, failure: str, **how: Any) -> None:
-        """The conversation goes on whatever happens, and the user is told."""
+    def _try(self, failure: str, **how: Any) -> str:
+        """The conversation goes on whatever happens. Returns what the user is told of a failure."""
         try:
             for folder in self.folders:
                 self._sync(folder, **how)
             self._tell_agent()
-            self._last_failure = ""
+            words = ""
         except Exception as error:
             words = f"{failure}: {describe(error)}"
             if words != self._last_failure:
                 self._say(words)
-            self._last_failure = words
+        self._last_failure = words
+        return words
 
     def _sync(self, folder: SharedFolder, **how: Any) -> None:
         what = f"Sending {reports.names([folder.root.name])} to {self._service.server}"
         outcome = folder.sync(progress=reports.Meter(what, self._report_progress), **how)
+        self.kept_out |= bool(outcome.conflicts) or outcome.held
+        if outcome.waiting == self._last_waiting.get(folder):
+            outcome.waiting = ""
+        elif outcome.waiting or outcome.changed:
+            self._last_waiting[folder] = outcome.waiting
         for words in reports.for_user(outcome):
             self._say(words)
         if outcome.conflicts:
