@@ -12,7 +12,7 @@ from support.copies import commit, edit
 from support.here import blind_to, copy_of, make_project
 from support.scripted_model import ScriptedModel, Text, ToolCall
 from support.toad import Toad
-from support.zed import NEW_THREAD, QUESTION, Zed
+from support.zed import QUESTION, Zed
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(300)]
 
@@ -184,7 +184,7 @@ def test_zed_shows_what_is_wrong(server, tmp_path):
         zed.set_up("test", *IN_PROJECT, via=proxy)
         proxy.refuse()
         zed.start()
-        zed.screen.press(NEW_THREAD)
+        zed.ask_for_thread()
         shows("no actp server answers")
 
         proxy.restore()
@@ -215,7 +215,7 @@ def test_zed_shows_how_to_log_in_before_a_session_opens(make_server, tmp_path):
     with Zed(server, tmp_path) as zed:
         zed.set_up("test", *IN_PROJECT)
         zed.start()
-        zed.screen.press(NEW_THREAD)
+        zed.ask_for_thread()
         zed.screen.see("must be logged in on workstation")
 
 

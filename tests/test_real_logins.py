@@ -6,7 +6,7 @@ import pytest
 from support import ACTP, need, stock_agents, wait_until
 from support.login_provider import ACCESS_TOKENS, LoginProvider
 from support.scripted_model import ScriptedModel
-from support.zed import NEW_THREAD, Zed
+from support.zed import Zed
 
 pytestmark = pytest.mark.full
 AGENTS = {"claude": stock_agents.claude, "codex": stock_agents.codex}
@@ -97,6 +97,7 @@ def test_a_sandboxs_own_login_replaces_the_owners_key(start, model, provider, ag
     assert not (server.home.parent / LOGIN_FILES[agent]).exists()
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("agent", AGENTS)
 def test_zeds_button_logs_in(start, model, provider, tmp_path, agent):
     server = start(agent)
@@ -106,8 +107,9 @@ def test_zeds_button_logs_in(start, model, provider, tmp_path, agent):
         if agent == "claude":  # it opens a session without a login, and refuses the prompt
             zed.new_thread()
             zed.say("do:echo too early")
+            zed.screen.click("Authenticate")
         else:
-            zed.screen.press(NEW_THREAD)
+            zed.ask_for_thread()
         button = f"Log in {agent} on workstation"
         zed.screen.see(button)
         zed.screen.screenshot("button")

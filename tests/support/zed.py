@@ -15,6 +15,7 @@ what is folded away or scrolled out of sight.
 import json
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
@@ -41,6 +42,8 @@ SETTINGS = {
     "agent": {"default_width": 640},
 }
 NEW_THREAD = "shift+F1"
+PRESSES = 4
+PRESS_SECONDS = 10
 AS_MARKDOWN = "shift+F2"
 HISTORY = "shift+F3"
 ALLOW = "shift+F4"
@@ -116,10 +119,21 @@ class Zed:
         """It has the bridges' stderr too."""
         return self._log.read_text(errors="replace")
 
+    def ask_for_thread(self):
+        """Zed ignores the key until its agent panel has loaded."""
+        for _ in range(PRESSES):
+            self.screen.press(NEW_THREAD)
+            with suppress(AssertionError):
+                return wait_until(self._shows_panel, timeout=PRESS_SECONDS)
+        raise AssertionError("Zed's agent panel did not open")
+
+    def _shows_panel(self):
+        return self.screen.find("New Thread") or self.screen.find(REMOTE)
+
     def new_thread(self):
         """Returns once the server has its session, and Zed can take a prompt."""
         known = self._sessions()
-        self.screen.press(NEW_THREAD)
+        self.ask_for_thread()
         wait_until(lambda: self._sessions() - known, "the thread's session")
         self.screen.see(EMPTY_PROMPT)
 
