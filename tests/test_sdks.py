@@ -85,8 +85,10 @@ def test_acpremote_mirror_works(server):
 
 
 @pytest.mark.full
-def test_acpx_keeps_its_session_through_acpremote_mirror(server):
-    mirror = [need("acpremote"), "mirror", socket_url(server, "/acp/test/ws"), "--token-env", "T"]
+@pytest.mark.parametrize("path", ["/acp/test/ws", "/agent/v1/acp?harness=test"])
+def test_acpx_keeps_its_session_through_acpremote_mirror(make_server, path):
+    server = make_server(harness_route=True)
+    mirror = [need("acpremote"), "mirror", socket_url(server, path), "--token-env", "T"]
     acpx = [need("acpx"), "--agent", shlex.join(mirror), "--format", "json", "--ttl", "1"]
 
     def run(*words):

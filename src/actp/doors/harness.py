@@ -74,7 +74,9 @@ async def attach(request: web.Request) -> web.StreamResponse:
         link = await _admit(request)
     except Refused as refusal:
         return web.Response(status=refusal.status, text=f"{refusal}\n")
-    return await carry(request, link)
+    # `acpremote mirror` names only its WebSocket library.
+    may_be_mirror = "websockets/" in request.headers.get("User-Agent", "")
+    return await carry(request, link, offers_resume=not may_be_mirror)
 
 
 async def _admit(request: web.Request) -> Link:
