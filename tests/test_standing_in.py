@@ -38,6 +38,14 @@ def test_the_latest_slash_commands_follow_the_reply_and_come_once_more(script, m
     assert script.read(other) == []
 
 
+def test_commands_that_come_during_a_clients_own_turn_are_not_repeated(script):
+    script.prompt()
+    script.update(COMMANDS, availableCommands=[])
+    assert kinds(script.read(script.link)) == [COMMANDS]
+    script.wait()
+    assert script.read(script.link) == []
+
+
 def test_commands_that_an_agent_sends_within_its_replay_also_follow_its_reply(script):
     script.crash_after_a_turn()
     other = script.connect()

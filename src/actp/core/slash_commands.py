@@ -13,6 +13,10 @@ REPEAT_AFTER_SECONDS = 0.4
 
 def remember(run: Run, session: Session, line: bytes) -> None:
     run.slash_commands = {**run.slash_commands, session.id: line}
+    # A client that has prompted is past the reply, so it cannot miss this list.
+    prompting = {turn.link for turn in session.turns}
+    sent = session.commands_sent_at
+    session.commands_sent_at = {id: sent[id] for id in sent if id not in prompting}
 
 
 def forget(run: Run, session: Session) -> None:
