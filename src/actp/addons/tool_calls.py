@@ -51,7 +51,7 @@ class ToolCalls:
 
     def news(self, session: int, updates: Iterable[bytes]) -> list[ToolCall]:
         found: dict[str, ToolCall] = {}
-        for update in (_read(line) for line in updates if b"toolCallId" in line):
+        for update in map(_read, updates):
             id = update.tool_call_id[:TITLE_CHARACTERS]
             known = self._titles.pop((session, id), "")
             title = (update.title or known)[:TITLE_CHARACTERS]

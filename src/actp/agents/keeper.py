@@ -16,6 +16,7 @@ import sys
 import time
 
 from actp.system.child import Child
+from actp.system.memory import reuse_large_blocks
 from actp.system.sockets import Listener
 from actp.wire import keeper_frames as frames
 from actp.wire.channel import WINDOW_BYTES, Channel
@@ -271,6 +272,7 @@ def main() -> None:
         quiet = os.open(os.devnull, os.O_WRONLY)
         os.dup2(quiet, 1)
         os.dup2(quiet, 2)
+        reuse_large_blocks()
         keeper = Keeper(listener, child, float(orphan_seconds))
         keeper.run()
         if not keeper.released:

@@ -9,6 +9,7 @@ import os
 import sys
 
 from actp.errors import ActpError
+from actp.system.memory import reuse_large_blocks
 
 USAGE_EXIT_CODE = 2
 INTERRUPTED_EXIT_CODE = 130
@@ -51,6 +52,7 @@ def _discard_unwritable_output() -> None:
 
 
 def _dispatch(argv: list[str]) -> int:
+    reuse_large_blocks()
     first = argv[0] if argv else ""
     is_address = "@" in first and not first.startswith("-")
     if is_address or first == "bridge":

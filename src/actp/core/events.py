@@ -83,7 +83,7 @@ class TurnEnded(Event):
 
 @dataclass
 class ToolsUpdated(Event):
-    """Some of these lines are about tool calls. The core does not read them."""
+    """These lines begin or update tool calls. The core does not read them."""
 
     session: Session
     updates: list[bytes]

@@ -1,7 +1,8 @@
 """Routes what an agent writes: updates to watchers, questions to people, answers to who asked."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from itertools import compress
 from typing import Any
 
 from msgspec import Raw
@@ -30,14 +31,15 @@ from actp.wire.rpc import Message
 
 log = logging.getLogger(__name__)
 
-FOLLOWED_UPDATES = frozenset(
-    f"{name}_update"
-    for name in ("current_mode", "config_option", "session_info", "subagent", "state", "usage")
-) | {slash_commands.UPDATE}
-CHECKED_UPDATES = 8  # of a batch between turns, for signs of work
 LOGGED_NOISE_LINES = 20  # of each batch
 MAX_OPEN_QUESTIONS = 1000  # of one run
 MAX_EARLY_BYTES = 128 << 10  # of updates before a session's id is known, such as its commands
+_STATE_UPDATE = "state_update"
+_CHANGES = {"current_mode_update", "config_option_update", "subagent_update", _STATE_UPDATE}
+_FOLLOWED_UPDATES = _CHANGES | {"session_info_update", "usage_update", slash_commands.UPDATE}
+_TOOL_UPDATES = {"tool_call", "tool_call_update"}
+# How the kinds begin that show work. Between turns, agents also send titles, commands and usage.
+_WORK = ("agent_", "tool_call", "plan", "terminal_", "session_message")
 _MAKERS = ("session/new", "session/fork")
 # The reply that makes a session is newer than these updates, if it has that field.
 _SUPERSEDED_BY = {"current_mode_update": "modes", "config_option_update": "configOptions"}
@@ -46,9 +48,9 @@ _MESSAGE_STARTS = (lines.STUB_MARK, b'{"jsonrpc"')  # any other line is mere noi
 
 def receive(board: Board, run: Run, data: bytes) -> None:
     noise: list[bytes] = []
-    for alias, kind, batch in rpc.scan(data, FOLLOWED_UPDATES):
+    for alias, batch, kinds in rpc.by_session(data):
         if alias and run.link:
-            _attempt(board, run, _updates, alias, kind, batch)
+            _updates(board, run, alias, batch, kinds)
             continue
         for line in batch:
             if message := rpc.parse(line):
@@ -73,7 +75,20 @@ def _attempt(board: Board, run: Run, route: Callable[..., None], *arguments: obj
         log.exception("agent %s: could not route a message", run.agent)
 
 
-def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) -> None:
+def _updates(board: Board, run: Run, alias: str, batch: list[bytes], kinds: list[str]) -> None:
+    """A change of state may end a turn, and the mark of that must precede the next updates."""
+    start = 0
+    if _STATE_UPDATE in kinds:
+        for end in (at for at, kind in enumerate(kinds, 1) if kind == _STATE_UPDATE):
+            _attempt(board, run, _route_updates, alias, batch[start:end], kinds[start:end])
+            start = end
+    if start < len(batch):
+        _attempt(board, run, _route_updates, alias, batch[start:], kinds[start:])
+
+
+def _route_updates(
+    board: Board, run: Run, alias: str, batch: list[bytes], kinds: list[str]
+) -> None:
     if alias in run.abandoned:
         return
     session = board.sessions.get(run.sessions.get(alias, 0))
@@ -82,28 +97,23 @@ def _updates(board: Board, run: Run, alias: str, kind: str, batch: list[bytes]) 
         return
     root = board.root(session)
     if session.agent_session_id != session.client_session_id:
-        batch = [_renamed(message, session).line for line in batch if (message := rpc.parse(line))]
+        batch = [_renamed(message, session).line for message in map(rpc.parse, batch) if message]
     if root.replay_to is None:
         board.output(root.watchers, batch.copy(), root.id)
     else:
         board.output([id for id in root.replay_to if id in root.watchers], batch.copy())
-    if root.state != State.OPENING and b"toolCallId" in b"".join(batch):  # not a replay
-        board.report(events.ToolsUpdated(root, batch))
-    if root.state == State.IDLE and any(map(_shows_work, batch[-CHECKED_UPDATES:])):
+    if root.state != State.OPENING and not _TOOL_UPDATES.isdisjoint(kinds):  # not a replay
+        board.report(events.ToolsUpdated(root, _of_kinds(_TOOL_UPDATES, batch, kinds)))
+    if root.state == State.IDLE and any(kind.startswith(_WORK) for kind in kinds):
         watch = board.watch_of(run)
         watch.spoke_at = board.now
         watch.turn_ended_at = board.now  # like a turn, such work can leave a command running
-    if kind == slash_commands.UPDATE:
-        slash_commands.remember(run, session, batch[-1])
-    elif kind:
-        for line in batch:
-            _follow(board, run, session, kind, dig(line, "params", "update"))
+    if not _FOLLOWED_UPDATES.isdisjoint(kinds):
+        _follow_all(board, run, session, batch, kinds)
 
 
-def _shows_work(line: bytes) -> bool:
-    """Between turns, agents also send titles, commands and usage, which do not."""
-    kind = text(line, "params", "update", "sessionUpdate")
-    return kind.startswith(("agent_", "tool_call", "plan", "terminal_", "session_message"))
+def _of_kinds(wanted: Container[str], batch: list[bytes], kinds: list[str]) -> list[bytes]:
+    return list(compress(batch, map(wanted.__contains__, kinds)))
 
 
 def _makers(board: Board, run: Run) -> list[Request]:
@@ -132,11 +142,10 @@ def _reply(board: Board, run: Run, message: Message) -> None:
     replies.receive(board, run, message)
     if not early:
         return
-    for alias, kind, batch in rpc.scan(lines.join(early), FOLLOWED_UPDATES):
+    for alias, kind, batch in rpc.scan(lines.join(early), _SUPERSEDED_BY.keys()):
         session = board.sessions.get(run.sessions.get(alias, 0))
-        field = _SUPERSEDED_BY.get(kind)
-        if not (session and field and dig(session.choices.offered, field)):
-            _updates(board, run, alias, kind, batch)
+        if not (session and kind and dig(session.choices.offered, _SUPERSEDED_BY[kind])):
+            receive(board, run, lines.join(batch))
 
 
 def _renamed(message: Message, session: Session) -> Message:
@@ -147,17 +156,29 @@ def _renamed(message: Message, session: Session) -> Message:
     )
 
 
+def _follow_all(
+    board: Board, run: Run, session: Session, batch: list[bytes], kinds: list[str]
+) -> None:
+    """Agents repeat their commands, title and usage often, so only those that matter are read."""
+    if commands := _of_kinds({slash_commands.UPDATE}, batch, kinds):
+        slash_commands.remember(run, session, commands[-1])
+    if not session.title_given:
+        latest_first = reversed(_of_kinds({"session_info_update"}, batch, kinds))
+        titles = (text(line, "params", "update", "title") for line in latest_first)
+        session.title = next(filter(None, titles), session.title)[: acp.MAX_TITLE_CHARACTERS]
+    for line, kind in zip(batch, kinds, strict=True):
+        if kind in _CHANGES or (kind == "usage_update" and b"cost" in line):
+            _follow(board, run, session, kind, dig(line, "params", "update"))
+
+
 def _follow(board: Board, run: Run, session: Session, kind: str, update: Any) -> None:
     if kind == "subagent_update":
         sessions.follow_subagent(board, run, session, update)
-    elif kind == "session_info_update":
-        if not session.title_given:
-            session.title = text(update, "title")[: acp.MAX_TITLE_CHARACTERS] or session.title
     elif session.parent or session.replay_to is not None:
         return
     elif kind == "usage_update":
         usage.follow_cost(board, session, update)
-    elif kind == "state_update":
+    elif kind == _STATE_UPDATE:
         if session.version != 1:
             _follow_state(board, session, update)
     elif not session.in_transition or (session.state == State.CONFIGURING and session.working):

@@ -31,7 +31,7 @@ SLEEP_GAP_SECONDS = 10.0  # with no tick for this long, the machine slept or its
 SYNC_SECONDS = 0.5  # between syncs of a journal that is being written
 ROUTING_SECONDS = 0.01  # of one turn of the event loop; further lines wait for later turns
 # The clock is read after each slice. An agent's are longer, since its updates are routed in bulk.
-SLICE_BYTES = {Link: 256, Run: 8 << 10}
+SLICE_BYTES = {Link: 256, Run: 64 << 10}
 
 T = TypeVar("T")
 

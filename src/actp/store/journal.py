@@ -19,7 +19,7 @@ from actp.wire.channel import Batch, Outbox
 READ_BYTES = 256 << 10  # a backlog is read in batches of about this size
 PRUNE_ROWS = 2000  # deleted in one step, so that pruning never holds traffic up
 MAX_ERASED_KEYS = 10_000
-WAL_PAGES = 2000  # between checkpoints, each of which syncs
+WAL_PAGES = 4000  # between checkpoints, which sync; a prompt with the largest image needs none
 ROW_BITS = 32  # a key is its owner's id, then a number: one index serves for both
 LAST_ROW = (1 << ROW_BITS) - 1
 
@@ -120,7 +120,7 @@ class Journal:
         self._run("PRAGMA synchronous = NORMAL")
         self._run("PRAGMA secure_delete = FAST")
         self._run(f"PRAGMA wal_autocheckpoint = {WAL_PAGES}")
-        self._run(f"PRAGMA journal_size_limit = {WAL_PAGES * 2 * 4096}")
+        self._run(f"PRAGMA journal_size_limit = {WAL_PAGES * 4096}")
         if version == 0:
             self._db.executescript(_SCHEMA)
         if version < self.version:

@@ -4,6 +4,7 @@ child       a keeper's view of its agent: pipes, exit, descendants (and `child_w
 shell       the login shell's environment, and quoting for it
 profiles    the files that the shell reads as it starts
 keyboard    the terminal that a person types into
+memory      tuning the allocator
 polling     waiting for descriptors
 threads     work that must not keep a process from ending
 sockets     the private sockets of the server and its keepers

@@ -58,7 +58,7 @@ class Lanes:
     def sort(self, data: bytes) -> list[tuple[Lane, int]]:
         """Each run of consecutive lines in one lane: the lane, and the number of lines."""
         runs: list[tuple[Lane, int]] = []
-        for session, kind, batch in rpc.scan(data, (_SUBAGENT_UPDATE,)):
+        for session, kind, batch in rpc.scan(data, {_SUBAGENT_UPDATE}):
             if not session:
                 runs += [(self._lane_of(line), 1) for line in batch]
                 continue

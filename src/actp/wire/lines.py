@@ -7,6 +7,7 @@ MAX_MESSAGE_BYTES = 64 << 20
 # For one read(), which allocates this much first. From 128 KiB, malloc maps and unmaps memory each
 # time, and that costs more than all else that is done with a short message.
 READ_BYTES = 96 << 10
+SLICE_LINES = 400  # bounds the work on short lines, which a size in bytes does not
 STUB_MARK = b"\0"  # no JSON text starts with it
 STUB_EDGE_BYTES = 1024  # enough of each end to find a message's id and method
 
@@ -48,7 +49,7 @@ class LineQueue:
         self.count += count(data)
 
     def take(self, size: int) -> bytes:
-        """At least one line, and then those that start within `size` bytes."""
+        """At least one line, as `next_lines` gives them."""
         first = self._batches[0]
         data, self._at = next_lines(first, self._at, size)
         if self._at == len(first):
@@ -59,9 +60,12 @@ class LineQueue:
 
 
 def next_lines(data: bytes, start: int, size: int) -> tuple[bytes, int]:
-    """The lines that begin within `size` bytes from `start`, and where they end."""
+    """At most SLICE_LINES that begin within `size` bytes from `start`, and where they end."""
     end = data.find(b"\n", start + size - 1) + 1 or len(data)
-    return data[start:end], end
+    some = data[start:end]
+    if size > SLICE_LINES and count(some) > SLICE_LINES:
+        return next_lines(data, start, size // 2)
+    return some, end
 
 
 class PartialFrame:

@@ -1,8 +1,9 @@
 """JSON-RPC lines. A message stays bytes; only its envelope is read."""
 
 import re
-from collections.abc import Container
+from collections.abc import Set
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -138,18 +139,18 @@ def error(id: int | bytes, problem: RpcError) -> bytes:
 # Streams of updates
 
 
-class _Update(msgspec.Struct, gc=False):
+class _Update(msgspec.Struct, gc=False, frozen=True):
     kind: str = msgspec.field(name="sessionUpdate", default="")
 
 
-class _Params(msgspec.Struct, gc=False):
+class _Params(msgspec.Struct, gc=False, frozen=True):
     session: str = msgspec.field(name="sessionId", default="")
-    update: _Update | None = None
+    update: _Update = _Update()
 
 
 class _Head(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     method: str = ""
-    params: _Params | None = None
+    params: _Params = _Params()
     jsonrpc: str = ""
     id: Raw = Raw()
     result: Raw = Raw()
@@ -157,6 +158,8 @@ class _Head(msgspec.Struct, gc=False, forbid_unknown_fields=True):
 
 
 _decode_head = msgspec.json.Decoder(_Head).decode
+_address_of = attrgetter("method", "id", "params.session")
+_kind_of = attrgetter("params.update.kind")
 
 
 def _head(line: bytes) -> _Head:
@@ -195,35 +198,46 @@ def without_terminal_noise(line: bytes) -> bytes:
     return line[: end.start()] if end and _INVISIBLE.fullmatch(line, end.start()) else line
 
 
-def scan(data: bytes, apart: Container[str] = ()) -> list[tuple[str, str, list[bytes]]]:
-    """Group lines as (session, kind, lines): consecutive `session/update`s of one session.
+def by_session(data: bytes) -> list[tuple[str, list[bytes], list[str]]]:
+    """Groups lines as (session, lines, their kinds): consecutive `session/update`s of one session.
 
-    Those of a kind in `apart` form their own groups; the others' kind is empty. Every other line
-    has an empty session, and needs `parse`. No Python code runs for each update.
+    Every other line has an empty session, and needs `parse`. No Python code runs for each update.
     """
     batch = lines.split(clean(data))
-    if b'"update"' not in data and b"\\u00" not in data:  # an escape could spell that key
-        return [("", "", batch)]
+    if b"update" not in data and b"\\u00" not in data:  # an escape could spell that word
+        return [("", batch, [])]
     try:
         heads = list(map(_decode_head, batch))
     except UNREADABLE:
         heads = list(map(_head, batch))
-    groups: list[tuple[str, str, list[bytes]]] = []
-    at = 0
-    previous_key = None
-    for head, alike in groupby(heads):
-        start = at
-        at += len(list(alike))
-        params = head.params
-        key = ("", "")
-        if params and params.update and head.method == "session/update" and not head.id:
-            kind = params.update.kind
-            key = (params.session, kind if kind in apart else "")
-        if key == previous_key:
-            groups[-1][2].extend(batch[start:at])
+    groups: list[tuple[str, list[bytes], list[str]]] = []
+    end = 0
+    for (method, id, session), alike in groupby(heads, _address_of):
+        kinds = list(map(_kind_of, alike))
+        start = end
+        end += len(kinds)
+        if session and method == "session/update" and not id:
+            groups.append((session, batch[start:end], kinds))
+        elif groups and not groups[-1][0]:
+            groups[-1][1].extend(batch[start:end])
         else:
-            groups.append((*key, batch[start:at]))
-        previous_key = key
+            groups.append(("", batch[start:end], []))
+    return groups
+
+
+def scan(data: bytes, apart: Set[str] = frozenset()) -> list[tuple[str, str, list[bytes]]]:
+    """As `by_session`, but gives (session, kind, lines), and updates of a kind in `apart` form
+    groups of their own. The others' kind is empty."""
+    groups = []
+    for session, batch, kinds in by_session(data):
+        if not apart or apart.isdisjoint(kinds):
+            groups.append((session, "", batch))
+            continue
+        end = 0
+        for kind, alike in groupby(kind if kind in apart else "" for kind in kinds):
+            start = end
+            end += len(list(alike))
+            groups.append((session, kind, batch[start:end]))
     return groups
 
 
