@@ -76,6 +76,10 @@ class Bridge:
     def online(self) -> bool:
         return self._state.online
 
+    @property
+    def login_advice(self) -> str:
+        return self._state.login_advice
+
     def start(self) -> None:
         """Makes the first connection, which is not tried again. Raises ActpError."""
         first = self._state.next_action(time.monotonic())

@@ -76,7 +76,7 @@ class _Offline(msgspec.Struct):
     earliest_dial: float  # even for a client that is waiting
     next_dial: float
     client_waits: bool = False
-    asked_for_login: bool = False
+    login_advice: str = ""  # set once no dial can succeed until the user has logged in
     awake_seconds: float = 0.0  # counted in ticks, which stop while the machine sleeps
 
 
@@ -132,6 +132,12 @@ class BridgeState:
     @property
     def online(self) -> bool:
         return self._online is not None
+
+    @property
+    def login_advice(self) -> str:
+        """What the user must do to end this outage, if anything."""
+        offline = self._offline
+        return offline.login_advice if offline else ""
 
     def take_frames(self, now: float) -> list[Frame]:
         """The frames to write to the socket."""
@@ -256,8 +262,8 @@ class BridgeState:
         if offline is None or (isinstance(error, Refused) and error.status in FINAL_STATUSES):
             self.give_up(str(error))
             return
-        if isinstance(error, LoginNeeded) and not offline.asked_for_login:
-            offline.asked_for_login = True
+        if isinstance(error, LoginNeeded) and not offline.login_advice:
+            offline.login_advice = str(error)
             self._say(str(error))
         if offline.awake_seconds >= OFFLINE_SECONDS:
             minutes = round(offline.awake_seconds / 60)

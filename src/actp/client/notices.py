@@ -43,6 +43,7 @@ class Notices:
         self._waits: dict[bytes, _Wait] = {}  # by the key of each request's id
         self._stops: dict[str, bool] = {}  # sessions with a Stop under way, and whether it is late
         self._told_of_outage: set[str] = set()
+        self._told_to_log_in: set[str] = set()
         self._offline_since: float | None = None
 
     def client_sent(self, data: bytes) -> None:
@@ -102,6 +103,15 @@ class Notices:
             f"Stop is waiting for the connection to {self._server}. "
             "Until then, the agent may still be working.",
         )
+
+    def login_needed(self, advice: str) -> bytes:
+        """Report this after `connection`. `advice` is "" unless the outage needs the user."""
+        if not advice:
+            self._told_to_log_in.clear()
+            return b""
+        untold = self._told_of_outage - self._told_to_log_in
+        self._told_to_log_in |= untold
+        return self._tell(untold, advice)
 
     def link_lost(self, reason: str) -> bytes:
         self._lost = True

@@ -26,8 +26,11 @@ class _Answer(msgspec.Struct):
     agents: list[Offer] | None
 
 
-def fetch_offers(server: str, **target_flags: Any) -> list[Offer]:
+def fetch_offers(server: str, *, may_ask: bool = True, **target_flags: Any) -> list[Offer]:
+    """With `may_ask`, ssh may ask for a password in the terminal."""
     resolved = target.resolve(server, **target_flags)
+    if not may_ask:
+        resolved.never_ask()
     answer = api.get_json(resolved, "/api/v1/agents")
     sessions.name_offline_hosts(answer)
     try:

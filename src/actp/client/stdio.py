@@ -149,6 +149,7 @@ class _Relay:
             if self._notices.for_editor:
                 with self._notices_lock:
                     news = self._notices.connection(self.bridge.online, time.monotonic())
+                    news += self._notices.login_needed(self.bridge.login_advice)
                     data = news + self._notices.to_client(data)
             try:
                 _write_all(sys.stdout.fileno(), data)

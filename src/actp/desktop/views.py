@@ -185,7 +185,7 @@ def settings(machine: Machine, query: Query) -> str:
 
 def _look_up_offers(machine: Machine, remote: str) -> Future[list[Offer]]:
     def fetch() -> list[Offer]:
-        return fetch_offers(remote, config=machine.config)
+        return fetch_offers(remote, may_ask=False, config=machine.config)
 
     return machine.lookups.get(("remote", remote), fetch, REMOTE_FRESH_SECONDS)
 

@@ -25,6 +25,7 @@ from actp.system import sockets
 KEEP_IDLE_SECONDS = 3600  # after its last command, our master connection stays for this long
 CONNECT_SECONDS = 15
 UNATTENDED_LOGIN_SECONDS = 60.0  # for all of a login that can ask nothing
+ATTENDED_LOGIN_SECONDS = 300.0  # others wait for it, so a question must not stay open for ever
 ALIVE_SECONDS = 5  # between ssh's pings; it gives the connection up after ALIVE_COUNT of them
 ALIVE_COUNT = 4
 POLL_SECONDS = 0.2
@@ -41,8 +42,10 @@ _OVERRIDES = (
     f"-oServerAliveInterval={ALIVE_SECONDS}",
     f"-oServerAliveCountMax={ALIVE_COUNT}",
 )
+_UNANSWERED = "its question was not answered"
 _REFUSALS = (
-    "Permission denied",
+    _UNANSWERED,
+    "Permission denied (",
     "Too many authentication failures",
     "Host key verification failed",
     "Authentication failed",
@@ -51,10 +54,11 @@ _PROCESS_STARTED_AT = time.time()
 
 
 class Login:
-    """Raises ActpError where the system's ssh cannot serve."""
+    """With `insist`, it tries whatever was refused before."""
 
-    def __init__(self, address: SshAddress) -> None:
+    def __init__(self, address: SshAddress, *, insist: bool = False) -> None:
         self.address = address
+        self._insist = insist
         self._destination = [
             *(["-l", address.user] if address.user else []),
             *(["-p", str(address.port)] if address.port else []),
@@ -86,11 +90,6 @@ class Login:
         """Ends our master connection, once the commands that use it have ended."""
         if sys.platform != "win32":
             self._ask_ssh("-Ostop", self._control_path)
-
-    def forget_refusal(self) -> None:
-        """The user has asked for another attempt."""
-        with suppress(OSError):
-            os.unlink(self._refusal)
 
     def setting(self, name: str) -> str:
         """What the user's ssh configuration says for this host. `name` is in lower case."""
@@ -131,12 +130,13 @@ class Login:
             fcntl.flock(lock, fcntl.LOCK_EX)  # those who wait here share the outcome
             if self._is_open():
                 return True
-            if words := self._standing_refusal():
+            if not self._insist and (words := self._standing_refusal()):
                 raise self._login_needed(words)
             with suppress(FileNotFoundError):
                 os.unlink(self._socket)  # left by a master that was killed
             self._start_master(terminal)
-            self.forget_refusal()
+            with suppress(FileNotFoundError):
+                os.unlink(self._refusal)
         return True
 
     def _start_master(self, terminal: bool) -> None:
@@ -159,7 +159,7 @@ class Login:
                 start_new_session=not terminal,  # a terminal that we have may be an editor's
             )
             try:
-                _await_login(ssh, stderr, echo=terminal, patient=may_ask)
+                _await_login(ssh, stderr, echo=terminal, may_ask=may_ask)
             finally:
                 ssh.terminate()
             if ssh.wait():
@@ -223,20 +223,20 @@ def _has_askpass() -> bool:
 
 
 def _await_login(
-    ssh: "subprocess.Popen[bytes]", stderr: IO[bytes], *, echo: bool, patient: bool
+    ssh: "subprocess.Popen[bytes]", stderr: IO[bytes], *, echo: bool, may_ask: bool
 ) -> None:
     """With `echo`, shows what ssh says while it waits, such as a second factor's address."""
     from actp.wire.lines import READ_BYTES
 
-    deadline = time.monotonic() + UNATTENDED_LOGIN_SECONDS
+    deadline = time.monotonic() + (ATTENDED_LOGIN_SECONDS if may_ask else UNATTENDED_LOGIN_SECONDS)
     shown = 0
-    while patient or time.monotonic() < deadline:
+    while time.monotonic() < deadline:
         with suppress(subprocess.TimeoutExpired):
             ssh.wait(POLL_SECONDS)
             return
         if echo and sys.platform != "win32":
             shown += os.write(2, os.pread(stderr.fileno(), READ_BYTES, shown))
-    stderr.write(b"the login timed out\n")
+    stderr.write(f"{_UNANSWERED if may_ask else 'the login timed out'}\n".encode())
 
 
 def _folder() -> str:
