@@ -5,11 +5,12 @@ import os
 import re
 import stat
 import threading
+from subprocess import PIPE, Popen
 from types import SimpleNamespace
 
 import psutil
 import pytest
-from support import wait_until
+from support import ACTP, wait_until
 from support.sshd import ENDLESS, PASSWORD, assert_streams_whole
 from support.terminal import Terminal
 
@@ -126,7 +127,7 @@ def test_after_a_refused_login_bridges_wait_for_the_user(make_host, laptop):
     laptop.kill_ssh()
     for client in clients:  # an editor is told after some seconds, and so after many redials
         client.wait_for_text("`actp up devbox`")
-        assert "Permission denied" in client.stderr
+        assert client.text().count("Permission denied") == 1
     assert asked() == 2
     assert host.logged("Failed password") == 1
 
@@ -250,6 +251,18 @@ def test_every_command_works_over_ssh(make_host, laptop, monkeypatch):
         monkeypatch.setenv(name, laptop.env[name])
     assert asyncio.run(initialize())["result"]["protocolVersion"] == 1
     wait_until(lambda: "actp-ssh" not in [each.name for each in threading.enumerate()], "ssh's end")
+
+
+@pytest.mark.full
+def test_a_command_on_the_host_is_piped_as_it_runs(make_host, laptop):
+    host = make_host().preinstall()
+    host.add_program("claude-agent-acp", 'echo "Paste the code:"; read code; echo "got $code" >&2')
+    laptop.knows(host).up()
+    argv = [*ACTP, "on", "devbox", "runtimes", "login", "claude-code"]
+    with Popen(argv, env=laptop.env, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as login:
+        assert login.stdout.readline() == "Paste the code:\n"
+        assert login.communicate("1234\n") == ("", "got 1234\n")
+    assert login.returncode == 0
 
 
 @pytest.mark.full

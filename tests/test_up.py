@@ -201,7 +201,7 @@ def test_settings_and_a_server_that_were_there_are_kept(make_host, laptop, relea
     settings = (host.home / ".actp/actp.yaml").read_text()
     done = laptop.up()
     assert ("Upgraded the server" if released else "Kept the server") in done.stderr
-    assert "actp://site" in done.stdout and answers(laptop)
+    assert "/home/dev/site" in laptop.actp("demo@devbox", "-p", "Hello").stdout
     laptop.actp("down", "devbox", "--purge", "--yes", check=True)
     assert (host.home / ".actp/actp.yaml").read_text() == settings
     assert "laptop" in (host.home / ".actp/tokens.yaml").read_text()

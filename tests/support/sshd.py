@@ -73,6 +73,7 @@ class Host:
         keygen(self.root / "key")
         hashed = subprocess.check_output([need("openssl"), "passwd", "-6", PASSWORD], text=True)
         (self.root / "passwd").write_text(f"dev:{hashed.strip()}:1000:1000::{HOME}:{shell}\n")
+        (self.root / "group").write_text("dev:x:1000:\n")  # sshd could not give a terminal to `tty`
         variables = {"PATH": "/opt/host/bin:/usr/bin:/bin", **(_DOWNLOADS if network else {})}
         settings = " ".join(f'"{name}={value}"' for name, value in variables.items())
         (self.root / "sshd_config").write_text(
@@ -85,16 +86,16 @@ class Host:
         argv += ["--unshare-pid", "--die-with-parent", "--proc", "/proc", "--dev", "/dev"]
         argv += ["--tmpfs", "/tmp", "--bind", self.home, HOME]
         ours = {sys.prefix, sys.base_prefix, ROOT / "src", TOOLS.resolve()}
-        for folder in ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", *ours):
+        for folder in ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc"):
+            if os.path.islink(folder):  # a second mount of /usr/bin would show what is hidden there
+                argv += ["--symlink", os.readlink(folder), folder]
+            else:
+                ours.add(folder)
+        for folder in sorted(map(str, ours)):
             argv += ["--ro-bind-try", folder, folder]
-        argv += [
-            "--ro-bind",
-            self.root,
-            "/opt/host",
-            "--ro-bind",
-            self.root / "passwd",
-            "/etc/passwd",
-        ]
+        argv += ["--ro-bind", self.root, "/opt/host"]
+        for name in ("passwd", "group"):
+            argv += ["--ro-bind", self.root / name, f"/etc/{name}"]
         argv += [*self._options, sys.executable, "-S", "-c", _INETD, self._listener.fileno()]
         argv += [self._programs["sshd"], "-i", "-E", "/home/dev/sshd.log"]
         argv += ["-f", "/opt/host/sshd_config"]

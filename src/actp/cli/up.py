@@ -1,5 +1,6 @@
 """`actp up`: from ssh access to a working agent."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -44,24 +45,30 @@ def command(host: str, name: str, port: int | None, folder: str, config: str | N
 
 
 def _print_next_steps(ready: "Ready", flags: list[str]) -> None:
-    name = ready.name
-    click.echo("\n" + one_line(f"{name} is ready, with actp {ready.version}."))
+    click.echo("\n" + one_line(f"{ready.name} is ready, with actp {ready.version}."))
     if not ready.agents:
         click.echo("It has no agents yet. Add one under server.agents in its actp.yaml.")
         return
     click.echo(one_line(f"Its agents: {', '.join(ready.agents)}."))
-    agent = "claude" if "claude" in ready.agents else ready.agents[0]
-    folder = ["--cwd", f"actp://{ready.workspace}"] if ready.workspace else []
-    steps = [
-        ([f"{agent}@{name}", "-p", "Hello"], "ask it something"),
-        (["setup", "zed", f"{agent}@{name}", *folder], "or jetbrains, neovim, acpx, toad"),
-        (["agents", name], "see which agents need a login"),
-        (["down", name], "stop it"),
-    ]
-    if "demo" in ready.agents and agent != "demo":
-        steps.insert(0, ([f"demo@{name}", "-p", "Hello"], "try it; this one needs no account"))
-    lines = [(one_line(command_line(["actp", *args, *flags])), purpose) for args, purpose in steps]
-    width = max(len(line) for line, _ in lines)
+    steps = {
+        one_line(command_line(["actp", *args])): purpose
+        for args, purpose in _next_steps(ready, flags)
+    }
+    width = max(map(len, steps))
     click.echo("\nNext:\n")
-    for line, purpose in lines:
+    for line, purpose in steps.items():
         click.echo(f"    {line:<{width}}  # {purpose}")
+
+
+def _next_steps(ready: "Ready", flags: list[str]) -> Iterator[tuple[list[str], str]]:
+    name = ready.name
+    agent = "claude" if "claude" in ready.agents else ready.agents[0]
+    address = f"{agent}@{name}"
+    if "demo" in ready.agents and agent != "demo":
+        yield [f"demo@{name}", "-p", "Hello", *flags], "try it; this one needs no account"
+    if agent != "demo":
+        yield ["login", address, *flags], "once, unless it is logged in there"
+    yield [address, "-p", "Hello", *flags], "on the host's own files"
+    yield [address, "--here", "-p", "Review this", *flags], "on the folder that you are in"
+    yield ["setup", "zed", address, "--here", *flags], "or jetbrains, neovim, acpx, toad"
+    yield ["down", name, *flags], "stop it"

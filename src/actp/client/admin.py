@@ -31,7 +31,10 @@ class Admin:
 
     def __init__(self, settings: Settings) -> None:
         if settings.server is None:
-            raise NoServer("no server is set up on this machine. Run `actp init` to set one up.")
+            raise NoServer(
+                "no server is set up on this machine. Run `actp init` to set one up. For a host "
+                "that `actp up` set up, use `actp on NAME COMMAND`."
+            )
         self._settings_path = settings.path
         try:
             self._locate(settings.server.state_dir)

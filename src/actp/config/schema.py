@@ -240,7 +240,8 @@ class Settings(SettingsFile, kw_only=True):
         if self.server is None:
             raise ActpError(
                 f"there is no `server` section in {self.path}. On the machine with the agents, "
-                "run `actp init FOLDER` to write one."
+                "run `actp init FOLDER` to write one. For a host that `actp up` set up, use "
+                "`actp on NAME COMMAND`."
             )
         return self.server
 

@@ -61,7 +61,6 @@ def _start(question: Start) -> Started:
         version=running.status()["version"],
         token=text,
         agents=[agent.id for agent in token.usable(settings.require_server())],
-        workspace=token.default_workspace,
         wrote_settings=is_new,
         warnings=list(filter(None, [*warnings, logout.warning()])),
     )

@@ -21,7 +21,6 @@ class Started(msgspec.Struct):
     version: str  # of the server that runs
     token: str  # "" if the laptop's own is good
     agents: list[str]
-    workspace: str  # where that token's sessions start
     wrote_settings: bool
     warnings: list[str]
 

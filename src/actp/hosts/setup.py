@@ -42,7 +42,6 @@ class Ready(NamedTuple):
     name: str  # of the saved remote
     version: str  # of the host's server
     agents: list[str]
-    workspace: str  # where sessions start, or ""
     warnings: list[str]
 
 
@@ -81,9 +80,7 @@ def up(
         save(settings, SavedRemote(name=name, url=address.url), started.token)
         progress(f"Saved it as the remote {name}, with a token.")
     fetch_offers(name, config=config)  # the way that every later command takes
-    return Ready(
-        name, started.version, started.agents, started.workspace, warnings + started.warnings
-    )
+    return Ready(name, started.version, started.agents, warnings + started.warnings)
 
 
 def down(

@@ -6,7 +6,9 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +18,7 @@ from actp.config.ssh_url import SshAddress
 from actp.errors import ActpError
 from actp.net.ssh_login import Login, last_words
 from actp.net.ssh_script import READER, SSH_FAILED, Script, as_command
+from actp.wire.lines import READ_BYTES
 
 COMPRESSION = 2  # of 9; more would take longer than a fast network saves
 
@@ -39,8 +42,7 @@ class Shell:
 
     def __init__(self, address: SshAddress, *, terminal: bool) -> None:
         self.host = address.host
-        self.login = Login(address)
-        self.login.forget_refusal()
+        self.login = Login(address, insist=True)
         self._terminal = terminal
 
     def run(self, text: str, feed: Feed = lambda stdin: None) -> str:
@@ -68,20 +70,26 @@ class Shell:
 
     def run_actp(self, args: Sequence[str]) -> int:
         """Runs a command of the host's actp, passes its output on, and returns its exit code."""
-        text = f'{_ACTP}exec "$actp" {shlex.join(args)}'
+        script = Script(self.login.address, f'{_ACTP}exec "$actp" {shlex.join(args)}')
         if sys.stdin.isatty() and sys.stdout.isatty():  # for a login, or a QR code
-            remote = as_command(self.login.address, text)
-            return subprocess.call(self.login.command(remote, "-qt", terminal=True))
-        script = Script(self.login.address, text)
-        with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-            code = self._run(script, lambda stdin: None, stdout, stderr)
-            output = script.after_marker(_read(stdout))
-            notes = script.after_marker(_read(stderr))
-            if output is None or notes is None or code == SSH_FAILED:
-                raise self._failure(script, code, _read(stderr))
-        for stream, data in ((sys.stdout, output), (sys.stderr, notes)):
-            stream.buffer.write(data)
-            stream.flush()
+            code = subprocess.call(
+                self.login.command(as_command(script.text), "-qt", terminal=True)
+            )
+            if code == SSH_FAILED:
+                raise ActpError(f"the connection to {self.host} broke, or it gave us no terminal")
+            return code
+        argv = self.login.command(as_command(script.marked), terminal=self._terminal)
+        ssh = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0)
+        assert ssh.stdout and ssh.stderr
+        with ssh, ThreadPoolExecutor() as pool:
+            stderr_start = pool.submit(_pass_on, script, ssh.stderr, sys.stderr.buffer)
+            try:
+                _pass_on(script, ssh.stdout, sys.stdout.buffer)
+                code = ssh.wait()
+            finally:
+                ssh.terminate()
+        if code == SSH_FAILED or script.after_marker(stderr_start.result()) is None:
+            raise self._failure(script, code, stderr_start.result())
         return code
 
     def _run(self, script: Script, feed: Feed, stdout: IO[bytes], stderr: IO[bytes]) -> int:
@@ -109,6 +117,19 @@ class Shell:
         if code == SSH_FAILED:
             return ActpError(f"the connection to {self.host} broke. Run the command again.")
         return ActpError(f"{self.host}: {last_words(own_words) or f'exit code {code}'}")
+
+
+def _pass_on(script: Script, source: IO[bytes], sink: IO[bytes]) -> bytes:
+    """Copies what follows the marker, as it comes. Returns what was read to find the marker."""
+    start = b""
+    while (data := script.after_marker(start)) is None:
+        if not (more := source.read(READ_BYTES)):
+            return start
+        start += more
+    for piece in chain([data], iter(lambda: source.read(READ_BYTES), b"")):
+        sink.write(piece)
+        sink.flush()
+    return start
 
 
 def _read(file: IO[bytes]) -> bytes:

@@ -22,8 +22,9 @@ class Script:
     def __init__(self, address: SshAddress, text: str) -> None:
         marker = f"actp-{os.urandom(8).hex()}"
         self._marker = f"{marker}\n".encode()
-        whole = f"echo {marker}; echo {marker} >&2\n{_preamble(address)}{text}"
-        self.line = whole.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n"
+        self.text = _preamble(address) + text
+        self.marked = f"echo {marker}; echo {marker} >&2\n{self.text}"
+        self.line = self.marked.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n"
 
     def after_marker(self, output: bytes) -> bytes | None:
         """None if the marker has not come yet. Raises ActpError if it cannot be expected."""
@@ -33,9 +34,9 @@ class Script:
         return rest if marker else None
 
 
-def as_command(address: SshAddress, text: str) -> str:
-    """A command for ssh that holds the script, for one that needs stdin to be a terminal."""
-    escaped = "".join(f"\\0{byte:03o}" for byte in (_preamble(address) + text).encode())
+def as_command(text: str) -> str:
+    """A command for ssh that holds the script, for one whose stdin is the user's."""
+    escaped = "".join(f"\\0{byte:03o}" for byte in os.fsencode(text))
     return f"""exec sh -c 'eval "$(printf %b "$0")"' '{escaped}'"""
 
 
