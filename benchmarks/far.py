@@ -1,15 +1,17 @@
-"""Over 80 ms and 10 Mbit/s: actp with TLS, beside ssh on a new and on a shared connection.
+"""Over 80 ms and 10 Mbit/s: actp by TLS and ssh://, beside a new and a shared ssh connection.
 
-Each contender has a delaying proxy of its own. ssh gets its quickest key exchange.
+ssh gets its quickest key exchange. ssh:// uses the same sshd, and is timed from its second window.
 """
 
 import shlex
 import shutil
+import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
+from actp.config.ssh_url import SshAddress
 from actp.net import tls
 from tests.support import FAR, Proxy, real_agents
 from tests.support.programs import search_path
@@ -26,6 +28,7 @@ CHUNKS = 20_000
 NEW = "ssh"
 SHARED = "shared ssh"
 COMPRESSED = "ssh -C"
+BY_SSH = "actp by ssh://"
 
 
 def run(quick):
@@ -39,9 +42,14 @@ def run(quick):
             return table
         new = far_ssh(stack, near)
         others = {NEW: new, SHARED: shared_ssh(stack, new)}
-        ours = far_actp(stack, peers.actp_server(stack))
-        figures = starts(table, others | {"actp": ours}, AGENT_START_SECONDS, rounds)
-        table.add("spawn to session/new reply, ms", figures, Goal("<=", 0.4, NEW))
+        server = peers.actp_server(stack)
+        ours = far_actp(stack, server)
+        everyone = others | {"actp": ours, BY_SSH: actp_by_ssh(server, new)}
+        figures = starts(table, everyone, AGENT_START_SECONDS, rounds)
+        label = "spawn to session/new reply"
+        table.add(f"{label}, TLS, ms", figures, Goal("<=", 0.4, NEW))
+        figures["actp"] = figures[BY_SSH]
+        table.add(f"{label}, ssh://, ms", figures, Goal("<=", 1.2, SHARED))
 
         label = f"{CHUNKS:,} chunks, ms"
         everyone = {NEW: new, COMPRESSED: with_options(new, "-C"), "actp": ours}
@@ -78,9 +86,12 @@ def claude_row(stack, table, others, rounds):
     entry = real_agents.claude(server.home.parent, model.url)
     server.configure(agents=[entry | {"id": "bench", "spare": True}])
     everyone["actp"] = far_actp(stack, server)
+    everyone[BY_SSH] = actp_by_ssh(server, others[NEW])
     figures = starts(table, everyone, SPARE_START_SECONDS, rounds)
     goals = Goal("<=", 0.4, NEW), Goal("<=", 0.75, SHARED)
-    table.add("spawn to session/new reply with Claude Code, ms", figures, *goals)
+    for way, name in (("TLS", "actp"), ("ssh://", BY_SSH)):
+        label = f"spawn to session/new reply with Claude Code, {way}, ms"
+        table.add(label, figures | {"actp": figures[name]}, *goals)
 
 
 def far_actp(stack, server):
@@ -90,6 +101,19 @@ def far_actp(stack, server):
     server.configure(tls_cert=certificate, tls_key=certificate)
     proxy = stack.enter_context(Proxy(server.start().port, network=FAR))
     return peers.actp(server, f"https://127.0.0.1:{proxy.port}#sha256={pin}")
+
+
+def actp_by_ssh(server, ssh):
+    """This environment stands in for the upload of `actp up`, and `ssh` for the user's own."""
+    *command, destination, _ = ssh.argv
+    (server.folder("host/.actp/programs") / "current").symlink_to(sys.prefix)
+    wrapper = server.folder("laptop/bin") / "ssh"
+    wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    wrapper.chmod(0o755)
+    user, _, host = destination.partition("@")
+    peer = peers.actp(server, SshAddress(host, user, folder=str(server.home)).url)
+    peer.env["PATH"] = f"{wrapper.parent}:{peer.env['PATH']}"
+    return peer
 
 
 def far_ssh(stack, near):
