@@ -17,7 +17,7 @@ from support.terminal import Terminal
 OPTIONS = [{"optionId": "yes", "name": "Yes", "kind": "allow_once"}]
 TOP_ROW = """() => {
     const top = document.getElementById("scroll").getBoundingClientRect().top;
-    const rows = [...document.getElementById("log").children];
+    const rows = [...document.querySelectorAll(".rows > *")];
     const row = rows.find((each) => each.getBoundingClientRect().bottom > top);
     return [row.textContent, Math.round(row.getBoundingClientRect().top)];
 }"""

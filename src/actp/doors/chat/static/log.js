@@ -6,6 +6,9 @@ import { change, state } from "./state.js";
 
 const NEAR_END_PX = 60;
 const PIECES = 1e6; // more than any entry has
+// The browser lays out and paints each group apart, so news costs no more in a long session.
+const GROUP = '<div class="rows stack"></div>';
+const GROUP_ENTRIES = 100;
 
 const log = $("log");
 const scroller = $("scroll");
@@ -14,6 +17,7 @@ let seeksStart = false;
 
 const keyOf = ([entry, piece]) => entry * PIECES + piece;
 const keyAt = (node) => Number(node.dataset.key);
+const firstRow = () => log.firstElementChild?.firstElementChild;
 
 function claim(session) {
   if (owner === session) return;
@@ -24,33 +28,44 @@ function claim(session) {
 
 function removeReplaced(rows, [from, to]) {
   const kept = new Set(rows.map(keyOf));
-  for (const node of [...log.children]) {
+  for (const node of log.querySelectorAll(".rows > *")) {
     const key = keyAt(node);
     if (key >= keyOf(from) && (!to || key < keyOf(to)) && !kept.has(key)) node.remove();
   }
+  for (const group of log.querySelectorAll(".rows:empty")) group.remove();
 }
 
-// From the last row to the first, since most news is about the end.
-function placeRows(rows) {
-  let before = log.lastElementChild;
-  for (const row of [...rows].sort((a, b) => keyOf(b) - keyOf(a))) {
-    const key = keyOf(row);
-    while (before && keyAt(before) > key) before = before.previousElementSibling;
-    const old = before && keyAt(before) === key ? before : null;
-    const node = refreshed(old, key, row[2]);
-    if (old) before = node;
-    else if (before) before.after(node);
-    else log.prepend(node);
-  }
+// `make` gets the child that has this key, if any, and returns the one that is to have it.
+function placeChild(parent, key, make) {
+  let before = parent.lastElementChild; // most news is about the end
+  while (before && keyAt(before) > key) before = before.previousElementSibling;
+  if (before && keyAt(before) === key) return make(before);
+  const node = make(null);
+  if (before) before.after(node);
+  else parent.prepend(node);
+  return node;
+}
+
+function placeRow([entry, piece, html]) {
+  const key = keyOf([entry, piece]);
+  const groupKey = Math.floor(entry / GROUP_ENTRIES);
+  const group = placeChild(log, groupKey, (old) => refreshed(old, groupKey, GROUP));
+  placeChild(group, key, (old) => refreshed(old, key, html));
+}
+
+function topRow() {
+  const top = scroller.getBoundingClientRect().top;
+  const firstInView = (parent) => parent && [...parent.children].find((node) => node.getBoundingClientRect().bottom > top);
+  return firstInView(firstInView(log));
 }
 
 // Safari does not keep the place by itself when rows above it change.
 function keepingPlace(work) {
-  const top = scroller.getBoundingClientRect().top;
-  const anchor = [...log.children].find((node) => node.getBoundingClientRect().bottom > top);
+  const anchor = topRow();
+  const group = anchor?.parentElement;
   const offset = anchor?.getBoundingClientRect().top;
   work();
-  const same = anchor && log.querySelector(`:scope > [data-key="${anchor.dataset.key}"]`);
+  const same = group?.isConnected && group.querySelector(`:scope > [data-key="${anchor.dataset.key}"]`);
   const moved = same ? same.getBoundingClientRect().top - offset : 0;
   if (moved) scroller.scrollTop += moved;
 }
@@ -58,14 +73,15 @@ function keepingPlace(work) {
 listen({
   query(session) {
     claim(session);
-    const first = log.firstElementChild && keyAt(log.firstElementChild);
-    return first === null ? {} : { from: seeksStart ? "0.0" : `${Math.floor(first / PIECES)}.${first % PIECES}` };
+    if (!firstRow()) return {};
+    const first = keyAt(firstRow());
+    return { from: seeksStart ? "0.0" : `${Math.floor(first / PIECES)}.${first % PIECES}` };
   },
   news(session, { rows, replaces }) {
     if (!rows) return;
     const place = () => {
       if (replaces) removeReplaced(rows, replaces);
-      placeRows(rows);
+      for (const row of rows) placeRow(row);
     };
     if (session.following) place();
     else keepingPlace(place);
@@ -85,7 +101,7 @@ export function reveal(node) {
 export function showPlace({ session }) {
   claim(session);
   if (!session) return;
-  const hasEarlier = Boolean(log.firstElementChild) && keyAt(log.firstElementChild) > 0;
+  const hasEarlier = Boolean(firstRow()) && keyAt(firstRow()) > 0;
   $("history").hidden = !hasEarlier;
   $("history").disabled = !session.live || seeksStart || isPending(session, "earlier");
   $("latest").hidden = session.following;
