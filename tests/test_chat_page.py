@@ -15,6 +15,11 @@ from support.scripted_model import ScriptedModel
 from support.terminal import Terminal
 
 OPTIONS = [{"optionId": "yes", "name": "Yes", "kind": "allow_once"}]
+PATCH = "apply_patch <<'END'\n*** Begin Patch\n*** Add File: new.txt\n+hello\n*** End Patch\nEND"
+REAL_EDITS = {
+    "claude": "do:write new.txt hello",
+    "codex": "do:tool exec_command " + json.dumps({"cmd": PATCH}),
+}
 TOP_ROW = """() => {
     const top = document.getElementById("scroll").getBoundingClientRect().top;
     const rows = [...document.querySelectorAll(".rows > *")];
@@ -392,6 +397,13 @@ def test_with_the_real_agents(browser, make_server, agent, mode):
         phone.tail.locator(".primary").tap()
         expect(phone.log.get_by_label("Done")).to_have_count(1)
         assert (server.workspace / "made.txt").exists()
+
+        expect(phone.badge).to_have_text("Ready")
+        phone.prompt(REAL_EDITS[agent])
+        expect(phone.tail.locator(".diff")).to_contain_text(re.compile(r"new\.txt.*\+hello", re.S))
+        phone.tail.locator(".primary").tap()
+        expect(phone.log.get_by_label("Done")).to_have_count(2)
+        assert (server.workspace / "new.txt").read_text() == "hello\n"
 
         picture = base64.b64decode(phone.page.evaluate(PICTURE))
         files = {"a.png": picture, "a.txt": b"do:images"}  # only the file has the command

@@ -250,7 +250,9 @@ def test_usage_is_shown_by_user_agent_and_session(dashboard, make_server):
     page.locator("#report .total").wait_for()
     page.get_by_role("link", name="All", exact=True).click()
     expect(page.locator("#report [aria-current]")).to_have_text(["Sessions", "All"])
-    expect(page.get_by_role("row", name=session)).to_contain_text("1,200")
+    expect(page.get_by_role("row", name=session[:8])).to_contain_text(
+        re.compile("usage {.*1,200", re.S)
+    )
 
 
 def test_a_remote_is_added_by_ssh_with_its_progress_shown(dashboard, make_host, laptop):

@@ -153,7 +153,9 @@ def usage(machine: Machine, query: Query) -> str:
     report, error = _report(
         machine, state, f"/api/v1/usage?{urlencode(asked)}", USAGE_FRESH_SECONDS
     )
-    values = {"report": report, "error": error, "shown": SHOWN_USAGE_ROWS}
+    recent = state.status["sessions"] if state.status else []
+    titles = {(each["agent"], each["id"]): each["title"] for each in recent}
+    values = {"report": report, "error": error, "shown": SHOWN_USAGE_ROWS, "titles": titles}
     return _page(machine, state, "usage.html", chosen=chosen, **values)
 
 
