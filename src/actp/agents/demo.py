@@ -23,6 +23,7 @@ WORD_PAUSE_SECONDS = 0.015  # makes the greeting visibly stream
 FILES_SHOWN = 12
 TITLE_LENGTH = 60
 CRASH_EXIT_CODE = 3
+NOTICE_START = "\n\n[actp] "  # of what the server adds to a prompt, as after `actp undo`
 
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
@@ -321,7 +322,8 @@ class DemoAgent:
         return {"stopReason": "end_turn"}
 
     def obey(self, session: Session, text: str) -> None:
-        word, _, argument = text.strip().partition(" ")
+        prompt = text.partition(NOTICE_START)[0]
+        word, _, argument = prompt.strip().partition(" ")
         if command := getattr(self, "do_" + word.replace("-", "_"), None):
             command(session, argument)
         else:
