@@ -21,7 +21,7 @@ hosts     sets a host up over ssh              allowance limits how often a thin
 checkout  keeps a folder and its copy in step
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["ActpError", "AsyncRelayClient", "RelayClient", "__version__", "connect"]
 
 TYPE_CHECKING = False  # spares importing `typing`
