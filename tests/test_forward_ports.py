@@ -128,6 +128,14 @@ def test_a_token_can_be_forbidden_each_kind(server):
     assert "not one of" in server.actp("token", "create", "--name", "b", "--forbid", "x").stderr
 
 
+def test_a_token_that_refuses_everything_reaches_no_port_and_no_login(server):
+    token = server.create_token("reader", permissions="auto_deny", sandbox=False)
+    done = server.client_actp("forward", server.url, unused_port(), token=token)
+    assert done.returncode == 1 and "token reader may not use ports" in done.stderr
+    done = server.client_actp("login", f"test@{server.url}", token=token)
+    assert done.returncode == 1 and "token reader may not use login" in done.stderr
+
+
 def test_the_flag_is_checked_and_saved(server):
     address = f"test@{server.url}"
     done = server.client_actp("setup", "json", address, "--forward", "ssh-agent,ports", check=True)

@@ -66,7 +66,7 @@ class Logins:
         self._server.links.require_agent(token, name)
         agent = self._server.settings.agent(name)
         assert agent
-        if forwarding.LOGIN in token.forbid:
+        if forwarding.LOGIN in token.forbidden:
             raise StreamReset("forbidden", forwarding.refusal(token.name, forwarding.LOGIN))
         if not catalog.preset_of(agent).piped_login_args:
             variable = next(iter(catalog.credential_names(agent)), "")

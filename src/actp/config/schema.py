@@ -118,6 +118,13 @@ class Token(msgspec.Struct, kw_only=True):
         return EVERY not in self.workspaces if self.sandbox is None else self.sandbox
 
     @property
+    def forbidden(self) -> set[str]:
+        """A token that may not act through an agent may not act on the host by other ways."""
+        only_reads = self.permissions == "auto_deny" and not self.sandboxed
+        implied = [forwarding.PORTS, forwarding.LOGIN] if only_reads else []
+        return {*self.forbid, *implied}
+
+    @property
     def copy_bytes(self) -> int:
         """The disk space for all of its user's copies. 0 is no limit."""
         if self.copy_space is None:

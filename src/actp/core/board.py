@@ -146,8 +146,9 @@ class Board(Tables):
         elif lines and (transcript or output.channels):
             outputs.append(output)
 
-    def notify(self, link: Link, session: Session, title: str) -> None:
-        self.send(link, acp.notice(session.client_session_id, title, understood=link.notices))
+    def notify(self, link: Link, session: Session, title: str, severity: str = "warning") -> None:
+        id = session.client_session_id
+        self.send(link, acp.notice(id, title, understood=link.notices, severity=severity))
 
     def notify_watchers(self, session: Session, title: str) -> None:
         for link in self.watchers(session):

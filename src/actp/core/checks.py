@@ -206,7 +206,7 @@ class Check:
     @property
     def _may_forward(self) -> bool:
         token = self._grant.token
-        allowed = token.mcp_servers != "none" and forwarding.MCP not in token.forbid
+        allowed = token.mcp_servers != "none" and forwarding.MCP not in token.forbidden
         return allowed and self._grant.rules.mcp_shim is not None
 
     def _allows_mcp(self, server: Json) -> bool:

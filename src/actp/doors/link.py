@@ -65,7 +65,7 @@ def _login_headers(token: Token, agent: Agent | None) -> dict[str, str]:
     headers = {}
     if preset and preset.keys:
         headers[forwarding.KEYS_HEADER] = ", ".join(preset.keys)
-    if preset and preset.piped_login_args and forwarding.LOGIN not in token.forbid:
+    if preset and preset.piped_login_args and forwarding.LOGIN not in token.forbidden:
         headers[forwarding.LOGIN_HEADER] = "1"
     return headers
 
@@ -157,7 +157,7 @@ class LinkPort(StartupPort):
                 "sent. Add it to the agent's `credentials` in the server's settings."
             )
         if streams and not handshake.link_id:
-            for kind in sorted(handshake.services.intersection(streams.token.forbid)):
+            for kind in sorted(handshake.services.intersection(streams.token.forbidden)):
                 self.say(forwarding.refusal(link.token, kind))
 
     def socket_lost(self) -> None:

@@ -49,7 +49,7 @@ class Context:
         """The clients that forward `kind` to this run and may do so, whether or not they are
         attached. The one that the run was started for comes first."""
         clients = filter(None, map(self.streams.of, self.links.using(run)))
-        return [c for c in clients if kind in c.services and kind not in c.token.forbid]
+        return [c for c in clients if kind in c.services and kind not in c.token.forbidden]
 
     def end(self, how: str) -> None:
         """`stop` stops the agents too; `leave` and `restart` keep them running."""

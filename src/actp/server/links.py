@@ -117,8 +117,9 @@ class Links:
         """Tell a client something about a run, in the session there that it used last."""
         watched = [session for session in self._board.live_on(run) if link.id in session.watchers]
         if watched:
+            latest = max(watched, key=lambda session: session.updated_at)
             with self._hub.step() as board:
-                board.notify(link, max(watched, key=lambda session: session.updated_at), words)
+                board.notify(link, latest, words, "info")
 
     def using(self, run: Run) -> list[Link]:
         """The link that the run was started for, then those that watch its sessions, then those

@@ -89,7 +89,7 @@ class RunSockets:
             return
         try:
             env[FOLDER_VARIABLE] = self.address(run)
-            if forwarding.SSH_AGENT not in token.forbid:
+            if forwarding.SSH_AGENT not in token.forbidden:
                 if own := env.get("SSH_AUTH_SOCK"):
                     homes.put_link(self.folder(run), SSH_LINK, own)
                 env["SSH_AUTH_SOCK"] = self.address(run, SSH_LINK)

@@ -108,10 +108,10 @@ def update(session: str, kind: str, **fields: object) -> bytes:
     return rpc.notification("session/update", {"sessionId": session, "update": body})
 
 
-def notice(session: str, title: str, *, understood: bool) -> bytes:
+def notice(session: str, title: str, *, understood: bool, severity: str = "warning") -> bytes:
     """Words of ours for the user. As a thought, they stay out of the agent's answer."""
     if understood:
-        return update(session, "notice", severity="warning", title=title)
+        return update(session, "notice", severity=severity, title=title)
     content = {"type": "text", "text": f"{NOTICE_PREFIX}{title}\n"}
     return update(session, "agent_thought_chunk", content=content)
 

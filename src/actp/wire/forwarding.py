@@ -39,4 +39,4 @@ def has_login_hint(error: bytes) -> bool:
 
 
 def refusal(token: str, kind: str) -> str:
-    return f"token {token} may not use {kind}: it is listed under `forbid` in the server's settings"
+    return f"token {token} may not use {kind}: see its `forbid` and `permissions` on the server"

@@ -94,7 +94,7 @@ class Dialler:
 
 
 def _check_allowed(stream: Stream) -> None:
-    if forwarding.PORTS in stream.token.forbid:
+    if forwarding.PORTS in stream.token.forbidden:
         raise StreamReset("forbidden", forwarding.refusal(stream.token.name, forwarding.PORTS))
 
 

@@ -45,7 +45,7 @@ class Instance:
             self._end("could not be started", str(error))
 
     def attach(self, stream: BlockingStream) -> bool:
-        """Goes on where the last stream broke off. Returns False if that cannot be done."""
+        """Goes on where the last stream broke off. Returns False if this one has stopped."""
         with self._changed:
             if self._stopped:
                 return False
@@ -58,8 +58,8 @@ class Instance:
             if missed is not None:
                 self._open_outlet(stream, missed)
         if missed is None:
-            self.stop()
-        return missed is not None
+            self.stop()  # which closes the stream, so the shim comes again for a new one
+        return True
 
     def carry(self, stream: BlockingStream) -> bool:
         """Passes the agent's lines on. Returns False if a later stream has taken over."""
