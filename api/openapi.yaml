@@ -96,6 +96,54 @@ paths:
         "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}
         "503": {$ref: "#/components/responses/Refused"}
+  /api/v1/agents/{agent}/jobs:
+    parameters:
+      - $ref: "#/components/parameters/agent"
+      - $ref: "#/components/parameters/host"
+    post:
+      summary: Start jobs
+      description: The answer comes once they are on the server's disk. The body may have 24 MiB.
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/JobRequest"}}}
+      responses:
+        "200":
+          description: A session for each id.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [sessions]
+                properties:
+                  sessions: {type: array, items: {$ref: "#/components/schemas/Session"}}
+        "400": {$ref: "#/components/responses/Refused"}
+        "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+        "409": {$ref: "#/components/responses/Refused"}
+        "413": {$ref: "#/components/responses/Refused"}
+        "429": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
+  /api/v1/agents/{agent}/sessions/{id}/outcome:
+    parameters:
+      - $ref: "#/components/parameters/agent"
+      - $ref: "#/components/parameters/id"
+      - $ref: "#/components/parameters/host"
+      - name: wait
+        in: query
+        description: While the work goes on, wait so many seconds for its `outcome` to change.
+        schema: {type: integer, minimum: 0, maximum: 60, default: 0}
+    get:
+      summary: What came of any session's latest work
+      responses:
+        "200":
+          description: The session.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Outcome"}}}
+        "400": {$ref: "#/components/responses/Refused"}
+        "401": {$ref: "#/components/responses/Refused"}
+        "403": {$ref: "#/components/responses/Refused"}
+        "404": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
   /api/v1/agents/{agent}/sessions/{id}/transcript:
     parameters:
       - $ref: "#/components/parameters/agent"
@@ -155,10 +203,10 @@ paths:
       - $ref: "#/components/parameters/id"
       - $ref: "#/components/parameters/host"
     post:
-      summary: Cancel the running turn
+      summary: Cancel the session's job, or its running turn
       responses:
         "200":
-          description: Whether a turn was running.
+          description: Whether there was one.
           content:
             application/json:
               schema: {type: object, required: [cancelled], properties: {cancelled: {type: boolean}}}
@@ -175,10 +223,15 @@ paths:
       summary: Remove a session and its transcript
       responses:
         "200":
-          description: It is removed.
+          description: It is removed. So is a job's copy, unless it is in use or has work waiting.
           content:
             application/json:
-              schema: {type: object, required: [removed], properties: {removed: {const: true}}}
+              schema:
+                type: object
+                required: [removed]
+                properties:
+                  removed: {const: true}
+                  keptCopy: {type: string, description: The name of a job's copy that stays.}
         "401": {$ref: "#/components/responses/Refused"}
         "403": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}
@@ -433,6 +486,56 @@ components:
             properties: {name: {type: string}, default: {const: true}}
         agentInfo: {type: object}
         agentCapabilities: {type: object}
+    JobRequest:
+      type: object
+      additionalProperties: false
+      required: [prompt]
+      properties:
+        prompt: {type: [string, array], items: {type: object}, description: "Text, or ACP's content blocks."}
+        ids:
+          type: array
+          description: >-
+            A random UUID in lower case for each attempt; by default the server picks one. An id
+            that is already one of this user's jobs starts nothing, so the request can be repeated.
+          items: {type: string, format: uuid}
+          minItems: 1
+          maxItems: 50
+        cwd: {type: string, description: "The folder to start from; by default the token's workspace."}
+        here: {type: boolean, description: "`cwd` is in a client's copy: start from what that client last sent."}
+        ownCopy: {type: boolean, description: Refuse a job that would work in the folder itself.}
+        answer: {enum: ["yes", "no", null], description: For every permission request. Null asks a person.}
+        check: {type: string, maxLength: 8000, description: A shell command to run after the turn.}
+        retries: {type: integer, minimum: 0, maximum: 20, description: Further turns after a failed check.}
+        setup:
+          type: [string, "null"]
+          maxLength: 8000
+          description: A shell command to run first. Null runs `.actpsetup`, and an empty one runs nothing.
+        model: {type: string}
+        mode: {type: string}
+        title: {type: string}
+    Outcome:
+      allOf: [{$ref: "#/components/schemas/Session"}]
+      required: [outcome, error, turns, check, cost, answer, changes]
+      properties:
+        error: {type: [string, "null"], description: Why it failed.}
+        turns: {type: [integer, "null"], description: How many the job has begun.}
+        check:
+          type: [object, "null"]
+          required: [command, passed, exitCode, output]
+          properties:
+            command: {type: string}
+            passed: {type: boolean}
+            exitCode: {type: [integer, "null"], description: Null if it ran out of time.}
+            output: {type: string, description: The last 16 KiB.}
+        cost:
+          type: [object, "null"]
+          description: The session's so far, if its agent states one.
+          properties: {amount: {type: number}, currency: {type: string}}
+        answer: {type: [string, "null"], description: The agent's last message. Null until the work ends.}
+        changes:
+          type: [object, "null"]
+          description: The size of its diff. Null until the work ends, and outside Git.
+          properties: {files: {type: integer}, added: {type: integer}, removed: {type: integer}}
     Session:
       type: object
       required: [id, agent, user, title, cwd, state, watchers, createdAt, updatedAt]
@@ -445,6 +548,10 @@ components:
         titleGiven: {type: boolean, description: Whether its user gave the title.}
         cwd: {type: string}
         state: {enum: [waiting, running, idle, stopped]}
+        outcome:
+          description: How its latest work is going, or how it ended. Null if it has had none.
+          enum: [queued, preparing, running, needs_you, checking, done, failed, cancelled, check_failed, null]
+        job: {type: boolean, description: Whether it began as a job.}
         watchers: {type: integer, description: Attached links that follow it.}
         createdAt: {type: number, description: Seconds since 1970.}
         updatedAt: {type: number, description: Seconds since 1970.}

@@ -10,6 +10,7 @@ from actp.addons import audit, metrics, usage
 from actp.core import events
 from actp.doors import acp_http, acp_websocket, ahp, harness, link, stream_link
 from actp.server import api, logs
+from actp.server.jobs import routes as jobs
 
 SPEC = YAML(typ="safe").load(ROOT / "api/openapi.yaml")
 OPERATIONS = [(m, path) for path, item in SPEC["paths"].items() for m in item if m != "parameters"]
@@ -17,6 +18,7 @@ OPERATIONS = [(m, path) for path, item in SPEC["paths"].items() for m in item if
 BARE = {
     ("get", "/actp/v1/agents/{agent}/link"): 426,
     ("get", "/actp/v1/streams"): 426,
+    ("post", "/api/v1/agents/{agent}/jobs"): 400,
     ("post", "/acp/{agent}"): 415,
     ("get", "/acp/{agent}"): 406,
     ("delete", "/acp/{agent}"): 400,
@@ -42,8 +44,9 @@ def described_status(method, path, response):
 
 
 def test_every_route_is_described():
-    doors = link, stream_link, acp_http, acp_websocket, harness, ahp, metrics, usage
+    doors = link, stream_link, acp_http, acp_websocket, harness, ahp, metrics, usage, jobs
     routes = [*api.routes, *api.session_routes, *(route for door in doors for route in door.routes)]
+    routes += jobs.outcome_routes
     # The harness route takes any method only to answer the others with 404.
     assert {(r.method.lower().replace("*", "get"), r.path) for r in routes} == set(OPERATIONS)
 

@@ -55,7 +55,7 @@ def test_imports_point_one_way():
 
 # Besides core/ and store/, only these may look inside the core.
 INSIDERS = "engine hub keepers launcher paths preflight pruning reloading starting storage"
-SESSION_API = "control links sessions status"
+SESSION_API = "control jobs.book links sessions status"
 PUBLIC_CORE = {"actp.core.events", "actp.core.records"}
 PRIVATE_ATTRIBUTES = {"board", "engine", "step", "open_link"}
 

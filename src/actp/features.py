@@ -6,6 +6,7 @@ from actp.doors.viewers import Viewers
 from actp.fleet import host
 from actp.server.context import Context
 from actp.server.feature import Feature
+from actp.server.jobs import routes as jobs
 
 
 def make_features(server: Context) -> list[Feature]:
@@ -13,6 +14,7 @@ def make_features(server: Context) -> list[Feature]:
     viewers = Viewers(server)
     doors = [
         Feature(routes=[link.routes]),
+        jobs.feature(server),
         stream_link.feature(server),
         copies.feature(server),
         acp_websocket.feature(server),

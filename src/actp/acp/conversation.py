@@ -36,6 +36,15 @@ TurnChange = Literal["started", "ended", "prompt", "added", "updated", "replaced
 SessionChange = Literal["title", "mode", "model", "commands", "usage"]
 
 
+def reports_failure(update: object) -> bool | None:
+    """What a `session_info_update` says of the running turn; None if it says nothing.
+
+    When its model fails, Codex answers with the error's text and still says `end_turn`.
+    """
+    status = dig(update, "_meta", "codex", "threadStatus", "type")
+    return status == "systemError" if status in ("systemError", "active") else None
+
+
 class Change(Struct):
     """What one notification did. `turn` and `part` are the live objects, not copies.
 
@@ -400,10 +409,8 @@ class Conversation:
                 self._subagent_turns[session_id] = self.turns[-1]
 
     def _session_info(self, update: Json) -> None:
-        # When its model fails, Codex answers with the error's text and still says `end_turn`.
-        status = dig(update, "_meta", "codex", "threadStatus", "type")
-        if status in ("systemError", "active") and self.running:
-            self._agent_failed = status == "systemError"
+        if (failed := reports_failure(update)) is not None and self.running:
+            self._agent_failed = failed
         title = update.get("title")
         if isinstance(title, str) and title != self.title:
             self.title = title

@@ -244,6 +244,14 @@ def text_block(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
+def without_embedded_context(block: Json) -> Json:
+    """A text resource as plain text, for an agent that takes no resources."""
+    resource = mapping(block.get("resource"))
+    if block.get("type") != "resource" or "text" not in resource:
+        return block
+    return text_block(f"\n\n{string(resource.get('uri'))}\n\n{string(resource['text'])}")
+
+
 def label(block: Json) -> str:
     """A few words for a content block that cannot be shown."""
     name = block.get("uri") or mapping(block.get("resource")).get("uri") or block.get("mimeType")

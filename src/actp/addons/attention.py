@@ -11,6 +11,11 @@ from actp.server.context import Context
 from actp.server.sessions import OpenQuestion
 
 POLL_SECONDS = 0.5
+_JOB_WORDS = {
+    "done": "has finished a job",
+    "failed": "could not finish a job",
+    "check_failed": "has ended a job whose check fails",
+}
 
 
 class News(NamedTuple):
@@ -20,7 +25,7 @@ class News(NamedTuple):
 
 
 class Attention:
-    """Calls `announce` when a question has waited, or a turn ends with nobody attached."""
+    """Calls `announce` when a question has waited, or work ends with nobody attached."""
 
     def __init__(self, server: Context, announce: Callable[[News], None]) -> None:
         self._server = server
@@ -28,10 +33,17 @@ class Attention:
         self._announced: set[int] = set()  # open questions
 
     def observe(self, event: events.Event) -> None:
-        if isinstance(event, events.TurnEnded):
-            session = event.session
-            if all(link.state != "attached" for link in self._server.sessions.watchers(session)):
-                self._tell(session, "has ended its turn", None)
+        if isinstance(event, events.JobEnded) and event.outcome in _JOB_WORDS:
+            self._tell_unless_watched(event.session, _JOB_WORDS[event.outcome])
+        elif isinstance(event, events.TurnEnded) and not self._is_job(event.session):
+            self._tell_unless_watched(event.session, "has ended its turn")
+
+    def _is_job(self, session: Session) -> bool:
+        return self._server.sessions.job_report(session) is not None
+
+    def _tell_unless_watched(self, session: Session, words: str) -> None:
+        if all(link.state != "attached" for link in self._server.sessions.watchers(session)):
+            self._tell(session, words, None)
 
     async def watch_questions(self) -> None:
         """Of a session's questions that come due together, only the oldest is announced."""

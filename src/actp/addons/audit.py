@@ -52,6 +52,16 @@ def _entry(event: events.Event) -> Entry | None:
         case events.PermissionAnswered(link, who, session_id, tool, outcome, option):
             fields = {"session": session_id, "tool": tool, "outcome": outcome, "option": option}
             return "permission_answered", link, who | fields
+        case events.JobSubmitted(link, session, order):
+            fields = {"session": session.client_session_id, "token": link.token}
+            fields |= {"agent": link.agent, "answer": order.answer, "check": order.check}
+            return "job_submitted", link, fields
+        case events.JobCommandEnded(link, session, result):
+            fields = {"session": session.client_session_id, "token": link.token}
+            fields |= {"command": result.command, "exit_code": str(result.exit_code)}
+            return "job_command", link, fields
+        case events.JobEnded(link, session, outcome):
+            return "job_ended", link, {"session": session.client_session_id, "outcome": outcome}
         case events.ModeReset(session, refused, mode):
             return (
                 "mode_reset",

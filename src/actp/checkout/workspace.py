@@ -122,10 +122,13 @@ class Workspace:
             tree = merge_into_tree(self._store, tree, changes, [])
         return tree
 
-    def fork(self, path: Path, folder: Path | None = None, build: bool = True) -> None:
+    def fork(
+        self, path: Path, folder: Path | None = None, build: bool = True, as_sent: bool = False
+    ) -> None:
         """Makes a copy of the folder as it stands, to be opened as `Copy(path, limits, folder)`.
 
         Without `build` only the snapshot is kept, and the copy's own `build` writes the files.
+        With `as_sent` it has what a client last sent, and none of the work that waits for it.
         """
         folder = folder or path / "work"
         for each in (path, folder):
@@ -134,8 +137,11 @@ class Workspace:
         fork = Workspace(folder, path / "store", self.limits)
         try:
             with self._locked():
-                position = self._position()
-                tree = self._with_listed(self._snapshot())
+                if as_sent and (tree := self._store.state.base):
+                    position = self._store.state.position
+                else:
+                    position = self._position()
+                    tree = self._with_listed(self._snapshot())
                 fork._store.create()
                 _link_objects(self._store.objects, fork._store.objects)
                 shallow = self._store.shallow

@@ -15,8 +15,10 @@ from actp.client.sessions import Session, list_sessions, session_path
 from actp.client.target import Target, resolve
 from actp.client.text import one_line
 from actp.errors import ActpError, Refused
+from actp.wire.jsontext import text
 
 CANCEL_TIMEOUT_SECONDS = 15  # the server replaces an agent that ignores the request sooner
+REMOVE_SECONDS = 300  # a job's copy goes with it
 POLL_SECONDS = 0.1
 
 
@@ -41,7 +43,7 @@ def command(
 
     \b
     show ID     print its transcript; the agent is not started
-    cancel ID   stop its running turn
+    cancel ID   stop its running turn, or its job
     rm ID       delete it and its transcript from the server
 
     ID is a session's id, the start of one, or its --title. Without SERVER you get your sessions on
@@ -107,8 +109,10 @@ def _cancel(target: Target, session: Session, as_json: bool) -> None:
         _wait_until_cancelled(target, session)
     if as_json:
         _tables.print_json(result)
+    elif not result["cancelled"]:
+        click.echo("No turn was running.")
     else:
-        click.echo("Cancelled the turn." if result["cancelled"] else "No turn was running.")
+        click.echo("Cancelled the job." if session.get("job") else "Cancelled the turn.")
 
 
 def _wait_until_cancelled(target: Target, session: Session) -> None:
@@ -132,15 +136,21 @@ def _is_working(target: Target, session: Session) -> bool:
 
 def _remove(target: Target, session: Session, as_json: bool) -> None:
     try:
-        api.request(target, "DELETE", session_path(session))
+        answer = api.request(target, "DELETE", session_path(session), timeout=REMOVE_SECONDS)
     except Refused as refusal:
         if refusal.code != "session_busy":
             raise
-        raise ActpError("a turn is running in that session. Use `cancel` on it first.") from None
+        raise ActpError("that session is at work. Use `cancel` on it first.") from None
+    kept = text(answer, "keptCopy")
     if as_json:
-        _tables.print_json({"removed": session["id"]})
-    else:
-        click.echo(f"Removed session {one_line(session['id'])}.")
+        _tables.print_json({"removed": session["id"]} | ({"keptCopy": kept} if kept else {}))
+        return
+    click.echo(f"Removed session {one_line(session['id'])}.")
+    if kept:
+        click.echo(
+            f"Its copy stays, since it is in use or has work that was never taken. To lose that "
+            f"too, run `actp copies SERVER --remove {one_line(kept)} --force`."
+        )
 
 
 _ACTIONS = {"show": _show, "cancel": _cancel, "rm": _remove}

@@ -21,6 +21,7 @@ login      `actp login`
 api        requests to a server, and advice when they fail
 offers     a server's agents and workspaces
 sessions   the HTTP API's session routes
+jobs       the job routes: start jobs, and wait for outcomes
 lookup     sessions on every known server, by id or title
 admin      the server on this machine
 starting   starts it in the background

@@ -15,11 +15,13 @@ TIMEOUT_SECONDS = 15.0
 UNAUTHORIZED = 401
 
 
-def request(target: Target, method: str, path: str) -> bytes:
+def request(
+    target: Target, method: str, path: str, body: bytes = b"", timeout: float = TIMEOUT_SECONDS
+) -> bytes:
     """Returns the response's body. Raises Refused for actp's own refusals, else ActpError."""
     try:
         with http_client.request(
-            target.dialler(), method, target.prefix + path, _headers(target), TIMEOUT_SECONDS
+            target.dialler(), method, target.prefix + path, _headers(target), timeout, body
         ) as response:
             return response.read()
     except OSError as error:

@@ -47,14 +47,14 @@ class PromptOptions:
 def run_prompt(target: Target, agent: str, text: str, options: PromptOptions) -> int:
     """Run one turn and return the exit status. Raises ActpError unless it ends normally."""
     stdin = PipedInput()
-    text = _with_input(text, stdin)
+    text = with_input(text, stdin)
     if not text.strip():
         raise ActpError("the prompt is empty. Put it after -p, or pipe it in with `-p -`.")
     client = _Prompt(target, agent, options, _Destination.find(target, agent, options))
     return client.run(lambda: client.main(text, stdin))
 
 
-def _with_input(text: str, stdin: PipedInput) -> str:
+def with_input(text: str, stdin: PipedInput) -> str:
     if text == FROM_STDIN:
         return stdin.read_to_end()
     piped = stdin.read_if_any()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 
 from actp.acp.client import Agent, Call
-from actp.acp.parts import text_block
+from actp.acp.parts import text_block, without_embedded_context
 from actp.acp.settings import Settings
 from actp.acp.shapes import Json
 from actp.client.follower import BlockingFollower
@@ -139,6 +139,4 @@ def _image_type(data: bytes) -> str | None:
 
 
 def _as_taken_by(agent: Agent, block: Json) -> Json:
-    if block["type"] != "resource" or agent.takes_embedded_context:
-        return block
-    return text_block("\n\n{uri}\n\n{text}".format_map(block["resource"]))
+    return block if agent.takes_embedded_context else without_embedded_context(block)

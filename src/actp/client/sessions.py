@@ -112,8 +112,11 @@ def session_path(session: Session) -> str:
     return f"/api/v1/agents/{agent}/sessions/{session_id}"
 
 
-def default_folder(target: Target, agent: str) -> str:
-    """The token's default workspace, else its first, as a `cwd` that the server resolves."""
+def default_folder(target: Target, agent: str, *, needed: bool = True) -> str:
+    """The token's default workspace, else its first, as a `cwd` that the server resolves.
+
+    Raises ActpError for an unknown agent, also if no folder is `needed`.
+    """
     listed = api.get_json(target, "/api/v1/agents" + _about(agent))["agents"]
     agents = {entry["id"]: entry for entry in listed}
     if agent not in agents:
@@ -122,6 +125,8 @@ def default_folder(target: Target, agent: str) -> str:
             f"{target.name} has no agent named {agent} for this token. It has: {offered}."
         )
     workspaces = agents[agent].get("workspaces")
+    if not needed:
+        return ""
     if not workspaces:
         raise ActpError(
             f"this token may not use any folder on {target.name}. "

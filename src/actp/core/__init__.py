@@ -22,6 +22,8 @@ forwarded    the commands that stand in for MCP servers on a client's machine
 setups       a client that opens a session with other MCP servers or folders
 logins       logs a link's next process in as its last one was
 turns        a turn's start, end and cancellation
+jobs         prompts that the server sends with no client
+outcomes     what came of a session's latest work
 choices      a session's mode, model and options
 configuring  our own requests that set those
 slash_commands  sends a session's list of them when a client can take it

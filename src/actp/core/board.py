@@ -8,7 +8,7 @@ from actp.allowance import Allowance
 from actp.core import events, states
 from actp.core.effects import Command, Erase, LookUpFolders, Output, Replay
 from actp.core.policy import Denied, Grant, Rules
-from actp.core.records import AnyRecord, Held, Link, Question, Run, Session
+from actp.core.records import AnyRecord, Held, Job, Link, Question, Run, Session
 from actp.core.states import State
 from actp.core.tables import Archive, Tables
 from actp.wire import acp, rpc
@@ -134,6 +134,15 @@ class Board(Tables):
     def send(self, to: Link | Run | None, *lines: bytes) -> None:
         if to is not None and to.state != "left":
             self.output((to.id,), [*lines])
+        elif type(to) is Link and to.job:
+            self._keep_reply(self.jobs[to.job], lines)
+
+    def _keep_reply(self, job: Job, lines: Iterable[bytes]) -> None:
+        """A job's link has no channel. Of all that is sent to it, the job needs only its reply."""
+        for message in filter(None, map(rpc.parse, lines)):
+            if not message.method and job.request and text(message.id) == job.request:
+                job.reply = message.line
+                self.report(events.JobAnswered())
 
     def output(
         self, channels: Iterable[int], lines: list[bytes], transcript: int = 0, mark: bool = False

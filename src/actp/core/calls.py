@@ -64,6 +64,9 @@ class Call:
         if self.method in checks.ACCOUNT_METHODS and self._has_own_key():
             self._keep_the_owners_login()
             return
+        if self.session and self.session.state == State.PREPARING and self.method in OPENERS:
+            self._join_unopened(self.session)
+            return
         self._check_rights()
         self._check_owner()
         if self.method in acp.SETUP_METHODS:
@@ -207,9 +210,22 @@ class Call:
     def _has_its_client(self, session: Session, turn: Turn) -> bool:
         return turn.link in session.watchers and self.board.links[turn.link].state == "attached"
 
+    def _join_unopened(self, session: Session) -> None:
+        """A job that waits its turn has no folder yet, and no agent to ask."""
+        self._check_owner()
+        if reason := sessions.why_not_shared(self.board, session, self.link):
+            raise RpcError(rpc.INVALID_REQUEST, f"session {self.name} is a job, and {reason}")
+        if self.message.id is not None:
+            replay = self.method == "session/load"
+            sessions.join(self.board, session, self.link, self.message.id, replay=replay)
+            self.board.report(events.SessionOpened(self.link, session, self.method))
+            self.board.notify(self.link, session, "This job has not started yet.")
+
     def _must_wait(self, root: Session) -> bool:
         if self.method == "session/cancel" and root.working:
             return False
+        if self.method == "session/prompt" and not self.link.job and self.board.job_of(root):
+            return True  # its check must see what the job has made, and nothing else
         stopping = root.run and self.board.runs[root.run].state == "stopping"
         behind_a_prompt = root.id in self.board.baselines_due and self.board.held_for(root.id)
         return bool(root.in_transition or stopping or behind_a_prompt)
@@ -318,7 +334,7 @@ class Call:
         self.board.send(self.link, rpc.result(self.message.id, {}))
 
     def _close(self, session: Session, run: Run) -> None:
-        if set(session.watchers) - {self.link.id}:
+        if set(session.watchers) - {self.link.id} or self.board.job_of(session):
             self._leave(session)
         else:
             self._request(run, session)

@@ -5,7 +5,7 @@ An event names records as they are when it is delivered. Listeners read them and
 
 from dataclasses import dataclass
 
-from actp.core.records import Link, Session
+from actp.core.records import CommandResult, JobOrder, Link, Session
 
 
 class Event:
@@ -97,6 +97,32 @@ class PermissionAnswered(Event):
     tool: str
     outcome: str
     option: str
+
+
+@dataclass
+class JobSubmitted(Event):
+    link: Link
+    session: Session
+    order: JobOrder
+
+
+@dataclass
+class JobAnswered(Event):
+    """Some job has the reply to its request."""
+
+
+@dataclass
+class JobCommandEnded(Event):
+    link: Link
+    session: Session
+    result: CommandResult
+
+
+@dataclass
+class JobEnded(Event):
+    link: Link
+    session: Session
+    outcome: str
 
 
 @dataclass

@@ -13,6 +13,7 @@ from actp.core import (
     events,
     logins,
     mcp,
+    outcomes,
     questions,
     replies,
     runs,
@@ -169,6 +170,8 @@ def _follow_all(
     for line, kind in zip(batch, kinds, strict=True):
         if kind in _CHANGES or (kind == "usage_update" and b"cost" in line):
             _follow(board, run, session, kind, dig(line, "params", "update"))
+        elif kind == "session_info_update" and b"threadStatus" in line:
+            outcomes.follow_status(session, dig(line, "params", "update"))
 
 
 def _follow(board: Board, run: Run, session: Session, kind: str, update: Any) -> None:

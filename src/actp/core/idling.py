@@ -125,12 +125,12 @@ def _keep_few_warm(board: Board, idle: list[Run]) -> None:
 
 
 def has_work(board: Board, run: Run) -> bool:
-    """Whether it has a turn, a question, or a message that waits for it."""
+    """Whether it has a turn, a question, a job, or a message that waits for it."""
     if board.held_for(run.id) or any(q.run == run.id for q in board.questions.values()):
         return True
     if any(held.link == run.link and held.waits_for == held.id for held in board.held.values()):
         return True  # it comes to the run once its folders are looked up
-    return any(s.working or board.held_for(s.id) for s in board.live_on(run))
+    return any(s.working or board.held_for(s.id) or board.job_of(s) for s in board.live_on(run))
 
 
 def _has_lost_its_folders(board: Board, run: Run) -> bool:

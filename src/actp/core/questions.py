@@ -2,7 +2,7 @@
 
 from actp.acp.fields import describe_answer
 from actp.acp.shapes import mapping
-from actp.core import checks, choices, configuring, events
+from actp.core import checks, choices, configuring, events, outcomes
 from actp.core.board import Board
 from actp.core.modes import ModePolicy
 from actp.core.records import Link, Question, Run, Session
@@ -76,6 +76,8 @@ def _answer_by_policy(board: Board, question: Question) -> bool:
     if owner is None or grant is None:
         return False
     policy = "auto_deny" if owner.refuses and owner.state == "left" else grant.permissions
+    if owner.allows and policy == "forward":
+        policy = "auto_allow"
     if policy not in _AUTOMATIC_KINDS or (owner.refuses and policy == "auto_allow"):
         return False
     options = objects(question.line, "params", "options")
@@ -86,7 +88,10 @@ def _answer_by_policy(board: Board, question: Question) -> bool:
         outcome = {"outcome": "selected", "optionId": option.get("optionId")}
     elif policy != "auto_deny":
         return False
-    _report(board, question, owner, outcome, by="policy", policy=policy)
+    who = {"by": "policy", "policy": policy}
+    if owner.job and policy != grant.permissions:
+        who = {"by": "job", "flag": "--yes" if owner.allows else "--no", "token": owner.token}
+    _report(board, question, owner, outcome, **who)
     _settle(board, question, rpc.result(question.agent_id, {"outcome": outcome}))
     return True
 
@@ -249,6 +254,9 @@ def review(board: Board, question: Question) -> None:
     if not question.alone_at:
         question.alone_at = board.now
     if board.now - question.alone_at >= _patience(board, question):
+        session = board.sessions.get(question.session)
+        if session and question.method in _FOR_PEOPLE and not _is_refused(session, question):
+            outcomes.note_problem(session, outcomes.UNANSWERED)
         cancel(board, question)
 
 

@@ -67,6 +67,8 @@ class Link(Record, kw_only=True):
     marks: bool = False  # wants `_actp/turn`
     notices: bool = False  # understands `notice` updates
     refuses: bool = False  # its client refuses every permission, so its turns must ask
+    allows: bool = False  # it is a job's with --yes, so we allow what its turns ask for
+    job: int = 0  # the job that acts through it, in place of a client
     offers: tuple[str, ...] = ()  # the names of the credentials that its client has for the agent
     mcp_servers: tuple[str, ...] = ()  # the ids of those that its client serves over ACP
     logins: tuple[Login, ...] = ()  # for the next run
@@ -89,7 +91,7 @@ class Run(Record, kw_only=True):
     keeper_pid: int = 0  # shown and reaped, never signalled
     ready: bool = True  # false while our own `initialize` or logins are open
     missing_logins: tuple[Login, ...] = ()  # its link's, which could not be repeated
-    abilities: tuple[str, ...] = ()  # of load, resume, close and delete
+    abilities: tuple[str, ...] = ()  # of load, resume, close, delete, image and embeddedContext
     sessions: Mapping[str, int] = {}  # by the agent's id for each
     slash_commands: Mapping[int, bytes] = {}  # each session's latest update that lists them
     stop_reason: str = ""
@@ -122,6 +124,7 @@ class Turn(Struct, kw_only=True, omit_defaults=True, frozen=True):
     token: str
     label: str = ""  # its owner's name for it
     refuses: bool = False  # it runs in a mode that asks, and only its owner is asked
+    problem: str = ""  # makes it a failure, even if the agent then says `end_turn`
     outcome: Outcome | None = None  # an open turn has one if we have already failed its prompt
 
 
@@ -132,6 +135,24 @@ class Cost(Struct, omit_defaults=True, frozen=True):
     amount: float = 0.0
     run: int = 0  # that stated it
     at_start: float = 0.0  # what that run began with
+
+
+class CommandResult(Struct, kw_only=True, frozen=True):
+    """Of a job's set-up command or check."""
+
+    command: str
+    exit_code: int | None  # None if it ran out of time
+    output: str  # the end of it
+
+
+class JobReport(Struct, kw_only=True, omit_defaults=True, frozen=True):
+    """What a session keeps of the job that made it."""
+
+    turns: int = 0  # that the job has begun
+    check: CommandResult | None = None  # after the latest of them
+    outcome: str = ""  # empty until the job ends
+    error: str = ""
+    turn: int = 0  # the session's latest when the job ended
 
 
 class Session(Record, kw_only=True):
@@ -151,6 +172,7 @@ class Session(Record, kw_only=True):
     label: str = ""  # of the request that made it
     cost: Cost | None = None
     news: tuple[str, ...] = ()  # for the agent, with its next prompt
+    job: JobReport | None = None
 
     # Who may use it
     user: str
@@ -237,6 +259,35 @@ class Held(Record, kw_only=True):
     session_name: str = ""  # as the message spells it, also where the session is unknown
 
 
+class JobOrder(Struct, kw_only=True, omit_defaults=True, frozen=True):
+    """What a user has asked of a job."""
+
+    prompt: bytes  # ACP's content blocks; dropped once they are sent
+    initialize: bytes  # the parameters
+    answer: str = ""  # yes or no, for every permission request
+    check: str = ""
+    retries: int = 0
+    setup: str | None = None  # None defers to the project
+    model: str = ""
+    mode: str = ""
+    title: str = ""
+
+
+JobStage = Literal["queued", "preparing", "opening", "ready", "prompted", "checking"]
+
+
+class Job(Record, kw_only=True):
+    """A job that has not ended."""
+
+    session: int
+    link: int
+    order: JobOrder
+    stage: JobStage = "queued"
+    request: str = ""  # the id of its link's latest request
+    reply: bytes = b""  # to that request
+    command_tag: str = ""  # marks its latest command's processes, so that any server can end them
+
+
 class Usage(Struct, kw_only=True, omit_defaults=True):
     """What a turn used, or a rise in a session's cost. It is stored with its step."""
 
@@ -253,7 +304,7 @@ class Usage(Struct, kw_only=True, omit_defaults=True):
     currency: str = ""
 
 
-AnyRecord = Link | Run | Session | Request | Question | Held
+AnyRecord = Link | Run | Session | Request | Question | Held | Job
 
 
 def without(ids: tuple[int, ...], id: int) -> tuple[int, ...]:

@@ -128,11 +128,14 @@ def ask(board: Board, run: Run, method: str, params: Any, session: int = 0) -> R
 
 
 def abilities(result: Any) -> tuple[str, ...]:
-    """What an answer to `initialize` says that the agent can do with sessions."""
+    """What an answer to `initialize` says that the agent can do with sessions and prompts."""
     offered = dig(result, "agentCapabilities")
     found = ["load"] if dig(offered, "loadSession") else []
     for name in ("resume", "close", "delete"):
         if dig(offered, "sessionCapabilities", name) not in (None, False):
+            found.append(name)
+    for name in ("image", "embeddedContext"):
+        if dig(offered, "promptCapabilities", name) is True:
             found.append(name)
     return tuple(found)
 

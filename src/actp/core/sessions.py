@@ -316,4 +316,5 @@ def remove(board: Board, session: Session, *, tell_agent: bool = False) -> None:
     session.setup = b"{}"
     session.choices = Choices()
     session.last_turn = None
+    session.job = None
     board.outputs.append(Erase(session.id))

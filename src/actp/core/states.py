@@ -51,5 +51,6 @@ def diagram() -> str:
 
     arrows = {(box(before), box(after)) for before, moves in MOVES.items() for after in moves}
     rows = ["stateDiagram-v2", f"  open: {', '.join(sorted(OPEN))}", "  [*] --> opening"]
+    rows.append("  [*] --> preparing")
     rows += [f"  {before} --> {after}" for before, after in sorted(arrows) if before != after]
     return "\n".join(rows)

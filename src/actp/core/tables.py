@@ -20,6 +20,7 @@ from actp.core.records import (
     OBSERVER,
     AnyRecord,
     Held,
+    Job,
     Link,
     Question,
     Request,
@@ -109,6 +110,7 @@ class Tables:
         self.requests: dict[int, Request] = {}
         self.questions: dict[int, Question] = {}
         self.held: dict[int, Held] = {}
+        self.jobs: dict[int, Job] = {}
         self._tables: dict[type, dict[int, Any]] = {
             Link: self.links,
             Run: self.runs,
@@ -116,6 +118,7 @@ class Tables:
             Request: self.requests,
             Question: self.questions,
             Held: self.held,
+            Job: self.jobs,
         }
         self.changed: dict[int, AnyRecord | None] = {}  # None for one that is deleted
         self.usage: list[Usage] = []  # of the open step
@@ -240,6 +243,12 @@ class Tables:
 
     def root(self, session: Session) -> Session:
         return self.session(session.parent) or session
+
+    def job_of(self, session: Session) -> Job | None:
+        """Its job, until that ends."""
+        if session.job is None or session.job.outcome:
+            return None
+        return next((job for job in self.jobs.values() if job.session == session.id), None)
 
     def has_working_subagent(self, root: Session) -> bool:
         """For a live session."""

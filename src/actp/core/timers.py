@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from actp.core import idling, lifecycle, logins, questions, replies, runs, slash_commands
+from actp.core import idling, jobs, lifecycle, logins, questions, replies, runs, slash_commands
 from actp.core.board import Board
 from actp.core.states import State
 from actp.wire.rpc import INTERNAL_ERROR, RpcError
@@ -27,11 +27,13 @@ def recover(board: Board, *, power_cut: bool) -> None:
     for link in list(board.links.values()):
         lifecycle.detach(board, link)
     lifecycle.apply_rules(board, board.rules)
+    jobs.review_all(board)
     _repeat_lookups(board)
 
 
 def _end_what_may_be_lost(board: Board) -> None:
     cause = f"{board.rules.host} went down without warning"
+    jobs.end_after_power_cut(board, cause)
     for link in list(board.links.values()):
         if link.maybe_unsynced and link.state != "left":
             reason = (
@@ -85,6 +87,7 @@ def tick(board: Board) -> None:
     lifecycle.end_links_without_tokens(board)
     questions.review_all(board)
     _review_held(board)
+    jobs.review_all(board)
     _review_logins(board)
     slash_commands.repeat_due(board)
     idling.review_all(board)
@@ -110,9 +113,11 @@ def _review_held(board: Board) -> None:
     """A message whose client has quit does not wait for ever on an agent that hangs."""
     for held in list(board.held.values()):
         link = board.links[held.link]
-        session = board.sessions.get(held.waits_for)
-        overdue = board.now - link.since >= ORPHANED_MESSAGE_SECONDS
-        if link.state == "left" and overdue and not (session and session.working):
+        if link.state != "left" or board.now - link.since < ORPHANED_MESSAGE_SECONDS:
+            continue
+        session = board.session(held.waits_for)
+        follows_a_job = session and not link.job and board.job_of(session)
+        if not (follows_a_job or (session and session.working)):
             board.delete(held)
 
 
@@ -139,5 +144,6 @@ def _review_links(board: Board) -> None:
 def _links_in_use(board: Board) -> set[int]:
     in_use = {run.link for run in board.runs.values()}
     in_use |= {request.link for request in board.requests.values()}
+    in_use |= {job.link for job in board.jobs.values()}
     in_use |= {held.link for held in board.held.values()}
     return in_use | {turn.link for session in board.sessions.values() for turn in session.turns}

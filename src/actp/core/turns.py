@@ -31,6 +31,11 @@ def find(session: Session, id: int) -> Turn | None:
     return next((turn for turn in session.turns if turn.id == id), None)
 
 
+def title_of(prompt: Any) -> str:
+    words = next(filter(None, (text(block, "text") for block in elements(prompt))), "")
+    return " ".join(words[: TITLE_CHARACTERS * 4].split())[:TITLE_CHARACTERS]
+
+
 def awaits_baseline(board: Board, session: Session) -> bool:
     """Whether a prompt must wait while the server records how the session's folder stands."""
     if session.id not in board.baselines_due:
@@ -77,8 +82,7 @@ def begin(board: Board, session: Session, link: Link, request: Request, prompt: 
         words = "\n".join(filter(None, (text(block, "text") for block in blocks)))
         board.report(events.PromptSent(link, session, words))
     if not session.title:
-        words = next(filter(None, (text(block, "text") for block in blocks)), "")
-        session.title = " ".join(words[: TITLE_CHARACTERS * 4].split())[:TITLE_CHARACTERS]
+        session.title = title_of(prompt)
     if session.version == 1:  # in v2 the agent does this
         chunks = [
             acp.update(session.client_session_id, "user_message_chunk", content=b) for b in blocks

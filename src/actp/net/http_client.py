@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 OK = 200
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_ERROR_BODY_BYTES = 64 << 10
+SEND_BYTES = 64 << 10
 COMMON_HEADERS = {"User-Agent": f"actp/{__version__}"}
 
 
@@ -40,9 +41,14 @@ class StatusError(OSError):
 
 @contextmanager
 def request(
-    dialler: Dialler, method: str, path: str, headers: Mapping[str, str], timeout: float
+    dialler: Dialler,
+    method: str,
+    path: str,
+    headers: Mapping[str, str],
+    timeout: float,
+    body: bytes = b"",
 ) -> Iterator["HTTPResponse"]:
-    """Sends a request with no body, and yields a response of status 200. Raises StatusError.
+    """Sends a request, and yields a response of status 200. Raises StatusError.
 
     `timeout` is for the whole dial, and then for each read. `headers` must include Host.
     """
@@ -50,11 +56,13 @@ def request(
     if not isinstance(dialler, ReusingDialler):
         headers["Connection"] = "close"
     if method != "GET":
-        headers["Content-Length"] = "0"
+        headers["Content-Length"] = str(len(body))
     with ExitStack() as closing:
         connection = closing.enter_context(dialler.dial(Deadline(timeout)))
         connection.settimeout(timeout)
         connection.sendall(handshake.request_head(method, path, headers))
+        for start in range(0, len(body), SEND_BYTES):  # `timeout` covers a whole `sendall`
+            connection.sendall(body[start : start + SEND_BYTES])
         with _read_response(connection, method) as response:
             if response.status != OK:
                 raise StatusError(response)

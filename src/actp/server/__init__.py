@@ -10,6 +10,7 @@ links       admits clients, and finds and ends their links
 streams     side streams to and from clients
 copies      users' copies of folders: find, fork, measure, remove
 changes     what each session has changed in its folder
+jobs/       the job API: start jobs, and describe what came of them
 control     events, tokens, and the server's start and end
 status      what `actp status` shows
 

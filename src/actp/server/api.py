@@ -1,6 +1,7 @@
 """The HTTP API. api/openapi.yaml describes it."""
 
 import asyncio
+import os
 from contextlib import suppress
 
 from aiohttp import web
@@ -154,5 +155,10 @@ async def cancel(request: web.Request) -> web.Response:
 
 @session_routes.delete(_SESSION)
 async def remove(request: web.Request) -> web.Response:
-    context(request).sessions.remove(_session(request))
+    server = context(request)
+    session = _session(request)
+    copy = server.copies.holding(session.cwd) if session.job else ""
+    server.sessions.remove(session)
+    if copy and not await server.copies.remove_if_spent(copy):
+        return json_response({"removed": True, "keptCopy": os.path.basename(copy)})
     return json_response({"removed": True})

@@ -69,11 +69,14 @@ class Changes:
             granted = self._copies.checkout_at(viewer.name, session.cwd)
             if not (granted and checkout.folder.is_relative_to(granted.folder)):
                 raise ActpError(f"token {viewer.name} may use only a part of this checkout")
+        # A job has no marks, since its copy begins with one.
         marks = (_mark(session, moment) for moment in ("prompted", "opened"))
         return read(checkout, next(filter(checkout.has_mark, marks), None))
 
     def observe(self, event: events.Event) -> None:
         if isinstance(event, events.SessionOpened) and not event.session.prompted:
+            if event.session.job and self._copies.holding(event.session.cwd):
+                return
             self._sessions.expect_baseline(event.session)  # at once, or a prompt could be faster
             self._start(self._opened(event.session))
         elif isinstance(event, events.BaselineAwaited) and event.session.id not in self._awaited:

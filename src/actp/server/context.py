@@ -11,6 +11,7 @@ from actp.server.changes import Changes
 from actp.server.control import Control, Rules
 from actp.server.copies import Copies
 from actp.server.hub import Hub
+from actp.server.jobs.service import Jobs
 from actp.server.launcher import Launcher
 from actp.server.links import Links
 from actp.server.reloading import Reloader
@@ -31,6 +32,7 @@ class Context:
         self.copies = Copies(hub, self.sessions)
         self.changes = Changes(self.copies, self.sessions)
         self.links = Links(hub, self.launcher)
+        self.jobs = Jobs(hub, self.launcher, self.links, self.sessions, self.copies, self.changes)
         self.streams = Streams(hub)
         self.control = Control(hub)
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()

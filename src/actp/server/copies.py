@@ -154,32 +154,33 @@ class Copies:
         origin = about.origin if about else ""
         return Listed(os.path.basename(folder), origin, copy.size(), copy.has_work(), used_at)
 
-    def _fork(self, token: Token, cwd: str, folder: str) -> str:
-        source = self.checkout_at(token.name, cwd)
-        if source is None:
-            raise ActpError(f"{cwd} is not in a Git checkout, so it cannot be copied")
+    def fork(self, token: Token, source: Workspace, folder: str, as_sent: bool = False) -> None:
+        """Takes the snapshot from which `build` makes a new copy at `folder`."""
+        area = os.path.dirname(folder)
+        self.identity(area)
+        self._check_count(area)
+        self.open(folder).remove(force=True)  # what a crash has left of an earlier attempt
+        source.fork(Path(layout.store_of(folder)), Path(folder), build=False, as_sent=as_sent)
+        origin = self.about(str(source.folder)) if self.holding(str(source.folder)) else None
+        _write_about(folder, About("fork", origin.origin if origin else str(source.folder)))
+
+    def build(self, token: Token, cwd: str) -> None:
+        """Writes the files of the fork that holds `cwd`, unless that has been done."""
+        folder = self.holding(cwd)
         if not self.about(folder):
-            area = os.path.dirname(folder)
-            self.identity(area)
-            self._check_count(area)
-            others = self.folders_in(area) if token.copy_bytes else []
-            if others and sum(self.open(each).size() for each in others) >= token.copy_bytes:
-                raise no_space(token)
-            self.open(folder).remove(force=True)  # what a crash has left of an earlier attempt
-            source.fork(Path(layout.store_of(folder)), Path(folder))
-            origin = self.about(str(source.folder)) if self.holding(cwd) else None
-            _write_about(folder, About("fork", origin.origin if origin else str(source.folder)))
-        below = Path(cwd).relative_to(source.folder)
-        if below.parts:
-            self.make_subfolder(folder, below.as_posix())
-        return str(Path(folder, below))
+            raise ActpError("its copy has been removed")
+        if not os.path.isdir(folder):
+            self.check_space(token, os.path.dirname(folder))
+        self.open(folder).build()
+        if below := Path(cwd).relative_to(folder).parts:
+            self.make_subfolder(folder, "/".join(below))
+
+    def check_space(self, token: Token, area: str) -> None:
+        folders = self.folders_in(area) if token.copy_bytes else []
+        if folders and sum(self.open(each).size() for each in folders) >= token.copy_bytes:
+            raise no_space(token)
 
     # On the event loop
-
-    async def fork(self, token: Token, cwd: str, name: str) -> str:
-        """Copies the checkout that holds `cwd` as it stands, unless the token has a copy of that
-        name. Returns the place of `cwd` in it. Check first that the token may use `cwd`."""
-        return await off_loop(partial(self._fork, token, cwd, self.folder(token, name)))
 
     async def listed(self, token: Token) -> list[Listed]:
         area = self.area(token)
@@ -199,7 +200,7 @@ class Copies:
     async def remove(self, folder: str, *, force: bool = False) -> None:
         """Without `force`, a copy that has work which no client has taken stays."""
         name = os.path.basename(folder)
-        for session in self._sessions.live(None):
+        for session in [*self._sessions.live(None), *self._sessions.with_jobs()]:
             in_use = self._sessions.is_busy(session) or self._sessions.watchers(session)
             if in_use and folder in map(self.holding, (session.cwd, *session.folders)):
                 raise ActpError(
@@ -214,6 +215,12 @@ class Copies:
                 "or add --force to lose it."
             )
         await off_loop(partial(copy.remove, force))
+
+    async def remove_if_spent(self, folder: str) -> bool:
+        """False if it stays, being in use or having work that no client has taken."""
+        with suppress(ActpError, OSError):
+            await self.remove(folder)
+        return not await off_loop(self.open(folder).path.exists)
 
 
 def no_space(token: Token) -> ActpError:

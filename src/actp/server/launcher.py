@@ -1,7 +1,9 @@
 """Decides how each run starts: its program, environment, credentials and sandbox."""
 
 import asyncio
-from contextlib import suppress
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from actp.agents import guarded, logins, offered, sandbox
 from actp.agents.launch import Launch, NotInstalled, locate, prepare
@@ -17,6 +19,7 @@ from actp.server.environment import Environment
 from actp.server.hub import Hub
 from actp.server.readiness import Readiness
 from actp.server.run_sockets import RunSockets
+from actp.server.sandbox_git import SandboxGit
 from actp.server.starting import Installs, gather_credentials
 from actp.wire.rpc import RpcError
 
@@ -124,6 +127,26 @@ class Launcher:
         return await asyncio.to_thread(
             sandbox.confine, launch, settings, self._settings_path, agent, token.user, (), token
         )
+
+    @asynccontextmanager
+    async def command(self, run: Run, argv: list[str]) -> AsyncIterator[Launch]:
+        """How to run another program as `run`'s agent is run. In a sandbox it gets nothing of the
+        owner's account. Raises ActpError."""
+        environment = await self.environment()
+        settings = self._hub.rules.server
+        grant = self._grant(run.token, run.agent)
+        inherited = {k: v for k, v in environment.items() if k not in grant.agent.env_remove}
+        launch = Launch(argv, inherited | grant.agent.env, os.sep)
+        if run.sandbox is None:
+            yield launch
+            return
+        agent = logins.command_of(grant.agent)
+        arguments = settings, self._settings_path, agent, run.user, run.sandbox, grant.token
+        try:
+            yield await asyncio.to_thread(sandbox.confine, launch, *arguments, run=run.name)
+        finally:
+            await SandboxGit(settings.state_dir).end(run)
+            self.clear_up(run)
 
     def clear_up(self, ended: Run) -> None:
         """Removes its sockets, and our placeholders from workspaces that no sandbox uses."""

@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from actp.config.tokens import Token
-from actp.core import events, questions, sessions, turns
+from actp.core import events, jobs, outcomes, questions, sessions, turns
 from actp.core.effects import Replay
 from actp.core.policy import unknown_session
-from actp.core.records import Held, Link, Question, Request, Session
+from actp.core.records import Held, JobReport, Link, Question, Request, Session
 from actp.core.states import State
 from actp.core.tables import MAX_ID as MAX_ID
 from actp.core.tables import Cursor as Cursor
@@ -27,6 +27,7 @@ from actp.wire.jsontext import Json, encode, objects, text, value
 
 MISSING_BEGINNING = sessions.MISSING_BEGINNING
 PERMISSION_MARK = questions.PERMISSION_MARK
+ENDINGS = outcomes.ENDINGS
 PROMPT = "session/prompt"
 
 PAGE_SESSIONS = 500  # read between two turns of the event loop
@@ -107,7 +108,8 @@ class Sessions:
     def _is_abandoned(self, session: Session) -> bool:
         """Editors open a session for each new thread, whether or not it is ever used."""
         attached = (link.state == "attached" for link in self.watchers(session))
-        return not (session.prompted or session.last_turn or session.label or any(attached))
+        was_used = session.prompted or session.last_turn or session.label or session.job
+        return not (was_used or any(attached))
 
     def page(
         self, token: Token | None, query: Query = EVERY_SESSION, limit: int = PAGE_SESSIONS
@@ -177,13 +179,32 @@ class Sessions:
         """One of `stopped`, `idle`, `running` and `waiting`."""
         return sessions.state(self._board, session)
 
+    def outcome(self, session: Session) -> str:
+        """How its latest work is going: `queued`, `preparing`, `running`, `needs_you` or
+        `checking`. Or how that ended: one of ENDINGS. Empty if it has had none."""
+        return outcomes.outcome(self._board, session)
+
+    def failure(self, session: Session) -> str:
+        return outcomes.failure(session)
+
+    def job_report(self, session: Session) -> JobReport | None:
+        """None if it is no job, or has been prompted since its job ended."""
+        return outcomes.current_report(session)
+
+    def has_job(self, session: Session) -> bool:
+        """Whether its job has yet to end."""
+        return self._board.job_of(session) is not None
+
+    def with_jobs(self) -> list[Session]:
+        return [jobs.session_of(self._board, job) for job in self._board.jobs.values()]
+
     def is_working(self, session: Session) -> bool:
         """Whether a turn is running."""
         return session.working
 
     def is_busy(self, session: Session) -> bool:
-        """Whether a turn is running, or the agent is opening or closing the session."""
-        return session.working or session.in_transition
+        """Whether it has a turn or a job, or the agent is opening or closing it."""
+        return session.working or session.in_transition or self.has_job(session)
 
     def live_run(self, session: Session) -> int:
         """The id of the agent process that has the session. 0 if none, or if it is stopping."""
@@ -280,8 +301,11 @@ class Sessions:
         return any(turn.link == link.id for turn in session.turns)
 
     def cancel(self, session: Session) -> bool:
-        """Cancel the running turn, whoever started it. False if there is none."""
+        """Cancel its job or running turn, whoever started it. False if there is none."""
         with self._hub.step() as board:
+            if job := board.job_of(session):
+                jobs.end(board, job, "cancelled")
+                return True
             return turns.cancel(board, session)
 
     def tell_agent(self, session: Session, words: str) -> None:

@@ -26,6 +26,8 @@ def describe_session(sessions: Sessions, session: Session) -> Json:
         "titleGiven": session.title_given,
         "cwd": session.cwd,
         "state": sessions.state(session),
+        "outcome": sessions.outcome(session) or None,
+        "job": session.job is not None,
         "watchers": sum(link.state == "attached" for link in sessions.watchers(session)),
         "createdAt": session.created_at,
         "updatedAt": session.updated_at,

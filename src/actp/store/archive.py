@@ -90,7 +90,7 @@ class ArchiveJournal(UsageJournal):
             session.updated_at,
             not session.parent and session.state != State.EXPIRED,
             bool(session.run or session.watchers),
-            bool(session.prompted or session.last_turn or session.parent),
+            bool(session.prompted or session.last_turn or session.parent or session.job),
             session.title if session.title_given else "",
             None if session.parent else session.created_at,
             body,

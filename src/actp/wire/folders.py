@@ -46,6 +46,17 @@ def swap_uri(uri: str, maps: Mapping[str, str]) -> str | None:
     return "/".join([start + folder, *kept]) + parts[2]
 
 
+def swap_in_text(words: str, maps: Mapping[str, str]) -> str:
+    """Replaces each key of `maps` where the text spells it out as a folder."""
+    found = [folder for folder in sorted(maps, key=len, reverse=True) if folder in words]
+    if not found:
+        return words
+    # Not the end of a longer path, nor the start of a longer name. A full stop may follow.
+    folders = "|".join(map(re.escape, found))
+    pattern = rf"(?<![\w.~-])(?:{folders})(?![\w-]|\.\w)"
+    return re.sub(pattern, lambda match: maps[match[0]], words)
+
+
 def _with_forward_slashes(path: str) -> str:
     """Changes only a Windows path. In any other, a backslash is part of a name."""
     return path.replace("\\", "/") if is_windows(path) else path

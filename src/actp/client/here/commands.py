@@ -1,4 +1,7 @@
-"""What `actp diff`, `take`, `undo` and `copies` do. Calls block, and raise ActpError."""
+"""What `actp run --here`, `diff`, `take`, `undo` and `copies` do.
+
+Calls block, and raise ActpError.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -24,6 +27,19 @@ def connected(target: Target, agent: str, say: Callable[[str], None]) -> Iterato
         yield CopyService(bridge, agent, target.name)
     finally:
         bridge.close()
+
+
+def send(service: CopyService, cwd: str, say: Callable[[str], None]) -> dict[str, str]:
+    """Sends the folder with all its history, and fetches nothing. Returns the server's paths for
+    `cwd` and for the top of the folder."""
+    folder = SharedFolder(service, root_of(cwd))
+    meter = reports.Meter(f"Sending {reports.names([folder.root.name])} to {service.server}", say)
+    outcome = folder.sync(receive=False, progress=meter)
+    for words in reports.for_user(outcome):
+        say(words)
+    if outcome.history_wanted:
+        folder.send_history(meter)
+    return {str(folder.root): folder.remote, cwd: folder.enter(cwd)}
 
 
 def take(service: CopyService, session: str, branch: str | None) -> Outcome:

@@ -165,8 +165,9 @@ class SharedFolder:
         origin = f"{socket.gethostname()}:{self.root}".encode(errors="replace").decode()
         return {"name": self.name, "origin": origin}
 
-    def send_history(self) -> None:
-        self._service.call("sync", self.checkout.send_history, **self._params())
+    def send_history(self, progress: Progress | None = None) -> None:
+        send = partial(self.checkout.send_history, progress=progress)
+        self._service.call("sync", send, **self._params())
 
     def start_history(self, on_failure: Callable[[ActpError], None]) -> None:
         """Sends older commits in the background."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import PurePath
 
+from actp.wire.folders import swap_in_text
 from actp.wire.jsontext import Members, elements, members, objects, text
 from actp.wire.rpc import Message
 from actp.wire.translation import Translation
@@ -35,23 +36,13 @@ class Naming:
         changed = False
         for index, block in enumerate(blocks):
             words = text(block, "text") if text(block, "type") == "text" else ""
-            if (renamed := _rename(words, self._maps)) != words:
+            if (renamed := swap_in_text(words, self._maps)) != words:
                 blocks[index] = (members(block) or {}) | {"text": renamed}
                 changed = True
         if changed:
             params["prompt"] = blocks
         changed |= self._translation.to_server(message)
         return message.changed(params=params) if changed else message.line
-
-
-def _rename(words: str, maps: Mapping[str, str]) -> str:
-    found = [folder for folder in sorted(maps, key=len, reverse=True) if folder in words]
-    if not found:
-        return words
-    # Not the end of a longer path, nor the start of a longer name. A full stop may follow.
-    folders = "|".join(map(re.escape, found))
-    pattern = rf"(?<![\w.~-])(?:{folders})(?![\w-]|\.\w)"
-    return re.sub(pattern, lambda match: maps[match[0]], words)
 
 
 def listed(result: Members, named: Mapping[str, str]) -> Members:

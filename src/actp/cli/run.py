@@ -1,0 +1,162 @@
+"""`actp run`: leave a prompt with one or more agents, and go."""
+
+import uuid
+from collections import Counter
+from typing import Any, NamedTuple
+
+import click
+
+from actp.acp.parts import text_block
+from actp.cli._common import note, target_options
+from actp.cli._session_flags import add_saved_flags, session_flags, take_session_options
+from actp.client import folders, jobs, sessions
+from actp.client.link import LinkOptions
+from actp.client.piped_input import PipedInput
+from actp.client.prompt import with_input
+from actp.client.target import Target, resolve, split_address
+from actp.client.text import one_line
+from actp.errors import ActpError
+from actp.wire.folders import swap_in_text
+
+MAX_ATTEMPTS = 50
+MAX_RETRIES = 20
+USAGE = 'use `actp run AGENT@SERVER "PROMPT"`.'
+CONNECTION_FLAGS = ("config", "token_env", "token_file", "insecure")
+
+
+class Plan(NamedTuple):
+    server: str
+    agent: str
+    target: Target
+    job: dict[str, Any]
+    here: str | None  # the folder to send
+
+
+@click.command("run")
+@click.argument("words", nargs=-1, metavar="AGENT[,AGENT...]@SERVER... PROMPT")
+@click.option("--here", is_flag=True, help="Start from the folder that you are in, as it is now.")
+@click.option("--cwd", metavar="FOLDER", help="Start from this folder, such as actp://website.")
+@click.option("--map", metavar="FROM=TO", multiple=True, help="Translate a folder. Repeatable.")
+@click.option("--yes", is_flag=True, help="Allow what the agent asks to do, once each time.")
+@click.option("--no", is_flag=True, help="Make the agent ask before it acts, and refuse.")
+@click.option("--check", metavar="COMMAND", help="Run this after the turn. It must exit with 0.")
+@click.option(
+    "--retry",
+    metavar="N",
+    type=click.IntRange(0, MAX_RETRIES),
+    default=0,
+    help="Hand a failed check's output back to the agent, up to N times.",
+)
+@click.option("--setup", metavar="COMMAND", help="Run this first, in place of .actpsetup.")
+@click.option(
+    "-n",
+    "--attempts",
+    metavar="N",
+    type=click.IntRange(1, MAX_ATTEMPTS),
+    default=1,
+    help="Start N jobs with each agent.",
+)
+@session_flags
+@target_options
+def command(words: tuple[str, ...], **flags: Any) -> int:
+    """Start jobs that go on without you, and print their session ids.
+
+    \b
+    actp run claude,codex@devbox --here --yes --check "make test" "Port the parser"
+
+    A PROMPT of - is read from stdin. `actp wait ID...` tells what came of the jobs.
+    """
+    if len(words) < 2:
+        raise ActpError(USAGE)
+    addresses = [each for word in words[:-1] for each in parse_addresses(word)]
+    stdin = PipedInput()
+    text = with_input(words[-1], stdin)
+    if not text.strip():
+        raise ActpError("the prompt is empty. Put it last, or pipe it in and put - there.")
+    plans = [_plan(agent, server, text, dict(flags)) for agent, server in addresses]
+    stdin.check_nothing_missed()
+    counts = Counter(plan.server for plan in plans for _ in plan.job["ids"])
+    started = [_submit(plan, has_company=counts[plan.server] > 1) for plan in plans]
+    return 0 if all(started) else 1
+
+
+def parse_addresses(word: str) -> list[tuple[str, str]]:
+    """Each agent and its server, from `a,b@one`, `a@one,b@two` or `a@one,two`."""
+    if "@" not in word or any(character.isspace() for character in word):
+        raise ActpError(f"{word!r} is not AGENT@SERVER. Put the prompt last, and in quotes.")
+    found: list[tuple[str, str]] = []
+    agents: list[str] = []
+    bare: list[str] = []
+    for item in word.split(","):
+        if "@" in item and "://" not in item.partition("@")[0]:
+            agent, _, server = item.partition("@")
+            agents = [*bare, agent]
+            bare = []
+            found += [split_address(f"{each}@{server}") for each in agents]
+        else:
+            bare.append(item)
+    return found + [split_address(f"{agent}@{server}") for server in bare for agent in agents]
+
+
+def _plan(agent: str, server: str, text: str, flags: dict[str, Any]) -> Plan:
+    """Checks all that can be checked before any job starts."""
+    saved = add_saved_flags(flags, server, agent)
+    options = take_session_options(flags, saved)
+    if flags["yes"] and flags["no"]:
+        raise ActpError("pass --yes or --no, not both")
+    if flags["retry"] and not flags["check"]:
+        raise ActpError("--retry goes with --check")
+    target = resolve(server, **{name: flags[name] for name in CONNECTION_FLAGS})
+    if target.offered or "offer-env" in saved:
+        raise ActpError(
+            f"{target.name} is saved with --offer-env, but a job has no client to give the agent "
+            "your key. Use -p, or save the remote under another name without that flag."
+        )
+    here = None
+    if flags["here"]:
+        here = LinkOptions(cwd=flags["cwd"], maps=flags["map"], here=True).in_terminal().cwd
+    default_folder = sessions.default_folder(target, agent, needed=not here)
+    job = {
+        "ids": [str(uuid.uuid4()) for _ in range(flags["attempts"])],
+        "prompt": [text_block(text), *options.files],
+        "cwd": folders.mapped_folder(flags["cwd"], flags["map"]) or flags["cwd"] or default_folder,
+        "answer": "yes" if flags["yes"] else "no" if flags["no"] else None,
+        "check": flags["check"] or "",
+        "retries": flags["retry"],
+        "setup": flags["setup"],
+        "model": options.model or "",
+        "mode": options.mode or "",
+        "title": options.title or "",
+    }
+    return Plan(server, agent, target, job, here)
+
+
+def _submit(plan: Plan, *, has_company: bool) -> bool:
+    """A refusal does not stop the other plans, since some jobs may be at work already."""
+    job = plan.job | {"ownCopy": has_company}
+    try:
+        if plan.here:
+            job = _with_folder_sent(plan, plan.here, job)
+        started = jobs.submit(plan.target, plan.agent, job)
+    except ActpError as error:
+        note(one_line(f"actp: {plan.agent}@{plan.target.name}: {error}"))
+        return False
+    for session in started:
+        click.echo(one_line(session["id"]))
+    return True
+
+
+def _with_folder_sent(plan: Plan, cwd: str, job: dict[str, Any]) -> dict[str, Any]:
+    from actp.cli._changes import say
+    from actp.client.here import commands
+
+    with commands.connected(plan.target, plan.agent, say) as service:
+        maps = commands.send(service, cwd, say)
+    text, *files = job["prompt"]
+    return job | {
+        "here": True,
+        "cwd": maps[cwd],
+        "prompt": [text_block(swap_in_text(text["text"], maps)), *files],
+        "check": swap_in_text(job["check"], maps),
+        "setup": job["setup"] and swap_in_text(job["setup"], maps),
+    }

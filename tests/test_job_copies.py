@@ -1,0 +1,96 @@
+"""Jobs in Git folders: each has a copy, and nothing leaves it until `take`."""
+
+from pathlib import Path
+
+from support import need
+from support.copies import LINES, commit, contents, git, write
+from support.here import copy_of, make_project, open_editor, shell
+from support.jobs import post, prompts, reaches, run, start, wait
+
+
+def make_repository(server, files=None):
+    git(server.workspace, "init", "-qb", "main")
+    commit(server.workspace, {"notes.txt": LINES, ".gitignore": "build/\n", **(files or {})})
+
+
+def test_attempts_start_from_the_clients_folder_and_one_is_taken_and_undone(server):
+    project = make_project(server)
+    open_editor(server, project)[0].close()
+    (copy_of(server) / "waiting.txt").write_text("another session's\n")
+    write(project, {"draft.txt": "uncommitted\n"})
+    before = contents(project)
+    prompt = f"shell cat {project}/draft.txt > made.txt; sed -i 1s/^/job/ ../notes.txt"
+    check = "test -s made.txt && test ! -e ../waiting.txt && test $(git rev-list --count HEAD) = 2"
+    ids = run(server, prompt, "--here", "-n", "2", "--check", check, cwd=project / "src")
+    code, results = wait(server, *ids)
+    assert code == 0 and len({each["cwd"] for each in results}) == 2
+    assert results[0]["changes"] == {"files": 2, "added": 2, "removed": 1}
+    assert contents(project) == before and str(project) not in "".join(prompts(server))
+
+    def actp(command):
+        return server.client_actp(command, f"{ids[1]}@{server.url}", cwd=project, check=True).stdout
+
+    assert "+uncommitted" in actp("diff")
+    (project / "notes.txt").write_text(LINES + "mine\n")
+    mine = contents(project)
+    assert actp("take").split() == ["notes.txt", "src/made.txt"]
+    assert (project / "notes.txt").read_text() == f"job{LINES}mine\n"
+    actp("undo")
+    assert contents(project) == mine
+
+
+def test_a_queued_job_has_the_workspace_as_it_stood_and_runs_its_set_up(make_server):
+    server = make_server(max_jobs=1)
+    make_repository(server, {".actpsetup": "mkdir build\necho $ACTP_JOB > build/id\n"})
+    first = start(server, "gate go", answer="no", check="test ! -e build")
+    write(server.workspace, {"draft.txt": "early\n"})
+    second = start(server, f"shell cat build/id >> {server.workspace}/draft.txt")
+    write(server.workspace, {"draft.txt": "late\n"})
+    name = Path(reaches(server, second, "queued")["cwd"]).name
+    assert server.client_actp("copies", server.url, "--remove", name).returncode == 1
+    server.kill()
+    server.start()
+    server.open_gate("go")
+    reaches(server, first, "done")
+    ended = reaches(server, second, "done")
+    assert Path(ended["cwd"], "draft.txt").read_text() == f"early\n{second}\n"
+    assert (server.workspace / "draft.txt").read_text() == "late\n"
+    client = server.connect()
+    client.load(second)
+    assert shell(client, second, "git status --short") == "?? draft.txt\n"
+
+
+def test_a_sandboxed_job_commits_in_its_copy_and_sees_no_other(server):
+    need("bwrap")
+    make_repository(server)
+    token = server.create_token("guest", workspaces=["project"], sandbox=True)
+    other = reaches(server, start(server, "echo", token=token), "done", token=token)["cwd"]
+    blind = f"test ! -e {other} && test ! -e {server.workspace}/../project/notes.txt"
+    work = "shell echo new > new.txt; git add .; git commit -qm Work"
+    id = start(server, work, token=token, check=f"{blind} && git log --oneline | grep Work")
+    reaches(server, id, "done", token=token)
+    clone = server.folder("clone")
+    git(clone, "clone", "-q", str(server.workspace), ".")
+    take = "take", f"{id}@{server.url}", "--branch", "work"
+    server.client_actp(*take, token=token, cwd=clone, check=True)
+    assert git(clone, "log", "-1", "--format=%an %s", "work").strip() == "guest Work"
+    assert not (server.workspace / "new.txt").exists()
+
+
+def test_a_job_that_can_have_no_copy_changes_no_checkout(server):
+    several = server.client_actp("run", f"test@{server.url}", "-n", "2", "echo")
+    assert several.returncode == 1 and "git init" in several.stderr
+    make_repository(server)
+    token = server.create_token("plain", copies=False)
+    assert "copies: true" in post(server, "echo", token=token).json()["message"]
+    reading = start(server, "echo", token=token, answer="no")
+    assert reaches(server, reading, "done", token=token)["cwd"] == str(server.workspace)
+
+
+def test_removing_a_job_removes_its_copy_unless_work_waits_there(server):
+    make_repository(server)
+    idle, useful = start(server, "echo"), start(server, "shell touch new.txt")
+    for id, kept in ((idle, False), (useful, True)):
+        folder = Path(reaches(server, id, "done")["cwd"])
+        said = server.client_actp("sessions", server.url, "rm", id, check=True).stdout
+        assert folder.exists() == kept == (folder.name in said)
