@@ -24,7 +24,7 @@ OTHERS = {"direct": peers.direct, "ssh": peers.ssh, "acpremote": peers.acpremote
 
 
 def run(quick):
-    table = Table(*OTHERS, "actp")
+    table = Table(*OTHERS, "best ssh", "actp")
     rounds, scale = (1, 10) if quick else (ROUNDS, 1)
     with ExitStack() as stack:
         others = {}
@@ -37,7 +37,7 @@ def run(quick):
         spawn_rows(table, others, with_spare, no_spare, 1 if quick else SPAWN_ROUNDS)
         everyone = others | {"actp": peers.actp(with_spare)}
         if "ssh" in others:
-            everyone["ssh"] = peers.fastest_ssh(stack, others["ssh"])
+            everyone["best ssh"] = peers.fastest_ssh(stack, others["ssh"])
 
         def row(label, measure, *goals):
             table.add(label, compare(table, label, everyone, measure, rounds), *goals)
@@ -45,11 +45,11 @@ def run(quick):
         quicker = Goal("<=", 1, "acpremote")
         row("request and reply, median µs", partial(round_trip, ping, REQUESTS // scale), quicker)
         row("an empty turn, median µs", partial(round_trip, empty_turn, REQUESTS // scale), quicker)
-        near_ssh = Goal(">=", 0.8, "ssh")
+        near_ssh = Goal(">=", 0.8, "best ssh")
         faster = Goal(">=", 25, "acpremote"), near_ssh
         row("chunks a second", partial(throughput, CHUNKS // scale), *faster)
         row("real agents' updates a second", partial(mixed, UPDATES // scale), near_ssh)
-        row("4 MiB image prompt, ms", image, Goal("<=", 2, "ssh"))
+        row("4 MiB image prompt, ms", image, Goal("<=", 2, "best ssh"))
         if os.path.exists("/proc/self/smaps"):
             relays = {name: peer for name, peer in others.items() if name != "direct"}
             relays["actp"] = peers.actp(no_spare)

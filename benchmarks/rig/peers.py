@@ -94,8 +94,8 @@ def with_options(peer, *options):
 
 
 def fastest_ssh(stack, new):
-    """A shared connection with AES-GCM. On a new one ssh leaves Nagle's algorithm on, and a bulk
-    transfer then stalls for 40 ms on a delayed ack."""
+    """A shared connection with AES-GCM. On a new one, sshd spends most of the first bulk transfer
+    on page faults, as it grows its buffers."""
     return shared_ssh(stack, with_options(new, "-caes128-gcm@openssh.com"))
 
 
