@@ -1,7 +1,8 @@
 """The manual's examples work as they are typed.
 
 Every `actp` command in any page is parsed. The `sh` blocks of the pages in RUN also run, in order,
-in one shell on a laptop whose `devbox` is a real sshd. Claude Code is the demo agent there.
+in one shell on a laptop whose `devbox` is a real sshd. Claude Code and Codex are the demo agent
+there, and the made-up id `2fc7` becomes that of the newest session.
 
 A `text` block right after an `sh` block is part of its output, and `…` stands for anything.
 A comment on the line before a block changes where it runs:
@@ -27,7 +28,10 @@ PAGES = sorted({*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")} - {ROOT / "CHANG
 PAGE_SECONDS = 300
 PYTHON_ON_HOST = f"{HOME}/.actp/programs/current/bin/python"
 UP = "actp up devbox"
-PROJECT = "git init -q project && cd project && echo one > file && git add file"
+PROJECT = "git init -q project && cd project && echo test: > Makefile && git add Makefile"
+MCP_FILE = """echo '{"mcpServers": {"none": {"command": "true"}}}' > .mcp.json"""
+SSH_AGENT = "eval $(ssh-agent -a ~/agent.sock); trap 'ssh-agent -k' EXIT"
+NEWEST_ID = "$(actp sessions devbox --limit 1 | awk 'NR == 2 {print $1}')"
 
 
 def slow(page, before):
@@ -38,6 +42,12 @@ def slow(page, before):
 RUN = [
     ("README.md", [PROJECT]),
     ("docs/tutorial.md", []),
+    slow("docs/troubleshooting.md", [UP]),
+    slow("docs/guides/ssh.md", [PROJECT]),
+    slow("docs/guides/checkout.md", [UP, PROJECT]),
+    slow("docs/guides/jobs.md", [UP, PROJECT]),
+    slow("docs/guides/forwarding.md", [UP, SSH_AGENT]),
+    slow("docs/guides/mcp.md", [UP, MCP_FILE]),
     slow("docs/guides/editor.md", [UP]),
     slow("docs/guides/terminal.md", [UP, PROJECT]),
     slow("docs/guides/team-server.md", []),
@@ -128,17 +138,16 @@ def test_a_wrong_command_does_not_parse():
 def prepare_host(host):
     host.preinstall()
     host.add_program("actp", f'exec {PYTHON_ON_HOST} -m actp "$@"')
-    # With arguments, Claude Code's program logs in.
-    host.add_program(
-        "claude-agent-acp", f"[ $# = 0 ] || exit 0\nexec {PYTHON_ON_HOST} -m actp.agents.demo"
-    )
+    demo_or_login = f"[ $# = 0 ] || exit 0\nexec {PYTHON_ON_HOST} -m actp.agents.demo"
+    for program in ("claude-agent-acp", "codex-acp"):
+        host.add_program(program, demo_or_login)
     return host
 
 
 def as_script(example):
     if "on the server" in example.comment:
         return f"ssh devbox bash -eo pipefail -c {shlex.quote(shlex.quote(example.script))}\n"
-    return example.script
+    return example.script.replace("2fc7", NEWEST_ID)
 
 
 def pattern(output):
