@@ -17,6 +17,7 @@ from contextlib import suppress
 import pytest
 from support.copies import Pair, SocketStream, contents, git, write
 
+from actp.checkout import snapshot
 from actp.errors import StreamReset
 
 NAMES = ["a", "b", "c", "dir", "dir/d", "dir/e", "deep/er/f"]
@@ -115,6 +116,13 @@ def faulty_sync(pair, user, agent, rng):
         ]
     for child in children:
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (0, -signal.SIGKILL)
+
+
+@pytest.fixture(autouse=True)
+def half_are_large(monkeypatch, seed):
+    if seed % 4 in (1, 2):
+        monkeypatch.setattr(snapshot, "LARGE_INDEX_BYTES", 0)
+        monkeypatch.setattr(snapshot, "LAGGING_FILES", 4)
 
 
 def check(root, seed, rounds):

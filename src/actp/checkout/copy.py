@@ -135,7 +135,7 @@ class Copy(Workspace):
         transfer.send(stream, Offset(offset))
         transfer.receive_file(stream, path, upload.size - offset, offset)
         with self._locked():
-            taken = self._take_in(path)
+            taken = self._take_in(path, upload.parts)
             if taken and upload.shallow is not None:
                 self._set_shallow(upload.shallow)
         transfer.send(stream, Offset(upload.size) if taken else Unknown())
@@ -199,7 +199,7 @@ class Copy(Workspace):
         if data:
             pack = self._store.scratch / "incoming"
             pack.write_bytes(data)
-            if not self._take_in(pack):
+            if not self._take_in(pack, []):
                 return Unknown()
         if request.tree and not self._store.holds(request.tree):
             return Unknown()
@@ -207,18 +207,16 @@ class Copy(Workspace):
         if request.tree and not state.base:
             self._store.update_shallow([*request.shallow, *_commits(request.position)])
             self._create(request.tree, request.position)
+            request = replace(request, receive=request.take)  # no agent has been here yet
         elif request.tree:
             self._merge(request, request.tree)
         return self._reply(request)
 
-    def _take_in(self, pack: Path) -> bool:
+    def _take_in(self, pack: Path, parts: list[int]) -> bool:
         try:
-            with pack.open("rb") as file:
-                packs.take_in(self._store, file)
+            packs.take_in_parts(self._store, pack, parts)
         except (GitFailed, FileNotFoundError):
             return False
-        finally:
-            pack.unlink(missing_ok=True)
         return True
 
     def _acknowledge(self, request: Request) -> None:

@@ -183,9 +183,9 @@ class Checkout:
         if tree and peer.upload and not self._resume_upload(call, peer):
             return None
         parcel, holds = self._parcel(peer, tree, position, selection.partial)
-        pack = packs.spool(store, parcel)
-        if pack and pack.stat().st_size > transfer.INLINE_BYTES:
-            peer.upload = Upload(secrets.token_hex(8), pack.stat().st_size)
+        pack, parts = packs.spool_in_parts(store, parcel)
+        if pack and (parts or pack.stat().st_size > transfer.INLINE_BYTES):
+            peer.upload = Upload(secrets.token_hex(8), pack.stat().st_size, parts=parts)
             peer.will_hold = holds
             pack.replace(self._upload_file(call.copy))
             store.save()

@@ -1,17 +1,26 @@
 """Lists the objects that another store lacks, packs them, and takes packs in."""
 
+import copy
 import os
 import secrets
-from collections.abc import Iterable
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import wait
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from actp.checkout.git import Git, join, split
-from actp.checkout.records import EMPTY_TREE, SUBMODULE
+from actp.checkout.records import EMPTY_TREE, MOST_PARTS, SUBMODULE
 from actp.checkout.store import Store
+from actp.system.threads import in_thread
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 UNPACK_OBJECTS = 100  # a pack of fewer is kept as loose objects
 SEARCH_OBJECTS = 5000  # for more, the search for new deltas takes longer than it saves
+COPY_BYTES = 1 << 20
 TIDY_PACKS = 40
 TIDY_LOOSE = 30  # in one of the 256 folders
 
@@ -61,6 +70,19 @@ class Parcel:
         for line in filter(None, listed.split("\n")):
             self._objects.setdefault(line[:40], _hint(line[41:]))
 
+    def split(self) -> list["Parcel"]:
+        """Git packs and checks each on one processor, so many objects go faster in parts.
+
+        Not for history, whose deltas would lose their bases.
+        """
+        objects = list(self._objects.items())
+        count = min(len(objects) // SEARCH_OBJECTS, MOST_PARTS) or 1
+        parts = [copy.copy(self) for _ in range(count)]
+        for number, part in enumerate(parts):
+            start, end = (len(objects) * n // count for n in (number, number + 1))
+            part._objects = dict(objects[start:end])
+        return parts
+
     def write(self, file: IO[bytes]) -> None:
         """As a thin pack."""
         feed = join((f"-{oid}" for oid in self._bases), "\n") + self._list()
@@ -72,8 +94,11 @@ class Parcel:
             prefix = str(self._store.objects / "pack" / "pack")
             self._git.run("pack-objects", *self._options(), prefix, feed=self._list())
 
+    def keep_in_parts(self) -> None:
+        _at_once(Parcel.keep, self.split())
+
     def _options(self) -> list[str]:
-        window = ["--window=0"] if len(self._objects) > SEARCH_OBJECTS else []
+        window = ["--window=0"] if len(self._objects) >= SEARCH_OBJECTS else []
         return ["-q", "--delta-base-offset", *window]
 
     def _list(self) -> bytes:
@@ -106,6 +131,49 @@ def spool(store: Store, parcel: Parcel) -> Path | None:
     with path.open("wb") as file:
         parcel.write(file)
     return path
+
+
+def spool_in_parts(store: Store, parcel: Parcel) -> tuple[Path | None, list[int]]:
+    """One file of packs, and the sizes of all but the first."""
+    first, *rest = _at_once(partial(spool, store), parcel.split())
+    sizes = []
+    for path in filter(None, rest):
+        assert first
+        with first.open("ab") as whole, path.open("rb") as part:
+            shutil.copyfileobj(part, whole, COPY_BYTES)
+            sizes.append(part.tell())
+    return first, sizes
+
+
+def take_in_parts(store: Store, path: Path, sizes: list[int]) -> None:
+    """Of a file that `spool_in_parts` made. The file is used up."""
+
+    def take_in_file(part: Path) -> None:
+        with part.open("rb") as file:
+            take_in(store, file)
+
+    parts = [path.replace(store.scratch / "parts")]
+    with parts[0].open("r+b") as whole:
+        for size in reversed(sizes):
+            start = whole.seek(max(whole.seek(0, os.SEEK_END) - size, 0))
+            parts.append(store.scratch / f"part-{len(parts)}")
+            with parts[-1].open("wb") as part:
+                shutil.copyfileobj(whole, part, COPY_BYTES)
+            whole.truncate(start)
+    try:
+        _at_once(take_in_file, parts)
+    finally:
+        for each in parts:
+            each.unlink()
+
+
+def _at_once(work: Callable[[T], U], items: list[T]) -> list[U]:
+    """Raises only when all have ended."""
+    if len(items) == 1:
+        return [work(items[0])]
+    futures = [in_thread(partial(work, item)) for item in items]
+    wait(futures)
+    return [future.result() for future in futures]
 
 
 def take_in(store: Store, file: IO[bytes]) -> None:

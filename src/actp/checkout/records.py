@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 FORMAT = 1  # of a store, and of the messages
 MOST_HEADS = 20  # in one reply; the rest follow in the next
+MOST_PARTS = 4  # packs in one upload
 MOST_CONFLICTS = 1000
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 FILE = "100644"
@@ -122,6 +123,7 @@ class Upload(Struct, tag=True):
     name: Name
     size: Size
     shallow: list[Oid] | None = None
+    parts: Annotated[list[Size], Meta(max_length=MOST_PARTS)] = []  # of packs after the first
 
 
 class Offset(Struct, tag=True):
@@ -205,6 +207,7 @@ class State(Struct):
     entered: list[str] = []  # the last subfolders in which sessions have started
     # On a client.
     index_stamp: list[int] = []
+    lagging: list[str] = []  # paths for which the snapshot is ahead of our index
     staged: str | None = None
     frozen: dict[str, str] = {}  # paths whose files are neither read nor written, with why
     commits: list[str] = []  # the newest of the user's that the store holds

@@ -159,7 +159,7 @@ class Repository:
     def import_tree(self, tree: str, held: str | None) -> None:
         parcel = Parcel(self._store, self._partial, self.reader)
         parcel.add_tree(tree, held)
-        parcel.keep()
+        parcel.keep_in_parts()
 
     def import_commit(self, commit: str) -> None:
         """With its history, if little of that is new."""

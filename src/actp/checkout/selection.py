@@ -88,9 +88,9 @@ class Selection:
         changed, new = snapshot.scan(self._store, self._git, self.disk)
         self.left_out = {path[:-1]: snapshot.NESTED for path in new if path.endswith("/")}
         listed = snapshot.listed(self._git, self.disk, "--others")
-        paths = [p for p in {*changed, *new, *listed, *state.touched} if is_safe(p)]
+        paths = [p for p in {*changed, *new, *listed, *state.touched, *state.lagging} if is_safe(p)]
         sizes = snapshot.file_sizes(self.disk, paths)
-        gone = {*changed, *state.touched} - sizes.keys() - state.frozen.keys()
+        gone = {*changed, *state.touched, *state.lagging} - sizes.keys() - state.frozen.keys()
         withheld = self._withheld(list(sizes), unignored=set(new), present=sizes)
         self.left_out |= {p: why for p, why in withheld.items() if why != IGNORED}
         self.left_out |= _summarise(state.frozen)
@@ -98,12 +98,17 @@ class Selection:
         self._check_sizes(sizes)
         if state.tree and not (sizes or gone or self._dirty.exists()):
             return state.tree
-        self._dirty.touch()
+        if state.tree and not self._dirty.exists() and snapshot.may_lag(self._store, sizes, gone):
+            return snapshot.record_apart(self._store, self._git, list(sizes), gone)
+        self._open_index()
         snapshot.set_entries(self._git, dict.fromkeys(gone))
-        if sizes:
-            options = ("--add", "--remove", "--replace", "-z", "--stdin")
-            self._git.run("update-index", *options, feed=join(sizes))
+        snapshot.add_files(self._git, list(sizes))
         return self._record()
+
+    def _open_index(self) -> None:
+        """Before any change to it."""
+        self._dirty.touch()
+        snapshot.catch_up(self._store, self._git)
 
     def _record(self) -> str:
         tree = snapshot.record(self._store, self._git)
@@ -162,7 +167,7 @@ class Selection:
     def _restore_modes(self) -> None:
         """Where files have no modes, Git keeps those that the index has."""
         if modes := self._store.state.modes:
-            self._dirty.touch()
+            self._open_index()
             snapshot.set_entries(self._git, modes)
             modes.clear()
 
@@ -190,7 +195,7 @@ class Selection:
                 if entry.oid not in held and entry.mode != SUBMODULE:
                     frozen[path] = UNFETCHED
                     del entries[path]
-        self._dirty.touch()
+        self._open_index()
         snapshot.set_entries(self._git, {p: entries.get(p) for p in {*frozen, *state.frozen}})
         skipped = join(path for path in frozen if path in entries)
         self._git.run("update-index", "--skip-worktree", "-z", "--stdin", feed=skipped)

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from actp.checkout.disk import Disk, is_safe
 from actp.checkout.git import Git, join, split
@@ -11,6 +11,9 @@ from actp.checkout.store import Store, replace_file
 from actp.errors import ActpError
 
 LIST_FILE = ".actpinclude"
+LARGE_INDEX_BYTES = 500_000  # about 5,000 files
+LAGGING_FILES = 30
+LAGGING_BYTES = 500_000
 _NOBODY = "actp <> 0 +0000"
 NESTED = "is a repository of its own"
 
@@ -82,6 +85,49 @@ def record(store: Store, git: Git) -> str:
     store.state.tree = git.text("write-tree", "--missing-ok")
     store.state.touched = []
     return store.state.tree
+
+
+def add_files(git: Git, paths: list[str]) -> None:
+    if paths:
+        git.run("update-index", "--add", "--remove", "--replace", "-z", "--stdin", feed=join(paths))
+
+
+def may_lag(store: Store, sizes: Mapping[str, int], gone: Collection[str]) -> bool:
+    """Whether hashing these again at each snapshot costs less than rewriting the index."""
+    return (
+        (store.path / "index").stat().st_size > LARGE_INDEX_BYTES
+        and len(sizes) + len(gone) <= LAGGING_FILES
+        and sum(sizes.values()) <= LAGGING_BYTES
+    )
+
+
+def record_apart(store: Store, git: Git, paths: list[str], gone: Collection[str]) -> str:
+    """Makes the next snapshot with a small index of its own, and leaves the store's behind."""
+    state = store.state
+    assert state.tree
+    index = store.scratch / "apart"
+    index.unlink(missing_ok=True)
+    git = git.using(GIT_INDEX_FILE=index)
+    set_entries(git, store.find(state.tree, paths))  # Git takes modes and line ends from these
+    add_files(git, paths)
+    edits: dict[str, Entry | None] = dict.fromkeys([*gone, *paths])
+    for row in split(git.run("ls-files", "-z", "--stage")):
+        header, _, path = row.partition("\t")
+        edits[path] = Entry(*header.split()[:2])
+    state.tree = store.edit(state.tree, edits)
+    state.lagging = sorted({*state.lagging, *edits})
+    state.touched = []
+    store.save()
+    return state.tree
+
+
+def catch_up(store: Store, git: Git) -> None:
+    """Brings the store's index up to its last snapshot."""
+    state = store.state
+    if state.tree and state.lagging:
+        set_entries(git, dict.fromkeys(state.lagging) | store.find(state.tree, state.lagging))
+        state.touched += state.lagging
+        state.lagging = []
 
 
 def past_limits(sizes: Mapping[str, int], limits: Limits) -> str | None:
