@@ -1,4 +1,4 @@
-"""Build a bundle of actp that needs no Python. docs/guides/dashboard.md has the steps."""
+"""Build a bundle of actp that needs no Python. CONTRIBUTING.md has the steps."""
 
 import argparse
 import os

@@ -17,7 +17,7 @@ from actp.errors import ActpError
 
 @click.group()
 def command() -> None:
-    """List, install, log in and remove the agents that `preset` can name."""
+    """Install, log in and remove the agents that `preset` can name."""
 
 
 def _environment(config: str | None) -> dict[str, str]:

@@ -11,7 +11,7 @@ from actp.client.here import commands
 @click.argument("session")
 @target_options
 def command(session: str, **connection: Any) -> int:
-    """Take back what a session last changed in the checkout that you are in.
+    """Take back what a session last changed in your checkout.
 
     That is its last turn that changed files, or its last `take`. Your own edits stay, and so do
     commits. Run it again to undo the undo.
