@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support import ACTP, agent_entry, need, wait_until
+from support import ACTP, Client, agent_entry, need, wait_until
 from support.ports import announced, forward, is_free, page_at, start_dev_server, unused_port
 from support.waiting import PATIENCE_SECONDS
 
@@ -93,6 +93,27 @@ def test_a_connection_survives_a_cut_and_the_port_survives_a_crash(server, liste
     command.process.send_signal(signal.SIGINT)
     assert command.wait() == 0
     assert is_free(local)
+
+
+@pytest.mark.full
+@needs_linux
+def test_a_connection_over_ssh_outlives_ssh(make_host, laptop, listener):
+    """The host's sshd forbids its own forwarding."""
+    laptop.knows(make_host(network=True).preinstall()).up()
+    local = unused_port()
+    argv = [*ACTP, "forward", "devbox", f"{local}:{port_of(listener)}"]
+    command = Client(argv, laptop.env, "/")
+    try:
+        wait_until(lambda: command.lines, "the forwarded port")
+        near, far = connect(local, listener)
+        with near, far:
+            near.sendall(b"a")
+            assert far.recv(1) == b"a"
+            laptop.kill_ssh()
+            far.sendall(b"b")
+            assert near.recv(1) == b"b"
+    finally:
+        command.kill()
 
 
 def test_a_taken_port_is_left_alone_and_one_machine_never_loops(server, listener):
