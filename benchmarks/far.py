@@ -5,11 +5,13 @@ ssh gets its quickest key exchange. ssh:// uses the same sshd, and is timed from
 
 import shlex
 import shutil
+import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from actp.config.ssh_url import SshAddress
 from actp.net import tls
@@ -44,7 +46,7 @@ def run(quick):
         others = {NEW: new, SHARED: shared_ssh(stack, new)}
         server = peers.actp_server(stack)
         ours = far_actp(stack, server)
-        everyone = others | {"actp": ours, BY_SSH: actp_by_ssh(server, new)}
+        everyone = others | {"actp": ours, BY_SSH: actp_by_ssh(stack, server, new)}
         figures = starts(table, everyone, AGENT_START_SECONDS, rounds)
         label = "spawn to session/new reply"
         table.add(f"{label}, TLS, ms", figures, Goal("<=", 0.4, NEW))
@@ -86,7 +88,7 @@ def claude_row(stack, table, others, rounds):
     entry = real_agents.claude(server.home.parent, model.url)
     server.configure(agents=[entry | {"id": "bench", "spare": True}])
     everyone["actp"] = far_actp(stack, server)
-    everyone[BY_SSH] = actp_by_ssh(server, others[NEW])
+    everyone[BY_SSH] = actp_by_ssh(stack, server, others[NEW])
     figures = starts(table, everyone, SPARE_START_SECONDS, rounds)
     goals = Goal("<=", 0.4, NEW), Goal("<=", 0.75, SHARED)
     for way, name in (("TLS", "actp"), ("ssh://", BY_SSH)):
@@ -100,10 +102,10 @@ def far_actp(stack, server):
     server.stop()
     server.configure(tls_cert=certificate, tls_key=certificate)
     proxy = stack.enter_context(Proxy(server.start().port, network=FAR))
-    return peers.actp(server, f"https://127.0.0.1:{proxy.port}#sha256={pin}")
+    return peers.actp_saved(server, f"https://127.0.0.1:{proxy.port}#sha256={pin}")
 
 
-def actp_by_ssh(server, ssh):
+def actp_by_ssh(stack, server, ssh):
     """This environment stands in for the upload of `actp up`, and `ssh` for the user's own."""
     *command, destination, _ = ssh.argv
     (server.folder("host/.actp/programs") / "current").symlink_to(sys.prefix)
@@ -111,9 +113,16 @@ def actp_by_ssh(server, ssh):
     wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
     wrapper.chmod(0o755)
     user, _, host = destination.partition("@")
-    peer = peers.actp(server, SshAddress(host, user, folder=str(server.home)).url)
-    peer.env["PATH"] = f"{wrapper.parent}:{peer.env['PATH']}"
-    return peer
+    server.client_env["PATH"] = f"{wrapper.parent}:{server.client_env['PATH']}"
+    stack.callback(stop_masters, server, wrapper)
+    url = SshAddress(host, user, folder=str(server.home)).url
+    return peers.actp_saved(server, url, name="devbox")
+
+
+def stop_masters(server, ssh):
+    for socket in Path(server.client_env["ACTP_HOME"], "ssh").iterdir():
+        if socket.is_socket():
+            subprocess.run([ssh, "-qOexit", f"-S{socket}", "devbox"], check=True)
 
 
 def far_ssh(stack, near):

@@ -133,15 +133,31 @@ def test_the_cache_follows_both_files(tmp_path):
         remove_remote(load_settings(), "fixed")
     (tmp_path / "other.yaml").write_text("remotes_file: none.yaml")
     assert find_remote("work", str(tmp_path / "other.yaml")) is None
-    Path(home(), "cache/remotes.json").write_bytes(b"\xff{")
-    assert find_remote("fixed", None).url == URL
+    cache = Path(home(), "cache/remotes.json")
+    for damage in (b"\xff{", b"[]", b"{}", cache.read_bytes().replace(b'"url"', b'"x"')):
+        cache.write_bytes(damage)
+        assert find_remote("fixed", None).url == URL
+
+
+@pytest.mark.parametrize("scheme", ["https", "ssh"])
+def test_the_bridge_dials_before_it_imports_msgspec(scheme):
+    add(url=f"{scheme}://agents.example", token="actp_secret")
+    find_remote("work", None)
+    script = """if True:
+        import sys
+        from actp.cli import bridge
+        bridge.Target.connect_ahead = lambda *args: sys.exit("msgspec" in sys.modules)
+        bridge.main(["test@work"])
+        sys.exit("it never dialled")
+    """
+    subprocess.run([sys.executable, "-c", script], stdin=subprocess.DEVNULL, check=True)
 
 
 def test_a_warm_lookup_imports_nothing_heavy():
     add(token="actp_secret")
     find_remote("work", None)
     script = """if True:
-        import sys, msgspec
+        import json, sys, msgspec
         before = set(sys.modules)
         from actp.config.remotes import find_remote
         print(find_remote("work", None).token())

@@ -159,11 +159,11 @@ def actp(server, url=None):
     )
 
 
-def actp_saved(server):
+def actp_saved(server, url=None, name="workstation"):
     """The bridge, given the name of a saved remote whose token is in a file."""
-    add = ["remote", "add", "workstation", server.url, "--token-stdin"]
+    add = ["remote", "add", name, url or server.url, "--token-stdin"]
     server.client_actp(*add, input=server.token + "\n", check=True)
-    return replace(actp(server), argv=[ACTP, "bench@workstation"], env=server.client_env)
+    return replace(actp(server), argv=[ACTP, f"bench@{name}"], env=server.client_env)
 
 
 def close_quietly(server):

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from actp.cli import USAGE_EXIT_CODE
-from actp.cli._defaults import NEVER_SAVED, saved_flags
-from actp.client.target import Target, resolve, split_address
-from actp.config.saved_remote import check_variable_name
+from actp.client.target import Target, dial_early, resolve, split_address
 from actp.errors import ActpError
 
 if TYPE_CHECKING:
@@ -108,6 +106,9 @@ def _find_target(words: list[str], flags: dict[str, list[str]]) -> tuple[Target,
     """
     agent, server = split_address(words[0] if words else "")
     _check(words, flags)
+    early = dial_early(server, _last(flags, "config"))
+    from actp.cli._defaults import saved_flags
+
     flags |= saved_flags(server, agent, _last(flags, "config"), flags)
     target = resolve(
         server,
@@ -117,7 +118,7 @@ def _find_target(words: list[str], flags: dict[str, list[str]]) -> tuple[Target,
         insecure="insecure" in flags,
         offer_env=flags.get("offer-env", []),
     )
-    target.connect_ahead()
+    target.connect_ahead(early)
     return target, agent
 
 
@@ -167,6 +168,9 @@ def _send_prompt(words: list[str], flags: dict[str, list[str]]) -> int:
 
 def parse_defaults(argv: list[str]) -> dict[str, list[str]]:
     """The flags that a remote is to save. Raises ActpError."""
+    from actp.cli._defaults import NEVER_SAVED
+    from actp.config.saved_remote import check_variable_name
+
     try:
         words, flags = _parse(argv)
     except _Usage as usage:

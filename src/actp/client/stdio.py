@@ -19,6 +19,7 @@ from actp.wire import rpc
 from actp.wire.lines import READ_BYTES, LineSplitter
 
 FIRST_REQUEST_SECONDS = 3.0  # that a bridge which cannot start waits for `initialize`
+FIRST_READ_SECONDS = 0.02  # a dial by ssh can end before the thread that reads stdin has run
 WATCH_SECONDS = 0.5  # between looks at whether the bridge is online
 
 _AT_A_TERMINAL = 'waiting for an ACP client on stdin. To ask something yourself, add -p "text".'
@@ -97,6 +98,7 @@ class _Relay:
         if sys.stdin and not sys.stdin.isatty():
             first_read = _first_read()
             self._target.wait_for_connection()
+            first_read.join(FIRST_READ_SECONDS)
             line, newline, _ = first_read.data.partition(b"\n")
             message = rpc.parse(line) if newline else None
             if message and message.method == "initialize":

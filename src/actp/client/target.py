@@ -1,12 +1,13 @@
-"""Which server a name means, and which token goes to it."""
+"""Which server a name means, and which token goes to it.
+
+The bridge dials with only this imported. msgspec would delay that by half, so it comes later.
+"""
 
 import os
 import re
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from actp.config.remotes import find_remote
-from actp.config.saved_remote import check_variable_name, read_token_file
 from actp.errors import ActpError
 from actp.net.dialler import Dialler, ReusingDialler, SocketDialler, TcpDialler
 from actp.net.endpoint import Endpoint, endpoint_of
@@ -53,11 +54,15 @@ class Target(Endpoint):
         """The way to reach this server."""
         return self._reusing or TcpDialler(self)
 
-    def connect_ahead(self) -> None:
+    def connect_ahead(self, early: "Target | None" = None) -> None:
         """For a command: starts the one connection that its requests and its link will share.
 
         It returns at once, so that imports overlap the dial. The first use raises any failure.
+        `early` is from `dial_early`; its connection is taken over if it is to this server.
         """
+        if early and early.url == self.url:
+            self._reusing = early._reusing
+            return
         self._reusing = ReusingDialler(self.dialler())
         self._reusing.dial_ahead(DIAL_AHEAD_SECONDS)
         if self.tls:
@@ -124,6 +129,23 @@ def target_of(name: str, url: str, token: str = "") -> Target:
     return (SocketTarget if url.startswith(SOCKET_SCHEME) else Target)(name, url, token)
 
 
+def dial_early(server: str, config: str | None) -> Target | None:
+    """Starts a dial, if the URL is at hand. Nothing is sent, and `resolve` reports any mistake."""
+    url = server
+    if "://" not in server:
+        from actp.config import remote_cache
+
+        url = remote_cache.url_of(server, config)
+    try:
+        target = target_of(server, url)
+    except ActpError:
+        return None
+    if not target.is_private:
+        return None
+    target.connect_ahead()
+    return target
+
+
 def split_address(address: str) -> tuple[str, str]:
     """The two parts of AGENT@SERVER. Raises ActpError."""
     agent, _, server = address.partition("@")
@@ -143,6 +165,8 @@ def resolve(
     offer_env: Sequence[str] = (),
 ) -> Target:
     """`server` is a URL, a saved remote's name, or a host. Raises ActpError."""
+    from actp.config.remotes import find_remote
+
     remote = None if "://" in server else find_remote(server, config)
     bare_host = not remote and "://" not in server
     if remote:
@@ -172,6 +196,8 @@ def resolve(
 
 
 def _offered_value(name: str) -> str:
+    from actp.config.saved_remote import check_variable_name
+
     check_variable_name("--offer-env", name)
     if not (value := os.environ.get(name)):
         shown = name if name.isupper() else "that variable"
@@ -186,6 +212,8 @@ def _target_of_host(server: str) -> Target:
 
 
 def _given_token(token_env: str | None, token_file: str | None) -> str:
+    from actp.config.saved_remote import check_variable_name, read_token_file
+
     if token_env:
         check_variable_name("--token-env", token_env)
         source, token = f"the variable {token_env}", os.environ.get(token_env, "")

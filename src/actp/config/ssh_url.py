@@ -1,9 +1,8 @@
 """The address of a server that is reached by ssh: `ssh://[USER@]HOST[:PORT][/FOLDER]`."""
 
 import re
+from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
-
-import msgspec
 
 from actp.wire.addresses import join_host
 
@@ -13,19 +12,21 @@ _HOST = r"\w[\w.+-]*|[0-9A-Fa-f:.]*:[0-9A-Fa-f:.]*(%\w+)?"
 _USER = r"(\w[\w.@+-]*)?"
 
 
-class SshAddress(msgspec.Struct, frozen=True):
-    """Raises ValueError. What is left out comes from the user's ssh configuration."""
+class SshAddress(NamedTuple):
+    """What is left out comes from the user's ssh configuration."""
 
     host: str
     user: str = ""
     port: int = 0
     folder: str = ""  # actp's home on the host, in place of ~/.actp
 
-    def __post_init__(self) -> None:
+    def checked(self) -> "SshAddress":
+        """Raises ValueError."""
         if not (re.fullmatch(_HOST, self.host) and re.fullmatch(_USER, self.user)):
             raise ValueError("name the host as HOST or USER@HOST, as you would for ssh")
         if self.folder and not (self.folder.startswith("/") and self.folder.isprintable()):
             raise ValueError("the folder must be a full path on the host, such as /srv/me/actp")
+        return self
 
     @property
     def url(self) -> str:
@@ -46,4 +47,4 @@ def parse_ssh_url(url: str) -> SshAddress:
     # `hostname` is in lower case, and would miss a `Host` line that is not.
     host = re.sub(r":\d*$", "", parts.netloc.rpartition("@")[2]).strip("[]")
     folder = unquote(parts.path).rstrip("/")
-    return SshAddress(host, unquote(parts.username or ""), port or 0, folder)
+    return SshAddress(host, unquote(parts.username or ""), port or 0, folder).checked()

@@ -118,7 +118,7 @@ def _choose_remote(
             else SshAddress(bare_host.strip("[]"), user)
         )
         folder = folder.rstrip("/") or given.folder
-        address = SshAddress(given.host, given.user, port or given.port, folder)
+        address = SshAddress(given.host, given.user, port or given.port, folder).checked()
     except ValueError as error:
         raise ActpError(f"{error}. A port goes in --port.") from None
     known = [each.name for each in remotes.values() if each.url == address.url]

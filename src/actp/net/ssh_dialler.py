@@ -8,7 +8,7 @@ from typing import Any
 from actp.config.ssh_url import SshAddress
 from actp.errors import ActpError
 from actp.net.ssh_login import Login, at_terminal, last_words
-from actp.net.ssh_script import READER, SSH_FAILED, Script
+from actp.net.ssh_script import SSH_FAILED, Script, as_command
 from actp.net.tcp import Deadline
 
 EXIT_SECONDS = 2.0  # for ssh to end, once its output has
@@ -33,9 +33,11 @@ class SshDialler:
     def dial(self, deadline: Deadline) -> socket.socket:
         terminal = self.may_ask and at_terminal()
         self.may_ask = False
-        argv = self._login.command(READER, terminal=terminal)
+        # As the command, it starts a round trip sooner than if it came on stdin.
+        script = Script(self._login.address, _JOIN)
+        argv = self._login.command(as_command(script.marked), terminal=terminal)
         deadline.restart()  # a person may have taken their time
-        return _Connection(self._login, argv)
+        return _Connection(self._login, script, argv)
 
 
 class _Connection(socket.socket):
@@ -44,15 +46,14 @@ class _Connection(socket.socket):
     Reading skips the login shell's output, and raises ActpError if ssh ends before any answer.
     """
 
-    def __init__(self, login: Login, argv: list[str]) -> None:
+    def __init__(self, login: Login, script: Script, argv: list[str]) -> None:
         ours, theirs = socket.socketpair()
         super().__init__(fileno=ours.detach())
         self._login = login
-        self._script = Script(login.address, _JOIN)
+        self._script = script
         self._start: bytes | None = b""  # what has been read; None once it is all passed on
         self._has_answer = False
         self._stderr = b""
-        super().sendall(self._script.line)
         with theirs:
             # In a session of its own, since Ctrl-C in a terminal is for the turn.
             self._ssh = subprocess.Popen(

@@ -1,8 +1,8 @@
 """Runs a script of `sh` on a host, whatever its login shell is and whatever that prints.
 
-The command that ssh sends is always `READER`, which means the same to sh, bash, zsh, fish and tcsh.
-It reads the script from the first line of stdin, and leaves the rest of stdin to the script. The
-script begins by printing a random marker on stdout and stderr; all before that is skipped.
+The command that ssh sends means the same to sh, bash, zsh, fish and tcsh. It is `READER`, which
+reads the script from the first line of stdin, or for a short script `as_command`. The script
+begins by printing a random marker on stdout and stderr; all before that is skipped.
 """
 
 import os
@@ -35,7 +35,7 @@ class Script:
 
 
 def as_command(text: str) -> str:
-    """A command for ssh that holds the script, for one whose stdin is the user's."""
+    """A command for ssh that holds the script, and leaves all of stdin to it."""
     escaped = "".join(f"\\0{byte:03o}" for byte in os.fsencode(text))
     return f"""exec sh -c 'eval "$(printf %b "$0")"' '{escaped}'"""
 
