@@ -143,6 +143,8 @@ def dial_early(server: str, config: str | None) -> Target | None:
     if not target.is_private:
         return None
     target.connect_ahead()
+    if isinstance(target, SshTarget):  # starting ssh is work, and imports would slow it
+        target.wait_for_connection()
     return target
 
 

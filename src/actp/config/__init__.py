@@ -10,11 +10,11 @@ setup      a server's first settings             changes       alters them, thro
 editing    splices YAML, keeping its comments    outline       where a value is in that text
 writing    the atomic write, and file locks      saving        stores an edit to a YAML file
 names      names that actp makes up              fleet         a fleet's tokens, and a host's copy
-ssh_url    the address of an ssh:// remote       remote_cache  the remotes as JSON, for the bridge
 editors    editors' own settings files           jsonc         splices JSON, keeping its comments
 last_run   a server's paths, for when its settings have a mistake; why it did not start
 ssh_url    the address of a server that is reached by ssh
 copies     where a server keeps its copies of folders
 renaming   renames a workspace, in the settings and in the tokens
 budgets    a token's limit on a model's tokens for each day
+remote_cache  the saved remotes as JSON, which the bridge can read before it dials
 """
