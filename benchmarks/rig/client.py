@@ -74,7 +74,11 @@ class Editor:
             now = time.perf_counter()
             if blocks[-1] is None:
                 raise Failed(f"it ended during {method}")
-            if reply := last_reply(b"".join(block[-4096:] for block in blocks[-2:])):
+            if method == "session/new":  # a list of commands may follow its reply
+                reply = any_reply(b"".join(blocks))
+            else:
+                reply = last_reply(b"".join(block[-4096:] for block in blocks[-2:]))
+            if reply:
                 break
         self.seconds, self.received = now - self._sent_at, b"".join(blocks)
         if "result" not in reply or reply["id"] != self._last_id:
@@ -115,6 +119,11 @@ def last_reply(data):
     if last.endswith(b"\n") and (b'"result"' in last or b'"error"' in last):
         return msgspec.json.decode(last)
     return None
+
+
+def any_reply(data):
+    messages = msgspec.json.Decoder().decode_lines(data.rpartition(b"\n")[0])
+    return next((message for message in messages if "method" not in message), None)
 
 
 class Streams:
