@@ -14,14 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from support import agent_entry, counted
+from support.soak import SECONDS, assert_level, samples_between
 
 from actp.client.bridge import Bridge
 from actp.client.target import Target
 from actp.system.processes import allow_many_files
 
 LINKS = int(os.environ.get("SOAK_LINKS", 200))
-SECONDS = float(os.environ.get("SOAK_MINUTES", 20)) * 60
-SAMPLES = 40
 PATIENCE_SECONDS = 180
 THINK_SECONDS = 20  # at most, between one link's turns
 
@@ -89,30 +88,22 @@ def test_nothing_is_lost_or_repeated_and_the_server_levels_off(make_server):
     server = make_server(
         agents=[agent_entry(max_links=LINKS, spare=False)], transcript_limit="50MB"
     )
-    proxy, rng = server.proxy(), random.Random(0)
+    proxy = server.proxy()
     targets = [
         Target("w", proxy.url, server.create_token(f"user{n}")) for n in range(LINKS // 8 + 1)
     ]
     users = [User(number, targets[number // 8]) for number in range(LINKS)]
-    faults, samples = Counter(), []
+
+    def kill():
+        server.kill()
+        server.start()
+
+    def sample():
+        proxy.forget_broken()
+        return measure(server)
+
     with ThreadPoolExecutor(LINKS) as pool:
         work = [pool.submit(user.work, time.monotonic() + SECONDS) for user in users]
-        for sample in range(SAMPLES):
-            pause = rng.random() * SECONDS / SAMPLES
-            time.sleep(pause)
-            # Kills come in the first half only, since each would hide a leak.
-            fault = rng.choice(["cut", "black_hole", "kill" if sample < SAMPLES / 2 else "cut"])
-            faults[fault] += 1
-            if fault == "kill":
-                server.kill()
-                server.start()
-            else:
-                getattr(proxy, fault)()
-            time.sleep(SECONDS / SAMPLES - pause)
-            proxy.forget_broken()
-            samples.append(measure(server))
-        done = sum((each.result() for each in work), Counter())
-    third, last = samples[SAMPLES // 2 : -SAMPLES // 4], samples[-SAMPLES // 4 :]
-    peaks = {key: [max(s[key] for s in part) for part in (third, last)] for key in samples[0]}
-    print(f"{dict(done)}, {dict(faults)}; peaks in the last two quarters: {peaks}")
-    assert all(after <= 1.2 * before for before, after in peaks.values()), peaks
+        samples = samples_between([proxy.cut, proxy.black_hole], kill, sample)
+        print(dict(sum((each.result() for each in work), Counter())))
+    assert_level(samples)

@@ -211,11 +211,12 @@ class Laptop:
         assert not (check and done.returncode), done.stderr
         return done
 
-    def bridge(self, address="demo@devbox", *flags):
-        self._clients.append(
-            Client([*ACTP, address, "--cwd", "actp://home", *flags], self.env, "/")
-        )
+    def client(self, *args, cwd="/"):
+        self._clients.append(Client([*ACTP, *args], self.env, cwd))
         return self._clients[-1]
+
+    def bridge(self, address="demo@devbox", *flags):
+        return self.client(address, "--cwd", "actp://home", *flags)
 
     def connect(self, *args):
         client = self.bridge(*args)
