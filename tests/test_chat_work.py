@@ -1,12 +1,13 @@
-"""The chat page in Chromium: a session's changes, and jobs."""
+"""The chat page in Chromium: a session's changes, and sessions in copies."""
 
+import socket
 from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
 from support import wait_until
 from support.copies import LINES, commit, git
-from support.here import shell
+from support.here import make_project, open_editor, shell
 from support.phone import Phone
 
 from actp.doors.chat.changes import LISTED_FILES, SHOWN_LINES
@@ -57,6 +58,14 @@ def test_changed_files_are_listed_and_each_is_loaded_when_opened(browser, server
     (repository / "old.txt").write_text("old\n")
     phone.tap("Refresh")
     expect(rows).to_have_count(2)
+
+
+@pytest.mark.full
+def test_a_copy_is_named_after_the_clients_folder(browser, server):
+    editor, _ = open_editor(server, make_project(server))
+    editor.ask(editor.new_session(cwd=f"{editor.cwd}/src"), "echo hi")
+    listed = Phone(browser, server).page.locator(".session").first
+    expect(listed).to_contain_text(f"app/src on {socket.gethostname()} ·")
 
 
 @pytest.mark.full

@@ -8,14 +8,16 @@ import signal
 import socket
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
-from support import ACTP, ROOT, agent_entry, gone, run_actp, wait_until
+from support import ACTP, ROOT, agent_entry, gone, jobs, run_actp, wait_until
 from support.cloudflare import Cloudflare
 from support.dashboard import CLIPBOARD, confirm, copy, go, press
 from support.here import copy_of, make_project, open_editor
 
+from actp.config.copies import store_of
 from actp.desktop.views import SHOWN_SESSIONS
 
 pytestmark = pytest.mark.full
@@ -163,6 +165,43 @@ def test_a_running_turn_is_shown_behind_many_newer_sessions(dashboard, server):
     assert "old work" in server.actp(*command.split()[1:]).stdout
 
 
+def test_jobs_show_their_outcomes_and_a_queued_one_can_be_ended(dashboard, make_server):
+    server = make_server(max_jobs=1)
+    jobs.reaches(server, jobs.start(server, "echo first", check="false"), "check_failed")
+    jobs.reaches(server, jobs.start(server, "gate never"), "running")
+    queued = jobs.start(server, "echo third")
+    page = dashboard(server.env)
+    go(page, "Activity")
+    states = page.locator("#sessions .state")
+    expect(states).to_have_text(["Working", "Job queued", "Check failed"])
+    confirm(page, "End job echo third")
+    expect(states).to_have_text(["Working", "Job stopped", "Check failed"])
+    jobs.reaches(server, queued, "cancelled")
+
+
+def test_a_named_tunnel_says_what_its_route_needs(dashboard, make_server, tmp_path):
+    with closing(Cloudflare(tmp_path / "cloudflare")) as cloudflare:
+        cloudflare.put_on_path()
+        cloudflare.origin_uses_tls = True
+        tunnel = {"mode": "named", "token_env": "MY_TUNNEL"}
+        env = cloudflare.env | {"MY_TUNNEL": "made-up"}
+        server = make_server(start=False, env=env, tunnel=tunnel)
+        server.configure(listen=f"0.0.0.0:{server.port}")
+        (cloudflare.folder / "service").write_text(server.url)
+        page = dashboard(server.start().env)
+        expect(page.locator("#address")).to_contain_text("turn on No TLS Verify")
+
+
+def test_a_copy_that_cannot_be_read_hides_no_other(dashboard, server):
+    for name in ("app", "shop"):
+        client, session = open_editor(server, make_project(server, name))
+        client.ask(session, "echo hi")
+    Path(store_of(str(copy_of(server))), "store/state.json").write_text("{")
+    page = dashboard(server.env)
+    go(page, "Activity")
+    expect(page.locator("#copies [data-label=Size]")).to_have_text([re.compile("KiB"), "Unknown"])
+
+
 def test_a_copied_command_works_where_actp_home_is_not_set(dashboard, server):
     moved = server.client_env | {"ACTP_HOME": str(server.folder("my home"))}
     run_actp("remote", "add", "work", server.url, "--token-stdin", env=moved, input=server.token)
@@ -281,6 +320,7 @@ def test_a_copy_is_listed_and_removed_only_once_it_is_not_in_use(dashboard, serv
     go(page, "Activity")
     row = page.locator("#copies tbody tr")
     expect(row).to_contain_text(re.compile(rf"{folder.name}.*Has work.*laptop", re.DOTALL))
+    expect(page.locator("#sessions")).to_contain_text(re.compile(r"in a copy of \S+/laptop/app"))
     press(page, f"Remove {folder.name}")
     dialog = page.get_by_role("dialog")
     expect(dialog).to_contain_text("lost for good")

@@ -26,7 +26,7 @@ from actp.acp.parts import (
 )
 from actp.acp.settings import Settings
 from actp.acp.shapes import Json, mapping, number, objects, string
-from actp.wire.acp import FORM_MARK, TURN_MARK
+from actp.wire.acp import FORM_MARK, NOTICE_PREFIX, TURN_MARK
 from actp.wire.jsontext import dig
 
 UNREPORTED_FAILURE = "the agent met an error and did not finish; its answer says more"
@@ -239,6 +239,14 @@ class Conversation:
     def _chunk(self, role: Role, update: Json) -> None:
         self._append(role, string(update.get("messageId")), mapping(update.get("content")))
 
+    def _thought_chunk(self, update: Json) -> None:
+        """A transcript keeps actp's own notices as thoughts, which every client can show."""
+        words = string(dig(update, "content", "text"))
+        if words.startswith(NOTICE_PREFIX):
+            self._add(Notice("info", words.removeprefix(NOTICE_PREFIX).strip(), ""))
+        else:
+            self._chunk("thought", update)
+
     def _append(self, role: Role, message_id: str, block: Json) -> None:
         text = string(block.get("text"))
         if block.get("type") != "text":
@@ -436,7 +444,7 @@ class Conversation:
 
 _HANDLERS: dict[str, Callable[[Conversation, Json], None]] = {
     "agent_message_chunk": lambda self, update: self._chunk("agent", update),
-    "agent_thought_chunk": lambda self, update: self._chunk("thought", update),
+    "agent_thought_chunk": Conversation._thought_chunk,
     "user_message_chunk": Conversation._user_chunk,
     "agent_message": lambda self, update: self._whole_message("agent", update),
     "agent_thought": lambda self, update: self._whole_message("thought", update),

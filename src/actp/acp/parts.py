@@ -91,7 +91,7 @@ class Terminal(Struct):
     def text(self) -> str:
         """The output, without colours and cursor movements."""
         output = b"".join(self.chunks).decode(errors="replace")
-        return _ESCAPE_SEQUENCE.sub("", output).replace("\r\n", "\n")
+        return without_escapes(output).replace("\r\n", "\n")
 
     def append(self, encoded: object) -> None:
         try:
@@ -170,7 +170,7 @@ class ToolCall(Struct, tag="tool"):
 
     @property
     def streamed_output(self) -> str:
-        return _ESCAPE_SEQUENCE.sub("", "".join(self.output_chunks))
+        return without_escapes("".join(self.output_chunks))
 
     @property
     def text(self) -> str:
@@ -238,6 +238,10 @@ class Turn(Struct):
     def answer(self) -> str:
         messages = (part for part in self.parts if isinstance(part, Text))
         return "".join(message.text for message in messages if message.role == "agent")
+
+
+def without_escapes(output: str) -> str:
+    return _ESCAPE_SEQUENCE.sub("", output)
 
 
 def text_block(text: str) -> Json:

@@ -159,13 +159,13 @@ class Board(Tables):
         id = session.client_session_id
         self.send(link, acp.notice(id, title, understood=link.notices, severity=severity))
 
-    def notify_watchers(self, session: Session, title: str) -> None:
+    def notify_watchers(self, session: Session, title: str, severity: str = "warning") -> None:
         for link in self.watchers(session):
-            self.notify(link, session, title)
+            self.notify(link, session, title, severity)
 
-    def record_notice(self, session: Session, title: str) -> None:
+    def record_notice(self, session: Session, title: str, severity: str = "warning") -> None:
         """Tell the watchers, and whoever reads the session later."""
-        self.notify_watchers(session, title)
+        self.notify_watchers(session, title, severity)
         self.output(
             (), [acp.notice(session.client_session_id, title, understood=False)], session.id
         )

@@ -26,8 +26,8 @@ def check_order(grant: Grant, order: JobOrder) -> None:
     if denies and (order.check or order.setup or order.answer == "yes"):
         raise Denied(
             "message_refused",
-            f"token {token} may approve nothing, so its jobs cannot have --yes, a check or a "
-            "set-up command. Use a token whose `permissions` is not auto_deny",
+            f"token {token} may approve nothing, so its jobs cannot allow everything, or have a "
+            "check or a set-up command. Use a token whose `permissions` is not auto_deny",
         )
     if grant.agent.on_client_exit == "cancel":
         raise Denied(

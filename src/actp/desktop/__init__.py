@@ -6,6 +6,7 @@ the commands do. So they work before a server is set up, and on a machine that i
 machine   this machine: its settings, its server, what is installed
 state     what is true of it at one moment, which every tab is drawn from
 address   the choices of address, and changing it
+copies    the server's copies, and measuring them
 jobs      slow work, done beside the requests
 web       the dashboard's listener, and who may use it
 views     what its pages and dialogs show        actions   what its buttons do

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 from multidict import MultiDict
 
@@ -17,10 +17,10 @@ from actp.config import changes, last_run, remote_store, renaming, setup, tokens
 from actp.config.home import absolute
 from actp.config.saved_remote import SavedRemote
 from actp.config.schema import EVERY, ServerSettings
-from actp.desktop import address
+from actp.desktop import address, copies
 from actp.desktop.jobs import Job
 from actp.desktop.machine import Machine
-from actp.desktop.views import COPIES_PATH, render
+from actp.desktop.views import render
 from actp.errors import ActpError
 from actp.hosts import setup as hosts
 from actp.system import autostart, program
@@ -240,12 +240,13 @@ def remove_session(machine: Machine, form: Form) -> None:
 @action
 def remove_copy(machine: Machine, form: Form) -> None:
     """`force` is given only if the page has warned of work, so newer work is not lost unseen."""
-    names = [quote(_required(form, key), safe="") for key in ("area", "name")]
+    path = copies.path_of(_required(form, "area"), _required(form, "name"))
     query = "?force" if form.get("force") else ""
     try:
-        api.request(machine.admin().target, "DELETE", "/".join([COPIES_PATH, *names]) + query)
+        api.request(machine.admin().target, "DELETE", path + query)
     finally:
-        machine.lookups.forget(COPIES_PATH)
+        machine.lookups.forget(copies.LIST_PATH)
+        machine.lookups.forget(path)
 
 
 def _session_path(form: Form) -> str:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Container, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -21,6 +22,7 @@ from actp.config.names import is_plain_name
 from actp.config.remote_store import load_remotes
 from actp.config.schema import EVERY, ServerSettings, Token
 from actp.config.tokens import load_tokens
+from actp.desktop import copies
 from actp.desktop.address import reach_of
 from actp.desktop.jobs import outcome
 from actp.desktop.machine import Machine, shortened
@@ -31,9 +33,7 @@ from actp.system.shell import command_line
 
 PACKAGE = "actp.desktop"
 REMOTE_FRESH_SECONDS = 10.0
-USAGE_FRESH_SECONDS = 3.0
-COPIES_FRESH_SECONDS = 30.0  # the server reads every copy to measure it
-COPIES_PATH = "/copies"
+REPORT_FRESH_SECONDS = 3.0
 LOOKUP_WAIT_SECONDS = 0.2  # a slower answer is shown as being asked for
 SHOWN_SESSIONS = 50  # besides those at work
 SHOWN_USAGE_ROWS = 100
@@ -41,7 +41,7 @@ SUGGESTED_FOLDERS = 50
 _PROGRAMS = ("actp", "bwrap", "cloudflared", "npm", "ssh")
 # What a remote's names may hold in a command: no shell, terminal or option parser acts on it.
 _PUNCTUATION = " .:/+-"
-_AT_WORK = ("waiting", "running")
+_AT_WORK = ("waiting", "running", "checking", "preparing", "queued")
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 Query = Mapping[str, str]
@@ -98,9 +98,7 @@ def _tokens(state: State) -> tuple[list[Token], str]:
     return sorted(found, key=lambda token: (token.parent or token.name, token.parent)), ""
 
 
-def _report(
-    machine: Machine, state: State, path: str, fresh_seconds: float
-) -> tuple[dict[str, Any] | None, str]:
+def _report(machine: Machine, state: State, path: str) -> tuple[dict[str, Any] | None, str]:
     """A slow answer of the admin API, as `outcome` gives it."""
     if not state.status:
         return None, ""
@@ -108,7 +106,7 @@ def _report(
     def fetch() -> dict[str, Any]:
         return api.get_json(machine.admin().target, path)
 
-    return outcome(machine.lookups.get(path, fetch, fresh_seconds), LOOKUP_WAIT_SECONDS)
+    return outcome(machine.lookups.get(path, fetch, REPORT_FRESH_SECONDS), LOOKUP_WAIT_SECONDS)
 
 
 # Tabs
@@ -137,11 +135,19 @@ def tokens(machine: Machine, query: Query) -> str:
 def activity(machine: Machine, query: Query) -> str:
     state = machine.state()
     known = state.status["sessions"] if state.status else []
-    at_work = [each for kind in _AT_WORK for each in known if each["state"] == kind]
-    others = [each for each in known if each["state"] not in _AT_WORK]
+    at_work = [each for kind in _AT_WORK for each in known if each["progress"] == kind]
+    others = [each for each in known if each["progress"] not in _AT_WORK]
     shown = at_work + others[:SHOWN_SESSIONS]
-    copies, error = _report(machine, state, COPIES_PATH, COPIES_FRESH_SECONDS)
-    values = {"more": len(known) > len(shown), "copies": copies, "copies_error": error}
+    listing, error = _report(machine, state, copies.LIST_PATH)
+    every_copy = listing["copies"] if listing else []
+    values = {
+        "more": len(known) > len(shown),
+        "at_work": _AT_WORK,
+        "place": partial(copies.place, every_copy),
+        "copies": copies.measured(machine, every_copy) if listing else None,
+        "copy_count": len(every_copy),
+        "copies_error": error,
+    }
     return _page(machine, state, "activity.html", sessions=shown, **values)
 
 
@@ -150,9 +156,7 @@ def usage(machine: Machine, query: Query) -> str:
     state = machine.state()
     chosen = {"by": query.get("by", "user"), "since": query.get("since", "30d")}
     asked = {key: value for key, value in chosen.items() if value}
-    report, error = _report(
-        machine, state, f"/api/v1/usage?{urlencode(asked)}", USAGE_FRESH_SECONDS
-    )
+    report, error = _report(machine, state, f"/api/v1/usage?{urlencode(asked)}")
     recent = state.status["sessions"] if state.status else []
     titles = {(each["agent"], each["id"]): each["title"] for each in recent}
     values = {"report": report, "error": error, "shown": SHOWN_USAGE_ROWS, "titles": titles}

@@ -115,6 +115,16 @@ class Copies:
             return [os.path.join(area, name) for name in names if layout.is_name(name)]
         return []
 
+    def every_folder(self) -> list[str]:
+        """Those of a revoked token are here too."""
+        areas = sorted(Path(self._hub.rules.copies).glob("[!.]*/"))
+        return [folder for area in areas for folder in self.folders_in(str(area))]
+
+    def used_at(self, folder: str) -> float:
+        with suppress(FileNotFoundError):
+            return _about_path(folder).stat().st_mtime
+        return time.time()
+
     def about(self, folder: str) -> About | None:
         with suppress(FileNotFoundError):
             return msgspec.json.decode(_about_path(folder).read_bytes(), type=About)
@@ -147,10 +157,10 @@ class Copies:
         if len(self.folders_in(area)) >= MAX_COPIES:
             raise ActpError(f"you have {MAX_COPIES} copies. Remove some with `actp copies`.")
 
-    def _describe(self, folder: str) -> Listed:
+    def describe(self, folder: str) -> Listed:
         copy = self.open(folder)
         about = self.about(folder)
-        used_at = _about_path(folder).stat().st_mtime if about else time.time()
+        used_at = self.used_at(folder)
         origin = about.origin if about else ""
         return Listed(os.path.basename(folder), origin, copy.size(), copy.has_work(), used_at)
 
@@ -184,18 +194,7 @@ class Copies:
 
     async def listed(self, token: Token) -> list[Listed]:
         area = self.area(token)
-        return await off_loop(lambda: [self._describe(each) for each in self.folders_in(area)])
-
-    async def everyones(self) -> list[tuple[str, Listed]]:
-        """Each with its area's name. Those of a revoked token are here too."""
-        root = Path(self._hub.rules.copies)
-
-        def describe_all() -> list[tuple[str, Listed]]:
-            areas = sorted(root.glob("[!.]*/"))
-            folders = [folder for area in areas for folder in self.folders_in(str(area))]
-            return [(Path(folder).parent.name, self._describe(folder)) for folder in folders]
-
-        return await off_loop(describe_all)
+        return await off_loop(lambda: [self.describe(each) for each in self.folders_in(area)])
 
     async def remove(self, folder: str, *, force: bool = False) -> None:
         """Without `force`, a copy that has work which no client has taken stays."""

@@ -162,11 +162,14 @@ class Sessions:
         return sorted(found, key=Cursor.of, reverse=True)
 
     def recent(self, token: Token | None, limit: int) -> Page:
-        """The newest `limit` sessions, then any older ones that are live."""
+        """The newest `limit` sessions, then any older ones that are live or have a job."""
         page = self.page(token, limit=limit)
         if page.next is None:
             return page
-        return Page(page.sessions + self.live(token, Query(after=page.next)), page.next)
+        older = Query(after=page.next)
+        queued = [s for s in self.with_jobs() if older.matches(s) and self.is_visible(token, s)]
+        at_work = {session.id: session for session in (*self.live(token, older), *queued)}
+        return Page([*page.sessions, *at_work.values()], page.next)
 
     def revision(self) -> object:
         """While this stays equal, no session's entry in a list has changed."""
@@ -183,6 +186,14 @@ class Sessions:
         """How its latest work is going: `queued`, `preparing`, `running`, `needs_you` or
         `checking`. Or how that ended: one of ENDINGS. Empty if it has had none."""
         return outcomes.outcome(self._board, session)
+
+    def progress(self, session: Session) -> str:
+        """Its state; or between turns, its job's outcome or `failed`. The pages show this."""
+        state = self.state(session)
+        if state in ("waiting", "running"):
+            return state
+        outcome = self.outcome(session)
+        return outcome if self.job_report(session) or outcome == "failed" else state
 
     def failure(self, session: Session) -> str:
         return outcomes.failure(session)

@@ -66,10 +66,15 @@ class Status:
             ],
             "links": self._links(),
             "runs": self._runs(),
-            "sessions": [describe_session(self._sessions, each) for each in recent.sessions],
+            "sessions": [self._session(each) for each in recent.sessions],
             "moreSessions": recent.next is not None,
             "questions": self._questions(),
         }
+
+    def _session(self, session: Session) -> Json:
+        sessions = self._sessions
+        shown = {"progress": sessions.progress(session), "hasJob": sessions.has_job(session)}
+        return describe_session(sessions, session) | shown
 
     def _problem(self) -> str:
         damage = storage.damage_note(self._hub.rules.server.state_dir)

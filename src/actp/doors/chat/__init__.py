@@ -9,6 +9,7 @@ overview      the list of a user's sessions
 session_view  one session on one socket
 prompts       a prompt's content, and what became of it
 changes       a session's changed files, and each one's diff
+outcomes      a session's badge, its job's outcome, and its cost
 pickers       a session's mode and model
 receipts      replies to actions, so that a repeated one is done once
 links         the links that a phone holds

@@ -1,7 +1,7 @@
 """Folders as the page names them: a workspace, then the way down from it."""
 
 import os
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from actp.config.tokens import Token
 from actp.errors import Refused
@@ -18,7 +18,22 @@ def workspaces_of(server: Context, token: Token) -> dict[str, str]:
     return {name: paths[name] for name in names if paths.get(name)}
 
 
-def short_name(workspaces: dict[str, str], cwd: str) -> str:
+def name_of(server: Context, workspaces: dict[str, str], cwd: str) -> str:
+    """A copy is named after the folder that it was made from, such as `shop/src on laptop`."""
+    copy = server.copies.holding(cwd)
+    if not copy:
+        return _short_name(workspaces, cwd)
+    below = Path(cwd).relative_to(copy).parts
+    about = server.copies.about(copy)
+    if not (about and about.origin):
+        return "/".join([os.path.basename(copy), *below])
+    if os.path.isabs(about.origin):
+        return _short_name(workspaces, os.path.join(about.origin, *below))
+    host, _, root = about.origin.partition(":")
+    return "/".join([PureWindowsPath(root).name, *below]) + f" on {host}"  # it takes either slash
+
+
+def _short_name(workspaces: dict[str, str], cwd: str) -> str:
     """Such as `website/src`, counted from the nearest workspace."""
     folder = Path(cwd)
     holders = [name for name, path in workspaces.items() if folder.is_relative_to(path)]

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from actp import pages
-from actp.acp.parts import label
+from actp.acp.parts import label, without_escapes
 from actp.acp.shapes import Json, string
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ def _macros() -> object:
     environment = pages.environment(__package__)
     environment.filters["markdown"] = lambda text: Markup(_markdown().render(text))
     environment.filters.update(revealed=revealed, readable=_readable, image=_image, label=label)
+    environment.filters["plain"] = without_escapes
     environment.tests["web_address"] = _WEB_ADDRESS.match
     return environment.get_template("parts.html").module
 

@@ -4,7 +4,7 @@ import asyncio
 
 from actp.config.tokens import Token
 from actp.core.records import Session
-from actp.doors.chat import folders
+from actp.doors.chat import folders, outcomes
 from actp.doors.chat.markup import show
 from actp.server.context import Context
 from actp.server.sessions import EVERY_SESSION
@@ -13,19 +13,22 @@ from actp.wire.jsontext import Json
 SEARCHED_SESSIONS = 10_000
 SEARCH_CHARACTERS = 200
 LISTED_SESSIONS = 100
-_URGENCY = {"waiting": 0, "running": 1}
+_URGENCY = {"waiting": 0, "running": 1, "checking": 1, "preparing": 1, "queued": 2}
 
 
 def describe(server: Context, token: Token, session: Session) -> Json:
     questions = server.sessions.questions(session)
     grant = server.rules.grant(token.name, session.agent)
+    progress = server.sessions.progress(session)
     return {
         "id": session.client_session_id,
         "agent": session.agent,
         "agent_name": grant.agent.name,
         "title": session.title,
-        "folder": folders.short_name(grant.workspaces, session.cwd),
-        "state": server.sessions.state(session),
+        "folder": folders.name_of(server, grant.workspaces, session.cwd),
+        "progress": progress,
+        "badge": outcomes.badge(progress),
+        "has_job": server.sessions.has_job(session),
         "question": questions[0].title if questions else "",
         "time": session.updated_at,
     }
@@ -86,7 +89,7 @@ class Overview:
         }
 
     def _urgency(self, session: Session) -> int:
-        return _URGENCY.get(self._server.sessions.state(session), len(_URGENCY))
+        return _URGENCY.get(self._server.sessions.progress(session), len(_URGENCY))
 
     async def act(self, action: Json) -> None:
         """The list has no actions."""

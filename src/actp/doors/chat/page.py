@@ -27,6 +27,7 @@ from actp.net.http import json_response
 from actp.net.socket import offered_protocols
 from actp.server.auth import Routes
 from actp.server.context import Context, context, token_of
+from actp.server.jobs.orders import MAX_RETRIES
 from actp.system.background import in_background
 from actp.wire import websocket
 from actp.wire.folders import WORKSPACE_SCHEME
@@ -48,7 +49,8 @@ async def page(request: web.Request) -> web.Response:
     # Named up front, the scripts load in one round trip.
     names = sorted(file.name for file in (files(__package__) / "static").iterdir())
     scripts = [name for name in names if name.endswith(".js") and name != WORKER]
-    html = pages.render(__package__, "chat.html", static="chat/static/", scripts=scripts)
+    values = {"static": "chat/static/", "scripts": scripts, "most_retries": MAX_RETRIES}
+    html = pages.render(__package__, "chat.html", **values)
     return pages.html_response(html)
 
 

@@ -12,7 +12,7 @@ from actp.acp.questions import Question
 from actp.acp.shapes import Json, mapping, string
 from actp.config.tokens import Token
 from actp.core.records import Session
-from actp.doors.chat import asking, links, pickers, prompts
+from actp.doors.chat import asking, links, outcomes, pickers, prompts
 from actp.doors.chat.log import START, Log, Position
 from actp.doors.chat.markup import show
 from actp.doors.chat.overview import describe
@@ -24,6 +24,7 @@ from actp.server.sessions import QueuedPrompt
 from actp.wire import acp, lines
 
 JOINED = "joined"  # the id of the reply that follows the replay
+WHOLE_JOB = -1  # in place of a turn's id, whichever stage the job has reached
 LISTED_COMMANDS = 500
 COMMAND_CHARACTERS = 200
 MOST_EARLIER_PAGES = 8  # for one tap; each tap brings twice as many as the last
@@ -197,10 +198,11 @@ class SessionView:
         facts = describe(self._server, self._token, session)
         queued = [(each.label, show("queued", each, facts)) for each in self._queued()]
         empty = self._log.empty and not queued
+        outcome = outcomes.render(self._server, session)
         return {
             "heading": show("heading", facts),
-            "activity": facts["state"],
-            "status": show("status", facts, empty, "" if self._shared else NOT_SHARED),
+            "badge": facts["badge"],
+            "status": show("status", facts, empty, "" if self._shared else NOT_SHARED, outcome),
             "queued": queued,
             "shared": self._shared,
             "turn": self._turn(),
@@ -239,7 +241,9 @@ class SessionView:
         return [shown for shown in self._questions.values() if shown.key in keys]
 
     def _turn(self) -> int | None:
-        """What Stop would stop: a turn's id, or 0 for work outside a turn."""
+        """What Stop would stop: a turn's id, WHOLE_JOB, or 0 for work outside a turn."""
+        if self._sessions.has_job(self._session):
+            return WHOLE_JOB
         if not self._sessions.is_working(self._session):
             return None
         return next((turn.id for turn in self._sessions.running_turns(self._session)), 0)

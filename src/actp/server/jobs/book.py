@@ -168,7 +168,7 @@ class Book:
         with self._hub.step() as board:
             session = self.session(job)
             session.job = session.job and replace(session.job, check=result)
-            board.record_notice(session, words)
+            board.record_notice(session, words, "info" if result.exit_code == 0 else "warning")
             board.report(events.JobCommandEnded(self.link(job), session, result))
 
     def note_setup(self, job: Job, result: CommandResult) -> None:

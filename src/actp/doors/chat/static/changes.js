@@ -44,9 +44,14 @@ addView(({ session }) => {
   }
 });
 
-$("open-changes").onclick = () => {
+function showDialog() {
   loadFiles(state.session);
   $("changes-dialog").showModal();
+}
+
+$("open-changes").onclick = showDialog;
+$("status").onclick = ({ target }) => {
+  if (target.closest("[data-changes]")) showDialog();
 };
 $("reload-changes").onclick = () => loadFiles(state.session);
 $("changes-dialog").onclose = () => {

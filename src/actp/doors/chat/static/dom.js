@@ -71,6 +71,20 @@ export function showKeyed(parent, entries) {
   return added;
 }
 
+export function valuesOf(form) {
+  const data = new FormData(form);
+  return Object.fromEntries([...data.keys()].map((name) => [name, data.getAll(name)]));
+}
+
+// `values` are as `valuesOf` gave them.
+export function fill(inputs, values) {
+  for (const input of inputs) {
+    const given = values[input.name] ?? [];
+    if (input.type === "checkbox" || input.type === "radio") input.checked = given.includes(input.value);
+    else if (given.length) input.value = given[0];
+  }
+}
+
 // Runs `work` with the form's fields, once at a time, and shows its error in the form.
 export function onSubmit(form, work) {
   form.onsubmit = async (event) => {

@@ -4,8 +4,6 @@ import { $, say, showHtml } from "./dom.js";
 import { isPending, redialSession, REPEATED } from "./session.js";
 import { addView, change, state } from "./state.js";
 
-const BADGES = { waiting: ["Needs you", "warn"], running: ["Working", "info"], idle: ["Ready", "ok"] };
-
 // Only a live socket knows what the agent is doing.
 function badge(session) {
   if (session.ended) return session.ended.code === "unknown_session" ? ["Removed", "bad"] : ["Not connected", ""];
@@ -13,7 +11,7 @@ function badge(session) {
   if (isPending(session, "prompt")) return ["Sending", "info"];
   if (isPending(session, "stop")) return ["Stopping", "info"];
   if (session.queued.length && session.turn === null) return ["Starting", "info"];
-  return BADGES[session.activity] ?? ["", ""];
+  return session.badge;
 }
 
 function waitingWords(session) {

@@ -50,6 +50,7 @@ addView((state) => {
   $("no-sessions").hidden = !isEmpty;
   $("search").hidden = isEmpty && document.activeElement !== $("search");
   $("new-session").disabled = !list.choices;
+  $("new-job").disabled = !list.choices;
   say($("older"), footnote(state));
 });
 

@@ -1,6 +1,6 @@
 // The agent's open questions: their cards, what was typed into them, and their answers.
 
-import { $, say, showKeyed } from "./dom.js";
+import { $, fill, say, showKeyed, valuesOf } from "./dom.js";
 import { reveal } from "./log.js";
 import { act, isPending, listen } from "./session.js";
 import { addView, change, state } from "./state.js";
@@ -10,19 +10,6 @@ const CLOSED = "That question was already answered or withdrawn.";
 
 const cards = $("questions");
 const isOpen = (session, key) => session.questions.some(([open]) => open === key);
-
-function valuesOf(card) {
-  const data = new FormData(card);
-  return Object.fromEntries([...data.keys()].map((name) => [name, data.getAll(name)]));
-}
-
-function fill(card, values) {
-  for (const input of card.querySelectorAll("input[name]")) {
-    const given = values[input.name] ?? [];
-    if (input.type === "checkbox" || input.type === "radio") input.checked = given.includes(input.value);
-    else input.value = given[0] ?? "";
-  }
-}
 
 listen({
   news(session, news) {
@@ -47,7 +34,10 @@ export function showQuestion(session, key) {
 
 addView(({ session }) => {
   const added = showKeyed(cards, session && !session.ended ? session.questions : []);
-  for (const card of added) if (session.kept.forms[card.dataset.key]) fill(card, session.kept.forms[card.dataset.key]);
+  for (const card of added) {
+    const typed = session.kept.forms[card.dataset.key];
+    if (typed) fill(card.querySelectorAll("input[name]"), typed);
+  }
   for (const card of cards.querySelectorAll("form")) {
     const { key } = card.dataset;
     const isAnswered = isPending(session, "answer", (action) => action.question === key);

@@ -13,6 +13,7 @@ export const state = {
   list: emptyList(),
   session: null,
   folders: { path: [], names: null, more: 0 }, // the folder picker
+  job: null, // the one being written; see new_job.js
 };
 
 export function emptyList() {
@@ -30,7 +31,7 @@ export function emptySession(agent, id) {
     pending: [], // actions that the server has not confirmed
     // From the server
     heading: "",
-    activity: "",
+    badge: ["", ""], // its words and tone
     status: "",
     questions: [],
     queued: [],
