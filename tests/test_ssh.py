@@ -16,6 +16,8 @@ from support.terminal import Terminal
 
 import actp
 from actp.config.ssh_url import SshAddress, parse_ssh_url
+from actp.errors import LoginNeeded
+from actp.net import ssh_login
 
 BY_PASSWORD = "PasswordAuthentication yes\nPubkeyAuthentication no"
 
@@ -137,6 +139,20 @@ def test_after_a_refused_login_bridges_wait_for_the_user(make_host, laptop):
         client.choose(client.question())
         assert "permission: " in turn.text()
     assert asked() == 3
+
+
+@pytest.mark.full
+def test_a_question_that_nobody_answers_is_not_asked_again(make_host, laptop, monkeypatch):
+    asked = with_askpass(laptop.knows(make_host(sshd=BY_PASSWORD)), PASSWORD)
+    # This one ends only when its ssh has.
+    laptop.add_program("askpass", f"echo >> {laptop.home}/asked; tail --pid=$PPID -f /dev/null")
+    for name in ("PATH", "ACTP_HOME", "SSH_ASKPASS", "SSH_ASKPASS_REQUIRE"):
+        monkeypatch.setenv(name, laptop.env[name])
+    monkeypatch.setattr(ssh_login, "ATTENDED_LOGIN_SECONDS", 5)
+    for _ in range(2):
+        with pytest.raises(LoginNeeded, match="was not answered"):
+            ssh_login.Login(SshAddress("devbox")).command("true")
+    assert asked() == 1
 
 
 @pytest.mark.full

@@ -107,7 +107,8 @@ def test_a_host_with_no_python_node_or_git_runs_claude_code(make_host, laptop):
         env = real_agents.isolated_claude(host.home, model.url, installed=False)["env"]
         with open(host.home / ".bashrc", "a") as profile:
             profile.writelines(f"export {name}={value}\n" for name, value in env.items())
-        laptop.actp("on", "devbox", "restart", check=True)
+        host.power_off()
+        host.boot()  # the server that a connection starts must find the private tools too
         client = laptop.bridge("claude@devbox")
         client.start("initialize", protocolVersion=1).result(UP_SECONDS)  # which installs it
         session = client.new_session()
@@ -117,6 +118,13 @@ def test_a_host_with_no_python_node_or_git_runs_claude_code(make_host, laptop):
         if not turn.done():
             client.choose(client.question())
         turn.result()
+
+        project = laptop.home / "project"
+        project.mkdir()
+        (project / "mine").write_text("from the laptop")
+        flags = ["--here", "--yes", "-p", "do:shell cp mine theirs"]
+        laptop.actp("claude@devbox", *flags, cwd=project, check=True)
+    assert (project / "theirs").read_text() == "from the laptop"
     seen = (host.home / "seen").read_text()
     assert "No commits yet" in seen and "v22." in seen
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from actp.client import starting
 from actp.client.admin import CHANGE_TIMEOUT_SECONDS, POLL_SECONDS, Admin
+from actp.config import last_run
 from actp.config.schema import Settings
 from actp.config.settings import load_settings
 from actp.errors import ActpError
@@ -62,12 +63,11 @@ def link(target: str, path: str) -> None:
 
 
 def _plan(settings: Settings, running: Admin | None, build: str) -> str:
-    import psutil
-
     if running is None:
         return "started"
-    python = psutil.Process(running.pid).cmdline()[0]
-    its_build = os.path.realpath(os.path.dirname(os.path.dirname(python)))
+    # Not from its command line, which on macOS names the system's Python.app.
+    run = last_run.load(settings.path)
+    its_build = os.path.realpath(os.path.dirname(os.path.dirname(run.python))) if run else ""
     if its_build == build:
         return "running"
     is_ours = os.path.dirname(its_build) == os.path.dirname(build)
