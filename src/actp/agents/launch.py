@@ -83,7 +83,7 @@ def _without_secrets(server: ServerSettings, env: dict[str, str]) -> dict[str, s
 
 
 def _start_folder(server: ServerSettings, token: Token | None) -> str:
-    if token:
+    if token and not token.own_copy:
         granted = sorted(token.granted(server), key=lambda w: w.name != token.default_workspace)
         for workspace in granted:
             if os.path.isdir(workspace.path):

@@ -59,6 +59,9 @@ def _lifetime(text: str) -> float:
 )
 @click.option("--no-sandbox", is_flag=True, help="No sandbox, even with --workspaces.")
 @click.option(
+    "--own-copy", is_flag=True, help="Its user works in a lasting copy of each workspace."
+)
+@click.option(
     "--git-author",
     type=values.parse_author,
     metavar="AUTHOR",
@@ -87,6 +90,7 @@ def create(
     user: str,
     expires: float | None,
     no_sandbox: bool,
+    own_copy: bool,
     budget: int | None,
     git_author: str | None,
     forbid: list[str] | None,
@@ -112,6 +116,7 @@ def create(
         lifetime_seconds=expires,
         budget=budget or 0,
         sandbox=False if no_sandbox else None,
+        own_copy=own_copy,
         git_author=git_author or "",
         forbid=forbid or [],
     )
@@ -157,7 +162,7 @@ def _list_fleet(fleet: Nats) -> None:
             token.name,
             ",".join(token.hosts),
             ",".join(token.agents),
-            ",".join(token.workspaces),
+            _workspaces(token),
             *_last_columns(token),
         )
         for token in admin.list_tokens(fleet)
@@ -187,13 +192,18 @@ def list_tokens(config: str | None, fleet: Nats | None) -> None:
         (
             token.name,
             ",".join(token.agents) or "-",
-            ",".join(token.workspaces) or "-",
+            _workspaces(token),
             _source(token, server),
             *_last_columns(token),
         )
         for token in tokens.load_tokens(server).values()
     ]
     print_table(("NAME", "AGENTS", "WORKSPACES", "SOURCE", "USER", "SANDBOX", "EXPIRES"), rows)
+
+
+def _workspaces(token: tokens.Token) -> str:
+    names = ",".join(token.workspaces) or "-"
+    return f"{names} (own copy)" if token.own_copy else names
 
 
 def _source(token: tokens.Token, server: ServerSettings) -> str:

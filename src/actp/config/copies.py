@@ -19,6 +19,7 @@ from actp.config.writing import locked, write_private
 
 STORES = ".stores"
 _SANDBOXED = ".sandboxed"
+_OWN = "_"  # begins the name of a user's own copy of a workspace, and no name from `name_for`
 
 is_name = re.compile(r"[a-z0-9_][a-z0-9_-]{0,79}").fullmatch
 
@@ -45,6 +46,15 @@ def identity(path: Path) -> str:
 
 def area(root: str, user: str, *, sandboxed: bool) -> str:
     return os.path.join(root, name_for(user, user) + (_SANDBOXED if sandboxed else ""))
+
+
+def own_copy(area: str, workspace: str) -> str:
+    """Where the area's user has their own copy of the workspace with that real path."""
+    return os.path.join(area, _OWN + name_for(os.path.basename(workspace), workspace))
+
+
+def is_own_copy(folder: str) -> bool:
+    return os.path.basename(folder).startswith(_OWN)
 
 
 def holding(root: str, path: str) -> str:

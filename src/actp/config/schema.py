@@ -104,6 +104,7 @@ class Token(msgspec.Struct, kw_only=True):
     git_author: Annotated[str, values.parse_author] = ""
     budget: Annotated[int, parse_budget] = 0  # A model's tokens for each day. No limit.
     copies: bool | None = None  # None allows them, unless every permission is refused.
+    own_copy: bool = False  # Its user works in a copy of each workspace.
     copy_space: Annotated[int | None, values.parse_size] = None  # 0 is no limit.
     notify: list[str] = []
     parent: str = ""  # A paired device's token has this token's settings, whatever they become.

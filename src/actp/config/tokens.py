@@ -91,6 +91,7 @@ def create_token(
     sandbox: bool | None = None,
     git_author: str = "",
     budget: int = 0,
+    own_copy: bool = False,
     forbid: Sequence[str] = (),
     owns_sessions: Callable[[str], bool] = lambda user: False,
 ) -> tuple[str, Token]:
@@ -109,6 +110,7 @@ def create_token(
         expires=None if lifetime_seconds is None else round(time.time() + lifetime_seconds),
         sandbox=sandbox,
         budget=budget,
+        own_copy=own_copy,
         git_author=git_author,
         forbid=list(forbid),
     )
@@ -125,6 +127,7 @@ def create_token(
         "expires": token.expires and values.format_time(token.expires),
         "sandbox": sandbox,
         "budget": budget or None,
+        "own_copy": own_copy or None,
         "git_author": git_author or None,
         "forbid": token.forbid or None,
     }

@@ -18,6 +18,7 @@ SHOWN_PATH_CHARACTERS = 80  # of one that is too long
 class Found(NamedTuple):
     real: str  # empty for a path that cannot be used
     is_folder: bool
+    problem: str = ""  # why it is none, if there is more to say
 
 
 class Lookups:
@@ -76,7 +77,7 @@ def _resolve(grant: Grant, lookups: Lookups, given: object, *, fallback: bool) -
     else:
         raise _NotAllowed(f"it is not in a workspace on {grant.rules.host}")
     if not found.is_folder:
-        raise _NotAllowed(f"{grant.rules.host} has no such folder")
+        raise _NotAllowed(found.problem or f"{grant.rules.host} has no such folder")
     return found.real
 
 
@@ -97,6 +98,10 @@ def _mapped(grant: Grant, given: str, *, fallback: bool) -> str:
         prefix: WORKSPACE_SCHEME + name.removeprefix(WORKSPACE_SCHEME)
         for prefix, name in grant.token.map.items()
     }
+    if grant.token.own_copy:  # a workspace's own path leads to the copy
+        for space in grant.token.granted(grant.rules.server):
+            for path in filter(None, (space.path, grant.rules.real_paths.get(space.name))):
+                maps.setdefault(path, WORKSPACE_SCHEME + space.name)
     default = grant.token.default_workspace if fallback else ""
     return swap_prefix(given, maps) or (WORKSPACE_SCHEME + default if default else "")
 

@@ -99,6 +99,14 @@ def renew(board: Board, run: Run) -> None:
         board.watch_of(run).outdated = True
 
 
+def retire(board: Board, run: Run, reason: str) -> None:
+    """Stop it now, or if it has work, as soon as that loses nothing."""
+    if has_work(board, run) or would_lose_something(board, run):
+        board.watch_of(run).outdated = True
+    else:
+        stop(board, run, reason)
+
+
 def _may_renew(board: Board, run: Run) -> bool:
     outdated = board.watch_of(run).outdated
     return outdated and all(request.run != run.id for request in board.requests.values())

@@ -63,6 +63,19 @@ class Rules:
             self._grants[token, agent] = Grant(self, holder, settings)
         return self._grants[token, agent]
 
+    def originals_of(self, token: Token) -> dict[str, str]:
+        """The real path of each workspace that the token has, by name."""
+        names = {space.name for space in token.granted(self.server)}
+        return {name: path for name, path in self.real_paths.items() if path and name in names}
+
+    def workspaces_of(self, token: Token) -> dict[str, str]:
+        """Where the token works in each. An own copy is made when it is first looked up."""
+        originals = self.originals_of(token)
+        if not token.own_copy:
+            return originals
+        area = copies.area(self.copies, token.user, sandboxed=token.sandboxed)
+        return {name: copies.own_copy(area, path) for name, path in originals.items()}
+
     def may_use(self, token: str, session: Session) -> bool:
         grant = self.find_grant(token, session.agent)
         return grant is not None and grant.may_use(session)
@@ -86,10 +99,7 @@ class Grant:
 
     @cached_property
     def workspaces(self) -> dict[str, str]:
-        """The real path of each workspace that the token has, by name."""
-        names = {space.name for space in self.token.granted(self.rules.server)}
-        paths = self.rules.real_paths
-        return {name: path for name, path in paths.items() if path and name in names}
+        return self.rules.workspaces_of(self.token)
 
     @cached_property
     def _prefixes(self) -> tuple[str, ...]:
@@ -123,11 +133,19 @@ class Grant:
         kinds = {True, self.token.sandboxed}
         return {copies.area(self.rules.copies, self.token.user, sandboxed=kind) for kind in kinds}
 
+    @cached_property
+    def _own_copies(self) -> set[str]:
+        """A token that loses a workspace loses its user's copy of it too."""
+        originals = self.rules.originals_of(self.token).values()
+        return {copies.own_copy(area, path) for area in self._copy_areas for path in originals}
+
     def covers(self, path: str) -> bool:
         """Only its own user has a copy, even if a workspace holds them all."""
         if self.rules.copies and is_inside(path, self.rules.copies):
-            area = os.path.dirname(copies.holding(self.rules.copies, path))
-            return self.may_copy and area in self._copy_areas
+            copy = copies.holding(self.rules.copies, path)
+            if copies.is_own_copy(copy):
+                return copy in self._own_copies
+            return self.may_copy and os.path.dirname(copy) in self._copy_areas
         return bool(path) and _prefix(path).startswith(self._prefixes)
 
     def sandbox_for(self, folders: Sequence[str]) -> Sandbox:

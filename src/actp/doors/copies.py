@@ -158,6 +158,7 @@ class _Service:
             folder = self._named(stream)
         elif not (folder := self._copies.holding(self._session(stream).cwd)):
             raise ActpError("this session does not work in a copy")
+        self._copies.area(stream.token)  # one that has only an own copy may send nothing into it
         if stream.link.record:
             self._syncing.add(stream.link.record)
         area = os.path.dirname(folder)

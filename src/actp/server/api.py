@@ -157,7 +157,7 @@ async def cancel(request: web.Request) -> web.Response:
 async def remove(request: web.Request) -> web.Response:
     server = context(request)
     session = _session(request)
-    copy = server.copies.holding(session.cwd) if session.job else ""
+    copy = server.copies.of_job(session)
     server.sessions.remove(session)
     if copy and not await server.copies.remove_if_spent(copy):
         return json_response({"removed": True, "keptCopy": os.path.basename(copy)})

@@ -75,7 +75,7 @@ class Changes:
 
     def observe(self, event: events.Event) -> None:
         if isinstance(event, events.SessionOpened) and not event.session.prompted:
-            if event.session.job and self._copies.holding(event.session.cwd):
+            if self._copies.of_job(event.session):
                 return
             self._sessions.expect_baseline(event.session)  # at once, or a prompt could be faster
             self._start(self._opened(event.session))

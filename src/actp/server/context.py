@@ -14,6 +14,7 @@ from actp.server.hub import Hub
 from actp.server.jobs.service import Jobs
 from actp.server.launcher import Launcher
 from actp.server.links import Links
+from actp.server.own_copies import OwnCopies
 from actp.server.reloading import Reloader
 from actp.server.sessions import Sessions
 from actp.server.status import Status
@@ -30,6 +31,7 @@ class Context:
         self.readiness = self.launcher.readiness
         self.sessions = Sessions(hub)
         self.copies = Copies(hub, self.sessions)
+        self.own_copies = OwnCopies(hub, self.copies)
         self.changes = Changes(self.copies, self.sessions)
         self.links = Links(hub, self.launcher)
         self.jobs = Jobs(hub, self.launcher, self.links, self.sessions, self.copies, self.changes)

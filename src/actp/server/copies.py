@@ -19,6 +19,7 @@ from actp.checkout.workspace import Workspace
 from actp.config import copies as layout
 from actp.config.tokens import Token
 from actp.config.writing import make_private_folder, write_private
+from actp.core.records import Session
 from actp.errors import ActpError
 from actp.server.hub import Hub
 from actp.server.sessions import Sessions
@@ -94,11 +95,14 @@ class Copies:
             return self.open(folder) if os.path.isdir(folder) else None
         rules = self._hub.rules
         holder = rules.tokens.get(token)
-        granted = (
-            [rules.real_paths[each.name] for each in holder.granted(rules.server)] if holder else []
-        )
-        folder = _checkout_root(cwd, [each for each in granted if each and inside(cwd, each)])
-        if not folder or inside(rules.copies, folder) or inside(rules.server.state_dir, folder):
+        granted = rules.originals_of(holder).values() if holder else ()
+        folder = _checkout_root(cwd, [each for each in granted if inside(cwd, each)])
+        return self.workspace(folder) if folder else None
+
+    def workspace(self, folder: str) -> Workspace | None:
+        """A folder that is no copy. None if it holds actp's own files."""
+        rules = self._hub.rules
+        if inside(rules.copies, folder) or inside(rules.server.state_dir, folder):
             return None
         make_private_folder(rules.copies)
         name = layout.name_for(os.path.basename(folder), folder)
@@ -214,6 +218,12 @@ class Copies:
                 "or add --force to lose it."
             )
         await off_loop(partial(copy.remove, force))
+        self._sessions.stop_sandboxes_of(folder)
+
+    def of_job(self, session: Session) -> str:
+        """The copy that was made for the session's job, or ""."""
+        folder = self.holding(session.cwd) if session.job else ""
+        return "" if layout.is_own_copy(folder) else folder
 
     async def remove_if_spent(self, folder: str) -> bool:
         """False if it stays, being in use or having work that no client has taken."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Protocol, TypeVar
@@ -51,6 +51,10 @@ class Port(Protocol):
         """Close a link's socket, or stop a run's agent."""
 
 
+def _plain_look_up(token: str, wanted: Iterable[str]) -> Mapping[str, Found]:
+    return paths.look_up(wanted)
+
+
 class Hub:
     def __init__(self, engine: Engine, clock: Callable[[], float] = time.time) -> None:
         self.engine = engine
@@ -58,6 +62,8 @@ class Hub:
         self.ports: dict[int, Port] = {}
         self.listeners: list[Callable[[events.Event], None]] = []
         self.start_run: Callable[[Run], None] = lambda run: None
+        # Takes a token's name and paths. Blocks.
+        self.look_up: Callable[[str, Iterable[str]], Mapping[str, Found]] = _plain_look_up
         self.writable = asyncio.Event()  # clear while the engine is stalled
         self.writable.set()
         self._clock = clock
@@ -293,7 +299,9 @@ class Hub:
 
     def _start_lookups(self, token: str) -> None:
         for lookup in self._lookups.take_ready(token, self._is_waiting):
-            self.in_thread(partial(paths.look_up, lookup.paths), partial(self._looked_up, lookup))
+            self.in_thread(
+                partial(self.look_up, token, lookup.paths), partial(self._looked_up, lookup)
+            )
 
     def _looked_up(self, lookup: paths.Lookup, found: Mapping[str, Found]) -> None:
         self._lookups.finish(lookup)

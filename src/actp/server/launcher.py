@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from actp.agents import guarded, logins, offered, sandbox
 from actp.agents.launch import Launch, NotInstalled, locate, prepare
@@ -15,6 +16,7 @@ from actp.core import events, runs
 from actp.core.policy import Grant
 from actp.core.records import Run
 from actp.errors import ActpError
+from actp.server.copies import off_loop
 from actp.server.environment import Environment
 from actp.server.hub import Hub
 from actp.server.readiness import Readiness
@@ -95,6 +97,8 @@ class Launcher:
                 overlay = Overlay(agent, launch.env)
                 await asyncio.to_thread(offered.apply, launch, agent, credentials, overlay)
             return launch
+        if grant.token.own_copy:  # a sandbox shows only the folders that exist as it starts
+            await off_loop(partial(self._hub.look_up, run.token, run.sandbox))
         return await asyncio.to_thread(
             sandbox.confine,
             launch,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from actp.config.schema import ServerSettings
-from actp.core.folders import Found
+from actp.core.folders import Found as Found
 
 MAX_RUNNING_LOOKUPS = 16  # for each token; each takes a thread
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from actp.config.tokens import Token
-from actp.core import events, jobs, outcomes, questions, sessions, turns
+from actp.core import events, idling, jobs, outcomes, questions, sessions, turns
 from actp.core.effects import Replay
 from actp.core.policy import unknown_session
 from actp.core.records import Held, JobReport, Link, Question, Request, Session
@@ -332,6 +332,13 @@ class Sessions:
         with self._hub.step() as board:
             board.baselines_due.discard(session.id)
             board.wake(session.id)
+
+    def stop_sandboxes_of(self, folder: str) -> None:
+        """For a folder that was removed: they would go on showing it, even once it is made anew."""
+        with self._hub.step() as board:
+            for run in list(board.runs.values()):
+                if folder in (run.sandbox or ()):
+                    idling.retire(board, run, "one of its folders was removed")
 
     def remove(self, session: Session) -> None:
         """Delete it for every client and for the agent. Raises Refused if it is busy."""

@@ -23,10 +23,11 @@ class _Taken(RpcError):
 
 
 def workspaces(client: Client) -> list[str]:
-    """The token's folders, its default first."""
+    """The token's folders, its default first, and last any own copies that stand in for them."""
     granted = client.token.granted(client.server.settings)
     granted.sort(key=lambda space: space.name != client.token.default_workspace)
-    return [space.path for space in granted]
+    own_copies = client.server.rules.workspaces_of(client.token) if client.token.own_copy else {}
+    return [*(space.path for space in granted), *own_copies.values()]
 
 
 async def subscribe(client: Client, params: Json) -> Json:

@@ -1,21 +1,26 @@
 """Folders as the page names them: a workspace, then the way down from it."""
 
 import os
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from actp.config.tokens import Token
 from actp.errors import Refused
 from actp.server.context import Context
+from actp.server.copies import off_loop
 from actp.wire.jsontext import Json
 
 LISTED_FOLDERS = 500
 
 
-def workspaces_of(server: Context, token: Token) -> dict[str, str]:
-    """The real path of each, by name."""
-    paths = server.rules.real_paths
-    names = (space.name for space in token.granted(server.settings))
-    return {name: paths[name] for name in names if paths.get(name)}
+async def workspaces_of(server: Context, token: Token, wanted: str) -> dict[str, str]:
+    """The real path of each, by name, once the `wanted` one is there. Raises Refused."""
+    paths = server.rules.workspaces_of(token)
+    if token.own_copy and (path := paths.get(wanted)):
+        found = await off_loop(partial(server.own_copies.look_up, token.name, [path]))
+        if problem := found[path].problem:
+            raise Refused(409, "no_copy", f"{problem[0].upper()}{problem[1:]}.")
+    return paths
 
 
 def name_of(server: Context, workspaces: dict[str, str], cwd: str) -> str:

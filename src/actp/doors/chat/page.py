@@ -76,8 +76,8 @@ async def worker(request: web.Request) -> web.Response:
 
 @routes.get("/chat/folders")
 async def list_folders(request: web.Request) -> web.Response:
-    workspaces = folders.workspaces_of(context(request), token_of(request))
     place = request.query.get("workspace", ""), request.query.get("folder", "")
+    workspaces = await folders.workspaces_of(context(request), token_of(request), place[0])
     return json_response(await asyncio.to_thread(folders.listing, workspaces, *place))
 
 
@@ -89,7 +89,8 @@ async def new_session(request: web.Request) -> web.Response:
     workspace = text(body, "workspace")
     folder = text(body, "folder")
     # The core checks it too, but in words that are meant for a command line.
-    await asyncio.to_thread(folders.find, folders.workspaces_of(server, token), workspace, folder)
+    workspaces = await folders.workspaces_of(server, token, workspace)
+    await asyncio.to_thread(folders.find, workspaces, workspace, folder)
     cwd = f"{WORKSPACE_SCHEME}{workspace}/{folder}".rstrip("/")
     starting = asyncio.create_task(links.start_session(server, token, text(body, "agent"), cwd))
     try:

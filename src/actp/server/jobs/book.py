@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from actp.core.policy import Grant
 from actp.core.records import CommandResult, Job, JobOrder, JobStage, Link, Outcome, Session
 from actp.core.states import State
 from actp.errors import ActpError, Refused
-from actp.server import paths
+from actp.server.copies import off_loop
 from actp.server.hub import Hub
 from actp.store.journal import Unwritable
 from actp.wire import rpc
@@ -104,7 +105,7 @@ class Book:
             except RpcError as problem:
                 if not lookups.guessed:
                     raise Refused(403, "cwd_rejected", str(problem)) from None
-            known |= await asyncio.to_thread(paths.look_up, tuple(lookups.asked))
+            known |= await off_loop(partial(self._hub.look_up, token.name, lookups.asked))
 
     def may_copy(self, token: Token, agent: str) -> bool:
         return self._grant(token, agent).may_copy

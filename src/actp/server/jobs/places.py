@@ -36,7 +36,7 @@ class Places:
             source = await off_loop(partial(self._copies.checkout_at, token.name, cwd))
             if source is None:
                 return _in_place(request, order, cwd)
-            if self._only_reads(token, agent, order) and not self._copies.holding(cwd):
+            if self._only_reads(token, agent, order):
                 return [Placed(id, cwd, order) for id in request.ids]
             return await off_loop(partial(self._fork, token, request, order, source, cwd))
         except (ActpError, OSError) as error:

@@ -113,7 +113,7 @@ class Runner:
     async def _prepare(self, job: Job) -> None:
         session = self._book.session(job)
         token = self._book.require_rights(job)
-        if copy := self._copies.holding(session.cwd):
+        if copy := self._copies.of_job(session):
             await off_loop(partial(self._copies.build, token, session.cwd))
         if job.order.setup:
             await self._set_up(job, job.order.setup, session.cwd)
