@@ -1,5 +1,7 @@
 """Jobs with unmodified Claude Code and Codex."""
 
+import json
+
 import pytest
 from support import need, stock_agents, wait_until
 from support.copies import LINES, contents, write
@@ -8,17 +10,20 @@ from support.jobs import reaches, run, start, wait
 from support.scripted_model import ScriptedModel
 
 pytestmark = pytest.mark.full
+KEY = "sk-made-up-0123456789"
 
 
 @pytest.fixture
 def server(make_server):
     with ScriptedModel() as model:
         server = make_server(start=False)
-        keys = {"ANTHROPIC_API_KEY": "sk-ant-made-up-0123", "OPENAI_API_KEY": "sk-made-up-01234"}
+        claude = {"WHO": "claude", "ANTHROPIC_API_KEY": KEY}
         agents = [
-            stock_agents.set_up(server, stock_agents.claude, model, env=keys | {"WHO": "claude"}),
-            stock_agents.set_up(server, stock_agents.codex, model, env=keys | {"WHO": "codex"}),
+            stock_agents.set_up(server, stock_agents.claude, model, env=claude),
+            stock_agents.set_up(server, stock_agents.codex, model, env={"WHO": "codex"}),
         ]
+        login = {"auth_mode": "apikey", "OPENAI_API_KEY": KEY}
+        write(server.home.parent, {".codex/auth.json": json.dumps(login)})
         server.configure(agents=agents)
         yield server.start()
 
@@ -29,7 +34,7 @@ def test_two_agents_outlast_the_server_and_the_one_that_passes_is_taken(server):
         "touch began; until [ -e go ]; do sleep 0.1; done; rm began go; sed -i 1s/^/$WHO/ notes.txt"
     )
     flags = "--here", "--yes", "--check", "grep -q ^codex notes.txt"
-    ids = run(server, f"do:shell {work}", *flags, agent="claude,codex", cwd=project)
+    ids = run(server, f"do:run {work}", *flags, agent="claude,codex", cwd=project)
 
     def at_work():
         return list(server.home.glob("copies/*/job-*/began"))
@@ -58,11 +63,12 @@ def test_a_models_error_a_refusal_a_retry_and_a_later_prompt(server, agent):
     def ends(outcome, prompt, **fields):
         return reaches(server, start(server, prompt, agent=agent, **fields), outcome, agent)
 
-    assert ends("failed", "do:fail 400", check="true")["check"] is None
+    failed = ends("failed", "do:fail 400", check="true")
+    assert failed["check"] is None and "scripted" in f"{failed['error']} {failed['answer']}".lower()
     refused = start(server, "do:run touch written", agent=agent, answer="no")
     assert wait(server, refused)[1][0]["outcome"] in ("done", "cancelled")  # Codex gives up
     assert not (server.workspace / "written").exists()
-    fixable = "test -e fixed || { printf 'do%s\\n' ':shell touch fixed'; false; }"
+    fixable = "test -e fixed || { printf 'do%s\\n' ':run touch fixed'; false; }"
     fixed = ends("done", "do:echo first", check=fixable, retries=1, answer="yes")
     assert fixed["turns"] == 2
     later = f"{agent}@{server.url}", "--session", fixed["id"], "-p", "do:recall"
@@ -74,8 +80,8 @@ def test_a_sandboxed_job_answers_and_its_check_has_no_key(server, agent):
     need("bwrap")
     project = make_project(server)
     token = server.create_token("guest", workspaces=["project"], sandbox=True)
-    check = "test -e made && ! cat /proc/*/environ | grep -ac made-up"
+    check = "test -e made && ! cat /proc/*/environ | grep -ac 'made[-]up'"
     flags = "--here", "--yes", "--check", check
-    (id,) = run(server, "do:shell touch made", *flags, agent=agent, cwd=project, token=token)
+    (id,) = run(server, "do:run touch made", *flags, agent=agent, cwd=project, token=token)
     code, (ended,) = wait(server, id, token=token)
     assert code == 0, str(ended)

@@ -16,7 +16,7 @@ from actp.core.states import State
 from actp.wire.jsontext import encode
 from actp.wire.lines import MAX_MESSAGE_BYTES
 
-CLIENT_NAME = "actp run"
+CLIENT_NAME = "job"
 
 
 def check_order(grant: Grant, order: JobOrder) -> None:
