@@ -96,6 +96,8 @@ def test_a_remote_that_is_offline_is_left_out_and_gets_no_other_token(server):
         save(server, "ws", server.url, server.token)
         save(server, "twin", server.url, server.token)
         server.client_actp("remote", "add", "bare", server.url, check=True)
+        (session,) = server.http("/api/v1/sessions").json()["sessions"]
+        assert not server.client_actp("sessions", "show", session["id"][:4], check=True).stderr
         done = server.client_actp("sessions", check=True)
     assert done.stdout.count("echo hi") == 1
     assert (server.root / "laptop/.actp/cache/silent-silent").exists()

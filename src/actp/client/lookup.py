@@ -30,6 +30,7 @@ Fetch = Callable[[Target], list[Session]]
 THIS_MACHINE = "(local)"  # no remote can have this name
 GATHER_SECONDS = 0.3  # answers that come this soon are handled together
 PATIENCE_SECONDS = 2.0  # for the other servers, once one has given something
+TELLING_CHARACTERS = 4  # of an id: once they match, slower servers are not waited for
 SILENCE_SECONDS = 600  # after missing that limit, a server gets only GATHER_SECONDS for this long
 
 
@@ -200,8 +201,11 @@ def locate_all(
     if server is None:
         name, server = _split_server(name, connection)
     fetch = partial(sessions.named, name=name)
-    batches = Survey.of(server, connection).ask(fetch, must_find=True)
-    copies = [each for batch in batches for each in batch]
+    copies: list[Found] = []
+    for batch in Survey.of(server, connection).ask(fetch, must_find=True):
+        copies += batch
+        if len(name) >= TELLING_CHARACTERS and not any(_is_titled(each, name) for each in copies):
+            break
     # A session that this machine's server holds is better reached by its saved remote.
     copies.sort(key=lambda each: each.server != THIS_MACHINE)
     distinct = {_identity(each): each for each in copies}.values()
@@ -212,10 +216,14 @@ def locate_all(
         raise ActpError(
             f"no session starts with {name!r}, or has that title. `{listing}` lists them."
         )
-    if len(found) > 1 and not sessions.has_title(found[0].session, name):
+    if len(found) > 1 and not _is_titled(found[0], name):
         raise _ambiguous(name, found)
     found.sort(key=lambda each: each.session["updatedAt"], reverse=True)
     return [_with_token(each, connection) for each in found] if needs_link else found
+
+
+def _is_titled(found: Found, name: str) -> bool:
+    return sessions.has_title(found.session, name)
 
 
 def _split_server(name: str, connection: Connection) -> tuple[str, str | None]:

@@ -26,7 +26,7 @@ async def workspaces_of(server: Context, token: Token, wanted: str) -> dict[str,
 def name_of(server: Context, workspaces: dict[str, str], cwd: str) -> str:
     """A copy is named after the folder that it was made from, such as `shop/src on laptop`."""
     copy = server.copies.holding(cwd)
-    if not copy:
+    if not copy or copy in workspaces.values():
         return _short_name(workspaces, cwd)
     below = Path(cwd).relative_to(copy).parts
     about = server.copies.about(copy)
