@@ -5,6 +5,7 @@
 #   npm/NAME.txt     npm packages, installed into .tools/npm/NAME
 #   python/NAME.txt  a Python environment of its own, .tools/python/NAME
 #   editors/         Zed and Toad, for `make test-editors` only; they need micromamba
+#   windows/         Wine, and Windows' Python and Git, for `make test-windows` only
 #   debian.txt       system packages; debian-bench.txt has those for `make bench` only
 # The tests' need("program") looks in all of these.
 
@@ -21,7 +22,12 @@ apt_install = dpkg -s $(1) >/dev/null 2>&1 || { apt-get update -qq && \
 	DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(1); }
 CONDA_CREATE := $(MICROMAMBA) create --quiet --yes --override-channels --channel conda-forge --prefix
 
-.PHONY: editors micromamba test-editors
+WINDOWS := .tools/windows
+# Windows' Python needs pipes for its standard streams.
+wine = bash -o pipefail -c 'WINEPREFIX="$(CURDIR)/$(WINDOWS)/wine" WINEDEBUG=-all \
+	WINEDLLOVERRIDES=mscoree,mshtml,winemenubuilder.exe= wine "$$@" </dev/null 2>&1 | cat' wine
+
+.PHONY: editors micromamba test-editors test-windows windows windows-packages
 .PHONY: help demo docs test test-full bench lint format install dev tools system-packages bench-packages
 
 help: ## List these targets
@@ -38,6 +44,9 @@ test-full: dev tools ## Run every test, the long ones too
 
 test-editors: dev tools editors ## Run the tests with real Zed and Toad
 	$(BIN)/python -m pytest tests/test_real_editors.py
+
+test-windows: dev windows ## Run Windows' actp under Wine; the first time, as root
+	$(BIN)/python -m pytest tests/test_windows.py
 
 bench: dev tools ## Measure actp beside its peers
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
@@ -66,6 +75,9 @@ system-packages: ## Install requirements/debian.txt with apt (as root)
 
 bench-packages: ## The same for requirements/debian-bench.txt
 	$(call apt_install,$(call entries,requirements/debian-bench.txt))
+
+windows-packages:
+	$(call apt_install,$(call entries,requirements/windows/debian.txt))
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("actp needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
@@ -97,7 +109,7 @@ $(BIN)/python:
 
 micromamba:
 	@command -v $(MICROMAMBA) >/dev/null || { \
-		echo "Zed and Toad's Python come from conda-forge. Install micromamba, or name it:" >&2; \
+		echo "Zed and some builds of Python come from conda-forge. Install micromamba, or name it:" >&2; \
 		echo "make editors MICROMAMBA=/path/to/micromamba" >&2; exit 1; }
 
 .tools/conda/zed/.stamp: requirements/editors/zed.txt | micromamba
@@ -110,4 +122,28 @@ micromamba:
 	rm -rf $(@D)
 	$(CONDA_CREATE) "$(CURDIR)/$(@D)" python=3.14 pip
 	$(@D)/bin/python $(PIP_INSTALL) --requirement $<
+	@touch $@
+
+# actp goes into a virtual environment, as pipx would put it, and anew for each run.
+windows: $(WINDOWS)/git/.stamp $(WINDOWS)/venv/.stamp
+	rm -rf $(WINDOWS)/wheel
+	$(BIN)/uv build --quiet --wheel --out-dir $(WINDOWS)/wheel
+	PYTHONPATH=$(WINDOWS)/pip $(wine) $(WINDOWS)/venv/Scripts/python.exe $(PIP_INSTALL) \
+		--no-index --no-deps --no-compile --force-reinstall --no-warn-script-location $(WINDOWS)/wheel/*.whl
+
+$(WINDOWS)/git/.stamp: requirements/windows/build-git.sh | windows-packages
+	$< $(@D)
+	@touch $@
+
+$(WINDOWS)/python/.stamp: requirements/windows/conda.txt | micromamba
+	rm -rf $(@D)
+	$(CONDA_CREATE) "$(CURDIR)/$(@D)" --platform win-64 $(call entries,$<)
+	rm -rf $(WINDOWS)/pip && mv $(@D)/lib/python*/site-packages $(WINDOWS)/pip && rm -r $(@D)/lib
+	@touch $@
+
+$(WINDOWS)/venv/.stamp: pyproject.toml $(WINDOWS)/python/.stamp | dev windows-packages
+	$(wine) $(WINDOWS)/python/python.exe -m venv --clear --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --target $(@D)/Lib/site-packages --requirement $< \
+		--python-platform x86_64-pc-windows-msvc --python-version 3.11 --only-binary :all:
+	mv $(@D)/Lib/site-packages/bin/uv.exe $(@D)/Scripts
 	@touch $@

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import keyring
 import pytest
@@ -54,9 +55,19 @@ def test_without_a_keychain_it_goes_to_a_private_file():
     assert "actp_secret" not in everything_on_disk()
 
 
+def test_on_a_desktop_the_keychain_has_time_to_ask_for_a_password(monkeypatch):
+    told = threading.Event()
+    monkeypatch.setattr(keychain, "TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(keychain, "has_screen", lambda: True)
+    monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=lambda words: told.set()))
+    monkeypatch.setattr(keyring, "get_password", lambda *_: told.wait() and "actp_secret")
+    assert keychain.fetch("work") == "actp_secret"
+
+
 def test_a_stuck_keychain_is_given_up(monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(keychain, "TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(keychain, "has_screen", lambda: False)
     for call in ("get_password", "set_password"):
         monkeypatch.setattr(keyring, call, lambda *_: released.wait())
     try:

@@ -222,3 +222,12 @@ def test_a_keeper_with_no_server_stops_its_agent_and_leaves_the_output(tmp_path)
     with open(f"{path}/run.remains", "rb") as file:
         output, frames = keeper_frames.Reader(Channel()).feed(file.read())
     assert (output, frames) == (b"first\nlast\n", [(keeper_frames.EXITED, 0, b"5\nwhy\n")])
+
+
+def test_where_orphans_leave_the_keeper_it_finds_them_by_its_session(tmp_path, monkeypatch):
+    """As on macOS, which also hides the environment of its own programs."""
+    monkeypatch.setattr(keepers, "_START", f"import sys; sys.platform = 'darwin'; {keepers._START}")
+    script = "(env -i /bin/sleep 60 >/dev/null 2>&1 & echo $! > orphan)"
+    launch = Launch(["/bin/sh", "-c", script], dict(os.environ), str(tmp_path))
+    os.waitpid(keepers.spawn(str(tmp_path / "run"), launch, 0.2), 0)
+    assert gone(int((tmp_path / "orphan").read_text()))

@@ -75,17 +75,20 @@ def test_a_failed_install_leaves_nothing(stand_in, tmp_path):
     assert not service.installed
 
 
-def test_launchd_agent_spares_the_keepers(stand_in, tmp_path):
-    script = """case $1 in print) test -s "$0.job";; bootstrap) echo on > "$0.job";;
-        bootout) : > "$0.job";; esac"""
+@pytest.mark.parametrize(("kind", "session"), [("gui", None), ("user", "Background")])
+def test_launchd_agent_spares_the_keepers(stand_in, tmp_path, kind, session):
+    """A Mac with no desktop login has only the domain `user`."""
+    domain = f"{kind}/{os.getuid()}"
+    script = f"""case "$1 $2" in "print {domain}") ;; "print {domain}/"*) test -s "$0.job";;
+        "bootstrap {domain}") echo on > "$0.job";; bootout*) : > "$0.job";; *) exit 125;; esac"""
     calls, service = stand_in("launchctl", script), Launchd(AWKWARD, str(tmp_path))
     service.install()
     service.install()
     job = plistlib.loads(Path(service.path).read_bytes())
     assert job["AbandonProcessGroup"] is True and job["ProgramArguments"][-1] == AWKWARD
     assert job["EnvironmentVariables"]["ACTP_HOME"] == home()
+    assert job.get("LimitLoadToSessionType") == session
     service.uninstall()
-    domain = f"gui/{os.getuid()}"
     pair = [f"bootstrap {domain} {service.path}", f"bootout {domain}/dev.actp.server"]
     assert [call for call in calls() if not call.startswith("print")] == pair * 2
     assert not service.installed

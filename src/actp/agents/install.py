@@ -23,6 +23,7 @@ from actp.config.home import in_home
 from actp.config.writing import make_private_folder
 from actp.errors import ActpError
 from actp.system import processes
+from actp.system.commands import which
 
 INSTALL_TIMEOUT_SECONDS = 1200
 POLL_SECONDS = 0.1
@@ -48,13 +49,13 @@ def presets_here(env: dict[str, str]) -> list[str]:
     found: dict[str, str] = {}
     for name, _, program in runtimes(env):
         preset = PRESETS[name]
-        if program or (preset.cli and shutil.which(preset.cli, path=env.get("PATH", ""))):
+        if program or (preset.cli and which(preset.cli, path=env.get("PATH", ""))):
             found.setdefault(preset.command, name)
     return list(found.values())
 
 
 def _runtime(name: str, env: dict[str, str]) -> Runtime:
-    if program := shutil.which(PRESETS[name].command, path=env.get("PATH", "")):
+    if program := which(PRESETS[name].command, path=env.get("PATH", "")):
         return Runtime(name, "on PATH", program)
     if program := installed(name):
         return Runtime(name, "installed", program)
@@ -75,8 +76,8 @@ def check(name: str, env: dict[str, str]) -> str:
             f"{preset.name} has no package that actp can install. Get it from "
             f"{preset.source or 'its maker'}, and put `{preset.command}` on the server's PATH."
         )
-    node = shutil.which("node", path=env.get("PATH", ""))
-    npm = shutil.which("npm", path=env.get("PATH", ""))
+    node = which("node", path=env.get("PATH", ""))
+    npm = which("npm", path=env.get("PATH", ""))
     if not (node and npm):
         raise ActpError(
             f"installing {preset.name} needs Node.js, and `{'npm' if node else 'node'}` is not on "
@@ -142,7 +143,7 @@ def _folder(preset: Preset) -> str:
 
 
 def _program_in(folder: str, preset: Preset) -> str:
-    return shutil.which(preset.command, path=os.path.join(folder, "node_modules", ".bin")) or ""
+    return which(preset.command, path=os.path.join(folder, "node_modules", ".bin")) or ""
 
 
 def _make_staging_folder(preset: Preset) -> str:

@@ -4,8 +4,8 @@ It knows no ACP, and outlives the server. One runs for each agent process, so it
 library alone, and only the cheap parts of that.
 
 Arguments: the path of its socket, the seconds that it waits for a server, the agent's LC_CTYPE,
-then the agent's command. It closes its stdout once it listens. The agent inherits its folder and
-its environment.
+then the agent's command. It prints READY once it listens. The agent inherits its folder and its
+environment.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ KILL_AGAIN_SECONDS = 0.2  # a process may have forked since the last KILL
 KILL_ROUNDS = 25  # then give up: a process of another user cannot be killed
 BATCH_SECONDS = 0.001  # between the reads of a fast stream
 STDERR_TAIL_BYTES = 8 << 10
+READY = b"listening\n"
 REMAINS_SUFFIX = ".remains"  # a file of the frames that no server came to read
 
 
@@ -269,6 +270,10 @@ def main() -> None:
         except OSError as error:
             reason = f"cannot run {argv[0]}: {error.strerror}".encode(errors="replace")
             return _write_remains(path, frames.exited(frames.CANNOT_RUN, reason))
+        try:  # noqa: SIM105 - contextlib is too heavy for a keeper
+            os.write(1, READY)
+        except OSError:  # the server has died meanwhile, and the next one adopts us
+            pass
         quiet = os.open(os.devnull, os.O_WRONLY)
         os.dup2(quiet, 1)
         os.dup2(quiet, 2)

@@ -1,7 +1,6 @@
 """Work out how to start an agent: its command, environment and folder."""
 
 import os
-import shutil
 
 import msgspec
 
@@ -12,6 +11,7 @@ from actp.config.home import home, in_home
 from actp.config.schema import Agent, ServerSettings, Token
 from actp.config.tokens import TOKEN_PATTERN
 from actp.errors import ActpError
+from actp.system.commands import which
 from actp.system.shell import login_environment
 
 
@@ -53,7 +53,7 @@ def locate(
     base_env = agent.inherited(base_env) if isinstance(agent, Harness) else base_env
     env = {name: value for name, value in base_env.items() if name not in agent.env_remove}
     env |= agent.env
-    program = shutil.which(os.path.expanduser(agent.command), path=env.get("PATH", ""))
+    program = which(os.path.expanduser(agent.command), path=env.get("PATH", ""))
     if program is None:
         program = _installed_program(agent, base_env)
         env["PATH"] = os.pathsep.join(filter(None, [os.path.dirname(program), env.get("PATH")]))

@@ -18,6 +18,7 @@ from typing import IO, NamedTuple
 
 from actp.checkout.git import decode, encode
 from actp.checkout.records import EXECUTABLE, FILE, LINK
+from actp.config.sharing import when_free
 
 PATH_BYTES = 4000
 NAME_BYTES = 255
@@ -93,11 +94,13 @@ class _Place(NamedTuple):
         return os.open(self.prefix + name, flags | _NO_FOLLOW | _BINARY, mode, dir_fd=self.fd)
 
     def rename(self, old: str, new: str) -> None:
-        os.replace(self.prefix + old, self.prefix + new, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+        when_free(
+            os.replace, self.prefix + old, self.prefix + new, src_dir_fd=self.fd, dst_dir_fd=self.fd
+        )
 
     def unlink(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self.prefix + name, dir_fd=self.fd)
+            when_free(os.unlink, self.prefix + name, dir_fd=self.fd)
 
     def exchange(self, one: str, other: str) -> bool:
         """Swaps two files in one step. False where the system cannot."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from actp.errors import ActpError
+from actp.system.commands import program
 
 TIMEOUT_SECONDS = 600.0  # a named pipe in place of a .gitignore would hold Git for ever
 OUTPUT_BYTES = 128 << 20  # a few small trees can name billions of files
@@ -73,7 +74,7 @@ class Git:
         options = [word for setting in _SETTINGS for word in ("-c", setting)]
         try:
             return subprocess.Popen(
-                ["git", *options, *args],
+                [program("git"), *options, *args],
                 cwd=self._cwd,
                 env=env | self._variables,
                 stdin=stdin,

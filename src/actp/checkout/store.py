@@ -37,6 +37,7 @@ from actp.checkout.records import (
     Limits,
     State,
 )
+from actp.config.sharing import when_free
 from actp.errors import ActpError
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ def replace_file(path: Path, data: bytes) -> None:
     temporary = path.with_name(f"tmp_{secrets.token_hex(8)}")
     try:
         temporary.write_bytes(data)
-        os.replace(temporary, path)
+        when_free(os.replace, temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
 

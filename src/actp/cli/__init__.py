@@ -17,6 +17,10 @@ BRIDGE_GC_THRESHOLD = 50_000  # new objects; its imports make fewer, and no garb
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        from actp.system.console_windows import prepare_output
+
+        prepare_output()
     try:
         code = _dispatch(sys.argv[1:])
         if sys.stdout:

@@ -41,7 +41,8 @@ def _start_sharing(machine: "Machine") -> "Dashboard":
 
 def _show_icon(machine: "Machine", no_open: bool) -> str:
     """Returns when the user quits, or at once with why there can be no icon."""
-    from actp.system.program import has_screen, open_browser
+    from actp.config.screen import has_screen
+    from actp.system.program import open_browser
 
     if not has_screen():
         return "this session has no screen"

@@ -13,6 +13,7 @@ from actp.client.target import target_of
 from actp.config import last_run
 from actp.config.harnesses import CATALOG_VARIABLE
 from actp.config.schema import Settings
+from actp.config.sharing import when_free
 from actp.errors import ActpError, Refused
 from actp.system.pids import is_running
 
@@ -113,7 +114,7 @@ class Admin:
         self.state_dir = state_dir
         self._path = os.path.join(state_dir, "server.json")
         try:
-            with open(self._path, "rb") as file:
+            with open(when_free(os.open, self._path, os.O_RDONLY), "rb") as file:
                 info = json.load(file)
             pid = int(info["pid"])
             started_at = float(info["startedAt"])

@@ -6,6 +6,7 @@ The other keeps time. Callers send from their own threads.
 """
 
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -27,6 +28,7 @@ from actp.wire.jsontext import Json
 from actp.wire.streams import Stream
 from actp.wire.websocket import Violation
 
+WAKE_SECONDS = 0.5 if sys.platform == "win32" else None  # it sees Ctrl-C only between waits
 BYE_SECONDS = 3.0  # for the server to take the client's last messages
 
 Output = tuple[bytes, list[str]]  # lines for the client, and words for a person
@@ -119,7 +121,8 @@ class Bridge:
 
     def wait(self) -> str | None:
         """Blocks until the bridge ends. Returns the reason, if the link was lost."""
-        self._ended.wait()
+        while not self._ended.wait(WAKE_SECONDS):
+            pass
         return self._state.loss
 
     # Under the lock

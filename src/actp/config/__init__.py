@@ -15,6 +15,8 @@ last_run   a server's paths, for when its settings have a mistake; why it did no
 ssh_url    the address of a server that is reached by ssh
 copies     where a server keeps its copies of folders
 renaming   renames a workspace, in the settings and in the tokens
+sharing    changes a file that another program has open
+screen     whether a person could see a window
 budgets    a token's limit on a model's tokens for each day
 remote_cache  the saved remotes as JSON, which the bridge can read before it dials
 """

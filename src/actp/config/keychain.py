@@ -1,16 +1,19 @@
 """Remotes' tokens in the operating system's keychain, which may be absent, locked or stuck."""
 
+import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 import keyring
 
+from actp.config.screen import has_screen
 from actp.errors import ActpError
 
 SERVICE = "actp"
 TIMEOUT_SECONDS = 3
+DIALOG_SECONDS = 120  # on a desktop, it may be asking a person for their password
 
 T = TypeVar("T")
 
@@ -46,10 +49,13 @@ def _call(action: Callable[[], T]) -> T:
 
     # A daemon thread, so that a keychain which never answers cannot keep the process alive.
     threading.Thread(target=run, daemon=True).start()
+    patience = DIALOG_SECONDS if has_screen() else TIMEOUT_SECONDS
     try:
-        return outcome.result(TIMEOUT_SECONDS)
+        if not wait([outcome], TIMEOUT_SECONDS).done and has_screen():
+            print("actp: waiting for the OS keychain; look for its dialog", file=sys.stderr)
+        return outcome.result(patience - TIMEOUT_SECONDS)
     except Exception as error:
-        reason = type(error).__name__ if outcome.done() else f"no answer in {TIMEOUT_SECONDS} s"
+        reason = type(error).__name__ if outcome.done() else f"no answer in {patience} s"
         raise ActpError(
             f"cannot use the OS keychain ({reason}). Unlock it, or give the token with "
             "--token-file or --token-env."

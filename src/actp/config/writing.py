@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 
+from actp.config.sharing import when_free
 from actp.errors import ActpError
 
 LOCK_TIMEOUT_SECONDS = 20
@@ -44,7 +45,7 @@ def _replace(path: str, data: bytes, mode: int, modified_at: float | None) -> No
             os.fsync(descriptor)
         os.chmod(temporary, mode)
         _set_time(temporary, modified_at)
-        os.replace(temporary, path)
+        when_free(os.replace, temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(temporary)

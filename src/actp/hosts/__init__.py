@@ -6,6 +6,7 @@ setup     the steps of `actp up` and `actp down`
 shell     runs scripts on the host, and uploads folders
 probe     the host's system, its Python, and the actp that it has
 bundle    this actp and its libraries, for that system
+staging   links and modes, which a folder on Windows cannot hold
 tools     Python, Node and Git for a host that lacks them
 
 On the host:

@@ -20,6 +20,7 @@ import actp
 from actp.errors import ActpError
 from actp.hosts.layout import BUILD_FILE
 from actp.hosts.probe import Host
+from actp.hosts.staging import make_link
 from actp.net.ssh_login import last_words
 
 SOURCE = Path(actp.__file__).parent
@@ -49,15 +50,15 @@ def make(folder: Path, host: Host, destination: str) -> None:
         copy = packages / "actp" / path.relative_to(SOURCE)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
-    (folder / "lib64").symlink_to("lib")
+    make_link(folder / "lib64", "lib")
     (folder / "bin").mkdir()
     write_environment(folder, host.python, destination)
 
 
 def write_environment(folder: Path, python: str, destination: str) -> None:
     """The files that make `folder` an environment of the host's `python`, with its own `actp`."""
-    (folder / "bin/python").symlink_to(python)
-    (folder / "pyvenv.cfg").write_text(f"home = {os.path.dirname(python)}\n", "utf-8")
+    make_link(folder / "bin/python", python)
+    (folder / "pyvenv.cfg").write_bytes(f"home = {os.path.dirname(python)}\n".encode())
     (folder / BUILD_FILE).write_text(build_id(), "utf-8")
     programs = os.path.dirname(destination)
     (folder / "bin/actp").write_text(
@@ -66,6 +67,7 @@ def write_environment(folder: Path, python: str, destination: str) -> None:
         f'export ACTP_HOME PATH={shlex.quote(f"{programs}/bin")}:"$PATH"\n'
         f'exec {shlex.quote(f"{destination}/bin/python")} -I -m actp "$@"\n',
         "utf-8",
+        newline="\n",
     )
     (folder / "bin/actp").chmod(0o700)
 

@@ -16,6 +16,7 @@ from zlib_ng import gzip_ng
 
 from actp.config.ssh_url import SshAddress
 from actp.errors import ActpError
+from actp.hosts import staging
 from actp.net.ssh_login import Login, last_words
 from actp.net.ssh_script import READER, SSH_FAILED, Script, as_command
 from actp.wire.lines import READ_BYTES
@@ -30,6 +31,7 @@ mkdir -p "$1" && gzip -dc | tar -xf - -C "$1" && [ -f "$1/{last}" ] || {{
     fail "Nothing was changed. If the disk is full, free some space, or name another with --folder."
 }}
 """
+_CLOSED_PIPE = OSError if sys.platform == "win32" else BrokenPipeError  # there, EINVAL
 _LAST_FILE = ".whole"  # some tars take an archive that is cut short for a whole one
 _ACTP = """\
 actp=$ACTP_HOME/programs/current/bin/actp
@@ -58,11 +60,14 @@ class Shell:
     def upload(self, source: Path, folder: str) -> None:
         """Copies `source` to the new `folder`, which is whole or absent afterwards."""
 
+        def for_host(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+            return _anonymous(staging.restore(source, entry))
+
         def feed(stdin: IO[bytes]) -> None:
             packed = gzip_ng.open(stdin, "wb", COMPRESSION)  # type: ignore[no-untyped-call]
             with packed, tarfile.open(fileobj=packed, mode="w|") as archive:
                 for entry in source.iterdir():
-                    archive.add(entry, entry.name, filter=_anonymous)
+                    archive.add(entry, entry.name, filter=for_host)
                 archive.addfile(_anonymous(tarfile.TarInfo(_LAST_FILE)))
 
         script = f"umask 077; set -- {shlex.quote(folder)}\n" + _UNPACK.format(last=_LAST_FILE)
@@ -97,7 +102,7 @@ class Shell:
         ssh = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=stdout, stderr=stderr)
         assert ssh.stdin
         try:
-            with suppress(BrokenPipeError), ssh.stdin:  # its stderr says why it stopped reading
+            with suppress(_CLOSED_PIPE), ssh.stdin:  # its stderr says why it stopped reading
                 ssh.stdin.write(script.line)
                 feed(ssh.stdin)
             return ssh.wait()

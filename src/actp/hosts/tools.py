@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +37,8 @@ _PLATFORMS = {
 def make(name: str, folder: Path, host: Host, destination: str) -> None:
     """Fills `folder`, which is to become `destination` on the host. Raises ActpError."""
     tool = TOOLS[name]
+    if sys.platform == "win32":  # which cannot hold its links, modes and names
+        raise ActpError(f"a private {tool.title} cannot be sent from Windows")
     if host.system == "musl":
         raise ActpError(f"there is no private {tool.title} for a Linux with musl")
     try:

@@ -36,6 +36,14 @@ def tls_for(settings: ServerSettings) -> tuple[ssl.SSLContext | None, str]:
     return tls.server_context(path), pin
 
 
+def cannot_listen(host: str, port: int, error: Exception, chosen_with: str = _SETTING) -> ActpError:
+    reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+    return ActpError(
+        f"cannot listen on {join_host(host, port)}: {reason}. "
+        f"Stop what uses that address, or choose another with {chosen_with}."
+    )
+
+
 class Site:
     """One application, on any number of sockets. They close with `stack`."""
 
@@ -62,11 +70,7 @@ class Site:
         try:
             listeners = await _bind(self._stack, host, port)
         except OSError as error:
-            reason = (error.strerror or str(error)).partition(" (while")[0]
-            raise ActpError(
-                f"cannot listen on {join_host(host, port)}: {reason}. "
-                f"Stop what uses that address, or choose another with {chosen_with}."
-            ) from None
+            raise cannot_listen(host, port, error, chosen_with) from None
         for listener in listeners:
             await self._accept(listener, context)
         port = listeners[0].getsockname()[1]

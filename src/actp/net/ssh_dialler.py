@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 import threading
 from typing import Any
 
@@ -54,15 +55,7 @@ class _Connection(socket.socket):
         self._start: bytes | None = b""  # what has been read; None once it is all passed on
         self._has_answer = False
         self._stderr = b""
-        with theirs:
-            # In a session of its own, since Ctrl-C in a terminal is for the turn.
-            self._ssh = subprocess.Popen(
-                argv,
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=subprocess.PIPE,
-                start_new_session=True,
-            )
+        self._ssh = _start_on(theirs, argv)
         self._watcher = threading.Thread(target=self._watch, daemon=True, name="actp-ssh")
         self._watcher.start()
 
@@ -122,3 +115,22 @@ class _Connection(socket.socket):
                 "leads to several machines, use the name of one."
             )
         return ActpError(f"{host}: {words or 'ssh hung up'}")
+
+
+def _start_on(end: socket.socket, argv: list[str]) -> "subprocess.Popen[bytes]":
+    """Takes over `end` as ssh's stdin and stdout. Ctrl-C in a terminal does not reach ssh."""
+    pipe = subprocess.PIPE
+    if sys.platform == "win32":
+        from actp.system import pipes_windows
+
+        flags = subprocess.CREATE_NO_WINDOW
+        ssh = subprocess.Popen(
+            argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, creationflags=flags
+        )
+        pipes_windows.join(ssh, end)
+        return ssh
+    with end:
+        stdio = end.fileno()
+        return subprocess.Popen(
+            argv, stdin=stdio, stdout=stdio, stderr=pipe, start_new_session=True
+        )

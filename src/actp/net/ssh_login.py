@@ -21,6 +21,7 @@ from actp.config.home import in_home
 from actp.config.ssh_url import SshAddress
 from actp.errors import ActpError, LoginNeeded
 from actp.system import sockets
+from actp.system.commands import program
 
 KEEP_IDLE_SECONDS = 3600  # after its last command, our master connection stays for this long
 CONNECT_SECONDS = 15
@@ -50,6 +51,7 @@ _REFUSALS = (
     "Host key verification failed",
     "Authentication failed",
 )
+_NO_SSH = "there is no `ssh` on the PATH. Install OpenSSH's client."
 _PROCESS_STARTED_AT = time.time()
 
 
@@ -84,7 +86,7 @@ class Login:
         if self._standing_refusal():
             # When a master is full or has just ended, ssh would log in again by itself.
             options.append("-oProxyCommand=false")
-        return ["ssh", *_OVERRIDES, *options, *self._destination, remote]
+        return [_ssh(), *_OVERRIDES, *options, *self._destination, remote]
 
     def close(self) -> None:
         """Ends our master connection, once the commands that use it have ended."""
@@ -148,7 +150,7 @@ class Login:
             options.append("-oBatchMode=yes")
         elif not terminal:
             options.append("-oNumberOfPasswordPrompts=1")  # Cancel sends an empty password
-        argv = ["ssh", *_OVERRIDES, *options, self._control_path, *self._destination]
+        argv = [_ssh(), *_OVERRIDES, *options, self._control_path, *self._destination]
         # A file, since the master and its jump hosts would hold a pipe open.
         with tempfile.TemporaryFile() as stderr:
             ssh = subprocess.Popen(
@@ -195,11 +197,18 @@ class Login:
 
     def _ask_ssh(self, *options: str) -> "subprocess.CompletedProcess[bytes]":
         """Runs an ssh that connects to no host."""
-        argv = ["ssh", *options, *self._destination]
+        argv = [_ssh(), *options, *self._destination]
         try:
             return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         except FileNotFoundError:
-            raise ActpError("there is no `ssh` on the PATH. Install OpenSSH's client.") from None
+            raise ActpError(_NO_SSH) from None
+
+
+def _ssh() -> str:
+    try:
+        return program("ssh")
+    except FileNotFoundError:
+        raise ActpError(_NO_SSH) from None
 
 
 def at_terminal() -> bool:

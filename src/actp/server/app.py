@@ -14,6 +14,7 @@ from typing import Any
 from aiohttp import web
 
 from actp.config.settings import ServerSettings, Settings
+from actp.config.sharing import when_free
 from actp.config.writing import write_private
 from actp.errors import ActpError
 from actp.net import listening
@@ -149,4 +150,4 @@ def _announced(server: Context, admin_url: str, secret: str) -> Iterator[None]:
     try:
         yield
     finally:
-        path.unlink(missing_ok=True)
+        when_free(path.unlink, missing_ok=True)

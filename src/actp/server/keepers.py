@@ -10,6 +10,7 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, cast
 
@@ -50,8 +51,9 @@ def spawn(path: str, launch: Launch, orphan_seconds: float = keeper.ORPHAN_SECON
     except (OSError, ValueError) as error:
         raise ActpError(f"cannot start a process: {error}") from None
     assert process.stdout
-    with process.stdout:
-        complaint = process.stdout.read().decode(errors="replace").strip()
+    with process.stdout:  # whose end may not come: on Windows a launcher holds it open
+        said = b"".join(takewhile(lambda line: line != keeper.READY, process.stdout))
+    complaint = said.decode(errors="replace").strip()
     if complaint and not os.path.exists(path):
         process.wait()
         raise ActpError(f"its keeper did not start: {complaint.splitlines()[-1]}")

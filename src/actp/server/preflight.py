@@ -17,7 +17,6 @@ from actp.net import listening
 from actp.server import storage
 from actp.server.reloading import make_rules
 from actp.store.archive import VERSION
-from actp.wire.addresses import join_host
 
 PROBE_BYTES = 64 << 10  # a start writes about this much to the state folder
 _USER_VERSION = slice(60, 64)  # in the header of an SQLite file
@@ -73,14 +72,9 @@ def _check_address(host: str, port: int, running: Running | None) -> None:
             for family, address in {(entry[0], entry[4]) for entry in found}:
                 sockets.enter_context(socket.create_server(address, family=family))
                 if running and is_own_port and _has_other_listener(address[0], running):
-                    raise OSError(errno.EADDRINUSE, "")
+                    raise OSError(errno.EADDRINUSE, "Address already in use")
     except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        reason = os.strerror(number) if number > 0 else error
-        raise ActpError(
-            f"cannot listen on {join_host(host, port)}: {reason}. "
-            "Stop what uses that address, or choose another with `listen` in the settings."
-        ) from None
+        raise listening.cannot_listen(host, port, error) from None
 
 
 def _has_other_listener(ip: str | int, running: Running) -> bool:
@@ -91,7 +85,7 @@ def _has_other_listener(ip: str | int, running: Running) -> bool:
         return False
     return any(
         connection.status == psutil.CONN_LISTEN
-        and connection.pid != running.pid
+        and connection.pid not in (running.pid, 0)  # 0 where Windows does not know
         and connection.laddr
         and connection.laddr.port == running.port
         and ip in (connection.laddr.ip, "0.0.0.0", "::")

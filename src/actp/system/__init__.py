@@ -21,12 +21,14 @@ networks    which loopback a process has, and sockets in a sandbox's
 files       whether a file is open for writing, or was replaced
 background  a task that lasts as long as a `with`
 accounts    whether a connection within this machine comes from our own account
+commands    finding a program by its name
 pids        whether a process runs
 logout      whether logging out ends the server
 service     starting the server at login
 autostart   starting the tray at login
 program     how to start this actp, its place on the PATH, and the user's screen and browser
 
+pipes_windows, console_windows  pipes that select() takes, and output that takes any text
 proxy_settings  the proxies that are set in the system or its desktop
 key_listener    starts a sandbox's key proxy; `meter` is the count that such proxies share
 """

@@ -47,6 +47,17 @@ else:
                 continue
         return parents
 
+    def _session_members(pids: list[int]) -> list[int]:
+        """The others in our session. Where orphans do not stay our descendants, this finds them."""
+        members = []
+        for pid in pids:
+            try:
+                if pid and pid != os.getpid() and os.getsid(pid) == os.getpid():
+                    members.append(pid)
+            except OSError:
+                continue
+        return members
+
     class Child:
         """Raises OSError if `argv` cannot be started."""
 
@@ -99,12 +110,17 @@ else:
         @property
         def gone(self) -> bool:
             """Whether the agent and all its descendants have exited, as of the last `reap`."""
-            return self._childless
+            if sys.platform == "linux" or not self._childless:
+                return self._childless
+            return not _session_members(list(_parents()))
 
         def end_all(self, *, force: bool) -> None:
             """Send every descendant TERM, or with `force` KILL."""
             children: dict[int, list[int]] = {}
-            for pid, parent in _parents().items():
+            parents = _parents()
+            if sys.platform != "linux":
+                parents |= dict.fromkeys(_session_members(list(parents)), os.getpid())
+            for pid, parent in parents.items():
                 children.setdefault(parent, []).append(pid)
             descendants = children.pop(os.getpid(), [])
             for pid in descendants:

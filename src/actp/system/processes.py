@@ -18,12 +18,15 @@ TERM_GRACE_SECONDS = 2.0
 POLL_SECONDS = 0.01
 GRACE_POLLS = int(TERM_GRACE_SECONDS / POLL_SECONDS)
 WANTED_OPEN_FILES = 10240
+WINDOWS_BOOT_COUNT_ADDRESS = 0x7FFE02C4  # `BootId` in KUSER_SHARED_DATA, which every process maps
+UUID_BYTES = 37
 
 
 def detached() -> dict[str, Any]:
     """Popen options for a process that outlives us and our terminal."""
     if sys.platform == "win32":
-        return {"creationflags": subprocess.DETACHED_PROCESS | subprocess.CREATE_NEW_PROCESS_GROUP}
+        # A hidden console of its own. With none at all, each of its children would open a window.
+        return {"creationflags": subprocess.CREATE_NO_WINDOW}
     return {"start_new_session": True}
 
 
@@ -78,8 +81,15 @@ def boot_id() -> str:
     if sys.platform == "linux":
         with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
             return file.read().strip()
-    # The first process's start time, unlike the boot time, does not move with the clock.
-    return str(round(psutil.Process(4 if sys.platform == "win32" else 1).create_time()))
+    # Not the time of the boot, which moves when the clock is set.
+    import ctypes
+
+    if sys.platform == "win32":
+        return str(ctypes.c_uint32.from_address(WINDOWS_BOOT_COUNT_ADDRESS).value)
+    uuid = ctypes.create_string_buffer(UUID_BYTES)
+    size = ctypes.c_size_t(UUID_BYTES)
+    ctypes.CDLL(None).sysctlbyname(b"kern.bootsessionuuid", uuid, ctypes.byref(size), None, None)
+    return uuid.value.decode() or str(round(psutil.boot_time()))
 
 
 def allow_many_files() -> None:
@@ -120,6 +130,6 @@ def exec_again() -> NoReturn:
     """Exec this command again, with the code that is installed now."""
     argv = [sys.executable, *sys.orig_argv[1:]]
     if sys.platform == "win32":
-        subprocess.Popen(argv)
+        subprocess.Popen(argv, stdin=subprocess.DEVNULL)  # stdout and stderr are passed on
         os._exit(0)
     os.execv(sys.executable, argv)

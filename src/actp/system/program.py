@@ -1,14 +1,15 @@
 """This program as the system sees it: how to start it, and its place on the PATH."""
 
 import os
-import shutil
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
 
+from actp.config.screen import has_screen
 from actp.config.writing import write_private
 from actp.errors import ActpError
+from actp.system.commands import which
 
 CLICK_OPENS_TRAY_MENU = sys.platform == "darwin"  # elsewhere it takes the other button
 _SUFFIX = ".exe" if sys.platform == "win32" else ""
@@ -37,7 +38,7 @@ def windowless_python() -> str:
 
 def installed_command(search_path: str) -> str:
     """The `actp` that a terminal finds, if it is this one."""
-    found = shutil.which("actp", path=search_path) or ""
+    found = which("actp", path=search_path) or ""
     if found.lower().endswith(".cmd"):
         with open(found, "rb") as file:
             return found if file.read() == _batch_file() else ""
@@ -75,11 +76,6 @@ def install_command(search_path: str) -> str:
 def _batch_file() -> bytes:
     line = " ".join(f'"{word}"' for word in own_command()).replace("%", "%%")
     return f"@{line} %*\r\n".encode("oem" if sys.platform == "win32" else "utf-8")
-
-
-def has_screen() -> bool:
-    names = ("DISPLAY", "WAYLAND_DISPLAY")
-    return sys.platform in ("darwin", "win32") or any(map(os.environ.get, names))
 
 
 def qt_arguments() -> list[str]:

@@ -123,38 +123,58 @@ class Systemd(Service):
 
 
 class Launchd(Service):
+    """It runs in the desktop's domain, which has the keychain. A user who is logged in only by ssh
+    has no such domain, and gets the background one."""
+
     LABEL = "dev.actp.server"
-    _domain: str
 
     def __init__(self, config: str, log_dir: str) -> None:
         super().__init__(config, log_dir)
         self.path = os.path.expanduser(f"~/Library/LaunchAgents/{self.LABEL}.plist")
-        if sys.platform == "win32":
-            raise ActpError("Windows has no launchd")
-        self._domain = f"gui/{os.getuid()}"
+
+    @property
+    def advice(self) -> str:
+        if _in_launchd(_domain("gui")):
+            return super().advice
+        return (
+            f"{super().advice}\nYou are not logged in at this Mac's screen, so agents cannot use "
+            "the keychain, and the server may not come back after a reboot until you log in."
+        )
 
     def definition(self) -> str:
         job = launchd_job(self.LABEL, self.argv, self.env)
         job |= {"KeepAlive": {"SuccessfulExit": False}, "StandardErrorPath": self.log}
+        if not _in_launchd(_domain("gui")):
+            job["LimitLoadToSessionType"] = "Background"
         return plistlib.dumps(job).decode()
 
     def _start(self) -> None:
         self._stop()
-        _run("launchctl", "bootstrap", self._domain, self.path)
+        kind = "gui" if _in_launchd(_domain("gui")) else "user"
+        _run("launchctl", "bootstrap", _domain(kind), self.path)
 
     def _stop(self) -> None:
-        if self._loaded():
-            _run("launchctl", "bootout", f"{self._domain}/{self.LABEL}")
-        # bootout can return before the job has gone, and a bootstrap would then fail.
-        deadline = time.monotonic() + LAUNCHD_UNLOAD_SECONDS
-        while self._loaded() and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
+        for kind in ("gui", "user"):
+            job = f"{_domain(kind)}/{self.LABEL}"
+            if _in_launchd(job):
+                _run("launchctl", "bootout", job)
+            # bootout can return before the job has gone, and a bootstrap would then fail.
+            deadline = time.monotonic() + LAUNCHD_UNLOAD_SECONDS
+            while _in_launchd(job) and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
 
-    def _loaded(self) -> bool:
-        with contextlib.suppress(ActpError):
-            _run("launchctl", "print", f"{self._domain}/{self.LABEL}")
-            return True
-        return False
+
+def _domain(kind: str) -> str:
+    if sys.platform == "win32":
+        raise ActpError("Windows has no launchd")
+    return f"{kind}/{os.getuid()}"
+
+
+def _in_launchd(domain_or_job: str) -> bool:
+    with contextlib.suppress(ActpError):
+        _run("launchctl", "print", domain_or_job)
+        return True
+    return False
 
 
 class WindowsLogon(Service):

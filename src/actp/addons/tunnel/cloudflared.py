@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from actp.config.home import in_home
 from actp.config.schema import ServerSettings
 from actp.errors import ActpError
+from actp.system.commands import which
 from actp.system.shell import login_environment
 from actp.wire.addresses import join_host
 from actp.wire.jsontext import dig, objects, text
@@ -25,7 +26,7 @@ _EXPIRED = "Unauthorized: Tunnel not found"
 
 
 def find(search_path: str) -> str | None:
-    return shutil.which("cloudflared", path=search_path + os.pathsep + in_home("bin"))
+    return which("cloudflared", path=search_path + os.pathsep + in_home("bin"))
 
 
 def log_path(server: ServerSettings) -> Path:

@@ -1,7 +1,6 @@
 """An MCP server that is a command, and speaks on its stdin and stdout."""
 
 import os
-import shutil
 import subprocess
 import threading
 from contextlib import suppress
@@ -11,6 +10,7 @@ import psutil
 from actp.client.forwarding.mcp.definition import Definition, Listener
 from actp.errors import ActpError
 from actp.system import processes
+from actp.system.commands import which
 from actp.wire import lines
 from actp.wire.lines import READ_BYTES, LineSplitter
 
@@ -26,7 +26,7 @@ class Process:
         env |= definition.env
         command = os.path.expanduser(definition.command)
         if not os.path.dirname(command):  # on Windows this also finds `npx.cmd`
-            command = shutil.which(command, path=env.get("PATH")) or command
+            command = which(command, path=env.get("PATH")) or command
         try:
             self._process = subprocess.Popen(
                 [command, *definition.args],
