@@ -240,16 +240,21 @@ def test_only_credentials_that_are_offered_and_asked_for_are_sent():
 
 
 @pytest.mark.parametrize("offer_mcp", [False, True])
-def test_only_the_names_of_local_mcp_servers_are_sent_without_a_flag(offer_mcp):
+def test_only_the_names_of_private_mcp_servers_are_sent_without_a_flag(offer_mcp):
     secrets = [{"name": "KEY", "value": "secret"}]
     command = {"name": "a", "command": "tool", "args": ["secret"], "env": secrets}
     loopback = {"type": "http", "name": "b", "url": "http://127.0.0.1:1/", "headers": secrets}
     remote = {"type": "http", "name": "c", "url": "https://docs.example/", "headers": []}
+    with_keys = [
+        remote | {"name": "d", "headers": secrets},
+        remote | {"name": "e", "url": "https://docs.example/?key=secret"},
+        remote | {"name": "f", "url": "https://me:secret@docs.example/"},
+    ]
     pair = Pair(offer_mcp=offer_mcp)
     pair.connect()
-    setup = {"cwd": "/", "mcpServers": [command, loopback, remote]}
+    setup = {"cwd": "/", "mcpServers": [command, loopback, *with_keys, remote]}
     pair.bridge.client_sent(rpc.request(1, "session/load", setup) + b"\n")
     pair.socket.carry_up()
-    names = [{"type": "actp/withheld", "name": name} for name in "ab"]
+    names = [{"type": "actp/withheld", "name": name} for name in "abdef"]
     expected = setup if offer_mcp else {"cwd": "/", "mcpServers": [*names, remote]}
     assert [message["params"] for message in pair.received] == [expected]

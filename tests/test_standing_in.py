@@ -129,13 +129,13 @@ def test_safe_meta_passes_and_the_client_hears_of_the_rest(server):
 
 
 def test_another_setup_applies_once_that_disturbs_nobody(server):
-    first = server.connect()
+    first = server.connect("test", "--offer-mcp")
     session = first.new_session(mcpServers=mcp("old"))
     first.ask(session, "echo a")
     assert first.load(session, mcpServers=mcp("renewed")) == "a"
     assert first.ask_json(session, "mcp") == mcp("renewed")
 
-    second = server.connect()
+    second = server.connect("test", "--offer-mcp")
     second.load(session, mcpServers=mcp("second"))
     assert second.ask_json(session, "mcp") == mcp("renewed")
     assert "another client has it open" in notices(second, session)

@@ -27,7 +27,7 @@ FLAGS = {
     "token-env": ("NAME", "Read the token from this variable."),
     "token-file": ("PATH", "Read the token from this file."),
     "offer-env": ("NAME", "Give the agent this variable, such as an API key. Repeatable."),
-    "offer-mcp": ("", "Send the editor's MCP commands and their keys, to run on the server."),
+    "offer-mcp": ("", "Send the editor's MCP servers with their keys, to run on the server."),
     "forward": ("KINDS", "Forward any of mcp, ports and ssh-agent, with commas between."),
     "mcp-config": ("FILE", "Run this file's MCP servers here, for the agent. Repeatable."),
     "insecure": ("", "Allow http:// to another machine."),

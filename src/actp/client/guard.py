@@ -20,7 +20,7 @@ Lines = list[bytes]
 
 
 class Guard:
-    """With `offer_mcp`, the client's local MCP servers are sent as it has described them."""
+    """With `offer_mcp`, the client's MCP servers are all sent as it has described them."""
 
     def __init__(
         self, paths: Paths, logins: LoginHelp, say: Callable[[str], None], offer_mcp: bool = False
@@ -69,7 +69,7 @@ class Guard:
     def _rewritten(self, message: Message) -> bytes:
         changed = self._paths.changes_anything and self._paths.to_server(message)
         if not self._offer_mcp and b"mcpServers" in message.line:
-            changed |= mcp.withhold_local(message.params)
+            changed |= mcp.withhold_private(message.params)
         if message.method == "initialize" and message.params:
             if dropped := acp.remove_client_powers(message.params):
                 self._say(

@@ -196,8 +196,9 @@ class Check:
         if all(map(mcp.is_forwarded, dropped)):
             reason = f"Token {token.name} cannot forward them to {host}; see its settings there."
         else:
-            needed = "" if token.mcp_servers == "all" else " and a token with `mcp_servers: all`"
-            reason = f"To run on {host}, they need `--offer-mcp`{needed}."
+            reason = f"To run on {host}, they need `--offer-mcp`."
+            if token.mcp_servers != "all":
+                reason += " Commands and loopback URLs also need a token with `mcp_servers: all`."
             if self._may_forward:
                 reason += " To run them on your own machine, add `--forward mcp` to actp's command."
         names = ", ".join(text(server, "name") or "unnamed" for server in dropped)

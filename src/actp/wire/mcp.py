@@ -55,19 +55,25 @@ def is_forwarded(server: Json) -> bool:
     return server.get("type") == FORWARDED
 
 
-def is_local(server: Json) -> bool:
-    """Whether an entry of `mcpServers` depends on the client's machine."""
-    return "command" in server or ("url" in server and is_local_url(text(server, "url")))
+def is_private(server: Json) -> bool:
+    """Whether an entry of `mcpServers` depends on the client's machine, or may hold a key."""
+    if "url" not in server:
+        return "command" in server
+    url = text(server, "url")
+    if "command" in server or server.get("headers") or is_local_url(url):
+        return True
+    parts = urlsplit(url)
+    return bool(parts.query) or "@" in parts.netloc
 
 
-def withhold_local(params: Members) -> bool:
-    """Leaves only the names of the local servers. Returns whether there were any."""
+def withhold_private(params: Members) -> bool:
+    """Leaves only the names of the private servers. Returns whether there were any."""
     servers = value(params.get("mcpServers"))
     if not isinstance(servers, list):
         return False
     kept = [
         {"type": WITHHELD, "name": text(server, "name")}
-        if isinstance(server, dict) and is_local(server)
+        if isinstance(server, dict) and is_private(server)
         else server
         for server in servers
     ]

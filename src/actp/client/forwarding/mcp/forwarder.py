@@ -61,7 +61,7 @@ class Forwarder:
         folder = cwd if os.path.isdir(cwd) else os.getcwd()
         listed = []
         for entry in entries:
-            if not (isinstance(entry, dict) and mcp.is_local(entry)):
+            if not (isinstance(entry, dict) and mcp.is_private(entry)):
                 listed.append(entry)
             elif self._clients_too:
                 listed.append(self._declare(from_acp(entry, folder)))
