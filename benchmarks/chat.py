@@ -1,4 +1,4 @@
-"""The chat page in Chromium, from asking for the page to seeing the end of a long session."""
+"""The chat page in Chromium: opening a long session, and what a streamed answer costs in one."""
 
 import shutil
 import time
@@ -12,6 +12,7 @@ from .rig.table import Goal, Table
 
 UPDATES, OPENINGS, LIMIT_MS = 20_000, 5, 1000
 SHAPES = {"one long message": "flood {}", "messages of Markdown": "prose {} 100000"}
+GROWTH = 10
 
 
 def run(quick):
@@ -34,7 +35,30 @@ def run(quick):
             label = f"{updates:,} updates, {shape}: opens in ms"
             table.add(f"{label}, median", {"actp": median(times)}, Goal("<=", LIMIT_MS))
             table.add(f"{label}, slowest", {"actp": max(times)}, Goal("<=", LIMIT_MS))
+        small = streaming_ms(phone, server, updates // GROWTH)
+        large = streaming_ms(phone, server, updates)
+        label = (
+            f"the page's CPU time for an answer, with {GROWTH} times the rows loaded, as a ratio"
+        )
+        table.add(label, {"actp": large / small}, Goal("<=", 2))
     return table
+
+
+def streaming_ms(phone, server, updates):
+    """Of the page's main thread, once all of a session's rows are loaded."""
+    page = phone.page
+    with peers.actp(server).open() as editor:
+        editor.prompt(f"mixed {updates}")
+        session = server.status()["sessions"][0]
+        phone.open(session["id"], session["agent"])
+        page.evaluate("document.getElementById('start').click()")
+        page.locator("#history").wait_for(state="hidden")
+        devtools = page.context.new_cdp_session(page)
+        devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
+        editor.prompt("prose 100 30")
+        metrics = devtools.send("Performance.getMetrics")["metrics"]
+        devtools.detach()
+    return next(each["value"] for each in metrics if each["name"] == "TaskDuration") * 1e3
 
 
 def open_ms(phone, session):

@@ -16,9 +16,10 @@ from support import ACTP, ROOT, agent_entry, gone, jobs, run_actp, wait_until
 from support.cloudflare import Cloudflare
 from support.dashboard import CLIPBOARD, confirm, copy, go, press
 from support.here import copy_of, make_project, open_editor
+from support.released import released_actp
 
 from actp.config.copies import store_of
-from actp.desktop.views import SHOWN_SESSIONS
+from actp.server.status import RECENT_SESSIONS
 
 pytestmark = pytest.mark.full
 
@@ -156,7 +157,7 @@ def test_a_running_turn_is_shown_behind_many_newer_sessions(dashboard, server):
     client = server.connect()
     client.prompt(client.new_session(), "echo old work\ngate never")
     client.wait_for_text("old work")
-    for _ in range(SHOWN_SESSIONS + 1):
+    for _ in range(RECENT_SESSIONS + 1):
         client.ask(client.new_session(), "echo newer")
     page = dashboard(server.env)
     go(page, "Activity")
@@ -200,6 +201,17 @@ def test_a_copy_that_cannot_be_read_hides_no_other(dashboard, server):
     page = dashboard(server.env)
     go(page, "Activity")
     expect(page.locator("#copies [data-label=Size]")).to_have_text([re.compile("KiB"), "Unknown"])
+
+
+def test_every_tab_shows_a_server_that_was_not_restarted_after_an_upgrade(dashboard, make_server):
+    server = make_server(start=False).start(command=released_actp())
+    client = server.connect()
+    client.ask(client.new_session(), "echo before")
+    page = dashboard(server.env)
+    for tab in TABS:
+        go(page, tab)
+    go(page, "Activity")
+    expect(page.locator("#sessions")).to_contain_text("echo before")
 
 
 def test_a_copied_command_works_where_actp_home_is_not_set(dashboard, server):
@@ -301,9 +313,11 @@ def test_a_remote_is_added_by_ssh_with_its_progress_shown(dashboard, make_host, 
     go(page, "Use remote agents")
     press(page, "Add by ssh…")
     page.get_by_placeholder("me@devbox").fill("stranger@devbox")
+    page.get_by_label("Name", exact=True).fill("work")
     press(page, "Set up")
     expect(page.get_by_role("alert")).to_contain_text("Permission denied")
     press(page, "Try again…")
+    expect(page.get_by_label("Name", exact=True)).to_have_value("work")
     page.get_by_placeholder("me@devbox").fill("devbox")
     press(page, "Set up")
     expect(page.locator("#setup-devbox progress")).to_be_visible()

@@ -5,7 +5,7 @@ import time
 
 import pytest
 from playwright.sync_api import expect
-from support import wait_until
+from support import jobs, wait_until
 from support.browser import chromium
 from support.phone import Phone
 from support.prompts import captured
@@ -76,6 +76,15 @@ def test_a_button_answers_its_own_question_once(server, service):
     assert cut["buttons"] == ["refuse"]
     assert send(server, "POST", "/answer", cut["place"] | {"choice": "allow"}).status == 400
     assert {each["path"] for each in service.received} == {"/phone"}
+
+
+@pytest.mark.full
+def test_a_jobs_question_is_answered_by_a_button_and_its_outcome_is_told(server, service):
+    send(server, "PUT", "", service.subscription())
+    id = jobs.start(server, "permission Deploy", check="false")
+    allow = service.wait_for("Deploy")["message"]["place"] | {"choice": "allow"}
+    assert send(server, "POST", "/answer", allow).json() == {"message": "Allowed"}
+    assert service.wait_for("whose check fails")["message"]["place"]["session"] == id
 
 
 def test_only_listed_services_are_called_and_their_replies_are_shown(server, service):

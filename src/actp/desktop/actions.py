@@ -267,6 +267,7 @@ def add_ssh_remote(machine: Machine, form: Form) -> None:
     host = _required(form, "host")
 
     def work(job: Job) -> None:
+        job.given = form
         ready = hosts.up(
             host,
             name=form.get("name", ""),

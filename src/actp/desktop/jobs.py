@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from actp.errors import ActpError
@@ -76,6 +76,7 @@ class Job:
     fraction: float | None = None
     error: str = ""
     warnings: Sequence[str] = ()
+    given: Mapping[str, str] = field(default_factory=dict)  # its form's fields, for another try
 
     def report(self, note: str) -> None:
         self.note = note

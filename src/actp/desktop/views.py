@@ -35,7 +35,7 @@ PACKAGE = "actp.desktop"
 REMOTE_FRESH_SECONDS = 10.0
 REPORT_FRESH_SECONDS = 3.0
 LOOKUP_WAIT_SECONDS = 0.2  # a slower answer is shown as being asked for
-SHOWN_SESSIONS = 50  # besides those at work
+SHOWN_SESSIONS = 20  # besides those at work
 SHOWN_USAGE_ROWS = 100
 SUGGESTED_FOLDERS = 50
 _PROGRAMS = ("actp", "bwrap", "cloudflared", "npm", "ssh")
@@ -134,7 +134,9 @@ def tokens(machine: Machine, query: Query) -> str:
 @view
 def activity(machine: Machine, query: Query) -> str:
     state = machine.state()
-    known = state.status["sessions"] if state.status else []
+    listed = state.status["sessions"] if state.status else []
+    # After an upgrade, the server may still be one that has no jobs.
+    known = [{"progress": each["state"], "hasJob": False} | each for each in listed]
     at_work = [each for kind in _AT_WORK for each in known if each["progress"] == kind]
     others = [each for each in known if each["progress"] not in _AT_WORK]
     shown = at_work + others[:SHOWN_SESSIONS]
@@ -266,7 +268,8 @@ def rename_folder(machine: Machine, query: Query) -> str:
 
 @view
 def ssh_remote(machine: Machine, query: Query) -> str:
-    return render("dialogs/ssh_remote.html", host=query.get("host", ""))
+    failed = machine.ssh_setups.get(query.get("host", ""))
+    return render("dialogs/ssh_remote.html", given=failed.given if failed else {})
 
 
 @view
