@@ -17,7 +17,7 @@ from contextlib import suppress
 import pytest
 from support.copies import Pair, SocketStream, contents, git, write
 
-from actp.checkout import snapshot
+from actp.checkout import apply, copy, marks, pruning, receiving, snapshot
 from actp.errors import StreamReset
 
 NAMES = ["a", "b", "c", "dir", "dir/d", "dir/e", "deep/er/f"]
@@ -125,6 +125,16 @@ def half_are_large(monkeypatch, seed):
         monkeypatch.setattr(snapshot, "LAGGING_FILES", 4)
 
 
+@pytest.fixture(autouse=True)
+def some_prune_at_every_chance(monkeypatch, seed):
+    if seed % 3 == 1:
+        monkeypatch.setattr(pruning, "is_due", lambda store: True)
+        monkeypatch.setattr(apply, "UNDO_TURNS", 1)
+        monkeypatch.setattr(marks, "KEPT_PUSHES", 0)
+        monkeypatch.setattr(copy, "RECENT_OBJECTS", 30)
+        monkeypatch.setattr(receiving, "KNOWN_TREES", 3)
+
+
 def check(root, seed, rounds):
     rng = random.Random(seed)
     pair = Pair(root)
@@ -149,6 +159,8 @@ def check(root, seed, rounds):
     pair.sync()
     pair.sync()
     assert contents(pair.here) == contents(pair.there)
+    if seed % 2:
+        git(pair.there, "fsck", "--connectivity-only")
     entries = [json.loads(line) for line in log.read_text().splitlines()]
     wanted = {word for word, _ in entries if word} - {w for _, gone in entries for w in gone}
     found = set(WORD.findall("".join(contents(pair.here).values())))

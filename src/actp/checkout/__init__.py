@@ -33,5 +33,6 @@ transfer          messages on a stream              records     what is stored, 
 store             objects, state and the lock       git         runs Git
 disk              files, never through a link      workspace   a folder that an agent writes
 packs             lists, makes and takes in packs   receiving   a reply, on the client
-pins              what changed rules kept back
+pins              what changed rules kept back      marks       where sessions began
+pruning           drops what nothing needs
 """

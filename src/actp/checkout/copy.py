@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from actp.checkout import packs, transfer
+from actp.checkout import packs, pruning, transfer
 from actp.checkout.git import GitFailed
 from actp.checkout.merge import merge_into_tree
 from actp.checkout.packs import Parcel
@@ -35,12 +35,14 @@ from actp.checkout.records import (
     Upload,
     place_of,
 )
+from actp.checkout.store import to_json
 from actp.checkout.transfer import Stream
 from actp.checkout.workspace import NAMED_OMISSIONS, Workspace, remove_tree
 from actp.errors import ActpError, StreamReset
 
 RETURNED_COMMITS = 100
 NO_REPOSITORY = "until you run `git init` here, the agent's commits stay"
+RECENT_OBJECTS = 200
 PARTIAL_UPLOADS = 3  # that are kept to be resumed
 
 
@@ -135,6 +137,8 @@ class Copy(Workspace):
         transfer.send(stream, Offset(offset))
         transfer.receive_file(stream, path, upload.size - offset, offset)
         with self._locked():
+            self._store.state.uploaded = True
+            self._store.save()
             taken = self._take_in(path, upload.parts)
             if taken and upload.shallow is not None:
                 self._set_shallow(upload.shallow)
@@ -179,6 +183,9 @@ class Copy(Workspace):
         finally:
             if outgoing:
                 outgoing.unlink(missing_ok=True)
+        if request.receive and isinstance(reply, Reply):  # no prompt waits for this request
+            with self._locked():
+                self._prune_if_due()
 
     def _pack_reply(self, request: Request, reply: Reply) -> Path | None:
         """Outside the scratch folder, which the lock's next holder empties."""
@@ -272,7 +279,7 @@ class Copy(Workspace):
         state.reply = None
         state.position = request.position
         self._applier.apply(changes)
-        self._note_push(*pushed)
+        self._marks.note_push(*pushed)
         if state.position and state.position != state.shown:
             self._reposition(state.shown, state.position, request.shallow)
 
@@ -321,6 +328,9 @@ class Copy(Workspace):
         reply.heads = reply.heads[:MOST_HEADS]
         reply.conflicts = state.conflicts[:MOST_CONFLICTS]
         state.reply = reply
+        named = pruning.names_in(to_json([request.holds, request.ack, request.tree, reply]))
+        state.recent = list(dict.fromkeys([*named, *state.recent]))[:RECENT_OBJECTS]
+        state.uploaded = False
         self._store.save()
         packs.tidy(self._store)
         return reply

@@ -13,6 +13,7 @@ from actp.checkout.records import Author, Head
 from actp.checkout.store import Store
 
 REF_BYTES = 16 << 20
+INDEX_BYTES = 128 << 20
 _OID = re.compile(r"[0-9a-f]{40}")
 _OBJECT = re.compile(rb"(blob|tree|commit) \d+\0")
 _AUTHOR_FILE = "actp-author"
@@ -132,6 +133,28 @@ class CopyGit:
         oids = set(filter(_OID.fullmatch, loose))
         for oid in oids - self._store.present(oids):
             self._import_loose(oid)
+
+    def borrowed(self) -> list[str]:
+        """What the agent's Git may need of our objects, apart from its commits, which are imported.
+
+        Raises GitFailed if that cannot be told.
+        """
+        if self._disk.stat(".git/index.lock"):
+            raise GitFailed("The agent's Git is running.")
+        self.import_objects()
+        texts = []
+        worktrees = (f".git/worktrees/{name}" for name in self._disk.names(".git/worktrees"))
+        index = self._store.scratch / "borrowed"
+        for folder in (".git", *worktrees):
+            if file := self._disk.open(f"{folder}/index"):
+                with file:
+                    index.write_bytes(file.read(INDEX_BYTES))
+                texts.append(self._store.git.using(GIT_INDEX_FILE=index).run("ls-files", "--stage"))
+        for name in self._disk.names(".git/objects/pack"):  # each pack is imported only once
+            if name.endswith(".idx") and (file := self._disk.open(f".git/objects/pack/{name}")):
+                with file:
+                    texts.append(self._store.git.run("show-index", feed=file))
+        return [oid for text in texts for oid in _OID.findall(decode(text))]
 
     def _import_loose(self, oid: str) -> None:
         if not (file := self._disk.open(f".git/objects/{oid[:2]}/{oid[2:]}")):

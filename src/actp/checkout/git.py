@@ -50,8 +50,9 @@ def split(output: bytes) -> list[str]:
 
 class Git:
     def __init__(self, cwd: Path, variables: dict[str, str] | None = None) -> None:
+        """`variables` are the whole environment."""
         self._cwd = cwd
-        self._variables = variables or {}
+        self._variables = variables or _environment()
 
     def using(self, **variables: object) -> "Git":
         return Git(self._cwd, self._variables | {k: str(v) for k, v in variables.items()})
@@ -62,21 +63,12 @@ class Git:
     def start(
         self, *args: str, stdin: IO[bytes] | int = subprocess.PIPE, stdout: IO[bytes] | None = None
     ) -> "subprocess.Popen[bytes]":
-        env = {k: v for k, v in os.environ.items() if k[:4] != "GIT_" or k in _USERS_OWN}
-        env |= {
-            "GIT_OPTIONAL_LOCKS": "0",
-            "GIT_NO_LAZY_FETCH": "1",
-            "GIT_ALLOW_PROTOCOL": "none",
-            "GIT_NO_REPLACE_OBJECTS": "1",
-            "GIT_ALLOC_LIMIT": str(ALLOCATION_BYTES),
-            "LC_ALL": "C",
-        }
         options = [word for setting in _SETTINGS for word in ("-c", setting)]
         try:
             return subprocess.Popen(
                 [program("git"), *options, *args],
                 cwd=self._cwd,
-                env=env | self._variables,
+                env=self._variables,
                 stdin=stdin,
                 stdout=stdout or subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -126,6 +118,18 @@ class Git:
         except GitFailed:
             return False
         return True
+
+
+def _environment() -> dict[str, str]:
+    env = {k: v for k, v in os.environ.items() if k[:4] != "GIT_" or k in _USERS_OWN}
+    return env | {
+        "GIT_OPTIONAL_LOCKS": "0",
+        "GIT_NO_LAZY_FETCH": "1",
+        "GIT_ALLOW_PROTOCOL": "none",
+        "GIT_NO_REPLACE_OBJECTS": "1",
+        "GIT_ALLOC_LIMIT": str(ALLOCATION_BYTES),
+        "LC_ALL": "C",
+    }
 
 
 @contextmanager

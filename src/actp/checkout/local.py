@@ -9,11 +9,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from actp.checkout import packs, transfer
+from actp.checkout import packs, pruning, transfer
 from actp.checkout.apply import Applier, undo_log
 from actp.checkout.merge import merge_into_tree, reverse
 from actp.checkout.packs import Parcel
-from actp.checkout.receiving import Receiver, remember_tree, report_conflicts, write
+from actp.checkout.receiving import (
+    Receiver,
+    forget_old_conflicts,
+    remember_tree,
+    report_conflicts,
+    write,
+)
 from actp.checkout.records import (
     EMPTY_TREE,
     FORMAT,
@@ -38,6 +44,7 @@ from actp.checkout.transfer import Progress, Stream
 from actp.errors import ActpError
 
 SHARED = "here"  # the name of the copy that the folder's sessions share
+KNOWN_FORKS = 50
 TOLD_PATHS = 50_000  # that are remembered, so as to name each once
 
 
@@ -147,7 +154,17 @@ class Checkout:
         outcome.history_wanted = call.send and (state.history_cut or peer.lacks_history)
         self._store.save()
         packs.tidy(self._store)
+        if call.receive and pruning.is_due(self._store):  # no prompt waits for this call
+            self._prune()
         return outcome
+
+    def _prune(self) -> None:
+        peers = self._store.state.peers
+        for name in [name for name in peers if name != SHARED][:-KNOWN_FORKS]:
+            del peers[name]
+        self._store.save()
+        forget_old_conflicts(self._store)
+        pruning.prune(self._store)
 
     def _peer(self, copy: str) -> Peer:
         return self._store.state.peers.setdefault(copy, Peer())
@@ -224,6 +241,7 @@ class Checkout:
             trees=state.trees if call.take else state.trees[:3],
             commits=state.commits if call.take else state.commits[:3],
             size=pack.stat().st_size if pack else 0,
+            holds=peer.holds,
         )
 
     def _parcel(

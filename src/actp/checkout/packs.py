@@ -88,11 +88,12 @@ class Parcel:
         feed = join((f"-{oid}" for oid in self._bases), "\n") + self._list()
         self._git.run("pack-objects", "--stdout", *self._options(), feed=feed, into=file)
 
-    def keep(self) -> None:
-        """Copies the objects from the source into the store."""
-        if self:
-            prefix = str(self._store.objects / "pack" / "pack")
-            self._git.run("pack-objects", *self._options(), prefix, feed=self._list())
+    def keep(self) -> str:
+        """Copies the objects from the source into the store. Returns their pack's hash."""
+        if not self:
+            return ""
+        prefix = str(self._store.objects / "pack" / "pack")
+        return self._git.text("pack-objects", *self._options(), prefix, feed=self._list())
 
     def keep_in_parts(self) -> None:
         _at_once(Parcel.keep, self.split())

@@ -1,6 +1,9 @@
 """Takes in a server's reply, of which nothing is trusted."""
 
+import os
 import secrets
+import shutil
+import time
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -27,6 +30,8 @@ from actp.checkout.store import Store
 from actp.errors import ActpError
 
 KNOWN_TREES = 20
+SAVED_CONFLICTS = 200  # more are kept only for a while
+CONFLICT_SECONDS = 30 * 86400
 
 
 def remember_tree(store: Store, tree: str) -> None:
@@ -168,3 +173,9 @@ def report_conflicts(store: Store) -> list[Conflict]:
         reported.append(replace(conflict, saved=saved))
     store.state.conflicts = []
     return reported
+
+
+def forget_old_conflicts(store: Store) -> None:
+    for folder in sorted(store.path.glob("conflicts/*"), key=os.path.getmtime)[:-SAVED_CONFLICTS]:
+        if folder.stat().st_mtime < time.time() - CONFLICT_SECONDS:
+            shutil.rmtree(folder, ignore_errors=True)

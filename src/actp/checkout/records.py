@@ -117,6 +117,14 @@ class Ack(Struct, frozen=True):
     kept: bool = False  # the tree went onto a branch instead of into the folder
 
 
+class Holdings(Struct, frozen=True):
+    """What a copy's store is known to hold."""
+
+    tree: str | None = None
+    staged: str | None = None
+    commits: tuple[str, ...] = ()
+
+
 class Upload(Struct, tag=True):
     """Offers a large pack. The answer is an `Offset`, and the rest of the pack follows that."""
 
@@ -144,6 +152,7 @@ class Request(Struct, tag=True):
     trees: list[Oid]  # some that the client holds
     commits: list[Oid]
     size: Size = 0  # of the pack that follows
+    holds: Holdings = Holdings()  # what later packs may build on
 
 
 class Reply(Struct, tag=True):
@@ -165,14 +174,6 @@ class Unknown(Struct, tag=True):
 
 class Failure(Struct, tag=True):
     message: str
-
-
-class Holdings(Struct, frozen=True):
-    """What a copy's store is known to hold."""
-
-    tree: str | None = None
-    staged: str | None = None
-    commits: tuple[str, ...] = ()
 
 
 class Peer(Struct):
@@ -205,6 +206,8 @@ class State(Struct):
     conflicts: list[Conflict] = []  # not yet reported
     serial: int = 0
     entered: list[str] = []  # the last subfolders in which sessions have started
+    pruned_bytes: int = 0  # of the objects, after the last pruning
+    unmeasured_calls: int = 0
     # On a client.
     index_stamp: list[int] = []
     lagging: list[str] = []  # paths for which the snapshot is ahead of our index
@@ -225,6 +228,8 @@ class State(Struct):
     shown: Position | None = None  # what the copy's .git was last set to
     kept: str | None = None  # a tree that the client has put on a branch
     returned: list[str] = []
+    recent: list[str] = []  # objects that the last requests and replies have named
+    uploaded: bool = False  # since the last request, which alone says what an upload is for
     imported: list[str] = []  # packs of the copy's .git
     planned: str | None = None  # the tree of a fork whose files are not yet written
     parked: dict[str, Parked] = {}

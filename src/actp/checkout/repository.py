@@ -87,7 +87,7 @@ def _as_variables(settings: dict[str, str]) -> dict[str, str]:
 
 class Repository:
     def __init__(self, folder: Path, store: Store, settings: Settings) -> None:
-        self._git = Git(folder, settings.without_filters())
+        self._git = Git(folder).using(**settings.without_filters())
         self._store = store
         self._partial = settings.partial
         found = self._git.text("rev-parse", "--git-dir", "--git-common-dir").split("\n")

@@ -25,9 +25,7 @@ def scan(store: Store, git: Git, disk: Disk) -> tuple[list[str], list[str]]:
     """
     # Git compares the index with HEAD too, which costs nothing while they are alike.
     tree = store.state.tree or store.state.staged or EMPTY_TREE
-    commit = store.write(
-        f"tree {tree}\nauthor {_NOBODY}\ncommitter {_NOBODY}\n\n".encode(), "commit"
-    )
+    commit = store.write(_commit_of(tree), "commit")
     if (store.path / "HEAD").read_bytes() != commit.encode():
         replace_file(store.path / "HEAD", commit.encode())
     # The cache relies on folders' times, which some removable and network disks do not keep.
@@ -37,6 +35,17 @@ def scan(store: Store, git: Git, disk: Disk) -> tuple[list[str], list[str]]:
     rows = split(git.using(GIT_OPTIONAL_LOCKS=1).run(*settings, "status", *options))
     changed = [row[3:] for row in rows if row[1] not in " ?"]
     return changed, [row[3:] for row in rows if row[1] == "?"]
+
+
+def _commit_of(tree: str) -> bytes:
+    return f"tree {tree}\nauthor {_NOBODY}\ncommitter {_NOBODY}\n\n".encode()
+
+
+def is_ours(store: Store, commit: str, size: int) -> bool:
+    """Whether `scan` made that commit."""
+    if size != len(_commit_of(EMPTY_TREE)):
+        return False
+    return store.read(commit, "commit").endswith(_commit_of("").removeprefix(b"tree "))
 
 
 def listed(git: Git, disk: Disk, *which: str) -> list[str]:

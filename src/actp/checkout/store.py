@@ -115,7 +115,7 @@ class Store:
                 try:
                     yield
                 finally:
-                    self._close_reader()
+                    self.close_reader()
         except (ConnectionError, TimeoutError):
             raise
         except OSError as error:
@@ -202,13 +202,13 @@ class Store:
         header = decode(self._reader.stdout.readline()).split()
         # A file with CRLF line ends may be twice the size that was checked.
         if header[1:2] != [kind] or int(header[2]) > 2 * self.limits.file_bytes + (1 << 20):
-            self._close_reader()
+            self.close_reader()
             raise ActpError(f"The {kind} {oid} is missing, damaged or too large.")
         data = self._reader.stdout.read(int(header[2]))
         self._reader.stdout.read(1)
         return data
 
-    def _close_reader(self) -> None:
+    def close_reader(self) -> None:
         if self._reader:
             self._reader.kill()
             self._reader.communicate()

@@ -3,7 +3,6 @@
 Git only lists the files that may have changed. We read them ourselves, never through a link.
 """
 
-import hashlib
 import os
 import re
 import secrets
@@ -13,15 +12,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from msgspec import Struct
-
-from actp.checkout import snapshot
+from actp.checkout import pruning, snapshot
 from actp.checkout.apply import Applier
 from actp.checkout.copy_git import CopyGit
 from actp.checkout.disk import Blocked, Disk, is_safe
 from actp.checkout.git import join
+from actp.checkout.marks import Marks
 from actp.checkout.merge import keep, merge_into_tree
-from actp.checkout.records import Change, Conflict, Entry, FileStat, Head, Limits, Position
+from actp.checkout.records import Entry, FileStat, Head, Limits, Position
 from actp.checkout.store import Store, replace_file
 from actp.errors import ActpError
 
@@ -29,15 +27,7 @@ REMOVAL_PASSES = 100  # each opens one more level of unreadable folders
 NAMED_OMISSIONS = 200
 # This file outranks every .gitattributes, so that the agent's have no effect on our Git.
 _NO_ATTRIBUTES = b"* -text -crlf !eol -filter -ident !working-tree-encoding !diff !merge\n"
-_PUSHES = "pushes"  # a line for each change of the user's: two trees
-_MARKS = "marks"
 _UNUSED = "unused"  # exists from when the folder appears until the state says so
-
-
-class Mark(Struct):
-    tree: str
-    offset: int  # in the list of the user's changes
-    undone: dict[str, Entry | None] = {}  # the agent's versions of files that the user put back
 
 
 class Workspace:
@@ -48,6 +38,7 @@ class Workspace:
         self._disk = Disk(folder, self.limits.file_bytes)
         self._dot_git = CopyGit(self._disk, self._store)
         self._applier = Applier(self._store, self._disk, incoming_wins=True)
+        self._marks = Marks(self._store)
         self._git = self._store.git.inside(folder)
         self._left_out: dict[str, str] = {}
 
@@ -69,9 +60,9 @@ class Workspace:
     def mark(self, name: str) -> None:
         """Remembers the folder as it is, unless this name has been marked before."""
         with self._locked():
-            if not self._store.load(_mark_file(name), Mark):
-                (self._store.path / _MARKS).mkdir(exist_ok=True)
-                self._store.dump(_mark_file(name), Mark(self._all_work(), len(self._pushes())))
+            if not self._marks.has(name):
+                self._marks.add(name, self._all_work())
+                self._prune_if_due()
 
     def keep_folder(self, path: str) -> None:
         """For a subfolder in which a session starts."""
@@ -79,40 +70,17 @@ class Workspace:
             self._store.keep_folder(path)
 
     def has_mark(self, name: str) -> bool:
-        return (self._store.path / _mark_file(name)).exists()
+        return self._marks.has(name)
 
     def diff(self, name: str | None = None, stat: bool = False, path: str | None = None) -> bytes:
         """What has changed since the mark, less what a client sent. A fork starts with a mark
         that has no name."""
         with self._locked():
-            return self._store.patch(self._baseline(name), self._all_work(), stat, path)
+            return self._store.patch(self._marks.baseline(name), self._all_work(), stat, path)
 
     def changed_files(self, name: str | None = None) -> list[FileStat]:
         with self._locked():
-            return self._store.count_lines(self._baseline(name), self._all_work())
-
-    def _baseline(self, name: str | None) -> str:
-        if not (mark := self._store.load(_mark_file(name), Mark)):
-            raise ActpError("No changes were recorded for this session.")
-        for line in self._pushes()[mark.offset :]:
-            self._follow(mark, self._store.changes(*line.split()))
-        self._store.dump(_mark_file(name), mark)
-        return mark.tree
-
-    def _follow(self, mark: Mark, changes: list[Change]) -> None:
-        """Takes a change of the user's into a baseline, but never so that it hides the agent's."""
-        store = self._store
-        before = store.find(mark.tree, (change.path for change in changes))
-        own = []
-        for change in changes:
-            if change.new == before.get(change.path):
-                mark.undone[change.path] = change.old
-            elif mark.undone.pop(change.path, change.old) != change.new:
-                own.append(change)
-        overlaps: list[Conflict] = []
-        merged = merge_into_tree(store, mark.tree, own, overlaps)
-        mark.tree = store.edit(merged, {each.path: before.get(each.path) for each in overlaps})
-        mark.offset += 1
+            return self._store.count_lines(self._marks.baseline(name), self._all_work())
 
     def _all_work(self) -> str:
         """A snapshot, with the work that waits for other branches."""
@@ -161,8 +129,7 @@ class Workspace:
     def _plan(self, tree: str, position: Position | None, shallow: list[str]) -> None:
         with self._locked():
             self._store.update_shallow(shallow)
-            (self._store.path / _MARKS).mkdir()
-            self._store.dump(_mark_file(None), Mark(tree, 0))
+            self._marks.add(None, tree)
             self._store.state.planned = tree
             self._store.state.position = position
             self._store.save()
@@ -172,15 +139,10 @@ class Workspace:
         with self._locked():
             pass
 
-    def _pushes(self) -> list[str]:
-        path = self._store.path / _PUSHES
-        lines = path.read_text().split("\n") if path.exists() else []
-        return [line for line in lines if len(line) == 81]
-
-    def _note_push(self, old: str, new: str) -> None:
-        if old != new:
-            with (self._store.path / _PUSHES).open("a") as file:
-                file.write(f"\n{old} {new}")
+    def _prune_if_due(self) -> None:
+        if not self._store.state.uploaded and pruning.is_due(self._store):
+            self._marks.forget_old()
+            pruning.prune(self._store, self._dot_git.borrowed)
 
     def _head(self) -> Head | None:
         """What is checked out, if the store has its commit or can get it."""
@@ -313,11 +275,6 @@ class Workspace:
             git.run("update-index", "--skip-worktree", "-z", "--stdin", feed=join(unfetched))
             dot_git.allow_missing_objects()
         dot_git.set_index(path.read_bytes())
-
-
-def _mark_file(name: str | None) -> str:
-    digest = "start" if name is None else hashlib.sha256(name.encode()).hexdigest()[:32]
-    return f"{_MARKS}/{digest}.json"
 
 
 def _link_objects(source: Path, target: Path) -> None:
