@@ -1,6 +1,7 @@
 """Folders of unusual kinds, and the list of ignored files that are sent."""
 
 import os
+from pathlib import Path
 
 import pytest
 from support.copies import Pair, commit, contents, git, write
@@ -31,6 +32,17 @@ def test_commits_of_a_repository_that_the_agent_began_are_named_and_come_later(t
     git(pair.here, "init", "-qb", "main")
     assert pair.sync().fast_forwarded == made
     assert git(pair.here, "status", "--short") == ""
+
+
+@pytest.mark.parametrize("agents, users", [("new", "new/file"), ("new/file", "new")])
+def test_waiting_work_that_a_file_or_folder_displaces_is_saved(pair, agents, users):
+    pair.sync()
+    write(pair.there, {agents: "the agent's"})
+    git(pair.here, "switch", "-qc", "other")
+    pair.push()
+    write(pair.here, {users: "the user's"})
+    (conflict,) = pair.call("take").conflicts
+    assert Path(conflict.saved).read_text() == "the agent's"
 
 
 def test_a_folder_with_gits_data_under_another_name_is_refused(tmp_path):

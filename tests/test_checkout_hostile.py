@@ -213,6 +213,15 @@ def test_a_folder_that_is_no_repository_cannot_be_given_settings(tmp_path, monke
     assert_nothing_leaks(pair)
 
 
+def test_changing_global_rules_that_lie_in_the_folder_sends_nothing(tmp_path):
+    pair = Pair(tmp_path).init({"global-rules": "*.log\n"})
+    git(pair.here, "config", "core.excludesFile", pair.here / "global-rules")
+    write(pair.here, {"own.log": "SECRET"})
+    pair.sync()
+    write(pair.there, {"global-rules": ""})
+    assert_nothing_leaks(pair)
+
+
 def test_conflicts_cannot_fill_the_disk_or_fail_later_calls(pair):
     pair.checkout = Pair(pair.root, Limits(folder_bytes=25_000)).checkout
     liar = Liar(pair)

@@ -155,7 +155,11 @@ def check(root, seed, rounds):
             side = rng.choice([pair.here, pair.there])
             git(side, "add", "-A", "--", ":!*.actp-tmp-*")
             git(side, "commit", "-qm", "Work", check=False)
+        if seed % 4 == 3 and rng.random() < 0.2:
+            git(pair.here, "checkout", "-qB", rng.choice(["main", "other", "third"]))
         faulty_sync(pair, user, agent, rng)
+    if seed % 4 == 3:  # work may wait for other branches
+        pair.call("take")
     pair.sync()
     pair.sync()
     assert contents(pair.here) == contents(pair.there)

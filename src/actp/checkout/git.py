@@ -33,11 +33,11 @@ class GitFailed(ActpError):
 
 
 def encode(path: str) -> bytes:
-    return path.encode("utf-8", "surrogateescape")
+    return path.encode(sys.getfilesystemencoding(), "surrogateescape")
 
 
 def decode(data: bytes) -> str:
-    return data.decode("utf-8", "surrogateescape")
+    return data.decode(sys.getfilesystemencoding(), "surrogateescape")
 
 
 def join(records: Iterable[str], end: str = "\0") -> bytes:

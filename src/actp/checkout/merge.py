@@ -66,7 +66,11 @@ def merge_into_tree(
                 edits[change.path] = keep(store, merge(store, *sides))
             except Conflicting:
                 conflicts.append(Conflict(change.path, ours))
-    return store.edit(tree, edits)
+    merged = store.edit(tree, edits)
+    # A file displaces a folder of its name, and a folder a file.
+    displaced = (change for change in store.changes(tree, merged) if change.path not in edits)
+    conflicts += [Conflict(change.path, change.old) for change in displaced]
+    return merged
 
 
 def reverse(changes: Iterable[Change]) -> list[Change]:

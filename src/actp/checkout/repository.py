@@ -64,11 +64,14 @@ class Settings:
         base = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
         return os.path.expanduser(self._values.get(f"core.{name}", Path(base, "git", default)))
 
+    def rule_files(self) -> tuple[str, str]:
+        """The user's global ignore rules and attributes."""
+        return self.file("excludesfile", "ignore"), self.file("attributesfile", "attributes")
+
     def variables(self) -> dict[str, str]:
         keys = [f"core.{name}" for name in _BORROWED.split()]
         values = {key: self._values[key] for key in keys if key in self._values}
-        values["core.excludesfile"] = self.file("excludesfile", "ignore")
-        values["core.attributesfile"] = self.file("attributesfile", "attributes")
+        values["core.excludesfile"], values["core.attributesfile"] = self.rule_files()
         values["core.safecrlf"] = "false"
         return _as_variables(values)
 

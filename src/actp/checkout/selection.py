@@ -326,7 +326,9 @@ class Selection:
     def pin(self, changes: list[Change]) -> bool:
         """Before the server's change to the rules, notes what they keep back."""
         names = {fold(change.path.rpartition("/")[2]) for change in changes}
-        if names.isdisjoint((".gitignore", ".gitattributes")):
+        # In a repository of dotfiles, the user's global rules may be files of the folder.
+        own = (Path(file).resolve().name for file in self._settings.rule_files())
+        if names.isdisjoint((".gitignore", ".gitattributes", *map(fold, own))):
             return False
         options = ("--others", "--ignored", "--exclude-standard", "--directory")
         ignored = {path.rstrip("/") for path in split(self._git.run("ls-files", "-z", *options))}

@@ -1,11 +1,12 @@
 """A folder as a Git tree. The store's index remembers which files need no new hash."""
 
+import codecs
 import os
 import stat
 from collections.abc import Collection, Mapping
 
 from actp.checkout.disk import Disk, is_safe
-from actp.checkout.git import Git, join, split
+from actp.checkout.git import Git, decode, join, split
 from actp.checkout.records import EMPTY_TREE, LINK, Entry, Limits
 from actp.checkout.store import Store, replace_file
 from actp.errors import ActpError
@@ -60,7 +61,7 @@ def _patterns(data: bytes) -> list[str]:
     if b"\0" in data:
         raise ActpError(f"{LIST_FILE} is not UTF-8 text. Save it as UTF-8.")
     patterns = []
-    for number, line in enumerate(data.decode("utf-8-sig", "surrogateescape").splitlines(), 1):
+    for number, line in enumerate(decode(data.removeprefix(codecs.BOM_UTF8)).splitlines(), 1):
         words = line.strip()
         if not words or words[0] == "#":
             continue
