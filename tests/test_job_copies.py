@@ -5,7 +5,7 @@ from pathlib import Path
 from support import need
 from support.copies import LINES, commit, contents, git, write
 from support.here import copy_of, make_project, open_editor, shell
-from support.jobs import post, prompts, reaches, run, start, wait
+from support.jobs import path_of, post, prompts, reaches, run, start, wait
 
 
 def make_repository(server, files=None):
@@ -48,6 +48,10 @@ def test_a_queued_job_has_the_workspace_as_it_stood_and_runs_its_set_up(make_ser
     write(server.workspace, {"draft.txt": "late\n"})
     name = Path(reaches(server, second, "queued")["cwd"]).name
     assert server.client_actp("copies", server.url, "--remove", name).returncode == 1
+    dropped = start(server, "echo never")
+    server.http(path_of(dropped) + "/cancel", "POST")
+    later = f"test@{server.url}", "--session", dropped, "-p", "shell cat draft.txt"
+    assert "late" in server.client_actp(*later, check=True).stdout
     server.kill()
     server.start()
     server.open_gate("go")

@@ -7,6 +7,7 @@ import uuid
 
 import pytest
 from support import agent_entry, gone, need, wait_until
+from support.fleet import Fleet
 from support.jobs import path_of, post, prompts, reaches, run, start, wait
 
 from actp.cli.run import parse_addresses
@@ -58,7 +59,8 @@ def test_each_way_of_failing_is_a_failure_and_is_not_checked(server):
         ended = reaches(server, start(server, prompt, check="touch checked"), "failed")
         assert reason in ended["error"]
     assert not (server.workspace / "checked").exists()
-    assert "large" in reaches(server, start(server, "echo", model="huge"), "failed")["error"]
+    wrong = server.client_actp("run", f"test@{server.url}", "--model", "huge", "echo")
+    assert wrong.returncode == 1 and "large" in wrong.stderr
     refused = reaches(server, start(server, "echo", mode="bypassPermissions"), "failed")
     assert "mode not allowed" in refused["error"]
     assert (
@@ -77,9 +79,12 @@ def test_an_ordinary_session_has_an_outcome_too(server):
     assert reaches(server, session, "done")["answer"] == "fine"
 
 
-def test_a_question_waits_for_any_client_and_the_session_goes_on_after_the_job(server):
+def test_a_question_waits_for_any_client_and_the_session_goes_on_after_the_job(make_server):
+    server = make_server(max_jobs=1)
     id = start(server, "permission", check="false")
     reaches(server, id, "needs_you")
+    (server.workspace / "other").mkdir()
+    reaches(server, start(server, "echo", cwd="actp://project/other"), "done")
     client = server.connect()
     client.load(id)
     client.choose(client.question())
@@ -133,6 +138,7 @@ def test_jobs_wait_their_turn_and_can_be_cancelled_at_any_stage(make_server):
     assert reaches(server, last, "done")["answer"] == "d"
 
 
+@pytest.mark.full
 def test_a_job_goes_on_through_a_kill_at_each_stage(make_server):
     server = make_server(agents=[agent_entry("test", "--hold", "session/new")])
     go = server.workspace / "go"
@@ -231,6 +237,18 @@ def test_a_sandboxed_tokens_check_is_confined(server):
     id = start(server, "echo", token=token, setup="touch made", check=str(secret))
     assert reaches(server, id, "check_failed", token=token)["check"]["exitCode"] == 127
     assert (server.workspace / "made").exists()
+
+
+@pytest.mark.full
+def test_a_job_starts_and_is_awaited_through_a_gateway():
+    with Fleet() as fleet:
+        host, gateway = fleet.host("ws1"), fleet.gateway()
+        for agent in ("test", "ws1.test"):
+            order = "run", f"{agent}@{gateway.url}", "--here", "--model", "large", "shell touch x"
+            options = {"token": fleet.token, "cwd": host.folder("app"), "check": True}
+            name = f"{host.client_actp(*order, **options).stdout.strip()}@{gateway.url}"
+            assert "done" in host.client_actp("wait", name, **options).stdout
+        assert host.client_actp("take", name, **options).stdout == "x\n"
 
 
 @pytest.mark.parametrize(

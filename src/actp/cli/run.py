@@ -1,5 +1,7 @@
 """`actp run`: leave a prompt with one or more agents, and go."""
 
+import re
+import time
 import uuid
 from collections import Counter
 from typing import Any, NamedTuple
@@ -14,12 +16,13 @@ from actp.client.link import LinkOptions
 from actp.client.piped_input import PipedInput
 from actp.client.prompt import with_input
 from actp.client.target import Target, resolve, split_address
-from actp.client.text import one_line
+from actp.client.text import one_line, plain
 from actp.errors import ActpError
 from actp.wire.folders import swap_in_text
 
 MAX_ATTEMPTS = 50
 MAX_RETRIES = 20
+CHOICE_SECONDS = 10.0  # for agents to start, and take --model and --mode
 USAGE = 'use `actp run AGENT@SERVER "PROMPT"`.'
 CONNECTION_FLAGS = ("config", "token_env", "token_file", "insecure")
 
@@ -66,18 +69,22 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
 
     A PROMPT of - is read from stdin. `actp wait ID...` tells what came of the jobs.
     """
-    if len(words) < 2:
+    if len(words) < 2 or re.fullmatch(r"[\w.,-]+@\S+", words[-1]):
         raise ActpError(USAGE)
     addresses = [each for word in words[:-1] for each in parse_addresses(word)]
     stdin = PipedInput()
     text = with_input(words[-1], stdin)
     if not text.strip():
         raise ActpError("the prompt is empty. Put it last, or pipe it in and put - there.")
+    if any(0xD800 <= ord(character) < 0xE000 for character in text):
+        raise ActpError("the prompt is not UTF-8 text.")
     plans = [_plan(agent, server, text, dict(flags)) for agent, server in addresses]
     stdin.check_nothing_missed()
     counts = Counter(plan.server for plan in plans for _ in plan.job["ids"])
     started = [_submit(plan, has_company=counts[plan.server] > 1) for plan in plans]
-    return 0 if all(started) else 1
+    deadline = time.monotonic() + CHOICE_SECONDS
+    fitting = [_choices_fit(*each, deadline) for each in zip(plans, started, strict=True)]
+    return 0 if all(started) and all(fitting) else 1
 
 
 def parse_addresses(word: str) -> list[tuple[str, str]]:
@@ -131,7 +138,7 @@ def _plan(agent: str, server: str, text: str, flags: dict[str, Any]) -> Plan:
     return Plan(server, agent, target, job, here)
 
 
-def _submit(plan: Plan, *, has_company: bool) -> bool:
+def _submit(plan: Plan, *, has_company: bool) -> list[sessions.Session]:
     """A refusal does not stop the other plans, since some jobs may be at work already."""
     job = plan.job | {"ownCopy": has_company}
     try:
@@ -139,11 +146,24 @@ def _submit(plan: Plan, *, has_company: bool) -> bool:
             job = _with_folder_sent(plan, plan.here, job)
         started = jobs.submit(plan.target, plan.agent, job)
     except ActpError as error:
-        note(one_line(f"actp: {plan.agent}@{plan.target.name}: {error}"))
-        return False
+        _complain(plan, str(error))
+        return []
     for session in started:
         click.echo(one_line(session["id"]))
-    return True
+    return started
+
+
+def _choices_fit(plan: Plan, started: list[sessions.Session], deadline: float) -> bool:
+    """Only the agent knows its models and modes. A wrong one must show before the user goes."""
+    if not started or not (plan.job["model"] or plan.job["mode"]):
+        return True
+    if error := jobs.early_failure(plan.target, started[0] | {"agent": plan.agent}, deadline):
+        _complain(plan, error)
+    return not error
+
+
+def _complain(plan: Plan, words: str) -> None:
+    note(plain(f"actp: {plan.agent}@{plan.target.name}: {words}"))
 
 
 def _with_folder_sent(plan: Plan, cwd: str, job: dict[str, Any]) -> dict[str, Any]:

@@ -119,8 +119,10 @@ def _describe(session: Session) -> str:
         facts.append(f"{session['turns']} turns")
     if changes := session.get("changes"):
         facts.append(_size(changes))
+    if cost := session.get("cost"):
+        facts.append(f"{cost['amount']:,.2f} {cost['currency']}")
     where = "" if session["server"] == lookup.THIS_MACHINE else f"@{session['server']}"
-    heading = one_line(f"{session['id']}  {session['agent']}{where}  {', '.join(facts)}")
+    heading = "  ".join(map(one_line, (session["id"], session["agent"] + where, ", ".join(facts))))
     details = (session.get("answer") or "").splitlines()
     if session.get("error"):
         details += f"error: {session['error']}".splitlines()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
@@ -16,6 +17,7 @@ SUBMIT_TIMEOUT_SECONDS = 600.0  # the server takes a snapshot of the folder firs
 RESUBMIT_SECONDS = 20.0  # for a server that went away with the request
 POLL_SECONDS = 10  # that the server may hold each request
 REDIAL_SECONDS = 0.5
+START_POLL_SECONDS = 0.2
 ENDINGS = ("done", None, "check_failed", "failed", "cancelled")  # the best first
 
 
@@ -54,6 +56,19 @@ def outcome(target: Target, session: Session, wait: int = 0) -> Session:
     except ActpError as error:
         _explain_if_too_old(target, error)
         raise
+
+
+def early_failure(target: Target, session: Session, deadline: float) -> str:
+    """Why a new job failed before its first turn, if that shows by the monotonic `deadline`."""
+    with suppress(ActpError):
+        while time.monotonic() < deadline:
+            time.sleep(START_POLL_SECONDS)
+            latest = outcome(target, session)
+            if latest["turns"] or latest["outcome"] == "queued":
+                break
+            if has_ended(latest):
+                return str(latest["error"] or "")
+    return ""
 
 
 def has_ended(session: Session) -> bool:

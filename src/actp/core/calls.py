@@ -219,7 +219,7 @@ class Call:
             replay = self.method == "session/load"
             sessions.join(self.board, session, self.link, self.message.id, replay=replay)
             self.board.report(events.SessionOpened(self.link, session, self.method))
-            self.board.notify(self.link, session, "This job has not started yet.")
+            self.board.notify(self.link, session, "This job has not started yet.", "info")
 
     def _must_wait(self, root: Session) -> bool:
         if self.method == "session/cancel" and root.working:

@@ -9,7 +9,7 @@ sessions    the session API: list, subscribe, prompt, answer, cancel, remove
 links       admits clients, and finds and ends their links
 streams     side streams to and from clients
 copies      users' copies of folders: find, fork, measure, remove
-own_copies  makes a user's own copy of a workspace
+own_copies  makes a copy when it is first named, such as a user's own of a workspace
 changes     what each session has changed in its folder
 jobs/       the job API: start jobs, and describe what came of them
 control     events, tokens, and the server's start and end

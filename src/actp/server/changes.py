@@ -61,6 +61,8 @@ class Changes:
         self, session: Session, viewer: Token | None, read: Callable[[Workspace, str | None], T]
     ) -> T:
         checkout = self._copies.checkout_at(session.token, session.cwd)
+        if checkout is None and self._copies.of_job(session) and not session.prompted:
+            raise ActpError("this job has not started, so it has changed nothing")
         if checkout is None:
             raise ActpError(
                 f"no changes are recorded in {session.cwd}, which is gone or is no Git checkout"

@@ -1,4 +1,5 @@
-"""Makes a user's own copy of a workspace, for a token with `own_copy`, when it is first named."""
+"""Makes the copies that wait until they are first named: a user's own copy of a workspace, for a
+token with `own_copy`, and that of a job which was cancelled before it started."""
 
 import os
 import threading
@@ -6,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from actp.config import copies as layout
 from actp.config.tokens import Token
 from actp.errors import ActpError
 from actp.server import paths
@@ -25,10 +27,10 @@ class OwnCopies:
         hub.look_up = self.look_up
 
     def look_up(self, token: str, wanted: Iterable[str]) -> dict[str, Found]:
-        """As `paths.look_up`, once the token's own copies that hold these paths are made."""
+        """As `paths.look_up`, once the token's copies that hold these paths are made."""
         wanted = list(wanted)
         holder = self._hub.rules.tokens.get(token)
-        if holder is None or not holder.own_copy:
+        if holder is None:
             return paths.look_up(wanted)
         holding = {path: self._copies.holding(path) for path in wanted}
         problems = {folder: self._make(holder, folder) for folder in set(holding.values())}
@@ -36,10 +38,24 @@ class OwnCopies:
         return {path: found[path]._replace(problem=problems[holding[path]]) for path in found}
 
     def _make(self, token: Token, folder: str) -> str:
-        """Does nothing unless it is an own copy that is missing. Returns why that failed, or ""."""
+        """Returns why it failed, or ""."""
+        if not folder or os.path.isdir(folder):
+            return ""
+        if layout.is_own_copy(folder):
+            return self._make_own(token, folder)
+        area = layout.area(self._hub.rules.copies, token.user, sandboxed=token.sandboxed)
+        try:
+            about = self._copies.about(folder) if os.path.dirname(folder) == area else None
+            if about and about.kind == "fork":
+                self._copies.build(token, folder)
+        except (ActpError, OSError) as error:
+            return str(error).rstrip(".")
+        return ""
+
+    def _make_own(self, token: Token, folder: str) -> str:
         rules = self._hub.rules
         name = next((n for n, path in rules.workspaces_of(token).items() if path == folder), None)
-        if name is None or os.path.isdir(folder):
+        if name is None:
             return ""
         with self._locks_lock:
             lock = self._locks[folder]

@@ -11,7 +11,7 @@ import filelock
 from msgspec.structs import replace
 
 from actp.core.policy import Rules
-from actp.core.records import Session
+from actp.core.records import JobReport, Session
 from actp.core.states import State
 from actp.errors import ActpError
 from actp.server.engine import Engine
@@ -100,6 +100,13 @@ def set_aside(state_dir: str, damage: Damaged) -> None:
     )
 
 
+def _ended(report: JobReport, session: Session) -> JobReport:
+    if report.outcome:
+        return report
+    turn = session.last_turn.id if session.last_turn else 0
+    return replace(report, outcome="failed", error="the server's journal was damaged", turn=turn)
+
+
 def _stopped(session: Session) -> Session:
     """What is left of a session without its run, its links and its transcript."""
     return replace(
@@ -109,6 +116,7 @@ def _stopped(session: Session) -> Session:
         watchers=(),
         turns=(),
         activity="idle",
+        job=session.job and _ended(session.job, session),
         setup_requests=(),
         replay_to=None,
         truncated=True,

@@ -58,6 +58,13 @@ class Book:
     def is_unfinished(self, job: Job) -> bool:
         return self._board.jobs.get(job.id) is job
 
+    def needs_an_answer(self, job: Job) -> bool:
+        return bool(self._board.questions_in(self.session(job)))
+
+    def max_links(self, job: Job) -> int:
+        token = self._hub.rules.tokens.get(self.link(job).token)
+        return token.max_links if token else 0
+
     def abilities(self, job: Job) -> tuple[str, ...]:
         """Those of the agent process that has its session open."""
         run = self._board.runs.get(self.session(job).run)

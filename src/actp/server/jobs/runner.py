@@ -29,7 +29,7 @@ from actp.wire.jsontext import value
 
 log = logging.getLogger(__name__)
 
-REVIEW_SECONDS = 1.0  # `max_jobs` may have changed
+REVIEW_SECONDS = 1.0  # `max_jobs` may have changed, or a job may have asked a question
 SETUP_SCRIPT = ".actpsetup"  # at the top of a project
 SHOWN_OUTPUT_CHARACTERS = 2000  # of a set-up command that failed
 
@@ -79,13 +79,16 @@ class Runner:
     def _next_in_line(self) -> Job | None:
         """The oldest job of the user who has the fewest at work. A folder takes one at a time."""
         book = self._book
-        if len(self._tasks) >= self._hub.rules.server.max_jobs or self._hub.problem:
-            return None
         at_work = [job for job in book.unfinished() if job.stage != "queued"]
+        waiting = sum(map(book.needs_an_answer, at_work))  # they must not hold up others for a day
+        if len(self._tasks) - waiting >= self._hub.rules.server.max_jobs or self._hub.problem:
+            return None
         counts = Counter(book.link(job).user for job in at_work)
         taken = {book.session(job).cwd for job in at_work}
+        by_token = Counter(book.link(job).token for job in at_work)
         queued = [job for job in book.unfinished() if job.stage == "queued"]
         free = [job for job in queued if book.session(job).cwd not in taken]
+        free = [job for job in free if by_token[book.link(job).token] < book.max_links(job)]
         return min(free, key=lambda job: counts[book.link(job).user], default=None)
 
     def _start(self, job: Job, *, resumed: bool) -> None:
