@@ -49,7 +49,7 @@ def apply(
 ) -> None:
     """Gives a sandboxed `launch` the account that it runs on. Raises ActpError or OSError.
 
-    That is its client's key, else its user's own login, else the owner's key through a proxy.
+    In order of preference: its client's key, its user's own login, the owner's key by proxy.
     """
     preset = catalog.known_preset(agent) or catalog.preset_of(agent)
     # A harness's catalog names each variable that it gets, and has no `share_login`.

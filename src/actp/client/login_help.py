@@ -101,6 +101,6 @@ class LoginHelp:
         from actp.config.home import home
         from actp.system.program import own_command
 
-        program, *arguments = *own_command(), *self._arguments, FLAG
+        argv = [*own_command(), *self._arguments, FLAG]
         env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
-        return {"command": program, "args": arguments, "env": env, "label": self._name}
+        return {"command": argv[0], "args": argv[1:], "env": env, "label": self._name}

@@ -25,7 +25,13 @@ from actp.client.text import one_line, plain
 from actp.errors import ActpError
 
 DETAIL_LINES = 40  # of a diff or of a tool's output; a command to approve is always shown whole
-BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
+# SGR parameters
+BOLD = "1"
+DIM = "2"
+RED = "31"
+GREEN = "32"
+YELLOW = "33"
+CYAN = "36"
 _DIFF_STYLES = {"+": GREEN, "-": RED}
 _STEP_MARKS = {"completed": "[x]", "in_progress": "[>]"}
 

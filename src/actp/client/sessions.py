@@ -108,7 +108,8 @@ def match(sessions: list[Session], prefix: str) -> Session | None:
 
 
 def session_path(session: Session) -> str:
-    agent, session_id = quote(session["agent"], safe=""), quote(session["id"], safe="")
+    agent = quote(session["agent"], safe="")
+    session_id = quote(session["id"], safe="")
     return f"/api/v1/agents/{agent}/sessions/{session_id}"
 
 

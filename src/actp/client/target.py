@@ -218,9 +218,11 @@ def _given_token(token_env: str | None, token_file: str | None) -> str:
 
     if token_env:
         check_variable_name("--token-env", token_env)
-        source, token = f"the variable {token_env}", os.environ.get(token_env, "")
+        source = f"the variable {token_env}"
+        token = os.environ.get(token_env, "")
     elif token_file:
-        source, token = f"the token file {token_file}", read_token_file(token_file)
+        source = f"the token file {token_file}"
+        token = read_token_file(token_file)
     else:
         return ""
     if not token.strip():

@@ -175,8 +175,10 @@ class Call:
         if dig(offered, "_meta", acp.REFUSES) is True:
             self.link.refuses = True
         asked = dig(offered, "_meta", FOLDERS_KEY)
+        if not isinstance(asked, list):
+            asked = []
         found = {}
-        for folder in asked[:MAX_FOLDERS] if isinstance(asked, list) else ():
+        for folder in asked[:MAX_FOLDERS]:
             with suppress(Denied):
                 found[folder] = folders.resolve(self.grant, self.lookups, folder, extra=True)
         self._request(run).folders = found

@@ -60,7 +60,10 @@ def _drop_overrides(params: Members, checked: tuple[str, ...]) -> bool:
     if meta := members(params.get("_meta")):
         kept = meta.pop("sessionId", None)
         if _drop_spellings(meta, *checked, exact_too=True):
-            params["_meta"], changed = meta | ({"sessionId": kept} if kept else {}), True
+            if kept:
+                meta["sessionId"] = kept
+            params["_meta"] = meta
+            changed = True
     return changed
 
 

@@ -147,7 +147,8 @@ class KeeperPort(asyncio.Protocol):
 
     async def serve(self) -> None:
         """From the run's start, or its adoption, until nothing of it is left."""
-        run, hub = self._run, self._hub
+        run = self._run
+        hub = self._hub
         try:
             await self._start_if_new()
         except ActpError as error:

@@ -42,7 +42,8 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     usage: Sequence[Usage] = ()
 
 
-_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Step).decode
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Step).decode
 
 
 @dataclass(slots=True)
@@ -73,7 +74,9 @@ class Merged:
     def add(self, step: Step) -> None:
         self.count += 1
         whole = self.step
-        whole.now, whole.last_id, whole.closed = step.now, step.last_id, step.closed
+        whole.now = step.now
+        whole.last_id = step.last_id
+        whole.closed = step.closed
         whole.positions |= step.positions
         whole.records |= step.records
         self._usage += step.usage
@@ -153,7 +156,8 @@ class StepJournal(ArchiveJournal):
         except BaseException:
             self._positions.clear()
             raise
-        self.unfolded, self._checksum = Merged(), key
+        self.unfolded = Merged()
+        self._checksum = key
         if self._log_size:
             self._log_size = LOG_BYTES  # every step is folded, for as long as this fails
             with suppress(OSError):
@@ -169,7 +173,8 @@ class StepJournal(ArchiveJournal):
             position = self.stored_position(channel)
             if acked > position.acked and position.stored:
                 position.stored -= self.trim(channel, acked)
-            position.received, position.acked = received, acked
+            position.received = received
+            position.acked = acked
             self.put_position(channel, received, acked)
         for id, body in records.items():
             self.put_record(id, body)
@@ -196,7 +201,9 @@ class StepJournal(ArchiveJournal):
         position.stored += replay.size
 
     def _store_output(self, output: Output, now: float) -> None:
-        data, count, entry = lines.join(output.lines), len(output.lines), None
+        data = lines.join(output.lines)
+        count = len(output.lines)
+        entry = None
         if output.transcript:
             entry = self.put_entry(output.transcript, now, output.mark, count, data)
         for channel in output.channels:

@@ -118,7 +118,8 @@ def notice(session: str, title: str, *, understood: bool, severity: str = "warni
 
 def stand_in(line: bytes, limit: int) -> bytes:
     """What a client gets in place of a response or notification that is too long for its link."""
-    message, problem = rpc.parse(line) or rpc.salvage(line), rpc.why_unfit(line, limit)
+    message = rpc.parse(line) or rpc.salvage(line)
+    problem = rpc.why_unfit(line, limit)
     if message.id is not None and not message.method:
         return rpc.error(message.id, problem)
     session = dig(message.params, "sessionId")

@@ -58,12 +58,15 @@ class TokenCounter:
         """The final count. Hanging up before it is stated must not make an answer free."""
         if not self._events:
             document = dig(bytes(self._pending))
-            for part in document if isinstance(document, list) else [document]:
+            parts = document if isinstance(document, list) else [document]
+            for part in parts:
                 self._read(part)
         return self.tokens if self._counts else (request_bytes + self._size) // BYTES_PER_TOKEN
 
     def _read(self, event: Any) -> None:
-        for path in _USAGE_PATHS if isinstance(event, dict) else ():
+        if not isinstance(event, dict):
+            return
+        for path in _USAGE_PATHS:
             for name in (*_TOTALS, *_PARTS):
                 if type(count := dig(event, *path, name)) is int:
                     self._counts[name] = max(count, self._counts.get(name, 0))

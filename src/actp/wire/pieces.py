@@ -110,7 +110,8 @@ class EarlyLines:
             raise Violation("too many messages came before their turn")
         new = []
         for batch in batches:
-            for run in without(batch, self.ranges) if self.ranges else (batch,):
+            unseen = without(batch, self.ranges) if self.ranges else (batch,)
+            for run in unseen:
                 if run.seq > channel.received + 1:
                     self._add(run.seq, run.last)
                     new.append(run.data)

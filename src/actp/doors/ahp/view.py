@@ -88,7 +88,7 @@ class View:
     def read(self) -> bool:
         """Apply the next batch of the transcript. False if there was none."""
         self._key, data = self._sessions.read_transcript(self.session, self._key)
-        for line in lines.split(data) if data else ():
+        for line in lines.split(data):
             self.chat.feed(mapping(value(line)))
         self.chat.flush(at_end=not data)
         if data:
