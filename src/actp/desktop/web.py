@@ -23,6 +23,7 @@ from actp.desktop.machine import Machine
 from actp.errors import ActpError, Refused
 from actp.net.http import Handler, bearer, json_response, refusals
 from actp.net.listening import listen
+from actp.system.background import off_loop
 from actp.system.threads import in_thread
 
 LINK_SECONDS = 900
@@ -105,7 +106,7 @@ def _named(table: dict[str, T], request: web.Request) -> T:
 
 async def _answer(work: Callable[[], str | None]) -> web.Response:
     try:
-        html = await asyncio.wrap_future(in_thread(work))
+        html = await off_loop(work)
     except (ActpError, OSError, ValueError) as error:
         raise Refused(400, "failed", views.capitalized(str(error))) from None
     return pages.html_response(html or "")

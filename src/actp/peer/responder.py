@@ -7,9 +7,7 @@ transaction that clears the mark. So it is answered once, and never run twice.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from actp.client.text import one_line
 from actp.errors import ActpError, Refused
@@ -18,7 +16,7 @@ from actp.peer.commits import STORAGE_ERROR
 from actp.peer.node import Node
 from actp.peer.store import Event, Filters, State
 from actp.peer.talk import Agent, Talk
-from actp.system.threads import in_thread
+from actp.system.background import off_loop
 from actp.wire.jsontext import Json, encode, text, value
 
 log = logging.getLogger(__name__)
@@ -27,12 +25,6 @@ MAX_TURNS = 4  # turns at once; as many more sessions stay open between turns
 RETRY_SECONDS = 2.0
 BATCH_MESSAGES = 100
 MAX_ANSWER_BYTES = frames.MAX_MESSAGE_BYTES - (16 << 10)  # leaves room for the envelope
-
-T = TypeVar("T")
-
-
-def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    return asyncio.wrap_future(in_thread(work))
 
 
 class Responder:
@@ -68,7 +60,7 @@ class Responder:
             talks = [*self._idle.values(), *self._busy]
             for talk in self._busy:
                 talk.interrupt()
-            await asyncio.gather(*(_in_thread(talk.close) for talk in talks))
+            await asyncio.gather(*(off_loop(talk.close) for talk in talks))
 
     def _session_key(self, event: Event) -> bytes:
         agent = self._agent
@@ -106,7 +98,7 @@ class Responder:
         if event.state == State.WITH_AGENT:
             with suppress(ActpError):
                 session_id = node.store.session(key) or ""
-                await _in_thread(lambda: self._agent.cancel(session_id))
+                await off_loop(lambda: self._agent.cancel(session_id))
             answer = ""
             failure = "the node stopped while its agent worked on this"
         elif event.peer not in node.peers or self._is_abandoned(event.task):
@@ -126,13 +118,13 @@ class Responder:
         talk = self._idle.pop(key, None)
         fresh = talk is None or talk.ended
         if fresh:
-            talk = await _in_thread(lambda: Talk(self._agent, f"{node.name} ({event.peer})"))
+            talk = await off_loop(lambda: Talk(self._agent, f"{node.name} ({event.peer})"))
         assert talk
         self._busy[talk] = None
         try:
             if fresh:
                 session_id = node.store.session(key)
-                await _in_thread(lambda: talk.begin(session_id))
+                await off_loop(lambda: talk.begin(session_id))
             with node.transaction():
                 node.store.put_session(key, talk.session_id)
                 node.store.set_state(event.seq, State.WITH_AGENT)
@@ -142,10 +134,10 @@ class Responder:
             self._busy[talk] = event.task
             note = _preamble(event)
             words = _prompt_text(frames.parts_of(value(event.body)))
-            answer = await _in_thread(lambda: talk.ask(note, words))
+            answer = await off_loop(lambda: talk.ask(note, words))
         except ActpError as error:
             del self._busy[talk]
-            await _in_thread(talk.close)
+            await off_loop(talk.close)
             if isinstance(error, Refused) and error.code == STORAGE_ERROR:
                 raise
             # The details can hold paths and the agent's stderr, which are not the peer's business.
@@ -155,7 +147,7 @@ class Responder:
         self._idle[key] = talk
         if len(self._idle) > MAX_TURNS:
             oldest = next(iter(self._idle))
-            _in_thread(self._idle.pop(oldest).close)
+            off_loop(self._idle.pop(oldest).close)
         return answer, None
 
     def _answer(self, event: Event, answer: str, failure: str | None) -> None:

@@ -17,7 +17,7 @@ from actp.doors.chat.address import chat_url
 from actp.errors import ActpError, Refused
 from actp.net import tcp
 from actp.server.context import Context
-from actp.system.threads import in_thread
+from actp.system.background import off_loop
 from actp.wire.jsontext import Json, encode
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class Pusher:
             return services.post(address, headers, body)
 
         try:
-            return await asyncio.wrap_future(in_thread(post))
+            return await off_loop(post)
         except (OSError, ValueError, ActpError) as error:
             words = f"The server cannot reach {address.origin}: {tcp.describe(error)}."
             raise Refused(424, "push_unreachable", words) from None

@@ -6,7 +6,7 @@ from urllib.parse import urlencode, urlsplit
 
 from actp.errors import ActpError
 from actp.net import http_client, tcp
-from actp.system.threads import in_thread
+from actp.system.background import off_loop
 from actp.wire.jsontext import dig
 
 TIMEOUT_SECONDS = 10.0
@@ -48,4 +48,4 @@ async def _get(url: str, timeout: float, headers: Mapping[str, str] = {}) -> byt
         with http_client.get(url, timeout, headers) as response:
             return response.read(LONGEST_ANSWER_BYTES)
 
-    return await asyncio.wait_for(asyncio.wrap_future(in_thread(get)), timeout)
+    return await asyncio.wait_for(off_loop(get), timeout)
