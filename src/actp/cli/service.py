@@ -6,7 +6,8 @@ import click
 
 from actp.cli._common import config_option, note
 from actp.cli.serve import check_start
-from actp.client.admin import Admin, NoServer
+from actp.client.admin import Admin
+from actp.client.starting import find_server
 from actp.config import last_run
 from actp.config.home import in_home, settings_path
 from actp.config.settings import Settings, load_settings
@@ -31,7 +32,7 @@ def install(config: str | None) -> None:
     """
     settings = load_settings(config)
     service = for_this_system(settings.path, settings.require_server().log_dir)
-    old = _running(settings)
+    old = find_server(settings)
     if old and not service.installed:
         raise ActpError("a server is already running. Run `actp stop`, then install the service.")
     try:
@@ -49,7 +50,7 @@ def _wait_for_new_server(settings: Settings, old: Admin | None, advice: str) -> 
     """The system reports success once it has started a program, even one that fails at once."""
     deadline = time.monotonic() + START_TIMEOUT_SECONDS
     while True:
-        new = _running(settings)
+        new = find_server(settings)
         if new and (old is None or new.started_at != old.started_at):
             return new.url
         if reason := last_run.failure(settings.path):
@@ -70,18 +71,9 @@ def uninstall(config: str | None) -> None:
     try:
         # The system would stop the server alone, and its agents would wait for the next one.
         settings, _ = last_run.load_despite_mistakes(config)
-        if admin := _running(settings):
+        if admin := find_server(settings):
             admin.stop()
     except ActpError as error:
         note(f"Agents may run for 10 more minutes: {error}")
     service.uninstall()
     click.echo(f"Removed {service.path}. Settings and sessions are kept.")
-
-
-def _running(settings: Settings) -> Admin | None:
-    try:
-        admin = Admin(settings)
-        admin.status()
-    except NoServer:
-        return None
-    return admin

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from actp.net import tcp
 from actp.net.endpoint import Endpoint
-from actp.net.tcp import Deadline, would_block
+from actp.net.tcp import Deadline, is_reusable
 
 MAX_IDLE_SECONDS = 4.0  # less than servers and proxies leave an idle connection open for
 
@@ -102,17 +102,7 @@ class ReusingDialler:
             raise failure
         if kept := self._kept:
             self._kept = None
-            if time.monotonic() - self._kept_at < MAX_IDLE_SECONDS and _is_quiet(kept):
+            if time.monotonic() - self._kept_at < MAX_IDLE_SECONDS and is_reusable(kept):
                 return kept
             kept.close()
         return self._dialler.dial(deadline)
-
-
-def _is_quiet(connection: socket.socket) -> bool:
-    """False if the other end has closed it, or has sent something that nobody asked for."""
-    connection.setblocking(False)
-    try:
-        connection.recv(1)
-    except OSError as error:
-        return would_block(error)
-    return False

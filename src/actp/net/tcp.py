@@ -156,3 +156,13 @@ def describe(error: BaseException) -> str:
 def would_block(error: OSError) -> bool:
     # By name, since importing ssl would slow the start of a bridge that does not need it.
     return isinstance(error, BlockingIOError) or type(error).__name__.startswith("SSLWant")
+
+
+def is_reusable(connection: socket.socket) -> bool:
+    """False if the other end has closed it, or has sent something that nobody asked for."""
+    try:
+        connection.setblocking(False)  # select() fails on a descriptor over 1,023
+        connection.recv(1)
+    except OSError as error:
+        return would_block(error)
+    return False

@@ -2,7 +2,6 @@
 
 import json
 import socket
-import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse
@@ -10,20 +9,9 @@ from urllib.parse import urlencode
 
 from actp.client.target import Target
 from actp.errors import ActpError
-from actp.net.tcp import Deadline
+from actp.net.tcp import Deadline, is_reusable
 from actp.net.tls import WrongPin
 from actp.peer.models import Json, RelayError
-
-
-def _is_reusable(sock: socket.socket) -> bool:
-    """True if the socket is open, with nothing to read."""
-    # select() would fail in a program with over 1,024 open files.
-    try:
-        sock.setblocking(False)
-        sock.recv(1)
-    except OSError as error:
-        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
-    return False
 
 
 class Calls:
@@ -60,7 +48,7 @@ class Calls:
         with suppress(IndexError):
             while True:
                 connection = self._idle.pop()
-                if _is_reusable(connection.sock):
+                if is_reusable(connection.sock):
                     return connection
                 self._discard(connection)  # the node has closed it
         target = self._target
