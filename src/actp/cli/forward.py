@@ -3,10 +3,10 @@ from typing import Any
 
 import click
 
-from actp.cli._common import note, target_options
+from actp.cli._common import target_options
 from actp.client.forwarding.fixed import forward, parse_wanted
 from actp.client.target import resolve
-from actp.client.text import one_line
+from actp.client.text import warn
 
 
 @click.command("forward")
@@ -25,4 +25,4 @@ def command(server: str, ports: tuple[str, ...], **target_flags: Any) -> None:
         name = server
     target = resolve(name, **target_flags)
     with suppress(KeyboardInterrupt):
-        forward(target, agent, wanted, click.echo, lambda words: note(f"actp: {one_line(words)}"))
+        forward(target, agent, wanted, click.echo, warn)

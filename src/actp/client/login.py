@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,7 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 from actp.client.bridge import StreamsBridge
 from actp.client.streams import BlockingStream
 from actp.client.target import Target
-from actp.client.text import one_line, plain
+from actp.client.text import plain, warn
 from actp.errors import ActpError, StreamReset
 from actp.wire import forwarding, lines
 from actp.wire.jsontext import dig, text
@@ -22,7 +21,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)
 
 def log_in(target: Target, agent: str) -> None:
     """Raises ActpError unless the login has succeeded."""
-    bridge = StreamsBridge(target, agent, on_status=_say)
+    bridge = StreamsBridge(target, agent, on_status=warn)
     bridge.start()
     try:
         stream = bridge.open_stream(forwarding.LOGIN, {"agent": agent})
@@ -35,18 +34,14 @@ def log_in(target: Target, agent: str) -> None:
         bridge.close()
     if status != 0:
         raise ActpError(f"{agent} is not logged in: its login on {target.name} failed")
-    _say(f"{agent} is now logged in on {target.name}")
-
-
-def _say(words: str) -> None:
-    print(f"actp: {one_line(words)}", file=sys.stderr, flush=True)
+    warn(f"{agent} is now logged in on {target.name}")
 
 
 def _show(stream: BlockingStream) -> object:
     """Returns the login's exit status, or None."""
     for message in _lines(stream):
         if note := text(message, "note"):
-            _say(note)
+            warn(note)
         print(plain(_ESCAPES.sub("", text(message, "output"))), end="", flush=True)
         if (status := dig(message, "exit")) is not None:
             return status

@@ -6,7 +6,6 @@ arguments of `target.resolve`.
 
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +17,7 @@ from urllib.parse import quote
 from actp.client import sessions
 from actp.client.sessions import Session
 from actp.client.target import Target, resolve
-from actp.client.text import one_line
+from actp.client.text import one_line, warn
 from actp.config.home import in_home
 from actp.config.remotes import SavedRemote, saved_remotes
 from actp.config.writing import write_private
@@ -66,7 +65,7 @@ class Survey:
         try:
             servers = _remotes(connection)
         except ActpError as error:  # the server runs on, despite a mistake in its settings
-            _warn(f"saved remotes are left out: {error}")
+            warn(f"saved remotes are left out: {error}")
             servers = {}
         return cls({THIS_MACHINE: lambda: local, **servers})
 
@@ -132,11 +131,11 @@ class Survey:
     def _report_missing(self, silent: set[str]) -> None:
         for name in sorted(silent):
             named = "" if name == THIS_MACHINE else f" `actp sessions {name}` waits longer."
-            _warn(f"{name} is left out: it has not answered in time.{named}")
+            warn(f"{name} is left out: it has not answered in time.{named}")
         for name, error in self._failures.items():
             if len(self.servers) == 1 or not isinstance(error, ActpError):
                 raise error
-            _warn(f"{name} is left out: {error}")
+            warn(f"{name} is left out: {error}")
         if len(self._failures) == len(self.servers):
             raise ActpError("no server answered.")
 
@@ -155,10 +154,6 @@ def _was_silent(server: str) -> bool:
         return 0 <= time.time() - os.path.getmtime(_silence_mark(server)) < SILENCE_SECONDS
     except OSError:
         return False
-
-
-def _warn(text: str) -> None:
-    print(one_line(f"actp: {text}"), file=sys.stderr)
 
 
 def _identity(found: Found) -> tuple[object, ...]:

@@ -7,6 +7,7 @@ import select
 import sys
 import threading
 
+from actp.client.text import warn
 from actp.errors import ActpError
 from actp.wire.lines import READ_BYTES
 
@@ -39,10 +40,10 @@ class PipedInput:
         if self._finished.wait(FIRST_BYTE_SECONDS):
             return self._text()
         if self._data:
-            _warn("waiting for the end of stdin")
+            warn("waiting for the end of stdin")
             return self._text()
         self._abandoned = True
-        _warn(
+        warn(
             f"nothing came on stdin in {FIRST_BYTE_SECONDS:.0f} s, so the prompt goes without it. "
             f"{_HOW_TO_WAIT}; to skip this wait, add `< {os.devnull}`."
         )
@@ -98,9 +99,5 @@ def _decode(data: bytes) -> str:
     try:
         return data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError:
-        _warn(r"stdin has bytes that are not UTF-8; each is sent as an escape such as \xe9")
+        warn(r"stdin has bytes that are not UTF-8; each is sent as an escape such as \xe9")
         return data.decode("utf-8-sig", "backslashreplace")
-
-
-def _warn(text: str) -> None:
-    print(f"actp: {text}", file=sys.stderr, flush=True)

@@ -1,12 +1,11 @@
 """The session routes of the HTTP API, and finding a session by its id or title."""
 
-import sys
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from actp.client import api
 from actp.client.target import Target
-from actp.client.text import one_line
+from actp.client.text import one_line, warn
 from actp.errors import ActpError
 from actp.wire.folders import WORKSPACE_SCHEME
 
@@ -84,7 +83,7 @@ def urgency(session: Session) -> int:
 def name_offline_hosts(answer: dict[str, Any]) -> None:
     """A gateway's lists say which hosts they lack."""
     for host in answer.get("offline", ()):
-        print(one_line(f"actp: host {host} is offline, and is left out"), file=sys.stderr)
+        warn(f"host {host} is offline, and is left out")
 
 
 def _about(agent: str | None) -> str:

@@ -1,5 +1,7 @@
 """Makes other people's text safe to show in a terminal."""
 
+import sys
+
 _CONTROLS = [*range(0x09), *range(0x0B, 0x20), *range(0x7F, 0xA0)]
 # These reorder what follows them, so a command could be made to read as another.
 _DIRECTION_OVERRIDES = [*range(0x202A, 0x202F), *range(0x2066, 0x206A)]
@@ -21,3 +23,8 @@ def plain(text: str) -> str:
 def one_line(text: str) -> str:
     """Like `plain`, for a title or a table cell, which must not start lines of its own."""
     return " ".join(plain(text).split())
+
+
+def warn(text: str) -> None:
+    """Print one line of actp's own to stderr."""
+    print(f"actp: {one_line(text)}", file=sys.stderr, flush=True)
