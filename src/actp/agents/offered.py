@@ -16,7 +16,7 @@ from actp.agents.overlay import Overlay
 from actp.config import catalog
 from actp.config.schema import Agent
 from actp.errors import ActpError
-from actp.wire.jsontext import Json, dig, text
+from actp.wire.jsontext import Json, dig, object_at, text
 
 _PROVIDERS = {"ANTHROPIC_API_KEY": "anthropic", "OPENAI_API_KEY": "openai"}
 _GEMINI_AUTH_TYPE = re.compile(r'("selectedType"\s*:\s*")([^"]*)')  # The file may hold comments.
@@ -49,11 +49,11 @@ def _prepare_claude(launch: Launch, overlay: Overlay) -> None:
     """Its settings files can name a key or a key helper, and they outrank the environment."""
     launch.env["CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"] = "1"
     folder = launch.env.get("CLAUDE_CONFIG_DIR") or ".claude"
-    settings = _object(overlay.read(os.path.join(folder, "settings.json")))
+    settings = object_at(overlay.read(os.path.join(folder, "settings.json")))
     if settings.get("apiKeyHelper") and "ANTHROPIC_API_KEY" not in launch.env:
         raise ValueError("with `apiKeyHelper` in its settings, it takes only ANTHROPIC_API_KEY")
     # The variable above also hides the owner's choice of address and models, so pass those on.
-    variables = _object(settings, "env")
+    variables = object_at(settings, "env")
     for name in filter(_CLAUDE_PROVIDER_VARIABLE.fullmatch, variables):
         if value := text(variables, name).replace("\0", ""):
             launch.env[name] = value
@@ -124,7 +124,7 @@ def _prepare_pi(launch: Launch, overlay: Overlay) -> None:
     folder = launch.env.get("PI_CODING_AGENT_DIR") or ".pi/agent"
     models = _parse(overlay.read(os.path.join(folder, "models.json")), "models.json")
     for provider in _PROVIDERS.values():
-        _object(models, "providers", provider).pop("apiKey", None)
+        object_at(models, "providers", provider).pop("apiKey", None)
     left_out = ("auth.json", "models.json")
     mirror = overlay.mirror(folder, "pi", history="sessions", left_out=left_out)
     overlay.write("pi/models.json", json.dumps(models or {"providers": {}}).encode())
@@ -144,12 +144,6 @@ def _parse(content: bytes, name: str) -> Json:
     if not isinstance(document, dict):
         raise ValueError(f"its {name} is not a plain JSON object")
     return document
-
-
-def _object(document: bytes | Json, *path: str) -> Json:
-    """The object at `path`, or an empty one."""
-    found = dig(document, *path) if document else None
-    return found if isinstance(found, dict) else {}
 
 
 def _make_path(document: Json, path: Collection[str]) -> Json:

@@ -5,12 +5,11 @@ import re
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from actp.agents import homes
 from actp.config.catalog import Preset
 from actp.system.links import Untrusted, read_exactly, resolve
-from actp.wire.jsontext import Json, dig, text
+from actp.wire.jsontext import Json, dig, object_at, text
 
 SETTINGS_BYTES = 64 << 20  # Claude Code's `.claude.json` grows with use
 SHORTEST_SECRET_CHARACTERS = 10  # a shorter one, as local models take, is also an ordinary word
@@ -81,7 +80,7 @@ def find(owner: Owner) -> Key | None:
 
 def _claude(owner: Owner) -> Key | None:
     settings = owner.read(".claude/settings.json")
-    sources = _table(settings, "env"), owner.env  # its settings outrank its environment
+    sources = object_at(settings, "env"), owner.env  # its settings outrank its environment
     env = sources[1] | sources[0]
     bearer, key, subscription = (owner.variable(name, *sources) for name in _CLAUDE_KEYS)
     folder = owner.env.get("CLAUDE_CONFIG_DIR") or homes.real_home()
@@ -124,12 +123,12 @@ def _codex(owner: Owner) -> Key | None:
     key = next(filter(None, keys), "")
     if owner.shares_login and dig(login, "tokens") and not keys[0]:
         key = ""  # Codex prefers its login to a variable
-    providers = _table(settings, "model_providers")
+    providers = object_at(settings, "model_providers")
     routes = {
-        name: _codex_provider(owner, name, _table(providers, name), key) for name in providers
+        name: _codex_provider(owner, name, object_at(providers, name), key) for name in providers
     }
-    if gateway := _table(request, "_meta", "gateway"):
-        headers = owner.headers(_table(gateway, "headers"))
+    if gateway := object_at(request, "_meta", "gateway"):
+        headers = owner.headers(object_at(gateway, "headers"))
         return _codex_key(text(gateway, "baseUrl"), headers, "custom-gateway")
     chosen = owner.env.get("MODEL_PROVIDER") or text(settings, "model_provider") or OPENAI
     if chosen != OPENAI:
@@ -144,15 +143,15 @@ def _codex_settings(owner: Owner) -> Json:
         settings = tomllib.loads(owner.read(".codex/config.toml").decode())
     except ValueError as error:
         raise ValueError(f"its config.toml is not valid: {error}") from None
-    settings |= _table(settings, "profiles", text(settings, "profile"))
-    inline = _table(owner.env.get("CODEX_CONFIG", "").encode())
-    providers = _table(settings, "model_providers") | _table(inline, "model_providers")
+    settings |= object_at(settings, "profiles", text(settings, "profile"))
+    inline = object_at(owner.env.get("CODEX_CONFIG", "").encode())
+    providers = object_at(settings, "model_providers") | object_at(inline, "model_providers")
     return settings | inline | {"model_providers": providers}
 
 
 def _codex_provider(owner: Owner, name: str, provider: Json, openai_key: str) -> Key | None:
-    headers = owner.headers(_table(provider, "http_headers"))
-    variables = _table(provider, "env_http_headers")
+    headers = owner.headers(object_at(provider, "http_headers"))
+    variables = object_at(provider, "env_http_headers")
     for header in variables:
         if found := owner.variable(text(variables, header), owner.env):
             headers[header] = found
@@ -165,7 +164,7 @@ def _codex_provider(owner: Owner, name: str, provider: Json, openai_key: str) ->
     if not headers:
         return None
     found_key = _codex_key(text(provider, "base_url"), headers, name)
-    found_key.query = {k: str(v) for k, v in _table(provider, "query_params").items()}
+    found_key.query = {k: str(v) for k, v in object_at(provider, "query_params").items()}
     return found_key
 
 
@@ -209,11 +208,6 @@ def _gemini(owner: Owner) -> Key | None:
 
 def _header_lines(lines: list[str]) -> Json:
     return dict(line.split(":", 1) for line in lines if ":" in line)
-
-
-def _table(document: Any, *path: str) -> Json:
-    found = dig(document, *path) if document else None
-    return found if isinstance(found, dict) else {}
 
 
 _FINDERS: dict[str, Callable[[Owner], Key | None]] = {

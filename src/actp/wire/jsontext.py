@@ -79,6 +79,12 @@ def elements(item: Any) -> list[Any]:
         return objects(item)
 
 
+def object_at(item: Any, *path: str) -> Json:
+    """The object at `path`, or an empty one."""
+    found = dig(item, *path)
+    return found if isinstance(found, dict) else {}
+
+
 def objects(item: Any, *path: str) -> list[Json]:
     """The objects in the list at `path`."""
     found = dig(item, *path)
