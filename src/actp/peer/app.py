@@ -26,10 +26,11 @@ from actp.peer.identity import DEFAULT_PORT, Identity, parse_link
 from actp.peer.network import Network
 from actp.peer.node import Node
 from actp.peer.responder import Responder
-from actp.peer.store import Store, sync_path
+from actp.peer.store import Store
 from actp.peer.talk import Agent
 from actp.store.journal import Damaged, Unwritable
 from actp.system import processes
+from actp.system.syncing import sync_path
 from actp.wire.addresses import is_loopback, join_host
 
 log = logging.getLogger(__name__)

@@ -3,19 +3,17 @@
 `event` is the one log behind the stream, the inbox and the history: a message is a row of it.
 """
 
-import errno
 import os
 import sqlite3
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from enum import IntEnum
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from actp.store.journal import PRUNE_ROWS, Journal
+from actp.system.syncing import sync_file
 from actp.wire.jsontext import Json, encode, value
 
 HISTORY_SECONDS = 30 * 86400  # for what was sent or read, and for tasks that are over
@@ -106,39 +104,6 @@ def _page(items: Iterable[T], size_of: Callable[[T], int]) -> list[T]:
 def _task_bytes(row: tuple[Json, int]) -> int:
     task, body_bytes = row
     return body_bytes + int(task["artifact_bytes"])
-
-
-def sync_file(descriptor: int) -> None:
-    """Returns once the file's data is on the disk. Raises OSError."""
-    if sys.platform == "linux":
-        os.fdatasync(descriptor)
-    elif sys.platform == "darwin":
-        import fcntl
-
-        try:
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache
-        except OSError as error:
-            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
-                raise
-            os.fsync(descriptor)
-    else:
-        os.fsync(descriptor)
-
-
-def sync_path(path: Path) -> None:
-    """Syncs a file, or a folder's list of names where the system can. Raises OSError."""
-    if not path.is_dir():
-        with open(path, "rb+" if sys.platform == "win32" else "rb") as file:
-            sync_file(file.fileno())
-    elif sys.platform != "win32":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # this file system does not sync folders
-                raise
-        finally:
-            os.close(descriptor)
 
 
 class Store(Journal):

@@ -19,6 +19,7 @@ background_work  the commands that an agent has left running
 listeners   the ports that they listen on
 networks    which loopback a process has, and sockets in a sandbox's
 files       whether a file is open for writing, or was replaced
+syncing     putting a file or a folder on the disk
 background  a task that lasts as long as a `with`, and awaiting a thread
 accounts    whether a connection within this machine comes from our own account
 commands    finding a program by its name
