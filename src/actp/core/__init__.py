@@ -35,6 +35,7 @@ cancelling   the way out of a turn that will not end
 timers       what happens by the clock, and at a start
 
 policy       whose sessions and folders a token may use
+ownership    which sessions its messages may name
 checks       what it may put in a message
 folders      which folder a client means
 modes        which modes are allowed, and what a refusal needs

@@ -1,6 +1,5 @@
 """Routes one request or notification of a client: checks it, and finds its session and its run."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -14,6 +13,7 @@ from actp.core import (
     forwarded,
     logins,
     mcp,
+    ownership,
     policy,
     questions,
     runs,
@@ -29,7 +29,7 @@ from actp.core.policy import Denied
 from actp.core.records import Link, Request, Run, Session, Turn
 from actp.core.states import State
 from actp.wire import acp, rpc
-from actp.wire.jsontext import Members, dig, encode, members, text, value
+from actp.wire.jsontext import Members, dig, encode, members, text
 from actp.wire.rpc import Message, RpcError
 from actp.wire.translation import FOLDERS_KEY, MAX_FOLDERS
 
@@ -42,7 +42,6 @@ WHILE_STOPPED = frozenset(
 _KEEP_PARAMS = frozenset(
     ("initialize", "session/new", "session/fork", choices.SET_TITLE, *OPENERS, *choices.SETTERS)
 )
-_MAY_NAME_SESSIONS = re.compile(rb"session|thread|\\u", re.I)
 
 
 class Call:
@@ -68,7 +67,7 @@ class Call:
             self._join_unopened(self.session)
             return
         self._check_rights()
-        self._check_owner()
+        ownership.check(self.board, self.link, self.grant, self.message, self.name)
         if self.method in acp.SETUP_METHODS:
             mcp.declare(self.link, self.params)
         session = self.session
@@ -110,35 +109,6 @@ class Call:
         if self.method == "session/new":
             refusing = configuring.refuses(self.board, self.link)
             ModePolicy(self.grant, refusing=refusing).check_can_ask()
-
-    def _check_owner(self) -> None:
-        """Another user's session is answered like an unknown one, wherever a message names it."""
-        standard = self.method.startswith("session/")
-        if self.name and not self.session and standard and self.grant.token.sandboxed:
-            raise policy.unknown_session(self.name)
-        if self.name:
-            self._check_may_name(self.name)
-        if standard:
-            return
-        raw = self.message.fields.get("params")
-        params = value(raw) if raw is not None and _MAY_NAME_SESSIONS.search(raw) else {}
-        for name in filter(None, checks.named_sessions(params)):
-            self._check_may_name(name)
-        uncheckable = params is None or self.method.startswith("_session/list")
-        if uncheckable and not self.grant.token.sandboxed:
-            every_kind = self.board.one_of_each_scope(self.link.agent)
-            if not all(map(self.grant.may_use, every_kind)):
-                message = f"{self.method} could reach other users' sessions; use a standard method"
-                raise Denied("session_method_refused", message, method=self.method)
-
-    def _check_may_name(self, name: str) -> None:
-        board = self.board
-        if session := board.named(self.link.agent, name):
-            allowed = self.grant.may_use(board.root(session))
-        else:
-            allowed = board.aliased(self.link.agent, name) is None
-        if not allowed:
-            raise policy.unknown_session(name)
 
     # With no session that we know
 
@@ -214,7 +184,7 @@ class Call:
 
     def _join_unopened(self, session: Session) -> None:
         """A job that waits its turn has no folder yet, and no agent to ask."""
-        self._check_owner()
+        ownership.check(self.board, self.link, self.grant, self.message, self.name)
         if reason := sessions.why_not_shared(self.board, session, self.link):
             raise RpcError(rpc.INVALID_REQUEST, f"session {self.name} is a job, and {reason}")
         if self.message.id is not None:

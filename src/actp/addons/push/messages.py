@@ -19,7 +19,7 @@ def read(question: OpenQuestion) -> Question | None:
 
 
 def _summary(permission: Permission) -> str:
-    """The title, and the first of these that the tool has: its command, its paths, its input."""
+    """The title, and what it omits of the command. With none, of the paths or the whole input."""
     tool = permission.tool
     command = mapping(tool.raw_input).get("command")
     words = " ".join(map(str, command)) if isinstance(command, list) else string(command)
