@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from actp.addons.tool_calls import ToolCalls
 from actp.allowance import Allowance
+from actp.config.values import format_time
 from actp.core import events
 from actp.core.records import Link
 from actp.server.context import Context
@@ -28,6 +29,10 @@ Entry = tuple[str, Link | None, Mapping[str, object]]  # the event's name in the
 
 def _entry(event: events.Event) -> Entry | None:
     """docs/reference/security.md lists these names and fields, so they are stable."""
+    return _link_entry(event) or _session_entry(event) or _job_entry(event) or _agent_entry(event)
+
+
+def _link_entry(event: events.Event) -> Entry | None:
     match event:
         case events.LinkOpened(link):
             fields = {"agent": link.agent, "token": link.token, "client": link.client}
@@ -38,20 +43,34 @@ def _entry(event: events.Event) -> Entry | None:
             return "link_ended", link, {"code": code, "reason": reason}
         case events.RequestRefused(link, kind, details):
             return kind, link, details
+        case events.DevicePaired(token, parent):
+            return "device_paired", None, {"token": token, "parent": parent}
+    return None
+
+
+def _session_entry(event: events.Event) -> Entry | None:
+    match event:
         case events.SessionOpened(link, session, method):
             return "session_opened", link, {"session": session.client_session_id, "method": method}
         case events.PromptSent(link, session, text):
-            return (
-                "prompt",
-                link,
-                {"session": session.client_session_id, "token": link.token, "text": text},
-            )
+            fields = {"session": session.client_session_id, "token": link.token, "text": text}
+            return "prompt", link, fields
         case events.TurnUnattended(session):
             fields = {"session": session.client_session_id, "reason": "no client watches its turn"}
             return "link_unattended", None, fields
         case events.PermissionAnswered(link, who, session_id, tool, outcome, option):
             fields = {"session": session_id, "tool": tool, "outcome": outcome, "option": option}
             return "permission_answered", link, who | fields
+        case events.ModeReset(session, refused, mode):
+            fields = {"session": session.client_session_id, "to": mode, "from": refused}
+            return "mode_reset", None, fields
+        case events.ModeResetFailed(session, mode):
+            return "mode_reset_failed", None, {"session": session.client_session_id, "to": mode}
+    return None
+
+
+def _job_entry(event: events.Event) -> Entry | None:
+    match event:
         case events.JobSubmitted(link, session, order):
             fields = {"session": session.client_session_id, "token": link.token}
             fields |= {"agent": link.agent, "answer": order.answer, "check": order.check}
@@ -62,22 +81,17 @@ def _entry(event: events.Event) -> Entry | None:
             return "job_command", link, fields
         case events.JobEnded(link, session, outcome):
             return "job_ended", link, {"session": session.client_session_id, "outcome": outcome}
-        case events.ModeReset(session, refused, mode):
-            return (
-                "mode_reset",
-                None,
-                {"session": session.client_session_id, "to": mode, "from": refused},
-            )
-        case events.ModeResetFailed(session, mode):
-            return "mode_reset_failed", None, {"session": session.client_session_id, "to": mode}
+    return None
+
+
+def _agent_entry(event: events.Event) -> Entry | None:
+    match event:
         case events.AgentExited(owner, agent, reason):
             return "agent_exited", owner, {"agent": agent, "reason": reason}
         case events.AgentNeedsLogin(agent):
             return "agent_needs_login", None, {"agent": agent}
         case events.AgentLoggedIn(agent, token, sandboxed):
             return "agent_logged_in", None, {"agent": agent, "token": token, "sandbox": sandboxed}
-        case events.DevicePaired(token, parent):
-            return "device_paired", None, {"token": token, "parent": parent}
     return None
 
 
@@ -96,7 +110,7 @@ def _line(name: str, link: Link | None, details: Mapping[str, object]) -> bytes:
     fields |= {key: str(item)[:LONGEST_VALUE] for key, item in details.items()}
     if name in LOGGED:
         log.info("%s %s", name, " ".join(f"{k}={v!r}" for k, v in fields.items()))
-    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    now = format_time(time.time())
     return encode({"time": now, "event": name} | fields) + b"\n"
 
 
