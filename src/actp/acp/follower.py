@@ -17,8 +17,6 @@ from actp.acp.shapes import Json, string
 from actp.errors import ActpError
 from actp.wire import acp, rpc
 
-_OPENING_METHODS = ("session/new", "session/load", "session/resume")
-
 
 class Asked(Struct):
     question: Question
@@ -205,5 +203,5 @@ class Follower:
         if call.method == "session/new":
             self.session_id = string(call.result().get("sessionId"))
             self.conversation.session_id = self.session_id
-        if call.method in (*_OPENING_METHODS, "session/set_config_option"):
+        if call.method in (*acp.OPENING_METHODS, "session/set_config_option"):
             self.conversation.settings.read(call.result())

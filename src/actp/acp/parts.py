@@ -184,6 +184,11 @@ class PlanEntry(Struct):
     content: str
     status: str
 
+    @property
+    def checkbox(self) -> str:
+        """Its status, for plain text."""
+        return {"completed": "[x]", "in_progress": "[>]"}.get(self.status, "[ ]")
+
 
 class Plan(Struct, tag="plan"):
     """A list of steps, or a document. A plan that the agent removed is empty."""

@@ -33,7 +33,6 @@ GREEN = "32"
 YELLOW = "33"
 CYAN = "36"
 _DIFF_STYLES = {"+": GREEN, "-": RED}
-_STEP_MARKS = {"completed": "[x]", "in_progress": "[>]"}
 
 
 class Screen:
@@ -191,7 +190,7 @@ class Screen:
             self._block(terminal.text.splitlines())
 
     def _plan(self, plan: Plan) -> None:
-        steps = [f"{_STEP_MARKS.get(e.status, '[ ]')} {one_line(e.content)}" for e in plan.entries]
+        steps = [f"{e.checkbox} {one_line(e.content)}" for e in plan.entries]
         lines = steps + plan.markdown.splitlines()
         if lines and self._has_changed(plan, lines):
             self.line("* plan", CYAN)

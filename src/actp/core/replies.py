@@ -32,7 +32,6 @@ from actp.wire.translation import FOLDERS_KEY
 
 log = logging.getLogger(__name__)
 
-_OPENERS = ("session/new", "session/load", "session/resume")
 _NEEDS_LOGIN = re.compile(
     rb"auth(entication|orization)? required|not (logged|signed) in|unauthenticated"
     rb"|please (log|sign) ?in",
@@ -104,7 +103,7 @@ class _Reply:
         return session if state in (None, session.state) else None
 
     def _opening_session(self) -> Session | None:
-        return self._live_session(State.OPENING) if self.method in _OPENERS else None
+        return self._live_session(State.OPENING) if self.method in acp.OPENING_METHODS else None
 
     def _replaying_session(self) -> Session | None:
         """One that stayed live while the agent replayed it for a client."""

@@ -5,6 +5,7 @@ from actp.wire import rpc
 from actp.wire.jsontext import Members, dig, members, objects, text, value
 
 # Requests that name folders on the agent's machine. All but the last two open a session.
+OPENING_METHODS = ("session/new", "session/load", "session/resume")
 SETUP_METHODS = frozenset(
     f"session/{name}" for name in ("new", "load", "resume", "fork", "list", "options")
 )

@@ -7,7 +7,6 @@ from actp.doors.ahp.protocol import field, invalid
 from actp.wire.jsontext import Json, encode
 
 _ATTACHED = "attachment:"  # ACP wants a URI for each resource; this one carries the label
-_PLAN_SIGNS = {"completed": "[x]", "in_progress": "[>]"}
 
 
 def prompt(message: Json) -> list[Json]:
@@ -64,7 +63,7 @@ def note(part: Attachment | Notice | Plan | Subagent) -> str:
         case Subagent():
             return f"Subagent: {part.title or part.session_id}"
         case Plan():
-            steps = (f"{_PLAN_SIGNS.get(e.status, '[ ]')} {e.content}" for e in part.entries)
+            steps = (f"{e.checkbox} {e.content}" for e in part.entries)
             return "\n".join(steps) or part.markdown
     return f"Attachment: {_attachment(part.block)['label']}"
 
