@@ -15,7 +15,6 @@ from actp.core.states import State
 from actp.server import paths
 
 PERMISSION = "session/request_permission"
-DAY = 86400
 
 
 @pytest.fixture

@@ -36,8 +36,8 @@ Event = Change | Asked | Withdrawn | Call | Request
 class Follower:
     """Pass a `session_id` if the link watches that session already. Otherwise call `open`."""
 
-    def __init__(self, session_id: str = "", client: Client | None = None) -> None:
-        self.client = client or Client()
+    def __init__(self, session_id: str = "") -> None:
+        self.client = Client()
         self.session_id = session_id
         self.conversation = Conversation(session_id or None)
         self.questions: list[Question] = []  # the open ones, oldest first

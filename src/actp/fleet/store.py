@@ -59,9 +59,9 @@ class Bucket(Generic[V]):
         self._fresh_at = 0  # when the last complete read began
 
     @contextmanager
-    def _jetstream(self, timeout: float = WRITE_SECONDS) -> Iterator[JetStreamContext]:
+    def _jetstream(self) -> Iterator[JetStreamContext]:
         try:
-            yield self._bus.jetstream(timeout)
+            yield self._bus.jetstream(WRITE_SECONDS)
         except (NatsError, OSError) as error:
             if getattr(error, "err_code", None) == NO_SUCH_STREAM:
                 raise unavailable(

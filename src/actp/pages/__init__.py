@@ -58,11 +58,9 @@ def render(package: str, template: str, /, **values: object) -> str:
     return environment(package).get_template(template).render(values)
 
 
-def html_response(html: str, status: int = 200) -> web.Response:
+def html_response(html: str) -> web.Response:
     body = html.encode(errors="replace")  # agents' text may hold half of a surrogate pair
-    return web.Response(
-        body=body, status=status, content_type="text/html", charset="utf-8", headers=HEADERS
-    )
+    return web.Response(body=body, content_type="text/html", charset="utf-8", headers=HEADERS)
 
 
 def asset_response(package: str, name: str) -> web.Response:
