@@ -32,3 +32,9 @@ def install_extra(name: str) -> str:
         f"install actp with its `{name}` extra: in its folder, `pip install '.[{name}]'` "
         f"or `pipx install --force '.[{name}]'`"
     )
+
+
+def final_error(stderr: bytes) -> str:
+    """The message with which another actp process ended."""
+    last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return last_line.removeprefix("actp: ")

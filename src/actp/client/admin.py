@@ -14,7 +14,7 @@ from actp.config import last_run
 from actp.config.harnesses import CATALOG_VARIABLE
 from actp.config.schema import Settings
 from actp.config.sharing import when_free
-from actp.errors import ActpError, Refused
+from actp.errors import ActpError, Refused, final_error
 from actp.system.pids import is_running
 
 CHANGE_TIMEOUT_SECONDS = 60  # for a stop or a restart; stopping an agent may take several seconds
@@ -107,8 +107,7 @@ class Admin:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise ActpError(f"{_NOT_RESTARTED}: {error}") from None
         if done.returncode:
-            last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise ActpError(f"{_NOT_RESTARTED}: {last_line.removeprefix('actp: ')}")
+            raise ActpError(f"{_NOT_RESTARTED}: {final_error(done.stderr)}")
 
     def _locate(self, state_dir: str) -> None:
         self.state_dir = state_dir

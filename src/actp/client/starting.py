@@ -9,7 +9,7 @@ from pathlib import Path
 from actp.client.admin import Admin, NoServer
 from actp.config.schema import Settings
 from actp.config.writing import locked, make_private_folder
-from actp.errors import ActpError
+from actp.errors import ActpError, final_error
 from actp.system import logout, program
 
 START_SECONDS = 60
@@ -51,8 +51,7 @@ def start_detached(settings: Settings, actp: Sequence[str] = ()) -> Admin:
     deadline = time.monotonic() + START_SECONDS
     while not (admin := find_server(settings)):
         if process.poll() is not None:
-            last_line = log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
-            raise ActpError(f"the server did not start: {last_line.removeprefix('actp: ')}")
+            raise ActpError(f"the server did not start: {final_error(log.read_bytes())}")
         if time.monotonic() > deadline:
             raise ActpError(f"the server has not answered in {START_SECONDS} s. Its log is {log}.")
         time.sleep(POLL_SECONDS)

@@ -17,7 +17,7 @@ from actp.config.settings import parse_settings
 from actp.config.writing import make_private_folder
 from actp.desktop.jobs import Jobs, Lookups, Poll
 from actp.desktop.state import State, Status
-from actp.errors import ActpError
+from actp.errors import ActpError, final_error
 from actp.system import program
 
 START_SECONDS = 30
@@ -110,8 +110,7 @@ class Machine:
         deadline = time.monotonic() + START_SECONDS
         while not self.status():
             if self._started.poll() is not None:
-                last_line = log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
-                raise ActpError(last_line.removeprefix("actp: "))
+                raise ActpError(final_error(log.read_bytes()))
             if time.monotonic() > deadline:
                 raise ActpError(f"it has not answered in {START_SECONDS} s. Its log is {log}.")
             time.sleep(POLL_SECONDS)
