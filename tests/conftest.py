@@ -39,6 +39,15 @@ def server(make_server):
     return make_server()
 
 
+@pytest.fixture
+def script(tmp_path, caplog):
+    """The engine, driven by hand. The test fails if the engine logs an exception."""
+    from support.script import Script
+
+    yield Script(tmp_path.resolve())
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
+
+
 @pytest.fixture(scope="module")
 def running_browser():
     from support.browser import chromium  # Playwright is slow to import

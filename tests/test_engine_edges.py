@@ -2,7 +2,7 @@
 
 import msgspec
 import pytest
-from support.script import CAN_LOAD, Script
+from support.script import CAN_LOAD
 
 from actp.core import lifecycle, timers, turns
 from actp.core.cancelling import CANCEL_GRACE_SECONDS
@@ -15,12 +15,6 @@ HOUR = 3600
 PERMISSION = "session/request_permission"
 OPTIONS = [{"optionId": "yes", "kind": "allow_once"}, {"optionId": "no", "kind": "reject_once"}]
 END = {"stopReason": "end_turn"}
-
-
-@pytest.fixture
-def script(tmp_path, caplog):
-    yield Script(tmp_path.resolve())
-    assert not [record for record in caplog.get_records("call") if record.exc_info]
 
 
 def session(script):

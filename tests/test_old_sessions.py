@@ -2,19 +2,12 @@
 
 import gc
 
-import pytest
 from support import wait_until
-from support.script import Script
 
 from actp.core import lifecycle
 from actp.core.tables import MAX_ID, Cursor, Query
 from actp.server.pruning import UNPROMPTED_SECONDS
 from actp.store.archive import PAGE_ROWS
-
-
-@pytest.fixture
-def script(tmp_path):
-    return Script(tmp_path.resolve())
 
 
 def use_and_close(script, name, prompt=True):

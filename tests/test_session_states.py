@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import msgspec
 import pytest
 from support import ROOT
-from support.script import Script
 
 from actp.core import lifecycle, records, states, turns
 from actp.core.effects import LookUpFolders
@@ -15,11 +14,6 @@ from actp.core.states import State
 from actp.server import paths
 
 PERMISSION = "session/request_permission"
-
-
-@pytest.fixture
-def script(tmp_path):
-    return Script(tmp_path.resolve())
 
 
 def test_the_docs_draw_the_table():

@@ -4,17 +4,12 @@ import json
 
 import pytest
 from support import agent_entry, wait_until
-from support.script import CAN_LOAD, Script
+from support.script import CAN_LOAD
 
 from actp.core import lifecycle, logins
 from actp.wire import rpc
 
 COMMANDS = "available_commands_update"
-
-
-@pytest.fixture
-def script(tmp_path):
-    return Script(tmp_path)
 
 
 def kinds(messages):

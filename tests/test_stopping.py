@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from support import agent_entry, gone, wait_until
-from support.script import CAN_LOAD, Script
+from support.script import CAN_LOAD
 
 from actp.core import idling, lifecycle
 from actp.core.cancelling import CANCEL_GRACE_SECONDS
@@ -15,12 +15,6 @@ from actp.server.hub import Hub
 
 HOUR = 3600
 PERMISSION = "session/request_permission"
-
-
-@pytest.fixture
-def script(tmp_path, caplog):
-    yield Script(tmp_path.resolve())
-    assert not [record for record in caplog.get_records("call") if record.exc_info]
 
 
 def finish_a_turn(script):
