@@ -68,7 +68,7 @@ def test_no_field_of_a_record_can_change_without_an_assignment():
 
 
 @pytest.mark.parametrize("broken", ["begin", "end"])
-def test_a_fault_in_the_middle_of_a_change_leaves_none_of_it(script, monkeypatch, broken):
+def test_a_fault_in_the_middle_of_a_change_leaves_none_of_it(script, monkeypatch, caplog, broken):
     works = getattr(turns, broken)
 
     def fails_once(*arguments):
@@ -89,6 +89,8 @@ def test_a_fault_in_the_middle_of_a_change_leaves_none_of_it(script, monkeypatch
     assert (session.state, session.turns, script.board.requests) == (State.IDLE, (), {})
     marks = b"".join(script.journal.transcript(session.id)).count(b"_actp/turn")
     assert marks == (2 if broken == "end" else 0)
+    assert "a fault of ours" in caplog.text
+    caplog.clear()  # the fixture would take it for an accident
 
 
 def test_a_question_that_has_waited_for_hours_outlives_a_restart(script):
