@@ -15,7 +15,8 @@ http_client      requests and WebSocket upgrades that block
 blocking_socket  a WebSocket for threads, as the bridge uses it
 async_dialler    the dialler on an event loop
 socket           a WebSocket on an event loop, accepted or dialled
-probes           pings inside its output, which show that a download goes on
+queued_socket    the same, for an owner that awaits its frames
+probes           pings inside their output, which show that a download goes on
 
 listening        the address and the private socket that a server listens on
 accepting        takes connections, and limits the idle ones

@@ -1,19 +1,16 @@
 """A WebSocket between two nodes, accepted or dialled. The handshake awaits its frames."""
 
-import asyncio
-from collections import deque
-
 from actp.errors import ActpError, Refused
 from actp.net import tcp, tls
 from actp.net.async_dialler import open_websocket
 from actp.net.endpoint import Endpoint
-from actp.net.socket import Socket
+from actp.net.queued_socket import QueuedSocket
 from actp.peer import frames
 from actp.peer.carriers import MAX_FRAME_BYTES
 from actp.peer.identity import Link
 from actp.wire.handshake import BadResponse
 from actp.wire.jsontext import Json, encode
-from actp.wire.websocket import TEXT, Frame
+from actp.wire.websocket import TEXT
 
 USER_AGENT = "actp/"
 KEY_HEADER = "Actp-Peer-Key"  # on a redial, for a host whose token has since been replaced
@@ -23,38 +20,22 @@ def unreachable(message: str) -> Refused:
     return Refused(503, "ERR_NOT_CONNECTED", message)
 
 
-class PeerSocket(Socket):
+class PeerSocket(QueuedSocket):
     def __init__(self, *, secure: bool, masks: bool = False) -> None:
         super().__init__(MAX_FRAME_BYTES, masks=masks)
         self.secure = secure  # it has TLS
-        self.unread: deque[Frame] = deque()
-        self._arrived = asyncio.Event()
-        self.on_frames = self._buffer
-
-    def _buffer(self, received: list[Frame]) -> None:
-        self.unread += received
-        self._arrived.set()
-        self.pause(True)  # so that a stranger cannot fill our memory while we decide
 
     def send_json(self, frame: Json) -> None:
         self.send([(TEXT, encode(frame))])
 
     async def peek(self) -> Json:
         """Returns the next frame, which stays in `unread`. Raises Refused if the socket is lost."""
-        while not self.unread:
-            if self._lost.is_set():
-                raise unreachable("the other node hung up")
-            self._arrived.clear()
-            self.pause(False)
-            await self._arrived.wait()
+        if not await self.wait_for_frame():
+            raise unreachable("the other node hung up")
         return frames.read(self.unread[0][1]) or {}
 
     async def closed(self) -> None:
         await self._lost.wait()
-
-    def connection_lost(self, error: Exception | None) -> None:
-        super().connection_lost(error)
-        self._arrived.set()
 
 
 async def dial(link: Link, own_key: str, timeout: float) -> PeerSocket:

@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import AsyncIterator
 
 from actp.acp.shapes import mapping
 from actp.net.liveness import Liveness, Verdict
-from actp.net.socket import Socket
+from actp.net.queued_socket import QueuedSocket
 from actp.wire import websocket
 from actp.wire.jsontext import Json, encode, value
 from actp.wire.websocket import PING, TEXT, Frame
@@ -22,29 +21,18 @@ MORE_FOLLOWS = "+"  # starts each piece but the last, which starts with LAST_PIE
 LAST_PIECE = "="
 
 
-class PageSocket(Socket):
+class PageSocket(QueuedSocket):
     def __init__(self, *, in_pieces: bool) -> None:
         super().__init__(MAX_ACTION_BYTES, probes=True)
         self._in_pieces = in_pieces
-        self._actions: deque[bytes] = deque()
-        self._arrived = asyncio.Event()
-        self.on_frames = self._keep
-
-    def _keep(self, frames: list[Frame]) -> None:
-        self._actions += (payload for opcode, payload in frames if opcode == TEXT)
-        self._arrived.set()
-        self.pause(True)  # until these are handled
 
     async def actions(self) -> AsyncIterator[Json]:
         """Ends when the socket is gone, after all that the page sent."""
-        while self._actions or not self._lost.is_set():
-            if self._actions:
-                yield mapping(value(self._actions.popleft()))
+        while await self.wait_for_frame():
+            opcode, payload = self.unread.popleft()
+            if opcode == TEXT:
+                yield mapping(value(payload))
                 await asyncio.sleep(0)
-            else:
-                self._arrived.clear()
-                self.pause(False)
-                await self._arrived.wait()
 
     async def send_json(self, message: Json) -> None:
         """Waits until the page has caught up."""
@@ -64,10 +52,6 @@ class PageSocket(Socket):
                 self.abort()
             elif verdict is Verdict.PING:
                 self.send([(PING, b"")])
-
-    def connection_lost(self, error: Exception | None) -> None:
-        super().connection_lost(error)
-        self._arrived.set()
 
 
 def _pieces(text: str) -> list[Frame]:
