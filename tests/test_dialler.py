@@ -7,6 +7,7 @@ import threading
 
 import pytest
 from support import counted, need, wait_until
+from support.certificates import self_signed
 from support.forward_proxies import ForwardProxy
 
 from actp.client import api
@@ -127,13 +128,7 @@ def test_host_names(url, host, header):
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("certificate")
-    files = {"tls_cert": str(folder / "cert.pem"), "tls_key": str(folder / "key.pem")}
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    argv = [need("openssl"), *request.split(), f"subjectAltName=IP:127.0.0.1,DNS:{NAME}"]
-    argv += ["-out", files["tls_cert"], "-keyout", files["tls_key"]]
-    subprocess.run(argv, check=True, capture_output=True)
-    return files
+    return self_signed(tmp_path_factory.mktemp("certificate"), f"IP:127.0.0.1,DNS:{NAME}")
 
 
 @pytest.mark.parametrize("scheme", ["https", "socks5h"])

@@ -2,12 +2,12 @@
 
 import base64
 import socket
-import subprocess
 import threading
 from contextlib import suppress
 
 import pytest
-from support import counted, need
+from support import counted
+from support.certificates import self_signed
 from support.nginx import nginx
 
 from actp.config.schema import ServerSettings
@@ -18,12 +18,7 @@ NAME = "workstation.test"  # only the stand-in proxy knows it
 
 @pytest.fixture
 def certificate(tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    names = f"subjectAltName=IP:127.0.0.1,DNS:{NAME}"
-    argv = [need("openssl"), *request.split(), names, "-out", cert, "-keyout", key]
-    subprocess.run(argv, check=True, capture_output=True)
-    return {"tls_cert": str(cert), "tls_key": str(key)}
+    return self_signed(tmp_path, f"IP:127.0.0.1,DNS:{NAME}")
 
 
 def test_a_given_certificate_must_be_trusted(make_server, certificate):

@@ -11,15 +11,15 @@ import shlex
 import socket
 import socketserver
 import ssl
-import subprocess
 import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from .certificates import self_signed
 from .desktop import harmless_path
-from .programs import need, search_path
+from .programs import search_path
 
 NAMES = "DNS:*.trycloudflare.com,DNS:agents.example.com,DNS:github.com,IP:1.1.1.1"
 
@@ -35,18 +35,15 @@ class Cloudflare:
         self.program = f'#!/bin/sh\nexec {command} "$@"\n'.encode()
         self.download = self.program
         (self.folder / "bin").mkdir(parents=True)
-        pem = str(self.folder / "edge.pem")
-        make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=edge"
-        files = ["-addext", f"subjectAltName={NAMES}", "-keyout", f"{pem}.key", "-out", pem]
-        subprocess.run([need("openssl"), *make.split(), *files], check=True, capture_output=True)
+        certificate = self_signed(self.folder, NAMES)
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self._tls.load_cert_chain(pem, f"{pem}.key")
+        self._tls.load_cert_chain(certificate["tls_cert"], certificate["tls_key"])
         self._server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), self._serve)
         self._server.daemon_threads = True
         threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
         self.env = {
             "HTTPS_PROXY": f"http://127.0.0.1:{self._server.server_address[1]}",
-            "SSL_CERT_FILE": pem,
+            "SSL_CERT_FILE": certificate["tls_cert"],
             "PATH": f"{self.folder / 'bin'}:{harmless_path(self.folder, search_path())}",
         }
 
