@@ -6,13 +6,12 @@ import shlex
 import ssl
 import subprocess
 import sys
-import threading
 import urllib.error
 import urllib.request
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support import agent_entry, gone, need, real_agents, stock_agents, wait_until
+from support.loopback import LoopbackServer, QuietHandler
 from support.real_agents import write
 from support.scripted_model import ScriptedModel
 from support.stock_agents import claude, codex, gemini, opt_in
@@ -131,7 +130,7 @@ def test_the_key_goes_only_to_a_model_whose_certificate_is_trusted(make_server, 
         assert "message_stop" in Guest(trusting).post() and model.keys == {KEY}
 
 
-class Quoting(BaseHTTPRequestHandler):
+class Quoting(QuietHandler):
     """A gateway whose error quotes the request. Through CONNECT, it is an outgoing proxy too."""
 
     def do_CONNECT(self):
@@ -147,20 +146,15 @@ class Quoting(BaseHTTPRequestHandler):
         self.wfile.write(f"{self.path} {self.headers}".encode())
         self.close_connection = True
 
-    def log_message(self, *args):
-        pass
-
 
 def test_the_owners_gateway_headers_and_outgoing_proxy_are_used_and_never_shown(make_server):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Quoting) as gateway:
+    with LoopbackServer(Quoting) as gateway:
         gateway.tunnels = []
-        threading.Thread(target=gateway.serve_forever, daemon=True).start()
         env = {
             "HTTP_PROXY": f"http://127.0.0.1:{gateway.server_port}",
             "ANTHROPIC_CUSTOM_HEADERS": "X-Team: made-up-owners-header",
         }
         answer = Guest(serve(make_server, "http://gateway.invalid/team", env)).post()
-        gateway.shutdown()
     assert gateway.tunnels == ["gateway.invalid:80"]
     assert answer.startswith("401 /team/v1/messages ")
     assert "x-api-key: [withheld]" in answer and "x-team: [withheld]" in answer

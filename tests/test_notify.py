@@ -2,10 +2,10 @@
 
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support import wait_until
+from support.loopback import LoopbackServer, QuietHandler
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def hook():
     """Keeps what is posted. A path with `hang` gets no answer, and `fail` a malformed error."""
     released = threading.Event()
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             service.received.append(body | {"path": self.path})
@@ -25,15 +25,10 @@ def hook():
                 self.send_header("not a header", "urllib3 warns of this, with the whole URL")
             self.end_headers()
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as service:
+    with LoopbackServer(Handler) as service:
         service.received, service.url = [], f"json://127.0.0.1:{service.server_port}"
-        threading.Thread(target=service.serve_forever, args=(0.02,)).start()
         yield service
         released.set()
-        service.shutdown()
 
 
 def test_a_question_outlives_the_editor_and_is_announced_once(make_server, hook):

@@ -12,12 +12,11 @@ import json
 import re
 import ssl
 import subprocess
-import threading
 from contextlib import ExitStack, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 from .forward_proxies import ForwardProxy
+from .loopback import LoopbackServer, QuietHandler
 from .programs import need
 
 HOSTS = ("platform.claude.com", "api.anthropic.com", "claude.ai", "auth.openai.com")
@@ -41,9 +40,9 @@ def _jwt(**claims):
 ACCESS_TOKENS = {"claude": "sk-ant-oat01-made-up-login", "codex": _jwt(sub="made-up-login")}
 
 
-class LoginProvider(ThreadingHTTPServer):
+class LoginProvider(LoopbackServer):
     def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.device_approved = False
         self._closing = ExitStack()
         self._proxy = ForwardProxy("http", self.server_port)
@@ -60,12 +59,10 @@ class LoginProvider(ThreadingHTTPServer):
 
     def __enter__(self):
         self._closing.enter_context(self._proxy)
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-        return self
+        return super().__enter__()
 
     def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
+        super().__exit__()
         self._closing.close()
 
     def handle_error(self, *_):
@@ -82,7 +79,7 @@ class LoginProvider(ThreadingHTTPServer):
         return None
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         status, answer = self._answer(urlsplit(self.path).path, body)
@@ -131,9 +128,6 @@ class _Handler(BaseHTTPRequestHandler):
             "account": {"uuid": "made-up-account", "email_address": "user@example.com"},
             "organization": {"uuid": "made-up-team"},
         }
-
-    def log_message(self, *_):
-        pass
 
 
 def _certify(folder):

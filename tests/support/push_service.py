@@ -6,14 +6,13 @@ It checks each message's signature, and decrypts it with a library that actp doe
 import base64
 import json
 import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import http_ece
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
+from .loopback import LoopbackServer, QuietHandler
 from .waiting import wait_until
 
 
@@ -46,23 +45,19 @@ class PushService:
         self._auth = os.urandom(16)
         service = self
 
-        class Handler(BaseHTTPRequestHandler):
+        class Handler(QuietHandler):
             def do_POST(self):
                 service._receive(self)
 
-            def log_message(self, *_):
-                pass
-
-        self._http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._http = LoopbackServer(Handler)
         self.origin = f"http://127.0.0.1:{self._http.server_port}"
 
     def __enter__(self):
-        threading.Thread(target=self._http.serve_forever, args=(0.05,), daemon=True).start()
+        self._http.__enter__()
         return self
 
     def __exit__(self, *_):
-        self._http.shutdown()
-        self._http.server_close()
+        self._http.__exit__()
 
     def subscription(self, name="phone"):
         point = self._key.public_key().public_bytes(Encoding.X962, PublicFormat.UncompressedPoint)

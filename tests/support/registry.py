@@ -6,11 +6,11 @@ import shlex
 import sys
 import tarfile
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 from actp.config.catalog import PRESETS
 
+from .loopback import LoopbackServer, QuietHandler
 from .programs import TOOLS, need
 from .server import AGENT
 
@@ -24,11 +24,11 @@ def node_folder(folder):
     return folder
 
 
-class Registry(ThreadingHTTPServer):
+class Registry(LoopbackServer):
     """Clear `open` to hold downloads back; set `status` to refuse everything."""
 
     def __init__(self, preset):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/"
         self.preset = PRESETS[preset]
         self.status, self.downloads, self.open = 200, 0, threading.Event()
@@ -51,17 +51,12 @@ class Registry(ThreadingHTTPServer):
     def handle_error(self, request, address):
         pass  # npm was stopped in the middle of a download
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
-        return self
-
     def __exit__(self, *failure):
         self.open.set()
-        self.shutdown()
-        self.server_close()
+        super().__exit__()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     def do_GET(self):
         registry = self.server
         if self.path.endswith(".tgz"):
@@ -76,6 +71,3 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
