@@ -81,6 +81,7 @@ def test_a_job_asks_is_retried_and_shows_why_its_check_failed(browser, server):
     expect(outcome(phone).locator("pre")).to_have_text("<b>wrong</b>")
     expect(outcome(phone)).to_contain_text("The agent reported no cost.")
     assert len(jobs.prompts(server)) == 2
+    expect(phone.tail.locator(".bubble")).to_have_count(0)
     phone.reload()
     expect(phone.log.locator(".notice")).to_contain_text(["The check", "The check"])
     phone.prompt("echo by myself")
@@ -96,9 +97,10 @@ def test_a_job_is_stopped_while_it_is_queued_or_checked(browser, make_server):
     phone = Phone(browser, server)
     expect(phone.page.locator(".session .badge")).to_have_text(["Checking", "Queued"])
     phone.open(queued)
-    expect(phone.tail).to_contain_text("waits for its turn")
+    expect(phone.tail).to_contain_text(re.compile("echo second.*waits for its turn", re.S))
     phone.tap("Stop")
     expect(outcome(phone)).to_have_text("The job was stopped")
+    expect(phone.tail).to_contain_text(re.compile("echo second.*Never sent", re.S))
 
     phone.open(checked)
     phone.prompt("echo afterwards")

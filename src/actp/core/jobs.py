@@ -13,10 +13,11 @@ from actp.core.policy import Denied, Grant
 from actp.core.records import Job, JobOrder, JobReport, Link, Session
 from actp.core.sessions import UNNAMED
 from actp.core.states import State
-from actp.wire.jsontext import encode
+from actp.wire.jsontext import elements, encode, text
 from actp.wire.lines import MAX_MESSAGE_BYTES
 
 CLIENT_NAME = "job"
+UNSENT_CHARACTERS = 20_000
 
 
 def check_order(grant: Grant, order: JobOrder) -> None:
@@ -55,7 +56,7 @@ def create(board: Board, grant: Grant, order: JobOrder, name: str, cwd: str) -> 
         setup=encode({"cwd": cwd, "mcpServers": []}),
         title=order.title or turns.title_of(order.prompt),
         title_given=bool(order.title),
-        job=JobReport(),
+        job=JobReport(unsent=_words_of(order.prompt)[:UNSENT_CHARACTERS]),
         created_at=board.now,
         updated_at=board.now,
     )
@@ -64,6 +65,10 @@ def create(board: Board, grant: Grant, order: JobOrder, name: str, cwd: str) -> 
     link.job = job.id
     board.report(events.JobSubmitted(link, session, order))
     return session
+
+
+def _words_of(prompt: bytes) -> str:
+    return "".join(text(block, "text") for block in elements(prompt))
 
 
 def _add_link(board: Board, grant: Grant, order: JobOrder) -> Link:

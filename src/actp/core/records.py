@@ -148,6 +148,7 @@ class CommandResult(Struct, kw_only=True, frozen=True):
 class JobReport(Struct, kw_only=True, omit_defaults=True, frozen=True):
     """What a session keeps of the job that made it."""
 
+    unsent: str = ""  # the prompt's text until it is sent, so that an early end does not lose it
     turns: int = 0  # that the job has begun
     check: CommandResult | None = None  # after the latest of them
     outcome: str = ""  # empty until the job ends

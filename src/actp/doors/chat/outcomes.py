@@ -25,14 +25,13 @@ def badge(progress: str) -> tuple[str, str]:
 
 
 def render(server: Context, session: Session) -> str:
-    """Empty while there is work, and for a session that is no job and has reported no usage."""
-    sessions = server.sessions
-    if sessions.is_busy(session):
-        return ""
+    """What stands under the last turn. It may be blank."""
+    report = server.sessions.job_report(session)
+    if server.sessions.is_busy(session):
+        return show("unsent", report)
     usage = Totals()
     with server.hub.reading():
         usage = server.control.usage.of_session(session)
-    report = sessions.job_report(session)
     if report is None:
         return show("spent", usage)
     copy = server.copies.holding(session.cwd)

@@ -229,7 +229,8 @@ class Book:
                     job.stage = "prompted"
                     job.order = replace(job.order, prompt=b"")
                     assert session.job
-                    session.job = replace(session.job, turns=session.job.turns + 1, check=None)
+                    turns = session.job.turns + 1
+                    session.job = replace(session.job, turns=turns, check=None, unsent="")
                 named = {"sessionId": session.client_session_id, **params}
                 from_client.receive(board, link, rpc.request(job.request, method, named) + b"\n")
         except Refused:
