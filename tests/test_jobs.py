@@ -251,6 +251,19 @@ def test_a_job_starts_and_is_awaited_through_a_gateway():
         assert host.client_actp("take", name, **options).stdout == "x\n"
 
 
+@pytest.mark.full
+def test_a_job_starts_and_is_taken_over_ssh(make_host, laptop):
+    laptop.knows(make_host().preinstall()).up()
+    project = laptop.home / "app"
+    project.mkdir()
+    (project / "file").write_text("kept\n")
+    options = {"cwd": project, "check": True}
+    order = "demo@devbox", "--here", "--check", "cp file made", "--title", "one", "echo hi"
+    laptop.actp("run", *order, **options)
+    assert "check passed" in laptop.actp("wait", "one", **options).stdout
+    assert laptop.actp("take", "one", **options).stdout == "made\n"
+
+
 @pytest.mark.parametrize(
     ("word", "expected"),
     [

@@ -16,7 +16,6 @@ from actp.core import states
 from actp.core.folders import Found
 from actp.core.policy import Rules
 from actp.core.tables import MAX_ID
-from actp.server import paths
 from actp.server.engine import Engine
 from actp.server.hub import Hub
 from actp.store.journal import Unwritable, encode_record
@@ -87,7 +86,7 @@ class CheckedHub(Hub):
         self.start_run = world.start_process
 
     def in_thread(self, work, done):
-        looks_up = work.func is paths.look_up
+        looks_up = work.func is self.look_up
         result = {path: Found(path, True) for path in work.args[0]} if looks_up else []
         self.threads.append(lambda: done(result))
 
