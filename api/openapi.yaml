@@ -162,7 +162,7 @@ paths:
   /api/v1/usage:
     get:
       summary: The turns, tokens and cost of the token's user
-      description: A fleet's gateway does not serve it.
+      description: A fleet's gateway adds up every host's, and names agents as HOST.AGENT.
       parameters:
         - {name: by, in: query, schema: {enum: [user, agent, session], default: user}}
         - {name: since, in: query, description: A duration such as 30d., schema: {type: string}}
@@ -177,6 +177,7 @@ paths:
                 properties:
                   usage: {type: array, items: {$ref: "#/components/schemas/Usage"}}
                   total: {$ref: "#/components/schemas/Usage"}
+                  offline: {$ref: "#/components/schemas/Offline"}
         "400": {$ref: "#/components/responses/Refused"}
         "401": {$ref: "#/components/responses/Refused"}
         "404": {$ref: "#/components/responses/Refused"}

@@ -13,6 +13,7 @@ import nats
 import pytest
 from support import agent_entry, counted, need, wait_until, web
 from support.fleet import Fleet
+from test_usage import SPENDING_AGENT, cost, spend
 from websockets.exceptions import InvalidStatus
 
 from actp.config.schema import Nats
@@ -90,6 +91,30 @@ def test_turns_survive_a_gateway_nats_and_a_host(fleet):
             m["params"]["prompt"][0]["text"] for m in server.agent_received("session/prompt")
         ]
         assert prompts.count(f"bursts {parts} {size}") == 1
+
+
+def test_a_gateway_adds_up_the_usage_of_every_host(fleet):
+    servers = {name: fleet.host(name, agents=[SPENDING_AGENT]) for name in ("ws1", "ws2")}
+    gateway = fleet.gateway()
+    for name, server in servers.items():
+        client = server.connect(f"{name}.test", via=gateway, token=fleet.token)
+        session = client.new_session()
+        spend(client, session, 100, cost(0.25)).result()
+        alone = gateway.http(f"/api/v1/agents/{name}.test/sessions/{session}/usage", fleet.token)
+        assert alone.json()["totalTokens"] == 100
+
+    def report(*flags):
+        command = ("usage", gateway.url, "--json", *flags)
+        return servers["ws1"].client_actp(*command, token=fleet.token, check=True)
+
+    [row] = json.loads(report("--since", "1h").stdout)["usage"]
+    assert (row["turns"], row["totalTokens"], row["cost"]) == (2, 200, {"USD": 0.5})
+    rows = json.loads(report("--by", "agent").stdout)["usage"]
+    assert [row["agent"] for row in rows] == ["ws1.test", "ws2.test"]
+    assert gateway.http("/api/v1/usage?since=ever", fleet.token).status == 400
+    servers["ws2"].stop()
+    partial = report()
+    assert json.loads(partial.stdout)["total"]["turns"] == 1 and "offline: ws2" in partial.stderr
 
 
 def test_dropped_and_small_messages_lose_nothing():

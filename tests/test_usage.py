@@ -6,10 +6,12 @@ import pytest
 from support import ROOT, agent_entry, real_agents, wait_until
 from support.scripted_model import ScriptedModel
 
+SPENDING_AGENT = agent_entry(args=[ROOT / "tests/support/spending_agent.py"])
+
 
 @pytest.fixture
 def server(make_server):
-    return make_server(agents=[agent_entry(args=[ROOT / "tests/support/spending_agent.py"])])
+    return make_server(agents=[SPENDING_AGENT])
 
 
 def report(server, *words):

@@ -23,6 +23,7 @@ def make_features(server: Context) -> list[Feature]:
         ahp.feature(server, viewers),
         chat.feature(server, viewers),
     ]
+    reports = usage.feature(server)
     return [
         audit.feature(server),
         metrics.feature(),
@@ -30,8 +31,8 @@ def make_features(server: Context) -> list[Feature]:
         forwarding.feature(server),
         login.feature(server),
         notify.feature(server),
-        usage.feature(server),
+        reports,
         push.feature(server),
         tunnel.feature(server),
-        host.feature(server, doors),
+        host.feature(server, [*doors, reports]),
     ]

@@ -3,8 +3,10 @@
 import logging
 import time
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 
+import msgspec
 from aiohttp import web
 
 from actp.config.values import parse_duration
@@ -29,6 +31,14 @@ _GROUPS: dict[str, tuple[str, ...]] = {
 }
 
 
+class _Row(msgspec.Struct, rename="camel"):
+    turns: int
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    cost: dict[str, float]
+
+
 def _describe(totals: Totals) -> Json:
     return {
         "turns": totals.turns,
@@ -50,21 +60,43 @@ def _since(request: web.Request) -> float:
         raise Refused(400, "bad_request", f"since: {error}") from None
 
 
-@routes.get("/api/v1/usage")
-async def report(request: web.Request) -> web.Response:
-    """A token gets its own user's, and this machine's commands get everyone's."""
+def grouping(request: web.Request) -> tuple[str, ...]:
+    """The fields that tell one row from another. Raises Refused for a bad query."""
+    _since(request)
     names = _GROUPS.get(request.query.get("by", "user"))
     if names is None:
         raise Refused(400, "bad_request", f"by must be one of {', '.join(_GROUPS)}")
-    token = request.get(TOKEN)
-    groups: defaultdict[tuple[str, ...], Totals] = defaultdict(Totals)
+    return names
+
+
+def _report(names: tuple[str, ...], groups: dict[tuple[str, ...], Totals]) -> Json:
     whole = Totals()
-    async for part in context(request).control.usage.visible_to(token, _since(request)):
-        groups[tuple(getattr(part, name) for name in names)].add(part)
-        whole.add(part)
+    for totals in groups.values():
+        whole.merge(totals)
     ranked = sorted(groups.items(), key=lambda group: (-group[1].total_tokens, group[0]))
     rows = [dict(zip(names, key, strict=True)) | _describe(totals) for key, totals in ranked]
-    return json_response({"usage": rows, "total": _describe(whole)})
+    return {"usage": rows, "total": _describe(whole)}
+
+
+def join(names: tuple[str, ...], rows: list[Json]) -> Json:
+    """One report from the rows of several hosts. A row that is not one is left out."""
+    groups: defaultdict[tuple[str, ...], Totals] = defaultdict(Totals)
+    for row in rows:
+        with suppress(msgspec.ValidationError):
+            totals = Totals(**msgspec.structs.asdict(msgspec.convert(row, _Row)))
+            groups[tuple(str(row.get(name)) for name in names)].merge(totals)
+    return _report(names, groups)
+
+
+@routes.get("/api/v1/usage")
+async def report(request: web.Request) -> web.Response:
+    """A token gets its own user's, and this machine's commands get everyone's."""
+    names = grouping(request)
+    token = request.get(TOKEN)
+    groups: defaultdict[tuple[str, ...], Totals] = defaultdict(Totals)
+    async for part in context(request).control.usage.visible_to(token, _since(request)):
+        groups[tuple(getattr(part, name) for name in names)].add(part)
+    return json_response(_report(names, groups))
 
 
 @routes.get("/api/v1/agents/{agent}/sessions/{id}/usage")

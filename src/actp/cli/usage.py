@@ -46,6 +46,8 @@ def command(
     target = resolve(server, **connection) if server else default_target(connection, "usage")
     query = {"by": by} | ({"since": since} if since else {})
     report = api.get_json(target, f"/api/v1/usage?{urlencode(query)}")
+    if offline := report.get("offline"):
+        click.echo(f"Left out, since they are offline: {', '.join(offline)}", err=True)
     if as_json:
         _tables.print_json(report)
         return

@@ -17,7 +17,7 @@ from urllib.parse import quote, urlencode
 from aiohttp import web
 
 from actp import __version__
-from actp.addons import metrics
+from actp.addons import metrics, usage
 from actp.addons.metrics import Family
 from actp.config.fleet import FleetToken
 from actp.config.schema import Nats
@@ -194,6 +194,14 @@ async def sessions(request: web.Request) -> web.Response:
     page = JoinedPage(api.list_query(request), api.page_limit(request), live)
     rows, offline = await _gather(request, "sessions", "agent", page.host_parameters())
     return json_response(page.join(rows) | {"offline": offline})
+
+
+@routes.get("/api/v1/usage")
+async def usage_report(request: web.Request) -> web.Response:
+    names = usage.grouping(request)
+    query = {key: request.query[key] for key in ("by", "since") if key in request.query}
+    rows, offline = await _gather(request, "usage", "agent", query)
+    return json_response(usage.join(names, rows) | {"offline": offline})
 
 
 @routes.get("/api/v1/agents")

@@ -33,6 +33,14 @@ class Totals:
         if usage.currency:
             self.cost[usage.currency] += usage.cost
 
+    def merge(self, other: "Totals") -> None:
+        self.turns += other.turns
+        self.input_tokens += other.input_tokens
+        self.output_tokens += other.output_tokens
+        self.total_tokens += other.total_tokens
+        for currency, amount in other.cost.items():
+            self.cost[currency] += amount
+
 
 class UsageReports:
     def __init__(self, journal: StepJournal) -> None:
