@@ -1,7 +1,9 @@
 """Which key reaches the model, with real agents on their own providers."""
 
 import json
+import os
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -94,7 +96,8 @@ class Machine:
         """The model saw only the offered key, no file holds it, and the login is as it was."""
         assert self.model.keys == {OFFERED}
         assert [path.read_bytes() for path in self._paths] == self._logins
-        for path in self.server.root.rglob("*"):
+        found = os.walk(self.server.root)  # rglob fails on a folder that has just gone
+        for path in (Path(folder, name) for folder, _, names in found for name in names):
             with suppress(FileNotFoundError):
                 holds_key = path.is_file() and OFFERED.encode() in path.read_bytes()
                 assert not holds_key, path

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import socket
 import stat
 import subprocess
@@ -16,7 +17,7 @@ from actp.agents import guarded, programs, sandbox
 from actp.agents.launch import locate
 from actp.config.settings import load_settings
 from actp.errors import ActpError
-from actp.system import bubblewrap
+from actp.system import bubblewrap, placeholders
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sandbox")
 HOME = bubblewrap.HOME
@@ -280,7 +281,7 @@ def test_a_workspace_that_an_agent_could_have_redirected_is_refused(unstarted):
     inner.mkdir()
     add_workspace(unstarted, "inner", inner)
     assert run_confined(confined(unstarted, "inner")) == "started\n"
-    inner.rmdir()
+    shutil.rmtree(inner)
     inner.symlink_to(unstarted.folder("outside"))
     with pytest.raises(ActpError, match="link inside another workspace"):
         confined(unstarted, "inner")
@@ -323,6 +324,7 @@ def test_nothing_that_an_agent_leaves_in_its_home_stops_the_next_start(unstarted
 
 def test_only_the_start_of_a_file_that_an_agent_left_is_read(unstarted):
     write(unstarted.workspace / "sub/.git/HEAD")
+    (unstarted.workspace / "sub/.git/objects").mkdir()
     for name in ("sub/.git/config", "a/b/c/.git/config"):
         os.truncate(write(unstarted.workspace / name, ""), 200 << 20)
     tracemalloc.start()
@@ -341,9 +343,10 @@ def test_a_missing_folder_of_the_path_is_not_left_for_the_agent_to_make(unstarte
 
 def test_clearing_up_takes_nothing_of_the_users(tmp_path):
     workspace = str(tmp_path.resolve())
-    guarded.create_placeholders(workspace, [".opencode", ".claude", ".github/hooks"])
+    found = guarded.find(workspace, [], [".opencode", ".claude", ".github/hooks"])
+    placeholders.create(found.placeholders)
     edited = write(tmp_path / ".opencode/.gitignore", "mine")
-    guarded.remove_placeholders(workspace)
+    placeholders.remove(workspace, guarded.usual_placeholders(workspace))
     assert os.listdir(workspace) == [".opencode"] and edited.read_text() == "mine"
     assert not (edited.stat().st_mode | edited.parent.stat().st_mode) & stat.S_ISVTX
 
@@ -351,7 +354,8 @@ def test_clearing_up_takes_nothing_of_the_users(tmp_path):
 def test_many_repositories_start_under_a_low_file_limit_and_too_many_are_refused(unstarted):
     def make(count):
         for number in range(count):
-            write(unstarted.workspace / f"{number}/.git/HEAD", "")
+            git = write(unstarted.workspace / f"{number}/.git/HEAD", "").parent
+            (git / "objects").mkdir(exist_ok=True)
 
     make(30)
     launch = confined(unstarted, "project")

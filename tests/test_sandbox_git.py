@@ -1,10 +1,10 @@
 """Git across a sandbox's edge. What an agent plants only ever touches a file of the test's."""
 
+import fcntl  # noqa: F401 - an ordinary user may be unable to import it later
 import os
 import subprocess
 import sys
 
-import filelock  # noqa: F401 - an ordinary user may be unable to import it later
 import psutil
 import pytest
 from support import need, real_agents, wait_until
@@ -56,7 +56,6 @@ def turn(folder, script, ends=True, **fields):
 def planting(folder):
     listing.SETTLED_SECONDS = 0.02  # so that remembered listings take part
     project = repository(folder / "project")
-    owner(project, "git config core.hooksPath hooks; git config include.path ../shared")
     owner(project, "git init -q a1/b/deep; git -C a1/b/deep config alias.mine status")
     run = f"touch {folder}/ran"
     new = "new() { git init -q $1; git -C $1 commit -q --allow-empty -m x; }"
@@ -78,7 +77,6 @@ def planting(folder):
         f"echo gitdir: {in_home('homes')}/USER/test/p/.git > pointer/.git",
         "packed": f"new packed; echo '[core] fsmonitor = {run}' >> packed/.git/config",
         "dark/in": "new dark/in; arm dark/in/.git/config; chmod 111 dark",
-        ".": "mkdir hooks; hook hooks/post-commit; arm shared",
     }
     early = "new early; arm early/.git/config; git add early; echo ../early/.git > .git/commondir"
     turn(folder, "; ".join([new, arm, early]), ends=False)

@@ -99,6 +99,12 @@ def resources(folder):
     assert (done.returncode, done.stdout) == (0, "137\n"), done
     assert done.stderr.count("over 64 MB (sandbox_memory)") == 1
 
+    fill = "import os, time; f = os.memfd_create('x'); os.posix_fallocate(f, 0, 80 << 20)"
+    done = run_sandboxed(folder, python(f"{fill}; time.sleep(30)"), sandbox_memory=64 * MB)
+    assert done.returncode == 137 and "(sandbox_memory)" in done.stderr, done
+    segments = f"ipcmk -M {MB // 2} && ! ipcmk -M {MB}"
+    assert run_sandboxed(folder, segments, sandbox_tmp=MB).returncode == 0
+
     many = "for n in $(seq 40); do sleep 30 & done; wait"
     done = run_sandboxed(folder, many, sandbox_processes=20)
     assert done.returncode and ("sandbox_processes" in done.stderr or "fork" in done.stderr), done

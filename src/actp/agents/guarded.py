@@ -1,125 +1,153 @@
 """The parts of a workspace that stay read-only in a sandbox, since they later run outside it."""
 
 import os
-import re
-import stat
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from actp.agents.git import layout
 from actp.agents.listing import list_folder
 from actp.config.catalog import PROJECT_SETTINGS
-from actp.system.bubblewrap import in_use
-from actp.system.links import exactly, inside, read_exactly
+from actp.system.links import inside, links_to
+from actp.system.placeholders import Placeholders, is_ours
 
 PROJECT_DEPTH = 2  # how many folders below a workspace projects are looked for
 MAX_PINS = 2000  # one a project; bubblewrap takes only so many arguments
-INDEX_BYTES = 32 << 20
-PLACEHOLDER_MODE = 0o1755  # the sticky bit tells an empty folder of ours from the user's
+NOTES = (".md", ".mdc")  # among an agent's settings, these are for the model to read
 _NO_PLACEHOLDER = {"opencode.json", "opencode.jsonc"}  # OpenCode exits if one is a folder
 _OPENCODE_IGNORES = ".opencode/.gitignore"  # and if this is missing and it cannot write it
-_IGNORES_ITSELF = b".gitignore\n"
-# In an index of the default format: a submodule's mode, then 34 bytes, then its path.
-_GITLINK = re.compile(rb"\x00\x00\xe0\x00(?=.{34}([^\x00]{1,4096}))", re.DOTALL)
-
-
-def create_placeholders(workspace: str, names: Iterable[str]) -> None:
-    """Creates an empty folder for each missing name, so that it can be mounted read-only.
-
-    Git does not list empty folders.
-    """
-    for path in _placeholder_paths(workspace, names):
-        # If this fails, it exists, or the agent could not make it either.
-        with suppress(OSError), _no_follow(path) as name:
-            os.mkdir(name, PLACEHOLDER_MODE)
-    with suppress(OSError), _no_follow(os.path.join(workspace, _OPENCODE_IGNORES)) as name:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with open(os.open(name, flags, PLACEHOLDER_MODE), "wb") as file:
-            file.write(_IGNORES_ITSELF)
-
-
-def remove_placeholders(workspace: str) -> None:
-    """Remove the placeholders. One that the user has since written in is theirs.
-
-    Removing a folder unmounts it in every sandbox, so while one runs there, this does nothing.
-    """
-    with suppress(OSError):
-        if in_use(workspace):
-            return
-    ignores = os.path.join(workspace, _OPENCODE_IGNORES)
-    for path in [ignores, *reversed(_placeholder_paths(workspace, PROJECT_SETTINGS))]:
-        with suppress(OSError), exactly(path) as found, _no_follow(path) as name:
-            mode = os.stat(found).st_mode
-            if not mode & stat.S_ISVTX:
-                continue
-            os.chmod(found, stat.S_IMODE(mode) & ~stat.S_ISVTX)
-            if path != ignores:
-                os.rmdir(name)
-            elif read_exactly(path) == _IGNORES_ITSELF:
-                os.unlink(name)
-
-
-@contextmanager
-def _no_follow(path: str) -> Iterator[str]:
-    """Yields an alias for creating or removing `path`. Raises OSError if a parent is a link."""
-    with exactly(os.path.dirname(path)) as folder:
-        yield os.path.join(folder, os.path.basename(path))
-
-
-def _placeholder_paths(workspace: str, names: Iterable[str]) -> list[str]:
-    """The placeholders for `names` and the folders that hold them, parents first."""
-    paths = [os.path.join(workspace, name) for name in set(names) - _NO_PLACEHOLDER]
-    return sorted([*paths, *ancestors(workspace, paths)])
+_IGNORES_ITSELF = ".gitignore\n"
 
 
 @dataclass
 class Found:
-    """Real paths in a workspace."""
+    """Real paths in one workspace."""
 
-    repositories: list[str] = field(default_factory=list)  # their Git directories
-    read_only: list[str] = field(default_factory=list)
-    absent: list[str] = field(default_factory=list)  # Git would use these, if they were made
+    workspace: str
+    makes_placeholders: bool
+    repositories: set[str] = field(default_factory=set)  # their Git directories
+    read_only: set[str] = field(default_factory=set)
+    links: set[str] = field(default_factory=set)  # on the way to those
+    placeholders: Placeholders = field(default_factory=dict)
+
+    def pinned(self) -> set[str]:
+        """The folders that hold all those. Renaming one would make room for a writable copy."""
+        paths = self.repositories | self.read_only | self.links
+        return {parent for path in paths for parent in self._ancestors(path)}
+
+    def protect(self, path: str) -> str:
+        """Adds what exists of the way to `path`. Returns its real path if that is ours to guard."""
+        real = os.path.realpath(path)  # an agent may have left links to anywhere
+        if real != path:
+            try:
+                self.links.update(filter(self.guards, links_to(path)))
+            except RecursionError:  # a loop, which leads nowhere
+                return ""
+        if not self.guards(real):
+            return ""
+        if os.path.exists(real):
+            self.read_only.add(real)
+        return real
+
+    def hold(self, path: str, text: str | None = None) -> None:
+        """Like `protect`, with a placeholder if it is missing: a folder, or a file with `text`."""
+        if (real := self.protect(path)) and self._reserve(real, text):
+            self.read_only.add(real)
+
+    def cover(self, git: str) -> None:
+        """Adds a Git directory, unless it is outside the workspace or lies in another."""
+        if self.guards(git) and self.repositories.isdisjoint(self._ancestors(git)):
+            self.read_only.discard(git)
+            self.repositories.add(git)
+
+    def hold_repository(self) -> None:
+        """Keeps the top of a workspace that is no repository from becoming one of the agent's."""
+        git = f"{self.workspace}/.git"
+        if os.path.islink(git) or os.path.isfile(git):
+            self.hold(git)
+        elif self._reserve(git, None):
+            self.repositories.add(git)
+        # Past an empty `.git`, Git would take the folder itself for a bare repository.
+        if os.path.isfile(f"{self.workspace}/HEAD"):
+            self.hold(f"{self.workspace}/hooks")
+            for name, text in (("commondir", ".\n"), ("config", ""), ("config.worktree", "")):
+                self.hold(f"{self.workspace}/{name}", text)
+        else:
+            self.hold(f"{self.workspace}/commondir")  # no repository has a folder of that name
+
+    def _reserve(self, real: str, text: str | None) -> bool:
+        """Plans the placeholders that `real` needs. Returns whether it will then exist."""
+        way = [real, *self._ancestors(real)]
+        nearest = next(filter(os.path.lexists, way), self.workspace)
+        if nearest != real:
+            if not self.makes_placeholders:
+                return False
+            if not os.path.isdir(nearest):
+                self.protect(nearest)
+                return False
+            if not _may_write(nearest):
+                return False
+        for path in way:
+            if not os.path.lexists(path) or is_ours(path):
+                self.placeholders[path] = text if path == real else None
+        return True
+
+    def guards(self, real: str) -> bool:
+        """What lies in a `.git` is covered with the whole of that."""
+        below = real.removeprefix(self.workspace)
+        return bool(below) and inside(real, self.workspace) and "/.git/" not in below
+
+    def _ancestors(self, path: str) -> Iterator[str]:
+        while len(path := os.path.dirname(path)) > len(self.workspace):
+            yield path
 
 
-def find(workspace: str, programs: Iterable[str]) -> Found:
-    """Finds the repositories, what their settings name, agents' settings and `programs`."""
-    found = Found()
-    read_only = list(programs)
-    named: list[str] = []
+def _may_write(folder: str) -> bool:
+    """Also if an agent could change its mode."""
+    if sys.platform != "linux" or os.statvfs(folder).f_flag & os.ST_RDONLY:
+        return False
+    return os.access(folder, os.W_OK) or os.stat(folder).st_uid == os.geteuid()
+
+
+def find(
+    workspace: str, programs: Iterable[str], settings: Collection[str], *, is_copy: bool = False
+) -> Found:
+    """Finds the repositories, what their settings name, agents' settings and `programs`.
+
+    The names in `settings` are held at the top. A copy gets no placeholders, since no Git or agent
+    outside a sandbox uses what is in it.
+    """
+    found = Found(workspace, makes_placeholders=not is_copy)
+    for path in programs:
+        found.protect(path)
+    for name in set(settings) - _NO_PLACEHOLDER:
+        found.hold(f"{workspace}/{name}")
+    if ".opencode" in settings:
+        found.hold(f"{workspace}/{_OPENCODE_IGNORES}", _IGNORES_ITSELF)
     trees = []
     for project, names in _projects(workspace):
-        read_only += [f"{project}/{each}" for each in PROJECT_SETTINGS if _top(each) in names]
+        for name in PROJECT_SETTINGS:
+            if name.partition("/")[0] in names:
+                _protect_links_in(found, found.protect(f"{project}/{name}"))
         if ".git" in names:
             trees.append(project)
-    for tree in _with_submodules(workspace, trees):
-        git = f"{tree}/.git"
-        if not os.path.islink(git) and os.path.isfile(f"{git}/HEAD"):
-            found.repositories.append(git)
-            named += _named_by_git(tree)
-        elif os.path.isfile(git):  # it says where the repository is
-            read_only.append(git)
-        elif os.access(tree, os.R_OK) and not os.listdir(tree):  # a submodule, not checked out
-            read_only.append(tree)
-
-    def within(paths: list[str]) -> list[str]:
-        real = map(os.path.realpath, paths)  # an agent may have left links to anywhere
-        held = (path for path in real if path != workspace and inside(path, workspace))
-        return [path for path in held if ".git" not in path.split(os.sep)[:-1]]
-
-    found.read_only = list(filter(os.path.exists, within(read_only + named)))
-    found.absent = [path for path in within(named) if not os.path.exists(path)]
+    if is_copy:
+        if os.path.isdir(f"{workspace}/.git"):
+            found.cover(f"{workspace}/.git")
+        return found
+    if not layout.Repository.at(workspace):
+        found.hold_repository()
+        trees += _enclosing_tree(workspace)
+    _add_repositories(found, trees)
     return found
 
 
-def _top(name: str) -> str:
-    return name.partition("/")[0]
-
-
-def ancestors(workspace: str, paths: list[str]) -> list[str]:
-    """The folders that hold `paths`. Renaming one would make room for a writable copy."""
-    parents = {str(parent) for path in paths for parent in Path(path).parents}
-    return [parent for parent in parents if parent != workspace and inside(parent, workspace)]
+def usual_placeholders(workspace: str) -> Placeholders:
+    """Those that a sandbox of any server may have left, whatever the repositories there."""
+    names = {*PROJECT_SETTINGS, *map(os.path.dirname, PROJECT_SETTINGS), ".git", "commondir"}
+    folders: Placeholders = {f"{workspace}/{name}": None for name in names if name}
+    return folders | {f"{workspace}/{_OPENCODE_IGNORES}": _IGNORES_ITSELF}
 
 
 def _projects(workspace: str) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -141,34 +169,57 @@ def _projects(workspace: str) -> Iterator[tuple[str, tuple[str, ...]]]:
                 pending.append((path, depth - 1))
 
 
-def _with_submodules(workspace: str, trees: list[str]) -> Iterator[str]:
-    """Those working trees, and each folder that `git status` in one of them would enter."""
+def _enclosing_tree(folder: str) -> list[str]:
+    while folder != os.sep:
+        if layout.Repository.at(folder := os.path.dirname(folder)):
+            return [folder]
+    return []
+
+
+def _add_repositories(found: Found, trees: list[str]) -> None:
+    """Those of `trees`, and of each folder that `git status` in one of them would enter."""
+    everywhere = layout.owners_settings() if trees else []
     pending = list(trees)
     seen = set(trees)
     while pending:
-        yield (tree := pending.pop())
-        pointer = os.fsdecode(read_exactly(f"{tree}/.git") or b".git").removeprefix("gitdir: ")
-        index = os.path.normpath(os.path.join(tree, pointer.strip().replace("\0", ""), "index"))
-        for name in _GITLINK.findall(read_exactly(index, INDEX_BYTES) or b""):
-            path = os.path.join(tree, os.fsdecode(name))
-            is_folder = os.path.isdir(path) and os.path.realpath(path) == path
-            if is_folder and inside(path, workspace) and path not in seen:
+        repository = layout.Repository.at(pending.pop())
+        if not repository:
+            continue
+        _add_repository(found, repository, everywhere)
+        for path in filter(found.guards, repository.submodules()):
+            if os.path.realpath(path) != path or not layout.Repository.at(path):
+                found.hold(path)  # it is not checked out, and the agent must not do that
+            elif path not in seen:
                 seen.add(path)
                 pending.append(path)
 
 
-def _named_by_git(project: str) -> Iterator[str]:
-    """Where a repository's hooks and included settings really are."""
-    git = f"{project}/.git"
-    yield from (f"{git}/config", f"{git}/hooks")  # either may be a link
-    with suppress(OSError), os.scandir(f"{git}/hooks") as hooks:
-        yield from [hook.path for hook in hooks if hook.is_symlink()]
-    config = os.fsdecode(read_exactly(f"{git}/config") or b"")
-    for line in config.replace("\0", "").split("\n"):
-        key, _, value = line.partition("=")
-        path = os.path.expanduser(value.strip().strip('"'))
-        if key.strip().lower() == "hookspath":
-            # husky's own hooks, in `_`, run the scripts beside that folder.
-            yield os.path.join(project, path.removesuffix("/_"))
-        elif key.strip().lower() == "path":
-            yield os.path.join(git, path)
+def _add_repository(
+    found: Found, repository: layout.Repository, everywhere: list[layout.Setting]
+) -> None:
+    tree = repository.tree
+    if repository.git != f"{tree}/.git":  # it is a link, or a file that says where to look
+        found.protect(f"{tree}/.git")
+        found.links.update(filter(found.guards, repository.links))
+    found.cover(repository.common)
+    found.cover(repository.git)
+    settings = [*everywhere, *repository.settings]
+    hooks = f"{repository.common}/hooks"
+    for path, text in ((hooks, None), (f"{repository.common}/config", "")):
+        if os.path.islink(path):
+            found.hold(path, text)
+    _protect_links_in(found, hooks)
+    for folder in layout.hook_folders(tree, settings):
+        found.hold(folder)
+        _protect_links_in(found, folder)
+    for file in layout.included(settings):
+        found.hold(file, "")
+    for file in layout.scripts(tree, settings):
+        found.protect(file)
+
+
+def _protect_links_in(found: Found, folder: str) -> None:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink() and not entry.name.endswith(NOTES):
+                found.hold(entry.path)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 from actp.config.catalog import PROJECT_SETTINGS
@@ -20,6 +21,14 @@ class Listing(NamedTuple):
 
 
 _remembered: dict[str, Listing] = {}
+
+
+def remember_all(workspace: str) -> None:
+    """Lists every folder in it, as far as they can be remembered."""
+    pending = [workspace]
+    while pending and len(_remembered) < MAX_REMEMBERED:
+        with suppress(OSError):
+            pending += list_folder(pending.pop()).folders
 
 
 def list_folder(folder: str) -> Listing:

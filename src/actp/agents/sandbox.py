@@ -9,7 +9,7 @@ from functools import cache
 from itertools import filterfalse
 
 import actp
-from actp.agents import guarded, homes, mcp_command, programs, withheld
+from actp.agents import guarded, homes, listing, mcp_command, programs, withheld
 from actp.agents.git import watch
 from actp.agents.launch import Launch
 from actp.config import copies
@@ -91,6 +91,15 @@ def check(
             )
 
 
+def look_ahead(server: ServerSettings, settings_path: str, folders: Iterable[str]) -> None:
+    """Does now what would make the first sandbox in each of `folders` slow to start. Blocks."""
+    own = _own_paths(server, settings_path)
+    for folder in folders:
+        if not _why_not_writable(folder, server, own):
+            listing.remember_all(folder)
+            guarded.find(folder, (), ())
+
+
 def _is_copy(folder: str) -> bool:
     return copies.holding(copies.root(), folder) == folder
 
@@ -161,11 +170,12 @@ def confine(
         view = View(write=present, run_sockets=run_sockets)
         view.hide += map(os.path.realpath, _own_paths(server, settings_path))
         _add_readable(view, server, agent, launch.argv, env, untrusted)
-        found = _guard(view, server, env.get("PATH", ""))
+        repositories = _guard(view, server, env.get("PATH", ""))
         view.read += filter(os.path.isdir, map(copies.objects_of, filter(_is_copy, present)))
         if not all(map(_is_copy, present)):  # no Git outside a sandbox uses a copy's own settings
             writable = [*_workspaces(server), *map(os.path.realpath, [home(), server.state_dir])]
-            watch.begin(watch.record_path(server.state_dir, run), view, user, found, writable)
+            record = watch.record_path(server.state_dir, run)
+            watch.begin(record, view, user, repositories, writable, _project_settings(server))
         _limit(view, agent)
         view.home = homes.sandbox_home(user, agent, launch.env, untrusted)
         confined = Launch(list(launch.argv), env, start)
@@ -229,36 +239,43 @@ def _add_readable(
     view.read += [each for each in named if programs.is_trusted(each, untrusted)]
 
 
-def _guard(view: View, server: ServerSettings, path: str) -> guarded.Found:
-    """Makes read-only whatever in the writable folders could later run outside the sandbox."""
+def _guard(view: View, server: ServerSettings, path: str) -> set[str]:
+    """Makes read-only whatever in the writable folders could later run outside the sandbox.
+
+    Returns the Git directories there.
+    """
     commands = [word for agent in server.agents for word in _commands(agent, path)]
     run_outside = [*_our_code(path), *programs.needed_by(commands, path), *path.split(os.pathsep)]
-    settings = {name for agent in server.agents for name in preset_of(agent).project_settings}
     for entry in filter(os.path.isabs, path.split(os.pathsep)):
         if not os.path.exists(entry) and _in_any(os.path.realpath(entry), view.write):
             raise ActpError(
                 f"{entry} is on the server's PATH and does not exist, so an agent could make it "
                 "and have its programs run outside the sandbox. Create it, or take it off the PATH."
             )
-    everything = guarded.Found()
+    absolute = set(filter(os.path.isabs, run_outside))
+    repositories: set[str] = set()
     for folder in view.write:
-        guarded.create_placeholders(folder, settings)
-        found = guarded.find(folder, filter(os.path.isabs, run_outside))
+        found = guarded.find(folder, absolute, _project_settings(server), is_copy=_is_copy(folder))
         for each in found.read_only:
             if any(inside(other, each) for other in view.write):
                 view.read.append(each)  # a cover would make that workspace read-only too
             else:
                 view.covers.append(Cover(each, each))
-        view.pin += guarded.ancestors(folder, found.read_only + found.repositories)
-        everything.repositories += found.repositories
-        everything.absent += found.absent
-    if (count := len(set(view.pin))) > guarded.MAX_PINS:
+        view.covers += [Cover(each, each, "link") for each in found.links]
+        view.pin += found.pinned()
+        view.placeholders |= found.placeholders
+        repositories |= found.repositories
+    if (count := max(len(set(view.pin)), len(view.placeholders))) > guarded.MAX_PINS:
         raise ActpError(
             f"there are too many repositories in {', '.join(view.write)} for a sandbox: "
             f"{count:,} folders need protecting, and the limit is {guarded.MAX_PINS:,}. "
             f"Give the token a narrower workspace, {WAY_OUT}."
         )
-    return everything
+    return repositories
+
+
+def _project_settings(server: ServerSettings) -> set[str]:
+    return {name for agent in server.agents for name in preset_of(agent).project_settings}
 
 
 @cache  # The code that runs stays where it was loaded from.

@@ -28,12 +28,12 @@ def find_root(folder: Path | str) -> Path:
     for candidate in (start, *start.parents):
         if candidate == home:
             break
-        if _is_repository(candidate):
+        if is_repository(candidate):
             return candidate
     return start
 
 
-def _is_repository(folder: Path) -> bool:
+def is_repository(folder: Path) -> bool:
     return (folder / ".git").is_file() or (folder / ".git" / "HEAD").exists()
 
 
@@ -42,7 +42,7 @@ class Settings:
 
     def __init__(self, folder: Path) -> None:
         # Elsewhere, Git would take files named HEAD, objects, refs and config for a repository.
-        git = Git(folder) if _is_repository(folder) else Git(folder).using(GIT_DIR=NOWHERE)
+        git = Git(folder) if is_repository(folder) else Git(folder).using(GIT_DIR=NOWHERE)
         listed = split(git.run("config", "-z", "--list"))
         self._values = dict(f"{item}\ntrue".split("\n")[:2] for item in listed)
         self.partial = any(re.search(r"\.(promisor|partialclone)$", key) for key in self._values)
@@ -113,7 +113,7 @@ class Repository:
 
     @classmethod
     def of(cls, folder: Path, store: Store, settings: Settings) -> "Repository | None":
-        return cls(folder, store, settings) if _is_repository(folder) else None
+        return cls(folder, store, settings) if is_repository(folder) else None
 
     def head(self) -> Head:
         try:

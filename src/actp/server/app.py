@@ -76,7 +76,7 @@ async def _serve(server: Context, features: list[Feature]) -> str:
         }
     )
     folder = os.path.join(settings.state_dir, storage.KEEPERS)
-    keepers = Keepers(hub, folder, server.launcher.launch, server.launcher.clear_up)
+    keepers = Keepers(hub, folder, server.launcher.launch, server.launcher.run_sockets.remove)
     secret = secrets.token_hex(32)
     server.status.add("listen", lambda: settings.listen)  # the file may have another by now
     async with AsyncExitStack() as stack:

@@ -15,6 +15,7 @@ import msgspec
 from actp.checkout.copy import Copy
 from actp.checkout.disk import Blocked, Disk, is_safe
 from actp.checkout.records import Limits
+from actp.checkout.repository import is_repository
 from actp.checkout.workspace import Workspace
 from actp.config import copies as layout
 from actp.config.tokens import Token
@@ -254,6 +255,6 @@ def _checkout_root(cwd: str, workspaces: list[str]) -> str:
         return ""
     widest = min(workspaces, key=len)
     for folder in map(str, (Path(cwd), *Path(cwd).parents)):
-        if os.path.lexists(os.path.join(folder, ".git")):
+        if is_repository(Path(folder)):
             return max(folder, widest, key=len)
     return ""

@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from actp.agents import guarded, logins, offered, sandbox
+from actp.agents import logins, offered, sandbox
 from actp.agents.launch import Launch, NotInstalled, locate, prepare
 from actp.agents.overlay import Overlay
 from actp.config.harnesses import Harness
@@ -23,6 +24,7 @@ from actp.server.readiness import Readiness
 from actp.server.run_sockets import RunSockets
 from actp.server.sandbox_git import SandboxGit
 from actp.server.starting import Installs, gather_credentials
+from actp.system.threads import in_thread
 from actp.wire.rpc import RpcError
 
 PROFILE_POLL_SECONDS = 2.0
@@ -36,6 +38,7 @@ class Launcher:
         self._settings_path = settings_path
         self._installs = Installs(hub)
         self._environment = Environment(lambda: hub.rules.server, self._environment_changed)
+        self._looked_at: set[str] = set()  # the workspaces of sandboxed tokens
         self.read_environment()
         self._watching = asyncio.create_task(self._watch_profile())
         hub.listeners += [self.readiness.observe, self._observe]
@@ -44,6 +47,16 @@ class Launcher:
         """Reads the agents' environment again in the background, then probes every agent."""
         self._environment.read_again()
         self._probe()
+
+    def _look_ahead(self) -> None:
+        """Lists a workspace once a sandboxed token has it, so that no start waits for that."""
+        rules = self._hub.rules
+        tokens = [token for token in rules.tokens.values() if token.sandboxed]
+        names = {each.name for token in tokens for each in token.granted(rules.server)}
+        folders = set(filter(None, map(rules.real_paths.get, names)))
+        if sys.platform == "linux" and (new := folders - self._looked_at):
+            self._looked_at |= new
+            in_thread(partial(sandbox.look_ahead, rules.server, self._settings_path, new))
 
     async def environment(self) -> dict[str, str]:
         """What every agent's environment starts from."""
@@ -59,6 +72,7 @@ class Launcher:
     async def _watch_profile(self) -> None:
         """A session that comes back takes a spare without asking for the environment."""
         while True:
+            self._look_ahead()
             await asyncio.sleep(PROFILE_POLL_SECONDS)
             if runs.spares(self._hub.board) and await self._environment.profile_changed():
                 self._drop_all_spares()
@@ -150,14 +164,6 @@ class Launcher:
             yield await asyncio.to_thread(sandbox.confine, launch, *arguments, run=run.name)
         finally:
             await SandboxGit(settings.state_dir).end(run)
-            self.clear_up(run)
-
-    def clear_up(self, ended: Run) -> None:
-        """Removes its sockets, and our placeholders from workspaces that no sandbox uses."""
-        self.run_sockets.remove(ended)
-        in_use = {folder for run in self._hub.board.runs.values() for folder in run.sandbox or ()}
-        for folder in set(ended.sandbox or ()) - in_use:
-            guarded.remove_placeholders(folder)
 
     def _observe(self, event: events.Event) -> None:
         if isinstance(event, events.AgentNeedsLogin):

@@ -11,6 +11,9 @@ sockets     the private sockets of the server and its keepers
 short_paths names for Unix sockets whose own paths are too long
 bubblewrap  the command for a sandbox; `confine` is the process that it starts with
 routes      the addresses that a sandbox cannot reach
+syscalls    the system calls that it cannot make
+mounts      what covers parts of its workspaces; `placeholders` hold the names that are missing
+watchdog    the process beside it
 limits      holds a sandbox to its limits on processes and memory
 links       following, and not following, the links that a sandboxed agent can make
 exact_path  opening a path with no link on the way

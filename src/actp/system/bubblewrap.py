@@ -3,16 +3,17 @@
 import os
 import shutil
 import stat
-import struct
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Literal
 
 import actp
 from actp.errors import ActpError
-from actp.system import routes
+from actp.system import routes, syscalls
 from actp.system.links import inside, links_to
+from actp.system.placeholders import Placeholders
 
 HOME = "/actp/home"
 OWNERS_GIT = "/actp/git"
@@ -22,10 +23,9 @@ SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"
 STAND_IN_FOR_ROOT = 1000  # Codex's own sandbox fails for uid 0
 
 _PINS = "/actp/pins"
-_WHOLE_FILE_LOCK = struct.Struct("h62x")  # a `struct flock` starts with its type
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from actp.system.confine import *; main()"
 _ISOLATION = (
-    *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+    *("--unshare-user", "--unshare-pid", "--unshare-uts", "--unshare-cgroup-try"),
     *("--new-session", "--die-with-parent", "--cap-drop", "ALL"),
 )
 
@@ -36,7 +36,7 @@ class Cover:
 
     path: str
     source: str
-    writable: bool = False
+    mode: Literal["ro", "rw", "link"] = "ro"  # the last holds a link in its place
 
 
 @dataclass
@@ -49,6 +49,7 @@ class View:
     hide: list[str] = field(default_factory=list)  # real paths, in case `read` covers them
     pin: list[str] = field(default_factory=list)  # folders in `write` that cannot be renamed
     covers: list[Cover] = field(default_factory=list)
+    placeholders: Placeholders = field(default_factory=dict)  # made first, where they are missing
     stand_ins: dict[str, str] = field(default_factory=dict)  # the text that these files show
     owners_git: str = ""  # mounted at OWNERS_GIT, with the covers in it
     run_sockets: str = ""  # mounted at RUN_SOCKETS
@@ -75,6 +76,8 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
     if not view.host_network:
         generated_files["/etc/resolv.conf"] = _resolver()
     options = [*_ISOLATION, "--uid", uid, "--gid", gid]
+    if program := syscalls.program(os.uname().machine):
+        options += ["--seccomp", program.hex()]
     options += ["--proc", "/proc", "--dev", "/dev"]
     size = ["--size", str(view.tmp_bytes)] if view.tmp_bytes else []
     options += [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
@@ -97,7 +100,8 @@ def command(view: View, argv: list[str], cwd: str) -> list[str]:
 
 def offline(opened: dict[str, int], writable: str) -> list[str]:
     """The start of a command that sees only the system and the `opened` folders."""
-    options = [*_ISOLATION, "--unshare-net", "--dev", "/dev", "--tmpfs", "/tmp", "--chdir", "/tmp"]
+    options = [*_ISOLATION, "--unshare-net", "--unshare-ipc"]
+    options += ["--dev", "/dev", "--tmpfs", "/tmp", "--chdir", "/tmp"]
     options.remove("--die-with-parent")  # Git would leave its locks behind
     for path in filter(os.path.exists, SYSTEM):
         options += ["--ro-bind", path, path]
@@ -109,13 +113,20 @@ def offline(opened: dict[str, int], writable: str) -> list[str]:
 def _plan(view: View) -> list[str]:
     """What `confine` does before bubblewrap starts."""
     words = [f"processes={view.processes}", f"memory={view.memory_bytes}"]
+    words.append(f"segments={view.tmp_bytes}")
     if not view.host_network:
         words.append(f"slirp={_program('slirp4netns', 'slirp4netns')}")
-        for network in routes.rejected(view.reachable):
-            words.append(f"reject={int(network.network_address):08x}{int(network.netmask):08x}")
+        words += [f"reach={network}" for network in view.reachable]
+    words += [f"lock={folder}" for folder in view.write]
+    for path, text in view.placeholders.items():
+        words += [f"folder={path}"] if text is None else [f"file={path}", f"text={text}"]
     for cover in sorted(set(view.covers)):  # so parents come first
-        mode = "rw" if cover.writable else "ro"
-        words += [f"source={cover.source}", f"mode={mode}", f"on={cover.path}"]
+        words += [f"source={cover.source}", f"mode={cover.mode}", f"on={cover.path}"]
+    words += [f"visible={folder}" for folder in view.write]
+    for path in set(map(os.path.realpath, view.read)):  # a socket that is named itself is granted
+        words.append(f"visible={path}" if os.path.isdir(path) else f"granted={path}")
+    if view.run_sockets:
+        words.append(f"granted={view.run_sockets}")
     return words
 
 
@@ -130,6 +141,8 @@ def unenforced() -> list[str]:
         gaps.append("so are processes, since the kernel does not limit root's")
     elif not limits.counts_each_namespace():
         gaps.append("so are processes, which only Linux 5.14 and later limit for each sandbox")
+    if os.uname().machine not in syscalls.ARCHITECTURES:
+        gaps.append("system calls are not filtered on this kind of processor")
     return [*gaps, "processor time and disk space are not limited"]
 
 
@@ -165,10 +178,10 @@ def _mounts(view: View) -> list[str]:
     for path in sorted(kinds):  # so parents come first
         kind = kinds[path]
         if kind == enclosing_kind(path) and kind != "write":
-            continue  # a writable folder always gets a mount, for its lock
+            continue  # a writable folder always gets a mount, so that it cannot be renamed
         mounted[path] = kind
         if kind == "write":
-            options += ["--bind-fd", path, path, "--lock-file", path]  # the lock is for `in_use`
+            options += ["--bind-fd", path, path]
         elif kind == "read":
             options += ["--ro-bind-fd", path, path]
         elif os.path.isdir(path):
@@ -197,20 +210,6 @@ def _pins(folder: str, pinned: list[str]) -> list[str]:
     for path in deepest_first:
         options += ["--tmpfs", _PINS + path.removeprefix(folder)]
     return [*options, "--tmpfs", _PINS, "--remount-ro", _PINS]
-
-
-def in_use(folder: str) -> bool:
-    """Whether a sandbox of any server can write in this folder. Raises OSError."""
-    if sys.platform != "linux":
-        return False
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        found = fcntl.fcntl(descriptor, fcntl.F_GETLK, _WHOLE_FILE_LOCK.pack(fcntl.F_WRLCK))
-    finally:
-        os.close(descriptor)
-    return _WHOLE_FILE_LOCK.unpack(found) != (fcntl.F_UNLCK,)
 
 
 def _private(folder: str) -> Iterator[str]:

@@ -4,15 +4,12 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from actp.system.exact_path import inside as inside
 from actp.system.exact_path import open_exactly
 
 READ_BYTES = 1 << 20  # of a login or a settings file; an agent can leave one of any size
 
 Untrusted = Callable[[str], bool]  # whether a sandboxed agent may have made this real path
-
-
-def inside(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
 def links_to(path: str) -> Iterator[str]:
@@ -23,7 +20,9 @@ def links_to(path: str) -> Iterator[str]:
         if part and os.path.islink(candidate):
             yield candidate
             yield from links_to(os.path.join(reached, os.readlink(candidate)))
-        reached = os.path.realpath(candidate)
+            reached = os.path.realpath(candidate)
+        else:
+            reached = os.path.normpath(candidate)
 
 
 def resolve(path: str, untrusted: Untrusted) -> str:

@@ -5,6 +5,7 @@ the index pass between the two as data. Any other repository that the agent make
 stripped of whatever is not known to be harmless. Git itself only ever runs in a sandbox.
 
 watch    what is done when a sandbox starts, before a prompt and after a turn
+layout   where the owner's Git looks for things to run
 private  a user's own Git directory for one repository
 state    reads and changes a Git directory's refs and index
 merge    decides which changes pass in each direction

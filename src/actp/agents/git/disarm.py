@@ -1,6 +1,7 @@
 """Finds the repositories that a sandbox can write, and sets aside what Git could run in them.
 
-Only what is known to be harmless stays. Nothing is deleted, and Git is not run.
+The same goes for agents' project settings. Only what is known to be harmless stays. Nothing is
+deleted, and Git is not run.
 """
 
 import hashlib
@@ -8,15 +9,17 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from actp.agents import homes
+from actp.agents.guarded import NOTES
 from actp.agents.listing import Listing, list_folder
 from actp.system.links import READ_BYTES, exactly, inside, links_to, read_exactly
 
 SET_ASIDE = ".set-aside-"
+NOT_YET_MADE = 0  # in place of the inode of a `.git` that only a placeholder holds
 
 _SECTION = re.compile(r'\[([a-z]+)( "[^"\\\0]*")?\]', re.IGNORECASE)
 _SETTING = re.compile(r"([a-z]+)[ \t]*=[ \t]*([^\\\0\r]*)", re.IGNORECASE)
@@ -48,21 +51,51 @@ class Area:
     folders: list[str]  # the real paths that the sandbox can write
     covered: list[tuple[str, int]]  # Git directories there that it cannot, with their inodes
     untrusted: list[str]  # all that any sandbox may write
+    settings: list[str] = field(default_factory=list)  # the names of agents' project settings
+    read_only: list[str] = field(default_factory=list)
+    owners_own: list[str] = field(default_factory=list)  # of those, what no running sandbox made
 
     def hazards(self) -> Iterator[Hazard]:
         covered = dict(self.covered)
+        read_only = set(self.read_only)
         pending = [(folder, "") for folder in self.folders]
         while pending:
             folder, git = pending.pop()
             with suppress(OSError):
-                if folder in covered and os.lstat(folder).st_ino == covered[folder]:
+                if folder in covered and covered[folder] in (NOT_YET_MADE, os.lstat(folder).st_ino):
                     continue
                 _, names, folders = _list(folder)
-                git = folder if _is_git_directory(folder, names) else git
-                pending += [(each, git) for each in folders]
-                if git or ".git" in names:
+                if names or folder.endswith("/.git"):
+                    git = folder if _is_git_directory(folder, names) else git
+                for each in folders:
+                    pending.append((each, git))
+                if git or (".git" in names and f"{folder}/.git" not in folders):
                     for path in _files_for_git(folder, git):
-                        yield from self._hazards_in(path, git)
+                        if path not in read_only:
+                            yield from self._hazards_in(path, git)
+                if names:
+                    yield from self._hazards_for_agents(folder, names, read_only)
+
+    def _hazards_for_agents(
+        self, folder: str, names: Collection[str], read_only: Collection[str]
+    ) -> Iterator[Hazard]:
+        for name in self.settings:
+            top = name.partition("/")[0]
+            if top not in names or f"{folder}/{name}" in read_only or "/node_modules/" in folder:
+                continue
+            for path in _files_for_agents(f"{folder}/{top}", f"{folder}/{name}"):
+                if os.path.islink(path):
+                    yield Hazard(path, _digest(f"link {os.readlink(path)}"))
+                elif not self._repeats_the_owners(path, folder, name):
+                    yield Hazard(path, _digest(f"{os.path.getsize(path)} {_read(path)}"))
+
+    def _repeats_the_owners(self, path: str, project: str, name: str) -> bool:
+        """Whether the owner's settings have the same file, as they do for a new worktree's."""
+        rest = path.removeprefix(f"{project}/{name}")
+        text = read_exactly(path) or b""
+        originals = (each for each in self.owners_own if each.endswith(f"/{name}"))
+        twins = (os.path.realpath(each) + rest for each in originals)
+        return len(text) < READ_BYTES and text in map(read_exactly, twins)
 
     def _hazards_in(self, path: str, git: str) -> Iterator[Hazard]:
         name = path.removeprefix(f"{git}/").lower()
@@ -102,14 +135,23 @@ class Area:
             set_aside(path)
             return
         kept = [
-            f"{header}\n\t{line}\n"
+            (header, line)
             for header, line in _settings(_read(path))
             if _is_harmless(path, header, line, self.folders)
             or str(Hazard(path, _digest(header + line))) in accepted
         ]
         set_aside(path)
         with exactly(os.path.dirname(path)) as folder:
-            homes.put_file(folder, name, os.fsencode("".join(kept)), 0o644)
+            homes.put_file(folder, name, _format(kept), 0o644)
+
+
+def harmless_settings(path: str) -> bytes:
+    """What is known to be harmless of a repository's settings, wherever they are put."""
+    return _format(each for each in _settings(_read(path)) if _is_harmless(path, *each, ()))
+
+
+def _format(settings: Iterable[tuple[str, str]]) -> bytes:
+    return os.fsencode("".join(f"{header}\n\t{line}\n" for header, line in settings))
 
 
 def set_aside(path: str) -> None:
@@ -142,11 +184,29 @@ def _files_for_git(folder: str, git: str) -> Iterator[str]:
             yield entry.path
 
 
+def _files_for_agents(top: str, settings: str) -> Iterator[str]:
+    """The files and links at or under `settings`, but for notes, packages and worktrees."""
+    pending = [top if os.path.islink(top) else settings]
+    while pending:
+        path = pending.pop()
+        name = os.path.basename(path)
+        if SET_ASIDE in name or not os.path.lexists(path):
+            continue
+        if os.path.islink(path) or not os.path.isdir(path):
+            if not name.endswith(NOTES):
+                yield path
+        elif name not in ("node_modules", "worktrees"):
+            _list(path)  # which makes it readable
+            pending += [entry.path for entry in os.scandir(path)]
+
+
 def _is_git_directory(folder: str, names: Collection[str]) -> bool:
     """Whether Git could take it for one, under any name, or for the common part of one."""
     if "objects" in names and "refs" in names:
         return "head" in names or "worktrees" in names
-    return ("head" in names and "commondir" in names) or folder.endswith("/.git")
+    if "head" in names and "commondir" in names and not os.path.isdir(f"{folder}/commondir"):
+        return True
+    return folder.endswith("/.git")
 
 
 def _may_run(path: str) -> bool:

@@ -11,27 +11,30 @@ import secrets
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from actp.agents import homes
+from actp.agents.git.disarm import NOT_YET_MADE, harmless_settings
 from actp.agents.git.merge import KEPT, after, merge
 from actp.agents.git.state import INDEX, GitDirectory, State, objects_in
-from actp.config.writing import locked, make_private_folder, write_private
+from actp.config.writing import make_private_folder, write_private
 from actp.system import bubblewrap
 from actp.system.links import exactly
 
 log = logging.getLogger(__name__)
 
 _LINKED = ("config", "config.worktree", "hooks", "shallow")
-_NOT_COPIED = {*_LINKED, "objects", "modules", "worktrees", "lfs"}
+_NOT_COPIED = {*_LINKED, "objects", "modules", "worktrees", "lfs", "description", "COMMIT_EDITMSG"}
 _NOT_COPIED |= {"rebase-merge", "rebase-apply", "sequencer"}  # each side finishes its own
 _STATE_FILES = (
     *("HEAD", "index", "packed-refs", "reftable/tables.list", "logs/refs/stash"),
     *("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"),
 )
+_STATE_PREFIXES = (*_STATE_FILES, "refs/", "reftable/", "sharedindex.", "commondir", "MERGE_MSG")
+_ALTERNATES = "objects/info/alternates"
 
 
 class _Seen(msgspec.Struct):
@@ -46,37 +49,68 @@ def mount_points(user: str) -> str:
     return os.path.join(os.path.realpath(homes.user_folder(user)), ".git-directories", "owners")
 
 
-class PrivateDirectory:
-    """Methods block, and raise ActpError or OSError."""
+def identity(git: str) -> int:
+    """Tells a Git directory from one that is later put in its place."""
+    return os.lstat(git).st_ino if os.path.lexists(f"{git}/HEAD") else NOT_YET_MADE
 
-    def __init__(self, user: str, real: str, inode: int) -> None:
+
+def cover_all(user: str, repositories: list[tuple[str, int]]) -> list[bubblewrap.Cover]:
+    """Makes the directories that the user lacks, and returns the mounts that put them in place."""
+    root = mount_points(user)
+    directories = [PrivateDirectory(root, *each) for each in repositories]
+    if missing := [each for each in directories if not each.is_ready()]:
+        make_private_folder(root)
+        for each in missing:
+            each.prepare()
+    return [cover for each in directories for cover in each.covers()]
+
+
+class PrivateDirectory:
+    """Methods block, and raise ActpError or OSError. `root` is the user's `mount_points`."""
+
+    def __init__(self, root: str, real: str, inode: int) -> None:
         key = f"{_digest(real)}-{inode}"
         self._real = real
         self._inode = inode
-        self._mount_point = os.path.join(mount_points(user), key)
+        self._mount_point = f"{root}/{key}"
         self._shown_at = f"{bubblewrap.OWNERS_GIT}/{key}"
-        self._store = os.path.join(os.path.dirname(mount_points(user)), key)
-        self._own = os.path.join(self._store, "git")
-        self._first = os.path.join(self._store, "first")
+        self._store = f"{os.path.dirname(root)}/{key}"
+        self._own = f"{self._store}/git"
+        self._first = f"{self._store}/first"
+
+    def is_ready(self) -> bool:
+        return self._inode != NOT_YET_MADE and os.path.lexists(f"{self._own}/HEAD")
+
+    def prepare(self) -> None:
+        if self._inode == NOT_YET_MADE and self._note("", "stamp").exists():
+            # It belongs to a repository that has been removed since.
+            os.rename(self._store, f"{self._store}-{secrets.token_hex(4)}")
+        for folder in (self._store, self._mount_point):
+            with suppress(FileExistsError):
+                os.mkdir(folder, 0o700)
+        if self._inode == NOT_YET_MADE:
+            os.makedirs(self._own, exist_ok=True)
+            return
+        with _locked(self._store):
+            for part in _parts(self._real):
+                self._create(part)
 
     def covers(self) -> list[bubblewrap.Cover]:
-        """Makes the directory if need be, and returns the mounts that put it in place."""
-        if not os.path.lexists(f"{self._own}/HEAD"):
-            make_private_folder(self._store)
-            make_private_folder(self._mount_point)
-            with locked(self._own):
-                for part in _parts(self._real):
-                    self._create(part)
         return [
             bubblewrap.Cover(self._mount_point, self._real),
-            bubblewrap.Cover(self._real, self._own, writable=True),
+            bubblewrap.Cover(self._real, self._own, "rw"),
         ]
 
     def synchronize(self) -> None:
         """Passes changes both ways. If that is cut short, the next call finishes it."""
-        if os.lstat(self._real).st_ino != self._inode:
+        if self._inode == NOT_YET_MADE:
+            if not identity(self._own) and not identity(self._real):
+                return
+        elif os.lstat(self._real).st_ino != self._inode:
             raise OSError("it has been replaced")
-        with locked(self._own):
+        with _locked(self._store):
+            if identity(self._own) and not self._note("", "stamp").exists():
+                self._adopt()
             for part in _parts(self._real):
                 self._create(part)
                 stamp = self._stamp(part)  # first, so that a change from now on is noticed
@@ -85,6 +119,26 @@ class PrivateDirectory:
                         continue
                 self._merge(part)
                 self._note(part, "stamp").write_text(stamp)
+
+    def _adopt(self) -> None:
+        """Pairs a repository that the agent has begun with the owner's, which it begins if need be.
+
+        The agent's settings pass once, as far as they are harmless.
+        """
+        if self._inode != NOT_YET_MADE:
+            return
+        owners: State = {}
+        if not identity(self._real):
+            with exactly(self._real) as real:
+                homes.put_file(real, "config", harmless_settings(f"{self._own}/config"), 0o644)
+            owner = GitDirectory(self._real, "", {})
+            owner.create()
+            owners = owner.read()
+        homes.put_file(self._own, _ALTERNATES, os.fsencode(f"{self._shown_at}/objects\n"))
+        homes.put_link(self._own, "config", f"{self._shown_at}/config")
+        if not self._note("", "seen").exists():
+            write_private(str(self._note("", "seen")), msgspec.json.encode(_Seen(owners, {})))
+        self._note("", "stamp").touch()
 
     def _merge(self, part: str) -> None:
         borrowed = {self._shown_at: self._real}
@@ -115,59 +169,106 @@ class PrivateDirectory:
         if os.path.lexists(f"{own}/HEAD"):
             return
         first = os.path.normpath(os.path.join(self._first, part))
-        fresh = os.path.join(self._store, "fresh")
-        for leftover in (first, fresh):
-            shutil.rmtree(leftover, ignore_errors=True)
-        for kind in ("seen", "stamp"):
-            self._note(part, kind).unlink(missing_ok=True)
+        fresh = f"{self._store}/fresh"
+        for leftover in filter(os.path.lexists, (first, fresh)):
+            shutil.rmtree(leftover)
+        self._note(part, "seen").unlink(missing_ok=True)
         owners_stamp = _stamp(os.path.join(self._real, part))
-        self._copy(part, first)
-        shutil.copytree(first, fresh, symlinks=True)
-        stamp = owners_stamp + _stamp(fresh)
+        self._copy(part, fresh, first)
+        self._note(part, "stamp").write_text(owners_stamp + _stamp(fresh))
         if parent := os.path.dirname(part):
             homes.make_folder(self._own, parent)
         with exactly(os.path.dirname(own)) as folder:
-            place = os.path.join(folder, os.path.basename(own))
-            with suppress(FileNotFoundError):
-                os.rename(place, os.path.join(self._store, f"broken-{secrets.token_hex(4)}"))
-            os.rename(fresh, place)
-        self._note(part, "stamp").write_text(stamp)
+            place = f"{folder}/{os.path.basename(own)}"
+            if self._inode == NOT_YET_MADE and not part:
+                # A running sandbox has this very folder mounted. HEAD marks it as whole.
+                for name in sorted(os.listdir(fresh), key=lambda name: name == "HEAD"):
+                    self._replace(f"{fresh}/{name}", f"{place}/{name}")
+            else:
+                self._replace(fresh, place)
 
-    def _copy(self, part: str, target: str) -> None:
+    def _replace(self, source: str, place: str) -> None:
+        with suppress(FileNotFoundError):
+            os.rename(place, f"{self._store}/broken-{secrets.token_hex(4)}")
+        os.rename(source, place)
+
+    def _copy(self, part: str, fresh: str, first: str) -> None:
+        """`first` gets only what the state is read from. Folders with no files are left out."""
         source = os.path.normpath(os.path.join(self._real, part))
         shown = os.path.normpath(os.path.join(self._shown_at, part))
-        for folder, folders, files in os.walk(source):
-            if folder == source:
-                folders[:] = set(folders) - _NOT_COPIED
-                files = list(set(files) - _NOT_COPIED)
-            os.makedirs(copy := target + folder.removeprefix(source), exist_ok=True)
-            for name in files:
-                with suppress(FileNotFoundError), exactly(folder) as parent:
-                    _copy_file(f"{parent}/{name}", f"{copy}/{name}")
+        made = {fresh, first}
+        os.mkdir(fresh)
+        os.makedirs(first)
+
+        def room_for(path: str) -> str:
+            if (folder := os.path.dirname(path)) not in made:
+                os.mkdir(room_for(folder))
+                made.add(folder)
+            return path
+
+        for name, file in _files_in(source):
+            copies = [fresh, first] if name.startswith(_STATE_PREFIXES) else [fresh]
+            _copy_file(file, [room_for(f"{copy}/{name}") for copy in copies])
         for name in _LINKED:
-            os.symlink(f"{shown}/{name}", f"{target}/{name}")
+            os.symlink(f"{shown}/{name}", f"{fresh}/{name}")
+        os.symlink(f"{shown}/config", f"{first}/config")
         if os.path.isdir(f"{source}/objects"):
-            os.makedirs(f"{target}/objects/info")
-            Path(target, "objects/info/alternates").write_bytes(os.fsencode(f"{shown}/objects\n"))
+            os.symlink(f"{shown}/objects", f"{first}/objects")
+            with open(room_for(f"{fresh}/{_ALTERNATES}"), "wb") as alternates:
+                alternates.write(os.fsencode(f"{shown}/objects\n"))
+            for copy in (fresh, first):
+                room_for(f"{copy}/refs/")
 
     def _stamp(self, part: str) -> str:
         return _stamp(os.path.join(self._real, part)) + _stamp(os.path.join(self._own, part))
 
     def _note(self, part: str, kind: str) -> Path:
-        return Path(self._store, f"{_digest(part)}.{kind}")
+        return Path(f"{self._store}/{_digest(part)}.{kind}")
 
 
-def _copy_file(source: str, target: str) -> None:
-    """Copies a plain file that is no lock, with its time, by which Git judges its index."""
+@contextmanager
+def _locked(folder: str) -> Iterator[None]:
     if sys.platform != "linux":
         raise OSError("only Linux has a sandbox")
-    if source.endswith(".lock") or os.path.islink(source) or not os.path.isfile(source):
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _files_in(git: str, below: str = "") -> Iterator[tuple[str, str]]:
+    """The name of each plain file to copy, with a path to open it by before the next is yielded."""
+    with suppress(FileNotFoundError), exactly(f"{git}/{below}".rstrip("/")) as folder:
+        for entry in list(os.scandir(folder)):
+            name = below + entry.name
+            if name in _NOT_COPIED or name.endswith(".lock"):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                yield from _files_in(git, f"{name}/")
+            elif entry.is_file(follow_symlinks=False):
+                yield name, entry.path
+
+
+def _copy_file(source: str, targets: list[str]) -> None:
+    """Also copies its time, by which Git judges its index."""
+    if sys.platform != "linux":
+        raise OSError("only Linux has a sandbox")
+    try:
+        descriptor = os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except FileNotFoundError:
         return
-    with open(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        with open(target, "wb") as copy:
-            shutil.copyfileobj(file, copy)
-        found = os.fstat(file.fileno())
-    os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
+    with open(descriptor, "rb", buffering=0):
+        found = os.fstat(descriptor)
+        for target in targets:
+            with open(target, "wb", buffering=0) as copy:
+                done = 0
+                while sent := os.sendfile(copy.fileno(), descriptor, done, found.st_size - done):
+                    done += sent
+                os.utime(copy.fileno(), ns=(found.st_atime_ns, found.st_mtime_ns))
 
 
 def _parts(git: str, part: str = "") -> Iterator[str]:
@@ -184,14 +285,17 @@ def _parts(git: str, part: str = "") -> Iterator[str]:
 
 def _stamp(git: str) -> str:
     """Differs once a ref or the index has changed."""
-    paths = [os.path.join(git, name) for name in _STATE_FILES]
-    for folder, _, files in os.walk(os.path.join(git, "refs")):
-        paths += [os.path.join(folder, name) for name in files]
+    git = git.rstrip("/")
+    paths = [f"{git}/{name}" for name in _STATE_FILES]
+    for folder, _, files in os.walk(f"{git}/refs"):
+        paths += [f"{folder}/{name}" for name in files]
     marks = []
     for path in sorted(paths):
-        with suppress(OSError):
+        try:
             found = os.lstat(path)
-            marks.append((os.path.relpath(path, git), found.st_ino, found.st_mtime_ns))
+        except OSError:
+            continue
+        marks.append((path.removeprefix(f"{git}/"), found.st_ino, found.st_mtime_ns))
     return _digest(repr(marks))
 
 

@@ -64,6 +64,10 @@ class GitDirectory:
     part: str  # a submodule's or a linked worktree's folder under it, or ""
     borrowed: Mapping[str, str]  # real paths to show read-only, by where they appear
 
+    def create(self) -> None:
+        """Makes an empty repository, in the formats that its settings already name."""
+        self._run("unset GIT_WORK_TREE; git init -q --bare --template=; git config core.bare false")
+
     def read(self) -> State:
         shares_refs = os.path.basename(os.path.dirname(self.part)) == "worktrees"
         output = self._run(_LIST_OWN if shares_refs else _LIST_REFS + _LIST_OWN)

@@ -6,20 +6,22 @@ All of it blocks. Each run has a record on disk, so the next server can finish a
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import msgspec
 
+from actp.agents import guarded
 from actp.agents.git import private
-from actp.agents.git.disarm import SET_ASIDE, Area, set_aside
-from actp.agents.guarded import Found
+from actp.agents.git.disarm import SET_ASIDE, Area
 from actp.config.writing import make_private_folder
 from actp.errors import ActpError
+from actp.system import placeholders
 from actp.system.bubblewrap import View
 from actp.system.links import inside
+from actp.system.placeholders import Placeholders
 
 log = logging.getLogger(__name__)
 
@@ -31,34 +33,44 @@ class Record:
     user: str
     area: Area
     accepted: set[str]  # the hazards that were there before any running sandbox
-    absent: list[str]  # where the owner's settings would have Git look for hooks or settings
+    placeholders: Placeholders = field(default_factory=dict)
 
 
 def record_path(state_dir: str, run: str) -> str:
     return os.path.join(state_dir, RECORDS, run)
 
 
-def begin(path: str, view: View, user: str, found: Found, untrusted: list[str]) -> None:
+def begin(
+    path: str,
+    view: View,
+    user: str,
+    repositories: Collection[str],
+    untrusted: list[str],
+    settings: Collection[str],
+) -> None:
     """Covers the repositories in `view`, and writes the record. Raises OSError or ActpError."""
-    covered = [(git, os.lstat(git).st_ino) for git in sorted(set(found.repositories))]
-    for git, inode in covered:
-        view.covers += private.PrivateDirectory(user, git, inode).covers()
+    covered = [(git, private.identity(git)) for git in sorted(repositories)]
+    if covered:
         view.owners_git = private.mount_points(user)
-    area = Area(view.write, covered, untrusted)
+        view.covers += private.cover_all(user, covered)
+    read_only = [cover.path for cover in view.covers if cover.source == cover.path]
+    area = Area(view.write, covered, untrusted, sorted(settings), read_only)
     make_private_folder(os.path.dirname(path))
     others = list(filter(None, map(_load, Path(path).parent.iterdir())))
+
+    def writers_of(file: str) -> list[Record]:
+        return [each for each in others if any(inside(file, top) for top in each.area.folders)]
+
+    area.owners_own = [
+        file for file in read_only if all(file in each.area.owners_own for each in writers_of(file))
+    ]
     accepted = {
         str(hazard)
         for hazard in area.hazards()
-        if all(
-            str(hazard) in other.accepted
-            for other in others
-            if any(inside(hazard.path, folder) for folder in other.area.folders)
-        )
+        if all(str(hazard) in each.accepted for each in writers_of(hazard.path))
     }
-    absent = {*found.absent, *(each for other in others for each in other.absent)}
-    ours = [each for each in absent if any(inside(each, folder) for folder in view.write)]
-    Path(path).write_text(json.dumps(asdict(Record(user, area, accepted, ours)), default=list))
+    record = Record(user, area, accepted, view.placeholders)
+    Path(path).write_text(json.dumps(asdict(record), default=list))
 
 
 def before_prompt(path: str) -> None:
@@ -75,14 +87,17 @@ def after_turn(path: str) -> None:
     for file in {hazard.path for hazard in hazards if str(hazard) not in record.accepted}:
         with _setting_aside(file):
             record.area.disarm(file, record.accepted)
-    for file in filter(os.path.lexists, record.absent):
-        with _setting_aside(file):
-            set_aside(file)
     _synchronize(record)
 
 
 def end(path: str) -> None:
     after_turn(path)
+    if record := _load(path):
+        for folder in record.area.folders:
+            ours = {
+                each: text for each, text in record.placeholders.items() if inside(each, folder)
+            }
+            placeholders.remove(folder, guarded.usual_placeholders(folder) | ours)
     with suppress(FileNotFoundError):
         os.unlink(path)
 
@@ -92,15 +107,16 @@ def _setting_aside(file: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        log.error("Git could run %r, which a sandbox may have written: %s", file, error)
+        log.error("cannot set aside %r, which a sandbox may have written: %s", file, error)
     else:
         log.warning("a sandbox may have written %r, so it now ends in %s*", file, SET_ASIDE)
 
 
 def _synchronize(record: Record) -> None:
+    root = private.mount_points(record.user)
     for git, inode in record.area.covered:
         try:
-            private.PrivateDirectory(record.user, git, inode).synchronize()
+            private.PrivateDirectory(root, git, inode).synchronize()
         except (OSError, ActpError) as error:
             log.warning("commits of a sandbox in %r wait for its next turn: %s", git, error)
 
