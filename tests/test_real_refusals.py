@@ -4,19 +4,21 @@ import json
 
 import pytest
 from support import stock_agents, wait_until
+from support.copies import git
 from support.real_agents import KEY, write
 from support.scripted_model import ScriptedModel
-from support.stock_agents import claude, codex, copilot, gemini, opencode, opt_in, pi, qwen
+from support.stock_agents import claude, codex, copilot, gemini, kimi, opencode, opt_in, pi, qwen
 
 KEYS = {
     "ANTHROPIC_API_KEY": KEY,
     "OPENAI_API_KEY": KEY,
     "GEMINI_API_KEY": KEY,
+    "KIMI_MODEL_API_KEY": KEY,
     "COPILOT_GITHUB_TOKEN": "gho_made_up",
 }
 FIRST_MODES = {claude: "auto", codex: "agent"}
 ASKING_MODES = {claude: "default", codex: "read-only"}
-ALL = [claude, codex, opt_in(copilot), opt_in(gemini), opt_in(qwen)]
+ALL = [claude, codex, opt_in(copilot), opt_in(gemini), opt_in(kimi), opt_in(qwen)]
 
 
 @pytest.fixture
@@ -59,6 +61,7 @@ def mode_in(result):
 @pytest.mark.parametrize("agent", ALL)
 def test_no_stops_a_change_that_yes_makes(serve, agent):
     server = serve(agent)
+    git(server.workspace, "init")  # where Kimi's first mode does not ask
     refused = prompt(server, agent, change(server, agent), "--no")
     assert not changed(server), refused
     assert prompt(server, agent, change(server, agent), "--yes").returncode == 0

@@ -148,3 +148,15 @@ def qwen(home, model_url):
     write(home / ".qwen/settings.json", json.dumps(settings))
     env = {"OPENAI_BASE_URL": f"{model_url}/v1", "OPENAI_MODEL": "scripted"}
     return {"id": "qwen", "preset": "qwen-code", "env": env}
+
+
+def kimi(home, model_url):
+    env = {
+        "KIMI_MODEL_NAME": "scripted",
+        "KIMI_MODEL_BASE_URL": f"{model_url}/v1",
+        "KIMI_CODE_MODEL_CATALOG_REFRESH_ON_START": "0",
+        "KIMI_CODE_NO_AUTO_UPDATE": "1",
+        "KIMI_DISABLE_TELEMETRY": "1",
+    }
+    # No key proxy knows its provider, so a sandbox gets the key itself.
+    return {"id": "kimi", "preset": "kimi", "env": env, "share_login": True}

@@ -206,13 +206,17 @@ PRESETS = {
         unsafe_commands=("/always-approve", "/yolo"),
     ),
     "kimi": Preset(
-        name="Kimi",
+        name="Kimi Code",
         command="kimi",
         args=("acp",),
-        source="https://github.com/MoonshotAI/kimi-cli",
-        login="run `kimi` and type /login",
-        project_settings=(".kimi",),
-        asking_modes=("default", "plan"),
+        packages=("@moonshot-ai/kimi-code@2.12.0",),
+        login="run `kimi login`",
+        login_args=("login",),
+        login_files=(".kimi-code/credentials/kimi-code.json",),
+        secret_variables=("KIMI_API_KEY", "KIMI_MODEL_API_KEY"),
+        project_settings=(".kimi-code", ".mcp.json", ".kimi"),  # the last is the older kimi-cli's
+        asking_modes=("plan",),  # in `default`, it edits the files of a Git repository unasked
+        mode_answers=(("plan_approve", "default"), ("plan_reject_and_exit", "default")),
         unsafe_modes=("auto", "yolo"),
     ),
     # No mode of OpenCode asks as it comes: even `plan` runs commands. Pi and Prime never ask.
