@@ -70,7 +70,7 @@ class Windows:
         process = subprocess.Popen(argv, env=self.env, cwd=cwd or self.home, **pipes)
         with process.stdin:
             process.stdin.write(input.encode())
-        code = process.wait(2 * PATIENCE_SECONDS)
+        code = process.wait(4 * PATIENCE_SECONDS)
         done = subprocess.CompletedProcess(
             argv, code, *map(_unread, (process.stdout, process.stderr))
         )

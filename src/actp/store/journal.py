@@ -118,6 +118,7 @@ class Journal:
             )
         self._run("PRAGMA journal_mode = WAL")
         self._run("PRAGMA synchronous = NORMAL")
+        self._run("PRAGMA checkpoint_fullfsync = ON")  # macOS's fsync stops at the drive's cache
         self._run("PRAGMA secure_delete = FAST")
         self._run(f"PRAGMA wal_autocheckpoint = {WAL_PAGES}")
         self._run(f"PRAGMA journal_size_limit = {WAL_PAGES * 4096}")
