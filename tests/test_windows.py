@@ -12,7 +12,7 @@ import socket
 import pytest
 from support import counted, wait_until
 from support.copies import LINES, git, write
-from support.here import copy_of, make_project, notices, shell
+from support.here import copy_of, make_project, shell
 from support.server import AGENT
 from support.sshd import ENDLESS, assert_streams_whole, keygen
 from support.tmux import Tmux
@@ -128,8 +128,9 @@ def test_here_in_an_editor_with_commits_an_open_file_and_take(server, windows, a
     assert git(project, "status", "--short") == ""
 
     holder = windows.stand_in("hold", on_windows(project / "notes.txt"))
-    shell(editor, session, "echo more >> ../notes.txt")
-    assert "notes.txt" in notices(editor) and (project / "notes.txt").read_bytes() == crlf(LINES)
+    failure = editor.prompt(session, "shell echo more >> ../notes.txt").error()
+    assert "Could not write 'notes.txt'" in failure["message"]
+    assert (project / "notes.txt").read_bytes() == crlf(LINES)
     holder.close()
     windows.actp("take", f"{session}@{server.url}", cwd=project)
     assert (project / "notes.txt").read_bytes() == crlf(f"{LINES}more\n")

@@ -234,7 +234,7 @@ def _run_npm(
         reason = _reason(npm_output) or f"it exited with code {process.returncode}"
         raise ActpError(f"npm could not install {preset.name}: {reason}")
     if "EBADENGINE" in npm_output:
-        progress(f"{preset.name} asks for another version of Node; if it fails, install a newer one")
+        progress(f"{preset.name} asks for another version of Node; if it fails, upgrade Node")
 
 
 def _read(output: IO[bytes]) -> str:
