@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from filelock import FileLock
 
 from .client import Client
 from .programs import TOOLS, clean_environment, missing, need
@@ -39,12 +40,13 @@ def wine_running():
     if not (SCRIPTS / "actp.exe").exists():
         missing("Windows' actp is not installed: run `make test-windows`")
     options = {"env": clean_environment(INSTALLED, **_WINE), "stdin": subprocess.DEVNULL}
-    subprocess.run([need("wineserver"), "--persistent"], **options)
-    try:
-        subprocess.run([need("wine"), "wineboot"], stderr=subprocess.DEVNULL, **options)
-        yield
-    finally:
-        subprocess.run([need("wineserver"), "--kill"], **options)
+    with FileLock(INSTALLED / "lock"):  # or one of pytest's workers would end another's Wine
+        subprocess.run([need("wineserver"), "--persistent"], **options)
+        try:
+            subprocess.run([need("wine"), "wineboot"], stderr=subprocess.DEVNULL, **options)
+            yield
+        finally:
+            subprocess.run([need("wineserver"), "--kill"], **options)
 
 
 class Windows:
