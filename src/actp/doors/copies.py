@@ -17,9 +17,10 @@ from actp.core import events
 from actp.core.records import Link, Session
 from actp.errors import ActpError
 from actp.server.context import Context
-from actp.server.copies import Copies, no_space, off_loop
+from actp.server.copies import Copies, no_space
 from actp.server.feature import Feature
 from actp.server.streams import Stream
+from actp.system.background import off_loop
 from actp.wire.jsontext import Json, encode, text
 
 MAX_CALLS = 16  # of one user at once; each may take a thread

@@ -16,8 +16,8 @@ from actp.errors import ActpError, Refused
 from actp.net.http import Handler, bearer, json_response, refusals
 from actp.server import api
 from actp.server.context import Context, context
-from actp.server.copies import off_loop
 from actp.server.feature import Feature, install
+from actp.system.background import off_loop
 
 routes = web.RouteTableDef()
 

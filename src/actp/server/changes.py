@@ -18,8 +18,9 @@ from actp.config.tokens import Token
 from actp.core import events
 from actp.core.records import Session
 from actp.errors import ActpError
-from actp.server.copies import Copies, off_loop
+from actp.server.copies import Copies
 from actp.server.sessions import Sessions
+from actp.system.background import off_loop
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,12 @@
 """The copies that this server keeps: finds, makes, measures and removes them."""
 
-import asyncio
 import os
 import secrets
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 
@@ -24,10 +22,8 @@ from actp.core.records import Session
 from actp.errors import ActpError
 from actp.server.hub import Hub
 from actp.server.sessions import Sessions
+from actp.system.background import off_loop
 from actp.system.links import inside
-from actp.system.threads import in_thread
-
-T = TypeVar("T")
 
 MAX_COPIES = 500  # of one user
 ORIGIN_CHARACTERS = 300
@@ -48,11 +44,6 @@ class Listed(msgspec.Struct, rename="camel"):
     size: int
     has_work: bool
     used_at: float
-
-
-async def off_loop(work: Callable[[], T]) -> T:
-    """In a thread of its own: work on a large folder must delay no other, nor the exit."""
-    return await asyncio.wrap_future(in_thread(work))
 
 
 class Copies:

@@ -17,13 +17,13 @@ from actp.core import events, runs
 from actp.core.policy import Grant
 from actp.core.records import Run
 from actp.errors import ActpError
-from actp.server.copies import off_loop
 from actp.server.environment import Environment
 from actp.server.hub import Hub
 from actp.server.readiness import Readiness
 from actp.server.run_sockets import RunSockets
 from actp.server.sandbox_git import SandboxGit
 from actp.server.starting import Installs, gather_credentials
+from actp.system.background import off_loop
 from actp.system.threads import in_thread
 from actp.wire.rpc import RpcError
 

@@ -25,5 +25,8 @@ async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
 
 
 def off_loop(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Like `asyncio.to_thread`, but it starts at once and never keeps the process from ending."""
+    """Runs `work` in a thread of its own.
+
+    Unlike with `asyncio.to_thread`, slow work delays neither other work nor the process's exit.
+    """
     return asyncio.wrap_future(in_thread(work))

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 from actp.config.tokens import Token
 from actp.errors import Refused
 from actp.server.context import Context
-from actp.server.copies import off_loop
+from actp.system.background import off_loop
 from actp.wire.jsontext import Json
 
 LISTED_FOLDERS = 500

@@ -13,9 +13,9 @@ from actp.core.policy import Grant
 from actp.core.records import CommandResult, Job, JobOrder, JobStage, Link, Outcome, Session
 from actp.core.states import State
 from actp.errors import ActpError, Refused
-from actp.server.copies import off_loop
 from actp.server.hub import Hub
 from actp.store.journal import Unwritable
+from actp.system.background import off_loop
 from actp.wire import rpc
 from actp.wire.jsontext import Json, dig, encode, text
 from actp.wire.rpc import RpcError

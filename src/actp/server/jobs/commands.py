@@ -12,7 +12,7 @@ from actp.core.records import CommandResult, Link, Run, Session
 from actp.errors import ActpError
 from actp.server.launcher import Launcher
 from actp.system import processes
-from actp.system.threads import in_thread
+from actp.system.background import off_loop
 
 KEPT_OUTPUT_BYTES = 16 << 10  # from the end
 READ_BYTES = 64 << 10
@@ -56,7 +56,7 @@ async def run_command(
         process = _start(launch, command.words, command.folder)
         assert process.stdout
         tail = bytearray()
-        reading = asyncio.wrap_future(in_thread(lambda: _keep_tail(process.stdout, tail)))
+        reading = off_loop(lambda: _keep_tail(process.stdout, tail))
         try:
             code = await _wait(process, command.timeout)
         finally:
@@ -90,7 +90,7 @@ async def _wait(process: "subprocess.Popen[bytes]", timeout: float) -> int | Non
     """None if it is still running after `timeout`."""
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout or None):
-            return await asyncio.wrap_future(in_thread(process.wait))
+            return await off_loop(process.wait)
     return None
 
 

@@ -13,9 +13,10 @@ from actp.checkout.workspace import Workspace
 from actp.config.tokens import Token
 from actp.core.records import JobOrder
 from actp.errors import ActpError, Refused
-from actp.server.copies import Copies, off_loop
+from actp.server.copies import Copies
 from actp.server.jobs.book import Book, Placed
 from actp.server.jobs.orders import JobRequest
+from actp.system.background import off_loop
 from actp.wire.folders import swap_in_text
 from actp.wire.jsontext import encode, value
 

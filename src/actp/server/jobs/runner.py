@@ -20,11 +20,12 @@ from actp.acp.shapes import Json, mapping, objects, string
 from actp.core import events
 from actp.core.records import CommandResult, Job
 from actp.errors import ActpError
-from actp.server.copies import Copies, off_loop
+from actp.server.copies import Copies
 from actp.server.hub import Hub
 from actp.server.jobs import commands
 from actp.server.jobs.book import Book
 from actp.server.launcher import Launcher
+from actp.system.background import off_loop
 from actp.wire.jsontext import value
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from actp.config.tokens import Token
 from actp.core.records import Session
 from actp.errors import ActpError, Refused
 from actp.server.changes import Changes
-from actp.server.copies import Copies, off_loop
+from actp.server.copies import Copies
 from actp.server.hub import Hub
 from actp.server.jobs import orders
 from actp.server.jobs.book import Book
@@ -23,6 +23,7 @@ from actp.server.launcher import Launcher
 from actp.server.links import Links
 from actp.server.sessions import ENDINGS, Sessions
 from actp.server.status import describe_session
+from actp.system.background import off_loop
 from actp.wire import lines
 from actp.wire.acp import TURN_MARK
 from actp.wire.folders import WORKSPACE_SCHEME
