@@ -14,6 +14,7 @@ from actp.doors import acp_websocket
 from actp.doors.acp_connection import DOOR, HttpConnection, Stream
 from actp.doors.acp_messages import NO_BATCHES, client_name, is_batch, to_server
 from actp.errors import Refused
+from actp.net.http import read_body
 from actp.server.auth import Routes
 from actp.server.context import Context, context, token_of
 from actp.server.feature import Feature
@@ -91,13 +92,8 @@ async def _read_message(request: web.Request) -> rpc.Message:
     if request.content_type != "application/json":
         raise Refused(415, "unsupported_media_type", "send Content-Type: application/json")
     limit = lines.MAX_MESSAGE_BYTES
-    too_large = Refused(413, "too_large", f"a message may be {limit >> 20} MiB; send less at once")
-    if (request.content_length or 0) > limit:
-        raise too_large
-    try:
-        body = await request.clone(client_max_size=limit).read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+    too_large = f"a message may be {limit >> 20} MiB; send less at once"
+    body = await read_body(request, limit, too_large)
     if is_batch(body):
         raise Refused(501, "not_implemented", str(NO_BATCHES))
     if (message := rpc.parse(body)) is None:

@@ -38,6 +38,18 @@ async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse
         return json_response({"error": "bad_request", "message": message}, 400)
 
 
+async def read_body(request: web.Request, limit: int, too_large: str) -> bytes:
+    """Raises Refused, with the message `too_large`, for a body of over `limit` bytes."""
+    if (request.content_length or 0) > limit:
+        raise Refused(413, "too_large", too_large)
+    body = bytearray()
+    async for data in request.content.iter_any():
+        body += data
+        if len(body) > limit:
+            raise Refused(413, "too_large", too_large)
+    return bytes(body)
+
+
 def bearer(request: web.Request) -> str:
     scheme, _, text = request.headers.get("Authorization", "").partition(" ")
     return text.strip() if scheme.lower() == "bearer" else ""

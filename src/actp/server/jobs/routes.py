@@ -6,7 +6,7 @@ import time
 from aiohttp import web
 
 from actp.errors import Refused
-from actp.net.http import json_response
+from actp.net.http import json_response, read_body
 from actp.server.auth import Routes
 from actp.server.context import TOKEN, Context, context, token_of
 from actp.server.feature import Feature
@@ -26,19 +26,11 @@ outcome_routes = Routes()  # the admin API serves these too, for every user
 async def start(request: web.Request) -> web.Response:
     server = context(request)
     token = token_of(request)
-    wanted = orders.parse(await _body(request))
+    too_large = f"a job may have {MAX_BODY_BYTES >> 20} MiB"
+    wanted = orders.parse(await read_body(request, MAX_BODY_BYTES, too_large))
     sessions = await server.jobs.start(token, request.match_info["agent"], wanted)
     listed = [describe_session(server.sessions, session) for session in sessions]
     return json_response({"sessions": listed})
-
-
-async def _body(request: web.Request) -> bytes:
-    body = bytearray()
-    async for data in request.content.iter_any():
-        body += data
-        if len(body) > MAX_BODY_BYTES:
-            raise Refused(413, "too_large", f"a job may have {MAX_BODY_BYTES >> 20} MiB")
-    return bytes(body)
 
 
 @outcome_routes.get("/api/v1/agents/{agent}/sessions/{id}/outcome")
