@@ -118,7 +118,8 @@ def new_commits(
     options = ("--boundary", f"--max-count={most}")
     lines = git.text("rev-list", *options, commit, "--not", *known).split()
     new = {line for line in lines if line[0] != "-"}
-    return new, {line[1:] for line in lines if line[0] == "-"} if new else {commit}
+    boundary = {line[1:] for line in lines if line[0] == "-"} if new else {commit}
+    return new, boundary
 
 
 def _hint(path: str) -> str:

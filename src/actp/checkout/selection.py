@@ -228,10 +228,11 @@ class Selection:
     ) -> dict[str, str]:
         state = self._store.state
         withheld = dict.fromkeys(self._filtered(paths), FILTERED)
-        for path in paths if state.frozen else []:
-            for name in state.frozen.keys() & {path, *parents(path)}:
-                if name == path or state.frozen[name] == IS_SUBMODULE:
-                    withheld[path] = state.frozen[name]
+        if state.frozen:
+            for path in paths:
+                for name in state.frozen.keys() & {path, *parents(path)}:
+                    if name == path or state.frozen[name] == IS_SUBMODULE:
+                        withheld[path] = state.frozen[name]
         tracked = self._store.find(state.staged, paths) if state.staged and paths else {}
         loose = {path for path in paths if path not in tracked and path not in withheld}
         if not loose:

@@ -158,7 +158,7 @@ def _send_prompt(words: list[str], flags: dict[str, list[str]]) -> int:
     options = PromptOptions(
         link=_link_options(flags).in_terminal(),
         setup=setup,
-        answer="yes" if "yes" in flags else "no" if "no" in flags else None,
+        answer=next((answer for answer in ("yes", "no") if answer in flags), None),
         json_output="json" in flags,
         session=_last(flags, "session"),
         continues="continue" in flags,

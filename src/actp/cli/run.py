@@ -127,7 +127,7 @@ def _plan(agent: str, server: str, text: str, flags: dict[str, Any]) -> Plan:
         "ids": [str(uuid.uuid4()) for _ in range(flags["attempts"])],
         "prompt": [text_block(text), *options.files],
         "cwd": folders.mapped_folder(flags["cwd"], flags["map"]) or flags["cwd"] or default_folder,
-        "answer": "yes" if flags["yes"] else "no" if flags["no"] else None,
+        "answer": next((answer for answer in ("yes", "no") if flags[answer]), None),
         "check": flags["check"] or "",
         "retries": flags["retry"],
         "setup": flags["setup"],

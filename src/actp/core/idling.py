@@ -198,14 +198,16 @@ def background_work(board: Board, run: Run) -> str:
 
 
 def _sessions_that_would_be_lost(board: Board, run: Run) -> list[Session]:
-    """Those that a new process could not take up by itself. An ACP v2 client must resume its."""
+    """The sessions that a new process could not revive."""
     can_load = "load" in run.abilities or "resume" in run.abilities
     can_load = can_load and logins.can_repeat_all(board, run)
-    return [
-        session
-        for session in board.live_on(run)
-        if (session.prompted and not can_load if session.version == 1 else session.watchers)
-    ]
+
+    def would_be_lost(session: Session) -> bool:
+        if session.version == 1:
+            return session.prompted and not can_load
+        return bool(session.watchers)  # an ACP v2 client must resume its session itself
+
+    return list(filter(would_be_lost, board.live_on(run)))
 
 
 def would_lose_something(board: Board, run: Run) -> bool:
