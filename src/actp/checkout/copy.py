@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from actp.checkout import packs, pruning, transfer
 from actp.checkout.git import GitFailed
 from actp.checkout.merge import merge_into_tree
-from actp.checkout.packs import Parcel
+from actp.checkout.packs import PackBuilder
 from actp.checkout.records import (
     FORMAT,
     MOST_CONFLICTS,
@@ -189,7 +189,7 @@ class Copy(Workspace):
 
     def _pack_reply(self, request: Request, reply: Reply) -> Path | None:
         """Outside the scratch folder, which the lock's next holder empties."""
-        pack = packs.spool(self._store, self._parcel(request, reply))
+        pack = packs.spool(self._store, self._pack_builder(request, reply))
         return pack and pack.rename(self._store.path / "transfers" / f"reply-{reply.name}")
 
     def _handle(self, request: Request, data: bytes) -> Reply | Unknown:
@@ -221,7 +221,7 @@ class Copy(Workspace):
 
     def _take_in(self, pack: Path, parts: list[int]) -> bool:
         try:
-            packs.take_in_parts(self._store, pack, parts)
+            packs.import_parts(self._store, pack, parts)
         except (GitFailed, FileNotFoundError):
             return False
         return True
@@ -235,7 +235,7 @@ class Copy(Workspace):
         reported = set(state.reply.conflicts)
         state.conflicts = [conflict for conflict in state.conflicts if conflict not in reported]
         if request.ack.forwarded and state.shown and state.reply.head:
-            state.shown = self._forwarded(state.shown, state.reply.head)
+            state.shown = self._fast_forwarded(state.shown, state.reply.head)
         if request.ack.kept:
             state.kept = state.reply.tree
         if request.ack.commits:
@@ -243,7 +243,7 @@ class Copy(Workspace):
             self._note_returned(*state.reply.heads)
         state.reply = None
 
-    def _forwarded(self, old: Position, head: Head) -> Position:
+    def _fast_forwarded(self, old: Position, head: Head) -> Position:
         """The user's index moved with the branch. That must not reset what the agent has staged."""
         store = self._store
         changes = store.changes(store.tree_of(old.head.commit), store.tree_of(head.commit))
@@ -332,24 +332,24 @@ class Copy(Workspace):
         state.recent = list(dict.fromkeys([*named, *state.recent]))[:RECENT_OBJECTS]
         state.uploaded = False
         self._store.save()
-        packs.tidy(self._store)
+        packs.repack_if_due(self._store)
         return reply
 
-    def _parcel(self, request: Request, reply: Reply) -> Parcel:
+    def _pack_builder(self, request: Request, reply: Reply) -> PackBuilder:
         store = self._store
-        parcel = Parcel(store, partial=bool(reply.heads))
+        builder = PackBuilder(store, partial=bool(reply.heads))
         if reply.base and reply.tree:
             if reply.base not in request.trees:
                 held = store.present(request.trees)
-                parcel.add_tree(reply.base, next((t for t in request.trees if t in held), None))
-            parcel.add_tree(reply.tree, reply.base)
+                builder.add_tree(reply.base, next((t for t in request.trees if t in held), None))
+            builder.add_tree(reply.tree, reply.base)
         wanted = [*reply.heads, *([reply.head] if request.take and reply.head else [])]
         if commits := [head.commit for head in wanted if head.commit]:
-            parcel.add_commits(commits, [*store.present(request.commits), reply.tree])
+            builder.add_commits(commits, [*store.present(request.commits), reply.tree])
         for conflict in reply.conflicts:
             if conflict.agent:
-                parcel.add_object(conflict.agent.oid)
-        return parcel
+                builder.add_object(conflict.agent.oid)
+        return builder
 
 
 def _commits(position: Position | None) -> list[str]:

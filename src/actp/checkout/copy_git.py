@@ -124,7 +124,7 @@ class CopyGit:
             ):
                 with file:
                     try:
-                        packs.take_in(self._store, file)
+                        packs.import_pack(self._store, file)
                     except GitFailed:
                         continue
                 state.imported.append(name)

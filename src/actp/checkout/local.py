@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from actp.checkout import packs, pruning, transfer
 from actp.checkout.apply import Applier, undo_log
 from actp.checkout.merge import merge_into_tree, reverse
-from actp.checkout.packs import Parcel
+from actp.checkout.packs import PackBuilder
 from actp.checkout.receiving import (
     Receiver,
     forget_old_conflicts,
@@ -153,7 +153,7 @@ class Checkout:
         outcome.conflicts = report_conflicts(self._store)
         outcome.history_wanted = call.send and (state.history_cut or peer.lacks_history)
         self._store.save()
-        packs.tidy(self._store)
+        packs.repack_if_due(self._store)
         if call.receive and pruning.is_due(self._store):  # no prompt waits for this call
             self._prune()
         return outcome
@@ -199,8 +199,8 @@ class Checkout:
         peer = self._peer(call.copy)
         if tree and peer.upload and not self._resume_upload(call, peer):
             return None
-        parcel, holds = self._parcel(peer, tree, position, selection.partial)
-        pack, parts = packs.spool_in_parts(store, parcel)
+        builder, holds = self._pack_builder(peer, tree, position, selection.partial)
+        pack, parts = packs.spool_in_parts(store, builder)
         if pack and (parts or pack.stat().st_size > transfer.INLINE_BYTES):
             peer.upload = Upload(secrets.token_hex(8), pack.stat().st_size, parts=parts)
             peer.will_hold = holds
@@ -244,38 +244,38 @@ class Checkout:
             holds=peer.holds,
         )
 
-    def _parcel(
+    def _pack_builder(
         self, peer: Peer, tree: str | None, position: Position | None, partial: bool
-    ) -> tuple[Parcel, Holdings]:
+    ) -> tuple[PackBuilder, Holdings]:
         ack = peer.ack
         # The server chose the entries that stand in for refused changes, so some may be absent.
-        parcel = Parcel(self._store, partial or bool(ack and ack.base != ack.tree))
+        builder = PackBuilder(self._store, partial or bool(ack and ack.base != ack.tree))
         holds = peer.holds
         if ack and ack.base and peer.copy:
-            parcel.add_tree(ack.base, ack.tree)
+            builder.add_tree(ack.base, ack.tree)
             holds = replace(holds, tree=ack.base)
         if not tree:
-            return parcel, holds
-        parcel.add_tree(tree, holds.tree)
+            return builder, holds
+        builder.add_tree(tree, holds.tree)
         holds = replace(holds, tree=tree)
         if ack and ack.base and not peer.copy:
-            parcel.add_tree(ack.base, tree)
+            builder.add_tree(ack.base, tree)
         if position:
-            parcel.add_tree(position.staged, holds.staged or tree)
+            builder.add_tree(position.staged, holds.staged or tree)
             holds = replace(holds, staged=position.staged)
         if position and (commit := position.head.commit) and commit not in holds.commits:
-            self._add_commits(parcel, peer, commit, [tree, position.staged])
+            self._add_commits(builder, peer, commit, [tree, position.staged])
             holds = replace(holds, commits=(commit, *holds.commits)[:KNOWN_COMMITS])
-        return parcel, holds
+        return builder, holds
 
-    def _add_commits(self, parcel: Parcel, peer: Peer, commit: str, trees: list[str]) -> None:
+    def _add_commits(self, builder: PackBuilder, peer: Peer, commit: str, trees: list[str]) -> None:
         """The new ones, if they build on what the copy has. Otherwise only the newest."""
         held = peer.holds.commits
         new, edges = packs.new_commits(self._store.git, commit, held, RECENT_COMMITS + 1)
         if held and len(new) <= RECENT_COMMITS and (not peer.lacks_history or edges <= set(held)):
-            parcel.add_commits([commit], [*held, *trees])
+            builder.add_commits([commit], [*held, *trees])
         else:
-            parcel.add_commits([commit], trees, "--max-count=1")
+            builder.add_commits([commit], trees, "--max-count=1")
             peer.lacks_history |= self._store.has_parents(commit)
 
     def _upload_file(self, copy: str) -> Path:
@@ -306,7 +306,7 @@ class Checkout:
             path = self._store.scratch / "incoming"
             transfer.receive_file(stream, path, size)
             with path.open("rb") as file:
-                packs.take_in(self._store, file)
+                packs.import_pack(self._store, file)
 
     def send_history(
         self, stream: Stream, *, copy: str = SHARED, progress: Progress | None = None
@@ -345,10 +345,10 @@ class Checkout:
             with suppress(OSError):
                 stale.unlink()
         if not path.exists():
-            parcel = Parcel(store, selection.partial)
-            parcel.add_commits([commit], [peer.holds.staged, peer.whole_history])
-            parcel.add_object(commit)
-            pack = packs.spool(store, parcel)
+            builder = PackBuilder(store, selection.partial)
+            builder.add_commits([commit], [peer.holds.staged, peer.whole_history])
+            builder.add_object(commit)
+            pack = packs.spool(store, builder)
             assert pack
             pack.replace(path)
         return path

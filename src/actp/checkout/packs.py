@@ -21,11 +21,11 @@ U = TypeVar("U")
 UNPACK_OBJECTS = 100  # a pack of fewer is kept as loose objects
 SEARCH_OBJECTS = 5000  # for more, the search for new deltas takes longer than it saves
 COPY_BYTES = 1 << 20
-TIDY_PACKS = 40
-TIDY_LOOSE = 30  # in one of the 256 folders
+REPACK_PACKS = 40
+REPACK_LOOSE = 30  # in one of the 256 folders
 
 
-class Parcel:
+class PackBuilder:
     """Objects to pack, from the store or from what `source` sees.
 
     `partial` allows for files that a partial clone never fetched.
@@ -45,7 +45,7 @@ class Parcel:
         self._objects.setdefault(oid, "")
 
     def add_tree(self, tree: str, held: str | None) -> None:
-        """`held` is a tree that the other store has, or gets with this parcel."""
+        """`held` is a tree that the other store has, or gets with this pack."""
         if tree == held:
             return
         if held and held not in self._objects:
@@ -70,7 +70,7 @@ class Parcel:
         for line in filter(None, listed.split("\n")):
             self._objects.setdefault(line[:40], _hint(line[41:]))
 
-    def split(self) -> list["Parcel"]:
+    def split(self) -> list["PackBuilder"]:
         """Git packs and checks each on one processor, so many objects go faster in parts.
 
         Not for history, whose deltas would lose their bases.
@@ -96,7 +96,7 @@ class Parcel:
         return self._git.text("pack-objects", *self._options(), prefix, feed=self._list())
 
     def keep_in_parts(self) -> None:
-        _at_once(Parcel.keep, self.split())
+        _in_parallel(PackBuilder.keep, self.split())
 
     def _options(self) -> list[str]:
         window = ["--window=0"] if len(self._objects) >= SEARCH_OBJECTS else []
@@ -126,18 +126,18 @@ def _hint(path: str) -> str:
     return path[-500:].replace("\n", " ")
 
 
-def spool(store: Store, parcel: Parcel) -> Path | None:
-    if not parcel:
+def spool(store: Store, builder: PackBuilder) -> Path | None:
+    if not builder:
         return None
     path = store.scratch / secrets.token_hex(8)
     with path.open("wb") as file:
-        parcel.write(file)
+        builder.write(file)
     return path
 
 
-def spool_in_parts(store: Store, parcel: Parcel) -> tuple[Path | None, list[int]]:
+def spool_in_parts(store: Store, builder: PackBuilder) -> tuple[Path | None, list[int]]:
     """One file of packs, and the sizes of all but the first."""
-    first, *rest = _at_once(partial(spool, store), parcel.split())
+    first, *rest = _in_parallel(partial(spool, store), builder.split())
     sizes = []
     for path in filter(None, rest):
         assert first
@@ -147,12 +147,12 @@ def spool_in_parts(store: Store, parcel: Parcel) -> tuple[Path | None, list[int]
     return first, sizes
 
 
-def take_in_parts(store: Store, path: Path, sizes: list[int]) -> None:
+def import_parts(store: Store, path: Path, sizes: list[int]) -> None:
     """Of a file that `spool_in_parts` made. The file is used up."""
 
-    def take_in_file(part: Path) -> None:
+    def import_file(part: Path) -> None:
         with part.open("rb") as file:
-            take_in(store, file)
+            import_pack(store, file)
 
     parts = [path.replace(store.scratch / "parts")]
     with parts[0].open("r+b") as whole:
@@ -163,13 +163,13 @@ def take_in_parts(store: Store, path: Path, sizes: list[int]) -> None:
                 shutil.copyfileobj(whole, part, COPY_BYTES)
             whole.truncate(start)
     try:
-        _at_once(take_in_file, parts)
+        _in_parallel(import_file, parts)
     finally:
         for each in parts:
             each.unlink()
 
 
-def _at_once(work: Callable[[T], U], items: list[T]) -> list[U]:
+def _in_parallel(work: Callable[[T], U], items: list[T]) -> list[U]:
     """Raises only when all have ended."""
     if len(items) == 1:
         return [work(items[0])]
@@ -178,7 +178,7 @@ def _at_once(work: Callable[[T], U], items: list[T]) -> list[U]:
     return [future.result() for future in futures]
 
 
-def take_in(store: Store, file: IO[bytes]) -> None:
+def import_pack(store: Store, file: IO[bytes]) -> None:
     """Git names each object by its content, so a pack cannot forge one."""
     count = int.from_bytes(os.read(file.fileno(), 12)[8:], "big")
     os.lseek(file.fileno(), 0, os.SEEK_SET)
@@ -188,7 +188,7 @@ def take_in(store: Store, file: IO[bytes]) -> None:
         store.git.run("index-pack", "--stdin", "--fix-thin", feed=file)
 
 
-def tidy(store: Store) -> None:
+def repack_if_due(store: Store) -> None:
     """Removes what crashes have left, and joins small packs. No object is dropped."""
     packs = list((store.objects / "pack").iterdir())
     for path in packs:
@@ -196,5 +196,5 @@ def tidy(store: Store) -> None:
             path.unlink(missing_ok=True)
     sample = store.objects / "17"
     loose = len(os.listdir(sample)) if sample.exists() else 0
-    if sum(path.suffix == ".pack" for path in packs) > TIDY_PACKS or loose > TIDY_LOOSE:
+    if sum(path.suffix == ".pack" for path in packs) > REPACK_PACKS or loose > REPACK_LOOSE:
         store.git.succeeds("repack", "-q", "-d", "-n", "--geometric=2")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from actp.checkout import snapshot
 from actp.checkout.git import GitFailed, decode, join
-from actp.checkout.packs import Parcel
+from actp.checkout.packs import PackBuilder
 from actp.checkout.records import EMPTY_TREE
 from actp.checkout.store import Store
 
@@ -45,10 +45,10 @@ def prune(store: Store, borrowed: Callable[[], Iterable[str]] = list) -> None:
         stamps = _stamps(store)
         roots = {*borrowed(), *_named(store), EMPTY_TREE}
         old_files = set(_stamps(store))
-        parcel = Parcel(store)
+        builder = PackBuilder(store)
         for oid in _reachable(store, roots):
-            parcel.add_object(oid)
-        new_pack = parcel.keep()
+            builder.add_object(oid)
+        new_pack = builder.keep()
         store.close_reader()  # Windows removes no open file
         # A Git that is about to rely on an object that it finds here touches the object's file.
         if stamps.items() <= _stamps(store).items():

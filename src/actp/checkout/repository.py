@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from actp.checkout.git import NOWHERE, Git, GitFailed, decode, join, split
-from actp.checkout.packs import Parcel, new_commits
+from actp.checkout.packs import PackBuilder, new_commits
 from actp.checkout.records import EMPTY_TREE, Author, Head
 from actp.checkout.store import Store
 from actp.errors import ActpError
@@ -160,9 +160,9 @@ class Repository:
             return self.reader.text("rev-parse", f"{commit}^{{tree}}") if commit else EMPTY_TREE
 
     def import_tree(self, tree: str, held: str | None) -> None:
-        parcel = Parcel(self._store, self._partial, self.reader)
-        parcel.add_tree(tree, held)
-        parcel.keep_in_parts()
+        builder = PackBuilder(self._store, self._partial, self.reader)
+        builder.add_tree(tree, held)
+        builder.keep_in_parts()
 
     def import_commit(self, commit: str) -> None:
         """With its history, if little of that is new."""
@@ -215,17 +215,17 @@ class Repository:
         return int(self.reader.text("rev-list", *options, commit, "--not", *known))
 
     def _import(self, commit: str, known: list[str], count: int) -> None:
-        parcel = Parcel(self._store, self._partial, self.reader)
-        parcel.add_commits([commit], [*known, self._store.state.staged], f"--max-count={count}")
-        parcel.keep()
+        builder = PackBuilder(self._store, self._partial, self.reader)
+        builder.add_commits([commit], [*known, self._store.state.staged], f"--max-count={count}")
+        builder.keep()
 
     def export(self, commit: str) -> None:
         """Puts the agent's commits into the repository. Git checks them as it would a fetch."""
-        parcel = Parcel(self._store)  # so a commit cannot name an object that was never sent
-        parcel.add_commits([commit], self._known(self._store.state.commits))
-        if parcel:
+        builder = PackBuilder(self._store)  # so a commit cannot name an object that was never sent
+        builder.add_commits([commit], self._known(self._store.state.commits))
+        if builder:
             with (self._store.scratch / "export").open("w+b") as file:
-                parcel.write(file)
+                builder.write(file)
                 file.seek(0)
                 self._git.run("index-pack", "--stdin", "--strict", feed=file)
 

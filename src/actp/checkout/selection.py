@@ -93,7 +93,7 @@ class Selection:
         gone = {*changed, *state.touched, *state.lagging} - sizes.keys() - state.frozen.keys()
         withheld = self._withheld(list(sizes), unignored=set(new), present=sizes)
         self.left_out |= {p: why for p, why in withheld.items() if why != IGNORED}
-        self.left_out |= _summarise(state.frozen)
+        self.left_out |= _omissions(state.frozen)
         sizes = {path: size for path, size in sizes.items() if path not in withheld}
         self._check_sizes(sizes)
         if state.tree and not (sizes or gone or self._dirty.exists()):
@@ -301,23 +301,27 @@ class Selection:
             elif path in present and path not in known:
                 refused.setdefault(path, "would replace a file that was not sent")
         if self.disk.folds_names:
-            twins = self._twins([change for change in changes if change.path not in refused])
-            refused |= dict.fromkeys(twins, "differs from another name only by case or accents")
+            collisions = self._name_collisions(
+                [change for change in changes if change.path not in refused]
+            )
+            refused |= dict.fromkeys(
+                collisions, "differs from another name only by case or accents"
+            )
         return refused
 
-    def _twins(self, changes: list[Change]) -> set[str]:
+    def _name_collisions(self, changes: list[Change]) -> set[str]:
         """New paths that this file system would take for others."""
         tree = self._store.state.tree or EMPTY_TREE
         before = self._store.browse(tree)
         after = self._store.browse(self._store.edit(tree, {c.path: c.new for c in changes}))
         spellings = cache(lambda folder: Counter(map(fold, after(folder))))
-        twins = set()
+        collisions = set()
         for path in (change.path for change in changes if change.new):
             for step in (*parents(path), path):
                 folder, _, name = step.rpartition("/")
                 if name not in before(folder) and spellings(folder)[fold(name)] > 1:
-                    twins.add(path)
-        return twins
+                    collisions.add(path)
+        return collisions
 
     def withheld_from_commits(self, changes: list[Change]) -> set[str]:
         """Listed files travel, but are not for Git's history."""
@@ -389,6 +393,6 @@ def _quick_sizes(root: Path, paths: set[str]) -> dict[str, int]:
     return sizes
 
 
-def _summarise(frozen: dict[str, str]) -> dict[str, str]:
+def _omissions(frozen: dict[str, str]) -> dict[str, str]:
     """The copy has a skipped file whole, so that is no omission."""
     return {path: why for path, why in frozen.items() if why != SKIPPED}

@@ -16,7 +16,7 @@ class _Reading:
     variables: Variables
     watched: list[str]
     stamps: profiles.Stamps
-    doubted: bool = False
+    stale: bool = False
 
 
 class Environment:
@@ -34,10 +34,10 @@ class Environment:
         """Starts a reading in the background."""
         self._task = asyncio.create_task(self._read())
 
-    def doubt(self) -> None:
+    def mark_stale(self) -> None:
         """Read again at the next use: a key may come from a place that is not watched."""
         if self._latest and self._latest.watched:
-            self._latest.doubted = True
+            self._latest.stale = True
 
     async def profile_changed(self) -> bool:
         """Looks at the files, and runs none of them."""
@@ -51,7 +51,7 @@ class Environment:
         if task is None:
             self.read_again()
         elif task.done():
-            is_stale = task.result().doubted or await self.profile_changed()
+            is_stale = task.result().stale or await self.profile_changed()
             if is_stale and self._task is task:  # callers that come together share one reading
                 self.read_again()
         assert self._task

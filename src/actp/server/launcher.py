@@ -167,7 +167,7 @@ class Launcher:
 
     def _observe(self, event: events.Event) -> None:
         if isinstance(event, events.AgentNeedsLogin):
-            self._environment.doubt()
+            self._environment.mark_stale()
             asyncio.get_running_loop().call_soon(self._drop_spares, event.agent)
 
     def _drop_spares(self, agent: str) -> None:

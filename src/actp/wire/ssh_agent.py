@@ -28,7 +28,7 @@ def body_size(head: bytes) -> int:
     return size
 
 
-def lacking(start: bytes) -> int:
+def missing_bytes(start: bytes) -> int:
     """How many more bytes to read of a message that begins so. Raises StreamReset."""
     whole = HEAD_BYTES if len(start) < HEAD_BYTES else HEAD_BYTES + body_size(start)
     return whole - len(start)

@@ -31,7 +31,10 @@ def feature(server: Context) -> Feature:
     async def running() -> AsyncIterator[None]:
         await server.run_sockets.recover(server.links.runs())
         try:
-            async with in_background(Offers(server).watch()), in_background(dialler.tidy()):
+            async with (
+                in_background(Offers(server).watch()),
+                in_background(dialler.close_unused_networks()),
+            ):
                 yield
         finally:
             server.run_sockets.close()

@@ -20,7 +20,7 @@ from actp.wire import forwarding
 from actp.wire.jsontext import encode
 
 CONNECT_SECONDS = 10.0
-TIDY_SECONDS = 5.0
+SWEEP_SECONDS = 5.0
 
 _Way = tuple[Callable[[int], socket.socket], list[str]]  # makes a socket; the hosts to try
 
@@ -81,11 +81,11 @@ class Dialler:
                 self._networks[run.name] = await asyncio.to_thread(networks.OtherNetwork, agent.pid)
         return self._networks[run.name].new_socket, hosts
 
-    async def tidy(self) -> None:
+    async def close_unused_networks(self) -> None:
         """Lets go of the networks of runs that have ended."""
         try:
             while True:
-                await asyncio.sleep(TIDY_SECONDS)
+                await asyncio.sleep(SWEEP_SECONDS)
                 for name in self._networks.keys() - {r.name for r in self._server.links.runs()}:
                     await asyncio.to_thread(self._networks.pop(name).close)
         finally:

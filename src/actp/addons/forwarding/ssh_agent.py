@@ -68,8 +68,8 @@ async def _ask(stream: Stream, request: bytes) -> bytes:
 async def _exchange(stream: Stream, request: bytes) -> bytes:
     await stream.write(request)
     answer = b""
-    while lacking := ssh_agent.lacking(answer):
-        if not (more := await stream.read(lacking)):
+    while missing := ssh_agent.missing_bytes(answer):
+        if not (more := await stream.read(missing)):
             raise StreamReset("closed", "the client's ssh-agent gave no answer")
         answer += more
     return answer

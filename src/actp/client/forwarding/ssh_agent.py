@@ -59,8 +59,8 @@ def _serve(path: str, stream: BlockingStream) -> None:
 def _read_message(read: Callable[[int], bytes]) -> bytes:
     """Empty at the end."""
     message = b""
-    while lacking := ssh_agent.lacking(message):
-        if not (more := read(lacking)):
+    while missing := ssh_agent.missing_bytes(message):
+        if not (more := read(missing)):
             return b""
         message += more
     return message

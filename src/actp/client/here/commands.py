@@ -33,12 +33,14 @@ def send(service: CopyService, cwd: str, say: Callable[[str], None]) -> dict[str
     """Sends the folder with all its history, and fetches nothing. Returns the server's paths for
     `cwd` and for the top of the folder."""
     folder = SharedFolder(service, root_of(cwd))
-    meter = reports.Meter(f"Sending {reports.names([folder.root.name])} to {service.server}", say)
-    outcome = folder.sync(receive=False, progress=meter)
+    progress = reports.TransferProgress(
+        f"Sending {reports.names([folder.root.name])} to {service.server}", say
+    )
+    outcome = folder.sync(receive=False, progress=progress)
     for words in reports.for_user(outcome):
         say(words)
     if outcome.history_wanted:
-        folder.send_history(meter)
+        folder.send_history(progress)
     return {str(folder.root): folder.remote, cwd: folder.enter(cwd)}
 
 

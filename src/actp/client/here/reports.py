@@ -81,7 +81,7 @@ def undone(outcome: Outcome) -> str:
     )
 
 
-class Meter:
+class TransferProgress:
     """Reports a transfer that is not over at once."""
 
     def __init__(self, what: str, say: Callable[[str], None]) -> None:

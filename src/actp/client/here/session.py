@@ -99,7 +99,7 @@ class SessionFiles:
 
     def _sync(self, folder: SharedFolder, **how: Any) -> None:
         what = f"Sending {reports.names([folder.root.name])} to {self._service.server}"
-        outcome = folder.sync(progress=reports.Meter(what, self._report_progress), **how)
+        outcome = folder.sync(progress=reports.TransferProgress(what, self._report_progress), **how)
         self.kept_out |= bool(outcome.conflicts) or outcome.held
         if outcome.waiting == self._last_waiting.get(folder):
             outcome.waiting = ""
