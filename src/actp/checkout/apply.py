@@ -32,7 +32,10 @@ class Journal(Struct, dict=True):
 
     @cached_property
     def needed_folders(self) -> set[str]:
-        """A process that works in a folder is stranded if that is removed, even for a moment."""
+        """The folders that must stay, even while they are empty.
+
+        A process that works in a folder is stranded if that is removed, even for a moment.
+        """
         filled = {folder for step in self.steps if step.new for folder in parents(step.path)}
         return filled | set(self.state.entered)
 
@@ -185,7 +188,10 @@ class Applier:
         raise OSError(0, "it keeps changing")
 
     def _clear_temporary(self, step: Change, temporary: str) -> None:
-        """It is a part of a file that we were writing, or the file that we had just replaced."""
+        """Moves the temporary file of an interrupted step into the store.
+
+        It holds part of a file that we were writing, or the file that we had just replaced.
+        """
         folder, slash, _ = step.path.rpartition("/")
         with suppress(Blocked):
             if file := self._disk.read(folder + slash + temporary):

@@ -188,7 +188,7 @@ class Copy(Workspace):
                 self._prune_if_due()
 
     def _pack_reply(self, request: Request, reply: Reply) -> Path | None:
-        """Outside the scratch folder, which the lock's next holder empties."""
+        """Writes the reply's pack outside the scratch folder, which the next call empties."""
         pack = packs.spool(self._store, self._pack_builder(request, reply))
         return pack and pack.rename(self._store.path / "transfers" / f"reply-{reply.name}")
 
@@ -244,7 +244,10 @@ class Copy(Workspace):
         state.reply = None
 
     def _fast_forwarded(self, old: Position, head: Head) -> Position:
-        """The user's index moved with the branch. That must not reset what the agent has staged."""
+        """The position after the user's branch has been fast-forwarded to `head`.
+
+        The user's index moved with the branch. That must not reset what the agent has staged.
+        """
         store = self._store
         changes = store.changes(store.tree_of(old.head.commit), store.tree_of(head.commit))
         staged = store.edit(old.staged, {change.path: change.new for change in changes})

@@ -60,7 +60,7 @@ class CopyGit:
         return commit if _OID.fullmatch(commit) else None
 
     def tips(self) -> set[str]:
-        """Of every branch, and of the stash."""
+        """The commits at the tips of every branch and of the stash."""
         refs = self._packed()
         folders = ["refs"]
         while folders:

@@ -66,12 +66,12 @@ def is_safe(path: str) -> bool:
 
 
 def fold(path: str) -> str:
-    """The same for names that macOS or Windows may take for one."""
+    """A key that is equal for any names that macOS or Windows may treat as the same file."""
     return unicodedata.normalize("NFC", _INVISIBLE.sub("", path)).casefold()
 
 
 def parents(path: str) -> list[str]:
-    """Outermost first."""
+    """The folders above `path`, outermost first."""
     return [path[:index] for index, character in enumerate(path) if character == "/"]
 
 
@@ -311,7 +311,7 @@ def _add(place: _Place, temporary: str, name: str, path: str) -> bool:
 
 
 def _rename_if_free(place: _Place, old: str, new: str) -> bool:
-    """May leave the old name too."""
+    """Renames unless `new` exists, and returns whether it did. The old name may remain too."""
     try:
         if place.fd is None:
             os.rename(place.prefix + old, place.prefix + new)

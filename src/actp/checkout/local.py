@@ -88,7 +88,7 @@ class Checkout:
             return selection.left_out
 
     def keep_folder(self, path: str) -> None:
-        """For a subfolder in which a session starts."""
+        """Keeps a subfolder in which a session starts, even when its last file goes."""
         with self._locked():
             self._store.keep_folder(path)
 
@@ -269,7 +269,7 @@ class Checkout:
         return builder, holds
 
     def _add_commits(self, builder: PackBuilder, peer: Peer, commit: str, trees: list[str]) -> None:
-        """The new ones, if they build on what the copy has. Otherwise only the newest."""
+        """Adds the new commits if they build on what the copy has. Otherwise, only the newest."""
         held = peer.holds.commits
         new, edges = packs.new_commits(self._store.git, commit, held, RECENT_COMMITS + 1)
         if held and len(new) <= RECENT_COMMITS and (not peer.lacks_history or edges <= set(held)):

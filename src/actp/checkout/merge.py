@@ -17,7 +17,7 @@ def load(store: Store, entry: Entry | None) -> File | None:
 
 
 def keep(store: Store, file: File | None, *stored: Entry | None) -> Entry | None:
-    """`stored` are entries that need not be written again."""
+    """Stores the file and returns its entry. Skips the write if one of `stored` has its content."""
     if not file:
         return None
     oid = object_id(file.data)

@@ -71,7 +71,7 @@ class PackBuilder:
             self._objects.setdefault(line[:40], _hint(line[41:]))
 
     def split(self) -> list["PackBuilder"]:
-        """Git packs and checks each on one processor, so many objects go faster in parts.
+        """Divides the objects among builders, since Git packs and checks a pack on one processor.
 
         Not for history, whose deltas would lose their bases.
         """
@@ -114,7 +114,7 @@ class PackBuilder:
 def new_commits(
     git: Git, commit: str, known: Iterable[str], most: int
 ) -> tuple[set[str], set[str]]:
-    """Those since the known ones, and the older commits that they build on."""
+    """Returns the commits since the `known` ones, and the older commits that those build on."""
     options = ("--boundary", f"--max-count={most}")
     lines = git.text("rev-list", *options, commit, "--not", *known).split()
     new = {line for line in lines if line[0] != "-"}
@@ -148,7 +148,7 @@ def spool_in_parts(store: Store, builder: PackBuilder) -> tuple[Path | None, lis
 
 
 def import_parts(store: Store, path: Path, sizes: list[int]) -> None:
-    """Of a file that `spool_in_parts` made. The file is used up."""
+    """Imports the packs in a file that `spool_in_parts` made, and deletes that file."""
 
     def import_file(part: Path) -> None:
         with part.open("rb") as file:
@@ -170,7 +170,7 @@ def import_parts(store: Store, path: Path, sizes: list[int]) -> None:
 
 
 def _in_parallel(work: Callable[[T], U], items: list[T]) -> list[U]:
-    """Raises only when all have ended."""
+    """Runs `work` on each item, a thread for each. Raises only when all have ended."""
     if len(items) == 1:
         return [work(items[0])]
     futures = [in_thread(partial(work, item)) for item in items]
@@ -179,7 +179,7 @@ def _in_parallel(work: Callable[[T], U], items: list[T]) -> list[U]:
 
 
 def import_pack(store: Store, file: IO[bytes]) -> None:
-    """Git names each object by its content, so a pack cannot forge one."""
+    """Stores a pack's objects. Git names each by its content, so a pack cannot forge one."""
     count = int.from_bytes(os.read(file.fileno(), 12)[8:], "big")
     os.lseek(file.fileno(), 0, os.SEEK_SET)
     if count < UNPACK_OBJECTS:

@@ -26,7 +26,7 @@ def names_in(data: bytes) -> list[str]:
 
 
 def is_due(store: Store) -> bool:
-    """Counts a call."""
+    """Whether the store has grown enough to be pruned. Measures only every CHECK_CALLS calls."""
     state = store.state
     state.unmeasured_calls += 1
     due = False

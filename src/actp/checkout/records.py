@@ -73,7 +73,7 @@ class Position(Struct, frozen=True):
 
 
 def place_of(position: Position | None) -> str:
-    """Work that was done in one place is not applied in another."""
+    """The branch, or what stands in for one. Work done in one place is not applied in another."""
     if not position:
         return ""
     return "a rebase" if position.rebasing else position.head.branch or "a detached HEAD"

@@ -76,7 +76,7 @@ class Settings:
         return _as_variables(values)
 
     def without_filters(self) -> dict[str, str]:
-        """Git runs them whenever it writes an index that it distrusts."""
+        """Variables that turn filters off. Git runs them when it writes a racily clean index."""
         return _as_variables({key: "" for key in self._values if key.startswith("filter.")})
 
 
@@ -165,7 +165,7 @@ class Repository:
         builder.keep_in_parts()
 
     def import_commit(self, commit: str) -> None:
-        """With its history, if little of that is new."""
+        """Copies a commit into the store, with its history if little of that is new."""
         state = self._store.state
         if commit in state.commits:
             return
@@ -265,7 +265,7 @@ class Repository:
         self._git.run("update-ref", "-m", "actp: take", f"refs/heads/{name}", commit, "")
 
     def identity(self) -> str:
-        """With the time, as a commit has it."""
+        """The user's name, address and the time, as in a commit's author line."""
         fallback = ("-c", "user.name=actp", "-c", "user.email=actp@actp.invalid")
         try:
             return self._git.text("var", "GIT_AUTHOR_IDENT")

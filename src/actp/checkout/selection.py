@@ -106,7 +106,7 @@ class Selection:
         return self._record()
 
     def _open_index(self) -> None:
-        """Before any change to it."""
+        """Marks the index dirty and brings it up to date. Call this before any change to it."""
         self._dirty.touch()
         snapshot.catch_up(self._store, self._git)
 
@@ -254,7 +254,7 @@ class Selection:
             return bool(_PRIVATE_KEY.search(file.read(PEEK_BYTES)))
 
     def _ignored(self, paths: Iterable[str]) -> set[str]:
-        """Git refuses a path below a link, so the link answers for it."""
+        """The paths that Git ignores. It refuses a path below a link, so we ask about the link."""
         asked = {}
         for path in paths:
             links = (p for p in parents(path) if os.path.islink(self.disk.root / p))
@@ -394,5 +394,5 @@ def _quick_sizes(root: Path, paths: set[str]) -> dict[str, int]:
 
 
 def _omissions(frozen: dict[str, str]) -> dict[str, str]:
-    """The copy has a skipped file whole, so that is no omission."""
+    """The frozen paths to report as left out. The copy has a skipped file whole."""
     return {path: why for path, why in frozen.items() if why != SKIPPED}

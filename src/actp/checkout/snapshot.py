@@ -74,7 +74,7 @@ def _patterns(data: bytes) -> list[str]:
 
 
 def file_sizes(disk: Disk, paths: list[str]) -> dict[str, int]:
-    """Of those that are files or links."""
+    """The sizes of those paths that are files or links."""
     return {
         path: found.st_size
         for path in paths

@@ -148,7 +148,7 @@ class Store:
         self.dump("state.json", self.state)
 
     def keep_folder(self, path: str) -> None:
-        """It stays when its last file goes."""
+        """Records that this folder must stay when its last file goes."""
         self.state.entered = list(dict.fromkeys([path, *self.state.entered]))[:KEPT_FOLDERS]
         self.save()
 
@@ -188,7 +188,7 @@ class Store:
         return set(self.sizes(oids))
 
     def sizes(self, oids: Iterable[str]) -> dict[str, int]:
-        """Of those that the store holds."""
+        """The sizes of those objects that the store holds."""
         if not (feed := join(oids, "\n")):
             return {}
         lines = self.git.text("cat-file", "--batch-check", "--buffer", feed=feed).splitlines()
@@ -245,7 +245,7 @@ class Store:
                     pending.append((f"{change.path}/", *below))
 
     def changes(self, old: str, new: str) -> list[Change]:
-        """Of files, by path. Submodules count as absent."""
+        """The files that differ between two trees, sorted by path. Submodules count as absent."""
         found = self.differences(old, new) if old != new else []
         changes = (Change(each.path, _file(each.old), _file(each.new)) for each in found)
         return sorted((c for c in changes if c.old != c.new), key=lambda change: change.path)

@@ -65,7 +65,7 @@ class Workspace:
                 self._prune_if_due()
 
     def keep_folder(self, path: str) -> None:
-        """For a subfolder in which a session starts."""
+        """Keeps a subfolder in which a session starts, even when its last file goes."""
         with self._locked(build=False):
             self._store.keep_folder(path)
 
@@ -278,7 +278,7 @@ class Workspace:
 
 
 def _link_objects(source: Path, target: Path) -> None:
-    """Objects never change, and no agent can write either store."""
+    """Shares objects by hard links, which is safe: none changes, and no agent can write a store."""
     for folder in source.iterdir():
         (target / folder.name).mkdir(exist_ok=True)
         for file in folder.iterdir():

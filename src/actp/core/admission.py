@@ -51,7 +51,7 @@ def _has_place(board: Board, link: Link) -> bool:
 
 
 def _can_give_way(board: Board, link: Link, token: Token) -> bool:
-    """Only its own user may make it lose anything."""
+    """Whether `link` may be ended to make room. Only its own user may make it lose anything."""
     if link.state == "attached":
         return False
     run = board.runs[link.home]

@@ -123,7 +123,7 @@ class Call:
         return None
 
     def _new_folders(self) -> list[str]:
-        """Those of a session that this message makes or adopts."""
+        """The folders of a session that this message makes or adopts."""
         if self.session or self.method not in ("session/new", "session/fork", *OPENERS):
             return []
         return [text(self.params.get("cwd")), *(dig(self.params, "additionalDirectories") or ())]
@@ -382,7 +382,7 @@ class Call:
         self._hold(session)
 
     def _stored_setup(self, session: Session) -> Members:
-        """As much of it as this token may use."""
+        """As much of the session's stored set-up as this token may use."""
         setup = members(session.setup) or {}
         checks.Check(self.grant, self.lookups).setup("session/load", setup)
         return setup
@@ -414,7 +414,7 @@ class Call:
         sessions.watch(board, session, link)
 
     def _keep_folder(self, session: Session) -> str:
-        """A session never moves. Gives words for a client that named another folder."""
+        """A session never moves. Returns a notice for a client that named another folder, or ""."""
         if self.params.get("cwd") == session.cwd:
             return ""
         self.params["cwd"] = folders.resolve(self.grant, self.lookups, session.cwd)

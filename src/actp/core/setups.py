@@ -34,7 +34,7 @@ def has_none(link: Link, params: Members) -> bool:
 
 
 def adds_only_servers(link: Link, params: Members) -> bool:
-    """One of our own clients, with `--mcp-config`."""
+    """Whether one of our own clients names only MCP servers, as it does with `--mcp-config`."""
     return link.marks and set(_essence(params)) == {"mcpServers"}
 
 

@@ -49,7 +49,10 @@ def add_news(session: Session, words: str) -> None:
 
 
 def take_news(session: Session, prompt: Any) -> Json:
-    """The parameters that tell the agent. More text would change what a slash command means."""
+    """Returns a `prompt` parameter with the session's pending notices added, and clears them.
+
+    A slash command gets none, since more text would change what it means.
+    """
     blocks = elements(prompt) if session.news else []
     if not blocks or text(blocks[0], "text").lstrip().startswith("/"):
         return {}

@@ -143,7 +143,7 @@ def _read(file: IO[bytes]) -> bytes:
 
 
 def _anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    """Root's tar would give the files to whoever has our user's number on the host."""
+    """Clears the entry's owner, or root's tar would give it to whoever has our uid on the host."""
     entry.mode &= 0o755
     entry.mtime = int(entry.mtime)  # a fraction would take a header of its own
     entry.uid = entry.gid = 0

@@ -56,7 +56,10 @@ class Dialler:
         raise StreamReset("refused", f"nothing accepts connections on port {port} {place}")
 
     async def _ways(self, stream: Stream, port: int) -> AsyncGenerator[_Way, None]:
-        """The parameters `run` and `host` come from an offer, and only narrow or order these."""
+        """Yields the networks and addresses at which the port may be, likeliest first.
+
+        The parameters `run` and `host` come from an offer, and only narrow or order these.
+        """
         hosts = sorted(forwarding.LOOPBACKS, key=lambda host: host != stream.params.get("host"))
         sandboxes = self._server.links.sandboxes_of(stream.token)
         offering = [run for run in sandboxes if run.id == stream.params.get("run")]

@@ -73,7 +73,7 @@ class HereBridge(Bridge):
         threading.Thread(target=self._greet, daemon=True).start()
 
     def _greet(self) -> None:
-        """Saves the first session a round trip. That session is told of a failure."""
+        """Saves the first session the round trip of a hello. That session reports a failure."""
         with suppress(ActpError):
             self._service.hello()
 

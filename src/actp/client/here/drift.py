@@ -73,7 +73,7 @@ def _is_checkout(folder: str) -> bool:
 
 
 def tree_of(folder: str) -> str:
-    """Of the tracked and unignored files. It writes nothing in the repository."""
+    """The Git tree id of the tracked and unignored files. Writes nothing in the repository."""
     import shutil
     import tempfile
     from pathlib import Path

@@ -153,7 +153,7 @@ class SharedFolder:
             self.begin_turn(Label(session, f"turn {text(turn, 'turn')}"))
 
     def take(self, session: str, branch: str | None) -> Outcome:
-        """From this folder's own copy."""
+        """Applies the work that waits in this folder's own copy."""
         take = partial(self.checkout.take, session=session, branch=branch)
         return self._service.call("sync", take, **self._params())
 

@@ -58,7 +58,7 @@ class Lanes:
             return found
 
     def pass_all(self) -> None:
-        """In order, and without waiting for their files."""
+        """Emits all held lines in order, without waiting for their files."""
         with self.lock:
             for waiting in self._lanes.values():
                 for held in waiting:

@@ -30,7 +30,7 @@ class Naming:
         return Naming({**self._maps, **maps, str(spelled): remote_cwd, str(root): remote})
 
     def prompt(self, message: Message) -> bytes:
-        """Its links, and its text too: the agent would look in vain for the client's folder."""
+        """Rewrites the client's paths in a prompt's links and text, which the agent lacks."""
         params = message.params
         blocks = elements(params.get("prompt"))
         changed = False

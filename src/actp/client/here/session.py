@@ -71,7 +71,7 @@ class SessionFiles:
         self._try("Your latest edits did not reach the agent", receive=False)
 
     def after_edits(self, label: Label | None, moment: int) -> str:
-        """Returns why they have not arrived, if so."""
+        """Fetches the agent's edits. Returns why that failed, or ""."""
         return self._try(
             "The agent's edits have not arrived", send=False, label=label, unless_since=moment
         )

@@ -18,7 +18,7 @@ class Signals:
         self._reading: set[str] = set()  # the open tool calls that write nothing
 
     def follows_edits(self, message: Message) -> bool:
-        """For a notification from the server."""
+        """Whether the agent may have edited files just before this notification from the server."""
         if message.method == acp.TURN_MARK:
             return text(message.params, "state") == "ended"
         update = message.params.get("update")
@@ -38,7 +38,7 @@ class Signals:
 
 
 def lets_agent_go_on(answer: Message) -> bool:
-    """For the answer to a question. One that goes with Stop must not wait."""
+    """Whether the agent goes on after this answer. One that goes with Stop must not wait."""
     result = answer.fields.get("result")
     cancels = dig(result, "outcome", "outcome") == "cancelled" or dig(result, "action") == "cancel"
     return not (answer.failed or cancels)

@@ -238,7 +238,7 @@ class Book:
         return True
 
     async def _reply(self, job: Job) -> bytes:
-        """One that comes while the server stops is left for the next server."""
+        """Waits for the job's reply. One that comes while the server stops is left for the next."""
         while not job.reply or self._board.closing:
             await self._changed.wait()
         return job.reply

@@ -86,7 +86,7 @@ def _in_place(request: JobRequest, order: JobOrder, cwd: str) -> list[Placed]:
 
 
 def _moved(order: JobOrder, source: str, copy: str) -> JobOrder:
-    """An agent that is told of the original's path would work there."""
+    """The order with the copy's path in place of the source's, or the agent would work there."""
     blocks = objects(value(order.prompt))
     for block in blocks:
         if block["type"] == "text":
