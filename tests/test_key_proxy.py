@@ -4,13 +4,13 @@ import json
 import os
 import shlex
 import ssl
-import subprocess
 import sys
 import urllib.error
 import urllib.request
 
 import pytest
 from support import agent_entry, gone, need, real_agents, stock_agents, wait_until
+from support.certificates import self_signed
 from support.loopback import LoopbackServer, QuietHandler
 from support.real_agents import write
 from support.scripted_model import ScriptedModel
@@ -114,19 +114,16 @@ def test_only_its_own_run_can_use_it(make_server, model):
 
 @pytest.mark.full
 def test_the_key_goes_only_to_a_model_whose_certificate_is_trusted(make_server, tmp_path):
-    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    argv = [need("openssl"), *request.split(), "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*argv, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    certificate = self_signed(tmp_path, "IP:127.0.0.1")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
+    context.load_cert_chain(certificate["tls_cert"], certificate["tls_key"])
     model = ScriptedModel()
     model.socket = context.wrap_socket(model.socket, server_side=True)
     with model:
         url = model.url.replace("http:", "https:")
         refusal = Guest(serve(make_server, url)).post()
         assert refusal.startswith("502 ") and "not trusted" in refusal and model.keys == set()
-        trusting = serve(make_server, url, {"NODE_EXTRA_CA_CERTS": str(certificate)})
+        trusting = serve(make_server, url, {"NODE_EXTRA_CA_CERTS": certificate["tls_cert"]})
         assert "message_stop" in Guest(trusting).post() and model.keys == {KEY}
 
 
