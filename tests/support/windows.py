@@ -47,6 +47,7 @@ def wine_running():
             yield
         finally:
             subprocess.run([need("wineserver"), "--kill"], **options)
+            _kill_all_of(INSTALLED)  # its services sometimes outlive it
 
 
 class Windows:
@@ -153,18 +154,10 @@ class Windows:
 
     def processes(self, word=""):
         """This user's, with `word` in their command line."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                is_ours = process.environ().get("HOME") == str(self.home)
-                if is_ours and word in " ".join(process.cmdline()):
-                    found.append(process)
-        return found
+        return _processes_of(self.home, word)
 
     def close(self):
-        for process in self.processes():
-            with suppress(psutil.Error):
-                process.kill()
+        _kill_all_of(self.home)
         for client in self._clients:
             client.kill()
         log = self.home / "actp/logs/actp.log"
@@ -180,3 +173,18 @@ def _unread(pipe):
     with pipe:
         os.set_blocking(pipe.fileno(), False)
         return (pipe.read() or b"").decode()
+
+
+def _processes_of(home, word=""):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("HOME") == str(home) and word in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
+def _kill_all_of(home):
+    for process in _processes_of(home):
+        with suppress(psutil.Error):
+            process.kill()
