@@ -77,12 +77,9 @@ class BlockingStream:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            self.close()
-        elif isinstance(error, ActpError):
-            self.reset(getattr(error, "code", "failed"), str(error))
-        else:  # its text may hold what the server should not see
-            self.reset("failed", "the client gave up this stream")
+        with self._changed:
+            self._state.finish(error, "the client gave up this stream")
+            self._flush()
 
 
 Service = Callable[[BlockingStream], None]

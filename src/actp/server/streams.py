@@ -76,12 +76,7 @@ class Stream:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            self.close()
-        elif isinstance(error, ActpError):
-            self.reset(getattr(error, "code", "failed"), str(error))
-        else:
-            self.reset("failed", "the server gave up this stream; its log may have the cause")
+        self._state.finish(error, "the server gave up this stream; its log may have the cause")
 
 
 Service = Callable[[Stream], Awaitable[None]]

@@ -9,7 +9,7 @@ import struct
 from collections import deque
 from collections.abc import Callable
 
-from actp.errors import StreamReset
+from actp.errors import ActpError, StreamReset
 from actp.wire.channel import Batch, Channel
 from actp.wire.jsontext import Json, encode, text, value
 from actp.wire.websocket import Violation
@@ -105,6 +105,15 @@ class Stream:
         self._end_received = False
         self._fail(code, message)
         self._multiplexer._forget(self)
+
+    def finish(self, error: BaseException | None, generic_message: str) -> None:
+        """Closes the stream, or resets it if its owner has failed with `error`."""
+        if error is None:
+            self.close()
+        elif isinstance(error, ActpError):
+            self.reset(getattr(error, "code", "failed"), str(error))
+        else:  # its text may hold what the other end should not see
+            self.reset("failed", generic_message)
 
     def _require_open(self) -> None:
         if self.failure:
