@@ -275,3 +275,12 @@ def test_a_job_starts_and_is_taken_over_ssh(make_host, laptop):
 )
 def test_addresses(word, expected):
     assert list(map("@".join, parse_addresses(word))) == expected.split()
+
+
+def test_a_job_past_the_size_limit_is_refused(server):
+    path = "/api/v1/agents/test/jobs"
+    declared = server.http(path, "POST", headers={"Content-Length": str(25 << 20)}, body=b"{")
+    chunked = server.http(path, "POST", body=iter([b" " * (24 << 20), b"{"]))
+    for response in (declared, chunked):
+        assert response.status == 413
+        assert response.json()["message"] == "a job may have 24 MiB"
