@@ -87,7 +87,7 @@ class CheckedHub(Hub):
 
     def in_thread(self, work, done):
         looks_up = work.func is self.look_up
-        result = {path: Found(path, True) for path in work.args[0]} if looks_up else []
+        result = {path: Found(path, True) for path in work.args[1]} if looks_up else []
         self.threads.append(lambda: done(result))
 
     def _commit(self):
