@@ -51,6 +51,10 @@ def test_links_and_anchors(page):
     assert [link for link in links if not leads_somewhere(page, link)] == []
 
 
+def test_no_page_holds_a_merge_conflict():
+    assert [page.name for page in PAGES if b"\n<<<<<<< " in page.read_bytes()] == []
+
+
 def test_the_command_reference_is_current():
     script = runpy.run_path(str(ROOT / "docs/make_commands.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run `make docs`"
