@@ -98,3 +98,40 @@ def test_removing_a_job_removes_its_copy_unless_work_waits_there(server):
         folder = Path(reaches(server, id, "done")["cwd"])
         said = server.client_actp("sessions", server.url, "rm", id, check=True).stdout
         assert folder.exists() == kept == (folder.name in said)
+
+
+def test_a_jobs_work_waits_until_a_folder_has_all_of_it(server):
+    project = make_project(server)
+    (id,) = run(server, "shell sed -i 1s/^/job/ notes.txt; touch new.txt", "--here", cwd=project)
+    copy = Path(reaches(server, id, "done")["cwd"])
+    notes = project / "notes.txt"
+
+    def actp(command, cwd=project):
+        return server.client_actp(command, f"{id}@{server.url}", cwd=cwd)
+
+    def is_removed_by_pruning():
+        server.client_actp("copies", server.url, "--prune", check=True)
+        return not copy.exists()
+
+    assert "that project's folder" in actp("take", server.folder("elsewhere")).stderr
+    clone = server.folder("clone")
+    git(clone, "clone", "-q", str(project), ".")
+    assert actp("take", clone).stdout == "new.txt\nnotes.txt\n"
+    actp("undo", clone)
+    assert not is_removed_by_pruning()
+    assert actp("take", clone).stdout == "new.txt\nnotes.txt\n"
+    actp("undo", clone)
+
+    notes.write_text(f"mine{LINES}")
+    assert actp("take").returncode == 1
+    assert not is_removed_by_pruning()
+    notes.write_text(LINES)
+    assert actp("take").stdout == "notes.txt\n"
+
+    (project / "new.txt").unlink()
+    (copy / "notes.txt").write_text(f"later{LINES}")
+    assert actp("take").stdout == "notes.txt\n"
+    assert is_removed_by_pruning()
+    assert "has been removed" in actp("take").stderr
+    actp("undo")
+    assert notes.read_text() == f"job{LINES}"

@@ -97,6 +97,12 @@ class Copy(Workspace):
         with self._locked(build=False):
             return self._has_work()
 
+    def note_undone(self) -> None:
+        """A client has undone its `take`, so the work waits again."""
+        with self._locked(build=False):
+            self._store.state.kept = None
+            self._store.save()
+
     def remove(self, force: bool = False) -> None:
         with self._locked(build=False):
             if not force and self._has_work():

@@ -127,12 +127,15 @@ class Checkout:
     def _sync(self, call: _Call, label: Label) -> Outcome:
         with self._locked() as selection:
             reply, position = self._exchange(call, selection)
-            if reply.tree != reply.base:  # the user may have moved while we waited
-                moved = self._position(selection)
-                call = call._replace(take=call.take and moved == position)
-                position = moved
             receiver = Receiver(self._store, selection, self._peer(call.copy), reply)
-            receiver.merge(position, label, apply=call.receive, take=call.take)
+            if call.take and call.copy != SHARED:
+                receiver.merge_fork(label)
+            else:
+                if reply.tree != reply.base:  # the user may have moved while we waited
+                    moved = self._position(selection)
+                    call = call._replace(take=call.take and moved == position)
+                    position = moved
+                receiver.merge(position, label, apply=call.receive, take=call.take)
             if call.take:
                 self._confirm(call, selection)
             return self._finish(call, selection, receiver.outcome)
@@ -186,7 +189,7 @@ class Checkout:
             if reply := self._ask(call, selection, tree if call.send else None, position):
                 return reply, position
             self._store.state.peers[call.copy] = Peer(ack=self._peer(call.copy).ack)
-            if not call.send:
+            if not call.send and call.copy == SHARED:  # a fork may have been made anew
                 break
         self._store.save()
         raise ActpError("The server no longer has this copy.")
@@ -353,7 +356,7 @@ class Checkout:
             pack.replace(path)
         return path
 
-    def undo(self, session: str = "") -> Outcome:
+    def undo(self, session: str = "", copy: str = SHARED) -> Outcome:
         """Takes back the session's last turn, `take` or `undo`. Later edits are kept."""
         with self._locked() as selection:
             records = [r for r in undo_log(self._store) if r.label.session == session]
@@ -362,6 +365,10 @@ class Checkout:
             last = [record for record in records if record.label == records[-1].label]
             changes = reverse(self._combine(last))
             label = Label(session, f"undo {secrets.token_hex(4)}")
+            peer = self._peer(copy)
+            peer.taken, peer.taken_before = peer.taken_before, peer.taken
+            if copy != SHARED:
+                peer.ack = None  # it says that this folder has the work
             outcome = Outcome(changed=write(self._store, selection, changes, label))
             outcome.conflicts = report_conflicts(self._store)
             self._store.save()

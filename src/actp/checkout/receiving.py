@@ -23,6 +23,7 @@ from actp.checkout.records import (
     Peer,
     Position,
     Reply,
+    Taken,
     place_of,
 )
 from actp.checkout.selection import Selection
@@ -52,7 +53,7 @@ class Receiver:
     def merge(self, position: Position | None, label: Label, apply: bool, take: bool) -> None:
         """Commits are parked first, since the acknowledgement is stored with the files."""
         reply = self._reply
-        refs = {head: ref for head in reply.heads[:MOST_HEADS] if (ref := self._park(head))}
+        refs = self._park_commits()
         self._store.state.conflicts += reply.conflicts[:MOST_CONFLICTS]
         waiting = list(reply.waiting)
         if not take and place_of(position) != place_of(self._peer.position):
@@ -74,7 +75,50 @@ class Receiver:
             )
         self._store.save()
 
+    def merge_fork(self, label: Label) -> None:
+        """The folder remembers what it has taken, and the fork's base never moves. So work that
+        was undone, or that went into another folder, can be taken again."""
+        reply = self._reply
+        peer = self._peer
+        if not reply.base or not reply.tree:
+            raise ActpError("The server sent none of the copy's files.")
+        earlier = peer.taken
+        if earlier:
+            base = earlier.retry_from if earlier.tree == reply.tree else earlier.tree
+        else:
+            base = reply.base
+            self._check_same_project(base)
+        refs = self._park_commits()
+        changes, merged = self._permitted(base, reply.tree)
+        before_earlier = peer.taken_before
+        peer.taken_before = earlier
+        peer.taken = Taken(merged, retry_from=base)
+        self.outcome.changed = write(self._store, self._selection, changes, label)
+        if not self.outcome.changed:  # `undo` still means the take before
+            peer.taken_before = before_earlier
+        if not self._store.state.conflicts:
+            peer.taken = Taken(merged, retry_from=merged)
+        is_whole = peer.taken.retry_from == reply.tree
+        peer.ack = Ack(reply.name, kept=is_whole, commits=len(refs) == len(reply.heads))
+        self.outcome.refs = list(refs.values())
+        self._store.save()
+
+    def _check_same_project(self, base: str) -> None:
+        theirs = self._store.listing(base)
+        ours = self._store.listing(self._selection.snapshot())
+        if theirs and theirs.keys().isdisjoint(ours):
+            raise ActpError(
+                "This folder has none of the files that the session started from. "
+                "Run this in that project's folder."
+            )
+
     def _apply(self, base: str, tree: str, label: Label, all_commits: bool) -> None:
+        changes, merged = self._permitted(base, tree)
+        self._peer.ack = Ack(self._reply.name, merged, tree, commits=all_commits)
+        self.outcome.changed = write(self._store, self._selection, changes, label)
+
+    def _permitted(self, base: str, tree: str) -> tuple[list[Change], str]:
+        """The changes that may be written here, and the tree that they make of `base`."""
         store = self._store
         changes = store.changes(base, tree)
         if changes:
@@ -85,9 +129,11 @@ class Receiver:
         merged = store.edit(tree, {p: entry for p, entry in refused.items() if is_safe(p)})
         if not all(map(is_safe, refused)):
             merged = store.edit(base, {change.path: change.new for change in changes})
-        self._peer.ack = Ack(self._reply.name, merged, tree, commits=all_commits)
         remember_tree(store, merged)
-        self.outcome.changed = write(store, self._selection, changes, label)
+        return changes, merged
+
+    def _park_commits(self) -> dict[Head, str]:
+        return {head: ref for head in self._reply.heads[:MOST_HEADS] if (ref := self._park(head))}
 
     def _park(self, head: Head) -> str | None:
         if not self._repository or not head.commit:

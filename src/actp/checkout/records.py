@@ -114,7 +114,7 @@ class Ack(Struct, frozen=True):
     tree: Oid | None = None
     commits: bool = True  # false if some could not be stored
     forwarded: bool = False  # the user's branch has moved to the reply's head
-    kept: bool = False  # the tree went onto a branch instead of into the folder
+    kept: bool = False  # the client has the whole tree, though the copy's base stays
 
 
 class Holdings(Struct, frozen=True):
@@ -176,6 +176,13 @@ class Failure(Struct, tag=True):
     message: str
 
 
+class Taken(Struct, frozen=True):
+    """How much of a fork's work a folder has."""
+
+    tree: str  # as last merged
+    retry_from: str  # the base for taking that same tree again; older, if it had conflicts
+
+
 class Peer(Struct):
     """What a client knows of one copy."""
 
@@ -189,6 +196,8 @@ class Peer(Struct):
     whole_history: str | None = None
     told_left_out: dict[str, str] = {}
     told_refused: dict[str, str] = {}
+    taken: Taken | None = None
+    taken_before: Taken | None = None  # what `undo` goes back to
 
 
 class Parked(Struct):
@@ -226,7 +235,7 @@ class State(Struct):
     reply: Reply | None = None  # not yet acknowledged
     heads: list[Head] = []  # commits that left the copy's branch before the client had them
     shown: Position | None = None  # what the copy's .git was last set to
-    kept: str | None = None  # a tree that the client has put on a branch
+    kept: str | None = None  # a tree that a client has put on a branch, or taken from a fork
     returned: list[str] = []
     recent: list[str] = []  # objects that the last requests and replies have named
     uploaded: bool = False  # since the last request, which alone says what an upload is for

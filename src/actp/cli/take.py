@@ -18,7 +18,7 @@ def command(session: str, branch: str | None, **connection: Any) -> int:
     file stays as it is. `actp undo SESSION` takes the changes back.
     """
     with reaching(session, connection) as (service, session_id):
-        outcome = commands.take(service, session_id, branch)
+        outcome = commands.take(service, session_id, branch, say)
     if branch:
         outcome.refs = []
         say(f"The work is on the new branch {branch}.")

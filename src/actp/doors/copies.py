@@ -112,6 +112,7 @@ class _Service:
             "fingerprint": self._fingerprint,
             "find": self._find,
             "tell": self._tell,
+            "undone": self._undone,
             "diff": self._diff,
             "list": self._list,
             "remove": self._remove,
@@ -193,14 +194,22 @@ class _Service:
         return await off_loop(read)
 
     async def _find(self, stream: Stream) -> object:
-        folder = self._copies.holding(self._session(stream).cwd)
+        session = self._session(stream)
+        folder = self._copies.holding(session.cwd)
         about = await off_loop(partial(self._copies.about, folder)) if folder else None
         if about is None:
             return {"folder": folder}
-        return {"folder": folder, "kind": about.kind, "origin": about.origin}
+        busy = self._server.sessions.is_busy(session)
+        return {"folder": folder, "kind": about.kind, "origin": about.origin, "busy": busy}
 
     async def _tell(self, stream: Stream) -> object:
         self._server.sessions.tell_agent(self._session(stream), text(stream.params, "words"))
+        return {}
+
+    async def _undone(self, stream: Stream) -> object:
+        folder = self._copies.holding(self._session(stream).cwd)
+        if folder and os.path.isdir(folder):
+            await off_loop(self._copies.open(folder).note_undone)
         return {}
 
     async def _diff(self, stream: Stream) -> object:

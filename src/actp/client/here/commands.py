@@ -15,7 +15,7 @@ from actp.client.here.service import CopyService
 from actp.client.target import Target
 from actp.client.text import one_line
 from actp.errors import ActpError
-from actp.wire.jsontext import text
+from actp.wire.jsontext import Json, text
 
 
 @contextmanager
@@ -44,9 +44,16 @@ def send(service: CopyService, cwd: str, say: Callable[[str], None]) -> dict[str
     return {str(folder.root): folder.remote, cwd: folder.enter(cwd)}
 
 
-def take(service: CopyService, session: str, branch: str | None) -> Outcome:
+def take(
+    service: CopyService, session: str, branch: str | None, say: Callable[[str], None]
+) -> Outcome:
     """Into the checkout that holds the current folder."""
-    folder, fork = _find(service, session)
+    found = service.ask("find", session=session)
+    folder, fork = _locate(service, found)
+    if not text(found, "kind"):
+        raise ActpError("this session's copy has been removed, so there is nothing to take.")
+    if found.get("busy") is True:
+        say("The session is still at work, so this is only what it has done so far.")
     outcome = folder.take_fork(session, fork, branch) if fork else folder.take(session, branch)
     if outcome.conflicts and not fork:
         service.ask("tell", session=session, words=reports.for_agent(outcome.conflicts))
@@ -54,13 +61,18 @@ def take(service: CopyService, session: str, branch: str | None) -> Outcome:
 
 
 def undo(service: CopyService, session: str, say: Callable[[str], None]) -> Outcome:
-    folder, fork = _find(service, session)
-    if not fork:  # the last turn may have ended while no client was here
-        folder.learn_last_turn()
-        for words in reports.for_user(folder.sync(send=False)):
-            say(words)
+    found = service.ask("find", session=session)
+    folder, fork = _locate(service, found)
+    if fork:  # it keeps its work, which must not pass for taken
+        service.ask("undone", session=session)
+        return folder.checkout.undo(session, fork)
+    if not text(found, "kind"):  # the copy has been removed
+        return folder.checkout.undo(session)
+    folder.learn_last_turn()  # it may have ended while no client was here
+    for words in reports.for_user(folder.sync(send=False)):
+        say(words)
     outcome = folder.checkout.undo(session)
-    if fork or not outcome.changed:  # a fork keeps its work
+    if not outcome.changed:
         return outcome
     try:
         service.ask("tell", session=session, words=reports.undone(outcome))
@@ -71,9 +83,8 @@ def undo(service: CopyService, session: str, say: Callable[[str], None]) -> Outc
     return outcome
 
 
-def _find(service: CopyService, session: str) -> tuple[SharedFolder, str]:
+def _locate(service: CopyService, found: Json) -> tuple[SharedFolder, str]:
     """The current folder, and the name of the session's copy unless that is the folder's own."""
-    found = service.ask("find", session=session)
     copy = text(found, "folder")
     if not copy:
         raise ActpError(
@@ -84,7 +95,7 @@ def _find(service: CopyService, session: str) -> tuple[SharedFolder, str]:
     name = copy.replace("\\", "/").rpartition("/")[2]
     if name == folder.name and copy == folder.remote:
         return folder, ""
-    if text(found, "kind") != "fork":
+    if text(found, "kind") == "here":
         origin = one_line(text(found, "origin")) or "another folder"
         raise ActpError(f"this session works on {origin}. Run this there, with the same token.")
     return folder, name
