@@ -284,3 +284,22 @@ def test_a_job_past_the_size_limit_is_refused(server):
     for response in (declared, chunked):
         assert response.status == 413
         assert response.json()["message"] == "a job may have 24 MiB"
+
+
+def test_a_clients_stop_ends_a_job_that_has_no_turn(server):
+    checking = start(server, "echo", check=AWAIT_GO)
+    queued = start(server, "echo never")
+    pids(server, 1)
+    client = server.connect()
+    for id in (queued, checking):
+        client.load(id)
+        client.cancel(id)
+        reaches(server, id, "cancelled")
+    assert prompts(server) == ["echo"]
+
+
+def test_a_missing_login_is_told_with_the_command_to_run_here(make_server):
+    server = make_server(agents=[agent_entry("test", "--needs-login")])
+    (id,) = run(server, "echo")
+    told = server.client_actp("wait", f"{id}@{server.url}").stdout
+    assert f"actp login test@{server.url}" in told and "could not bring" not in told

@@ -1,9 +1,10 @@
 """`actp run`: leave a prompt with one or more agents, and go."""
 
 import re
-import time
+import sys
 import uuid
 from collections import Counter
+from functools import partial
 from typing import Any, NamedTuple
 
 import click
@@ -18,11 +19,13 @@ from actp.client.prompt import with_input
 from actp.client.target import Target, resolve, split_address
 from actp.client.text import one_line, plain
 from actp.errors import ActpError
+from actp.system.threads import in_thread
 from actp.wire.folders import swap_in_text
 
 MAX_ATTEMPTS = 50
 MAX_RETRIES = 20
 CHOICE_SECONDS = 10.0  # for agents to start, and take --model and --mode
+START_SECONDS = 5.0  # that a person waits to hear of a job that cannot start
 USAGE = 'use `actp run AGENT@SERVER "PROMPT"`.'
 CONNECTION_FLAGS = ("config", "token_env", "token_file", "insecure")
 
@@ -82,9 +85,9 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
     stdin.check_nothing_missed()
     counts = Counter(plan.server for plan in plans for _ in plan.job["ids"])
     started = [_submit(plan, has_company=counts[plan.server] > 1) for plan in plans]
-    deadline = time.monotonic() + CHOICE_SECONDS
-    fitting = [_choices_fit(*each, deadline) for each in zip(plans, started, strict=True)]
-    return 0 if all(started) and all(fitting) else 1
+    watches = [in_thread(partial(_starts_well, *each)) for each in zip(plans, started, strict=True)]
+    verdicts = [watch.result() for watch in watches]
+    return 0 if all(verdicts) else 1
 
 
 def parse_addresses(word: str) -> list[tuple[str, str]]:
@@ -153,12 +156,15 @@ def _submit(plan: Plan, *, has_company: bool) -> list[sessions.Session]:
     return started
 
 
-def _choices_fit(plan: Plan, started: list[sessions.Session], deadline: float) -> bool:
-    """Only the agent knows its models and modes. A wrong one must show before the user goes."""
-    if not started or not (plan.job["model"] or plan.job["mode"]):
-        return True
-    if error := jobs.early_failure(plan.target, started[0] | {"agent": plan.agent}, deadline):
-        _complain(plan, error)
+def _starts_well(plan: Plan, started: list[sessions.Session]) -> bool:
+    """Only the agent knows its models, modes and login. A fault must show before the user goes."""
+    if not started:
+        return False
+    seconds = START_SECONDS if sys.stderr.isatty() else 0.0
+    if plan.job["model"] or plan.job["mode"]:
+        seconds = CHOICE_SECONDS
+    if error := jobs.early_failure(plan.target, started[0] | {"agent": plan.agent}, seconds):
+        _complain(plan, jobs.with_login_advice(error, f"{plan.agent}@{plan.server}"))
     return not error
 
 

@@ -124,8 +124,10 @@ def _describe(session: Session) -> str:
     where = "" if session["server"] == lookup.THIS_MACHINE else f"@{session['server']}"
     heading = "  ".join(map(one_line, (session["id"], session["agent"] + where, ", ".join(facts))))
     details = (session.get("answer") or "").splitlines()
-    if session.get("error"):
-        details += f"error: {session['error']}".splitlines()
+    if error := session.get("error"):
+        if where:
+            error = jobs.with_login_advice(error, session["agent"] + where)
+        details += f"error: {error}".splitlines()
     if check and not check["passed"]:
         how = "ran out of time" if check["exitCode"] is None else f"exit code {check['exitCode']}"
         details.append(f"$ {check['command']}  ({how})")

@@ -11,6 +11,7 @@ from actp.client import api
 from actp.client.sessions import Session, session_path
 from actp.client.target import Target
 from actp.errors import ActpError, Refused
+from actp.wire.forwarding import has_login_hint
 from actp.wire.jsontext import encode, objects
 
 SUBMIT_TIMEOUT_SECONDS = 600.0  # the server takes a snapshot of the folder first
@@ -18,6 +19,7 @@ RESUBMIT_SECONDS = 20.0  # for a server that went away with the request
 POLL_SECONDS = 10  # that the server may hold each request
 REDIAL_SECONDS = 0.5
 START_POLL_SECONDS = 0.2
+FIRST_TURN_SECONDS = 1.0  # some agents miss their login only once they are prompted
 ENDINGS = ("done", None, "check_failed", "failed", "cancelled")  # the best first
 
 
@@ -58,17 +60,27 @@ def outcome(target: Target, session: Session, wait: int = 0) -> Session:
         raise
 
 
-def early_failure(target: Target, session: Session, deadline: float) -> str:
-    """Why a new job failed before its first turn, if that shows by the monotonic `deadline`."""
+def early_failure(target: Target, session: Session, seconds: float) -> str:
+    """Why a new job failed, if it does so within `seconds` and before its turn is under way."""
+    deadline = time.monotonic() + seconds
     with suppress(ActpError):
         while time.monotonic() < deadline:
             time.sleep(START_POLL_SECONDS)
             latest = outcome(target, session)
-            if latest["turns"] or latest["outcome"] == "queued":
-                break
             if has_ended(latest):
                 return str(latest["error"] or "")
+            if latest["outcome"] == "queued":
+                break
+            if latest["turns"]:
+                deadline = min(deadline, time.monotonic() + FIRST_TURN_SECONDS)
     return ""
+
+
+def with_login_advice(error: str, address: str) -> str:
+    """The server names only commands for its own machine."""
+    if not has_login_hint(error.encode(errors="replace")):
+        return error
+    return f"{error} To log in from here, run `actp login {address}`."
 
 
 def has_ended(session: Session) -> bool:

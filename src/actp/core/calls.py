@@ -11,6 +11,7 @@ from actp.core import (
     events,
     folders,
     forwarded,
+    jobs,
     logins,
     mcp,
     ownership,
@@ -172,7 +173,10 @@ class Call:
             if root.turns and not any(self._has_its_client(root, turn) for turn in root.turns):
                 turns.cancel(self.board, root)
             return
-        if self._must_wait(root):
+        job = self.board.job_of(root)
+        if self.method == "session/cancel" and job and not root.working:
+            jobs.end(self.board, job, "cancelled")  # it has no turn that the agent could end
+        elif self._must_wait(root):
             self._hold(root)
         elif session.run:
             self._to_live(session, root)

@@ -294,7 +294,7 @@ class _Reply:
         elif _NEEDS_LOGIN.search(encode(error)):
             error = self._with_login_hint(error)
         words = text(error, "message")
-        if opening and not self.link:
+        if opening and not self.link and (opening.prompted or not opening.job):
             words = f"could not bring session {opening.client_session_id} back: {words}"
         code = code if type(code) is int else rpc.INTERNAL_ERROR
         self.undo(RpcError(code, words, dig(error, "data")))
