@@ -135,3 +135,36 @@ def test_a_jobs_work_waits_until_a_folder_has_all_of_it(server):
     assert "has been removed" in actp("take").stderr
     actp("undo")
     assert notes.read_text() == f"job{LINES}"
+
+
+def test_a_sandboxed_agents_set_up_script_never_runs_outside_a_sandbox(server):
+    need("bwrap")
+    make_repository(server)
+    token = server.create_token("guest", user="laptop", workspaces=["project"], sandbox=True)
+    outside = server.root / "outside"
+    plant = f"shell echo touch {outside} > .actpsetup"
+    client = server.connect(token=token)
+    client.prompt(client.new_session(), plant).text()
+    reaches(server, start(server, "echo"), "done")
+    assert not outside.exists()
+    copy = reaches(server, start(server, plant, token=token), "done")["cwd"]
+    reaches(server, start(server, "echo", cwd=copy, setup="sh .actpsetup; true"), "done")
+    assert not outside.exists()
+
+
+def test_a_jobs_copy_goes_with_the_right_to_its_workspace(server):
+    make_repository(server)
+    first = reaches(server, start(server, "echo"), "done")["cwd"]
+    second = reaches(server, start(server, "echo", cwd=first), "done")["cwd"]
+    narrow = server.create_token("narrow", user="laptop", workspaces=[])
+    assert server.http("/api/v1/sessions", token=narrow).json()["sessions"] == []
+    for copy in (first, second):
+        assert post(server, "echo", token=narrow, cwd=copy).status == 403
+
+
+def test_a_job_whose_copy_was_removed_says_so(server):
+    make_repository(server)
+    id = reaches(server, start(server, "echo"), "done")["id"]
+    server.client_actp("copies", server.url, "--prune", check=True)
+    later = server.client_actp(f"test@{server.url}", "--session", id, "-p", "echo")
+    assert "copy has been removed" in later.stderr

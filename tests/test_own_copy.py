@@ -67,9 +67,8 @@ def test_every_door_and_every_name_of_the_workspace_leads_to_the_copy(server):
         shell(client, client.new_session(), "echo one >> count")
     (copy,) = set(folders_of(server, token))
     assert server.http(f"{path_of(by_chat)}/outcome", token=token).json()["cwd"] == copy
-    job = reaches(
-        server, start(server, "echo", token=token, check="cat count"), "done", token=token
-    )
+    check = f"cat {server.workspace}/count"
+    job = reaches(server, start(server, "echo", token=token, check=check), "done", token=token)
     assert job["cwd"] != copy and job["check"]["output"] == "ahp\none\none\n"
     assert not (server.workspace / "count").exists()
 

@@ -13,7 +13,7 @@ from actp.agents import guarded, homes, listing, mcp_command, programs, withheld
 from actp.agents.git import watch
 from actp.agents.launch import Launch
 from actp.config import copies
-from actp.config.catalog import credential_names, preset_of
+from actp.config.catalog import SETUP_SCRIPT, credential_names, preset_of
 from actp.config.harnesses import CATALOG_VARIABLE, Harness
 from actp.config.home import home, in_home
 from actp.config.names import short_name
@@ -275,7 +275,8 @@ def _guard(view: View, server: ServerSettings, path: str) -> set[str]:
 
 
 def _project_settings(server: ServerSettings) -> set[str]:
-    return {name for agent in server.agents for name in preset_of(agent).project_settings}
+    names = {name for agent in server.agents for name in preset_of(agent).project_settings}
+    return {SETUP_SCRIPT, *names}
 
 
 @cache  # The code that runs stays where it was loaded from.

@@ -280,7 +280,10 @@ UNSAFE_MODES = (
     - _AMBIGUOUS_MODES
 )
 UNSAFE_OPTIONS = frozenset(pair for preset in PRESETS.values() for pair in preset.unsafe_options)
-PROJECT_SETTINGS = frozenset(name for p in PRESETS.values() for name in p.project_settings)
+SETUP_SCRIPT = ".actpsetup"  # at the top of a project; each job runs it
+PROJECT_SETTINGS = frozenset(
+    [SETUP_SCRIPT, *(name for preset in PRESETS.values() for name in preset.project_settings)]
+)
 
 _CUSTOM = Preset(name="", command="")
 _PACKAGE_RUNNERS = frozenset(("npx", "bunx", "pnpx"))

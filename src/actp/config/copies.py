@@ -20,6 +20,7 @@ from actp.config.writing import locked, write_private
 STORES = ".stores"
 _SANDBOXED = ".sandboxed"
 _OWN = "_"  # begins the name of a user's own copy of a workspace, and no name from `name_for`
+_OF_WORKSPACE = re.compile(r"(?:_.*-|job-.*_)([0-9a-f]{12})")  # an own copy, or a job's
 
 is_name = re.compile(r"[a-z0-9_][a-z0-9_-]{0,79}").fullmatch
 
@@ -30,8 +31,11 @@ def root() -> str:
 
 def name_for(title: str, identity: str) -> str:
     """A name that people recognise by `title`, and that differs for each `identity`."""
-    digest = hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()
-    return f"{short_name(title, 'folder')}-{digest[:12]}"
+    return f"{short_name(title, 'folder')}-{digest(identity)}"
+
+
+def digest(identity: str) -> str:
+    return hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 def identity(path: Path) -> str:
@@ -55,6 +59,17 @@ def own_copy(area: str, workspace: str) -> str:
 
 def is_own_copy(folder: str) -> bool:
     return os.path.basename(folder).startswith(_OWN)
+
+
+def job_copy(area: str, job: str, workspace_digest: str) -> str:
+    """`workspace_digest` is "" for a job that starts from a client's folder."""
+    return os.path.join(area, f"job-{job}_{workspace_digest}".rstrip("_"))
+
+
+def workspace_digest(folder: str) -> str:
+    """The `digest` of the real path of the workspace that a copy comes from, or ""."""
+    found = _OF_WORKSPACE.fullmatch(os.path.basename(folder))
+    return found[1] if found else ""
 
 
 def holding(root: str, path: str) -> str:

@@ -134,18 +134,19 @@ class Grant:
         return {copies.area(self.rules.copies, self.token.user, sandboxed=kind) for kind in kinds}
 
     @cached_property
-    def _own_copies(self) -> set[str]:
-        """A token that loses a workspace loses its user's copy of it too."""
-        originals = self.rules.originals_of(self.token).values()
-        return {copies.own_copy(area, path) for area in self._copy_areas for path in originals}
+    def _workspace_digests(self) -> set[str]:
+        """A token that loses a workspace loses its user's copies of it too."""
+        return set(map(copies.digest, self.rules.originals_of(self.token).values()))
 
     def covers(self, path: str) -> bool:
         """Only its own user has a copy, even if a workspace holds them all."""
         if self.rules.copies and is_inside(path, self.rules.copies):
             copy = copies.holding(self.rules.copies, path)
-            if copies.is_own_copy(copy):
-                return copy in self._own_copies
-            return self.may_copy and os.path.dirname(copy) in self._copy_areas
+            if os.path.dirname(copy) not in self._copy_areas:
+                return False
+            if not (source := copies.workspace_digest(copy)):
+                return self.may_copy
+            return source in self._workspace_digests and (self.may_copy or copies.is_own_copy(copy))
         return bool(path) and _prefix(path).startswith(self._prefixes)
 
     def sandbox_for(self, folders: Sequence[str]) -> Sandbox:

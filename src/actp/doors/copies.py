@@ -12,6 +12,7 @@ from functools import partial
 from weakref import WeakSet
 
 from actp.checkout.records import Limits
+from actp.config.copies import workspace_digest
 from actp.config.tokens import Token
 from actp.core import events
 from actp.core.records import Link, Session
@@ -145,6 +146,12 @@ class _Service:
     def _named(self, stream: Stream) -> str:
         return self._copies.folder(stream.token, text(stream.params, "name"))
 
+    def _named_for_use(self, stream: Stream) -> str:
+        folder = self._named(stream)
+        if workspace_digest(folder):  # it is reached by a session, which the token must see
+            raise ActpError("that name is for a copy of a workspace")
+        return folder
+
     def _session(self, stream: Stream) -> Session:
         """Behind a gateway, the client knows the agent as HOST.AGENT."""
         name = text(stream.params, "session")
@@ -157,7 +164,7 @@ class _Service:
 
     async def _sync(self, stream: Stream) -> None:
         if "session" not in stream.params:
-            folder = self._named(stream)
+            folder = self._named_for_use(stream)
         elif not (folder := self._copies.holding(self._session(stream).cwd)):
             raise ActpError("this session does not work in a copy")
         self._copies.area(stream.token)  # one that has only an own copy may send nothing into it
@@ -178,7 +185,7 @@ class _Service:
 
     async def _enter(self, stream: Stream) -> object:
         path = text(stream.params, "path")
-        await off_loop(partial(self._copies.make_subfolder, self._named(stream), path))
+        await off_loop(partial(self._copies.make_subfolder, self._named_for_use(stream), path))
         return {}
 
     async def _other_turn(self, stream: Stream) -> object:

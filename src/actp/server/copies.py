@@ -72,6 +72,15 @@ class Copies:
             raise ActpError("that is not the name of a copy; `actp copies` lists them")
         return os.path.join(self.area(token), name)
 
+    def workspace_behind(self, token: Token, folder: str) -> str:
+        """The token's narrowest workspace that holds the folder, or that it is a copy of, or ""."""
+        originals = self._hub.rules.originals_of(token).values()
+        if copy := self.holding(folder):
+            found = [p for p in originals if layout.digest(p) == layout.workspace_digest(copy)]
+        else:
+            found = [path for path in originals if inside(folder, path)]
+        return max(found, key=len, default="")
+
     def holding(self, path: str) -> str:
         """The copy that a real path lies in, or ""."""
         return layout.holding(self._hub.rules.copies, path)

@@ -44,9 +44,13 @@ class OwnCopies:
         if layout.is_own_copy(folder):
             return self._make_own(token, folder)
         area = layout.area(self._hub.rules.copies, token.user, sandboxed=token.sandboxed)
+        if os.path.dirname(folder) != area:
+            return ""
         try:
-            about = self._copies.about(folder) if os.path.dirname(folder) == area else None
-            if about and about.kind == "fork":
+            about = self._copies.about(folder)
+            if about is None:
+                return "this copy has been removed"
+            if about.kind == "fork":
                 self._copies.build(token, folder)
         except (ActpError, OSError) as error:
             return str(error).rstrip(".")

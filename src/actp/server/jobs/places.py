@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from actp.acp.shapes import objects, string
 from actp.checkout.workspace import Workspace
+from actp.config import copies as layout
 from actp.config.tokens import Token
 from actp.core.records import JobOrder
 from actp.errors import ActpError, Refused
@@ -52,13 +53,21 @@ class Places:
     def _fork(
         self, token: Token, request: JobRequest, order: JobOrder, source: Workspace, cwd: str
     ) -> list[Placed]:
-        self._copies.check_space(token, self._copies.area(token))
-        folders = [self._copies.folder(token, f"job-{id[:ID_CHARACTERS]}") for id in request.ids]
+        origin = str(source.folder)
+        area = self._copies.area(token)
+        if self._copies.holding(origin) and layout.is_sandboxed(origin):
+            area = os.path.dirname(origin)  # what a sandboxed agent wrote stays in a sandbox
+        self._copies.check_space(token, area)
+        workspace = self._copies.workspace_behind(token, origin)
+        digest = workspace and layout.digest(workspace)
+        folders = [layout.job_copy(area, id[:ID_CHARACTERS], digest) for id in request.ids]
         if len(set(folders)) < len(folders) or any(map(os.path.lexists, folders)):
             raise ActpError("another job's id begins as this one's does; choose a random id")
         below = Path(cwd).relative_to(source.folder)
+        in_own_copy = workspace and self._copies.holding(origin) and layout.is_own_copy(origin)
+        originals = [origin, workspace] if in_own_copy else [origin]
         placed = [
-            Placed(id, str(folder / below), _moved(order, str(source.folder), folder))
+            Placed(id, str(folder / below), _moved(order, dict.fromkeys(originals, folder)))
             for id, folder in zip(request.ids, folders, strict=True)
         ]
         try:
@@ -85,15 +94,15 @@ def _in_place(request: JobRequest, order: JobOrder, cwd: str) -> list[Placed]:
     return [Placed(request.ids[0], cwd, order)]
 
 
-def _moved(order: JobOrder, source: str, copy: str) -> JobOrder:
+def _moved(order: JobOrder, maps: dict[str, str]) -> JobOrder:
     """The order with the copy's path in place of the source's, or the agent would work there."""
     blocks = objects(value(order.prompt))
     for block in blocks:
         if block["type"] == "text":
-            block["text"] = swap_in_text(string(block.get("text")), {source: copy})
+            block["text"] = swap_in_text(string(block.get("text")), maps)
     return replace(
         order,
         prompt=encode(blocks),
-        check=swap_in_text(order.check, {source: copy}),
-        setup=order.setup and swap_in_text(order.setup, {source: copy}),
+        check=swap_in_text(order.check, maps),
+        setup=order.setup and swap_in_text(order.setup, maps),
     )

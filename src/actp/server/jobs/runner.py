@@ -17,6 +17,7 @@ from functools import partial
 from actp.acp.parts import text_block, without_embedded_context
 from actp.acp.settings import Settings
 from actp.acp.shapes import Json, mapping, objects, string
+from actp.config.catalog import SETUP_SCRIPT
 from actp.core import events
 from actp.core.records import CommandResult, Job
 from actp.errors import ActpError
@@ -31,7 +32,6 @@ from actp.wire.jsontext import value
 log = logging.getLogger(__name__)
 
 REVIEW_SECONDS = 1.0  # `max_jobs` may have changed, or a job may have asked a question
-SETUP_SCRIPT = ".actpsetup"  # at the top of a project
 SHOWN_OUTPUT_CHARACTERS = 2000  # of a set-up command that failed
 
 
