@@ -1,6 +1,7 @@
 """Starts the server on this machine, in a process that outlives its terminal and its login."""
 
 import os
+import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ from actp.system import logout, program
 START_SECONDS = 60
 RESTART_SECONDS = 10  # for a server that restarts itself to come back
 POLL_SECONDS = 0.02
+NOT_STARTED = "the server did not start: "
 
 
 def find_server(settings: Settings) -> Admin | None:
@@ -44,18 +46,24 @@ def ensure_running(settings: Settings) -> Admin:
 
 def start_detached(settings: Settings, actp: Sequence[str] = ()) -> Admin:
     """Starts the server with this actp, or that one, and waits for it. Raises ActpError."""
+    start_process(settings, actp)
+    return Admin(settings)
+
+
+def start_process(settings: Settings, actp: Sequence[str] = ()) -> subprocess.Popen[bytes]:
+    """As `start_detached`, for a caller that outlives the start and watches the process."""
     log = log_path(settings)
     make_private_folder(str(log.parent))
     command = [*logout.escape(), *(actp or program.own_command())]
     process = program.start_in_background(["serve", "--config", settings.path], str(log), command)
     deadline = time.monotonic() + START_SECONDS
-    while not (admin := find_server(settings)):
+    while not find_server(settings):
         if process.poll() is not None:
-            raise ActpError(f"the server did not start: {final_error(log.read_bytes())}")
+            raise ActpError(NOT_STARTED + final_error(log.read_bytes()))
         if time.monotonic() > deadline:
             raise ActpError(f"the server has not answered in {START_SECONDS} s. Its log is {log}.")
         time.sleep(POLL_SECONDS)
-    return admin
+    return process
 
 
 def log_path(settings: Settings) -> Path:

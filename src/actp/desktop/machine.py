@@ -5,23 +5,19 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from actp.agents.launch import base_environment
 from actp.client.admin import Admin, NoServer
+from actp.client.starting import NOT_STARTED, start_process
 from actp.config.home import settings_path
 from actp.config.last_run import load_despite_mistakes
 from actp.config.reading import Document
 from actp.config.schema import ServerSettings, Settings
 from actp.config.settings import parse_settings
-from actp.config.writing import make_private_folder
 from actp.desktop.jobs import Jobs, Lookups, Poll
 from actp.desktop.state import State, Status
-from actp.errors import ActpError, final_error
-from actp.system import program
+from actp.errors import ActpError
 
-START_SECONDS = 30
-POLL_SECONDS = 0.05
 SYSTEM_FRESH_SECONDS = 300  # for the login shell's environment
 PATIENCE_SECONDS = 3.0  # for the server's status; after that it is shown as not answering
 
@@ -99,21 +95,11 @@ class Machine:
             try:
                 self.start_error = ""
                 if not self.status():
-                    self._start(Path(self.server().log_dir, "actp.log"))
+                    self._started = start_process(self.settings())
             except (ActpError, OSError) as error:
-                self.start_error = f"The server did not start: {error}"
+                reason = str(error).removeprefix(NOT_STARTED)
+                self.start_error = f"The server did not start: {reason}"
                 raise ActpError(self.start_error) from None
-
-    def _start(self, log: Path) -> None:
-        make_private_folder(str(log.parent))
-        self._started = program.start_in_background(["serve", "--config", self.path], str(log))
-        deadline = time.monotonic() + START_SECONDS
-        while not self.status():
-            if self._started.poll() is not None:
-                raise ActpError(final_error(log.read_bytes()))
-            if time.monotonic() > deadline:
-                raise ActpError(f"it has not answered in {START_SECONDS} s. Its log is {log}.")
-            time.sleep(POLL_SECONDS)
 
     def environment(self) -> dict[str, str]:
         """What agents get. An app started from the desktop has a much shorter PATH itself."""
