@@ -6,6 +6,7 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from zlib_ng import zlib_ng
 
 from actp.net.liveness import LinkLiveness
 from actp.wire import acp, codecs, jsontext, keeper_frames, lines, rpc, websocket
@@ -241,3 +242,15 @@ def test_the_id_of_an_oversize_message_is_found_at_either_end():
         line = line.replace(b"@", b"x" * 5000)
         envelope = rpc.salvage(lines.stub(len(line), line, line))
         assert (envelope.id, envelope.method) == (b"7", "m")
+
+
+def test_a_reader_follows_a_sender_that_begins_to_compress_harder():
+    sender, reader = codecs.BatchCodec(zlib_ng), codecs.BatchCodec()
+    data = lines.join([acp.update("s", "chunk", text=str(number)) for number in range(2000)])
+    sizes = []
+    for _ in range(3):
+        [frame] = sender.encode(Batch(1, 2000, data), 0)
+        assert reader.decode(*frame)[1].data == data
+        sizes.append(len(frame[1]))
+        sender.compress_harder()
+    assert sizes[1] < 0.8 * sizes[0]

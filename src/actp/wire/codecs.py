@@ -87,13 +87,25 @@ class BatchCodec(Codec):
     MAX_INFLATED_BYTES = 2 << 20  # more than is ever compressed into one frame
     WINDOW_BITS = 15
     MEMORY_LEVEL = 5
+    SLOW_PATH_LEVEL = 3  # about a third smaller than the fastest, for twice the time
     _FLUSH_TAIL = b"\0\0\xff\xff"  # ends every flush, so it need not travel
 
     def __init__(self, compressor: ModuleType = zlib) -> None:
-        self._deflate = compressor.compressobj(
-            zlib.Z_BEST_SPEED, zlib.DEFLATED, -self.WINDOW_BITS, self.MEMORY_LEVEL
-        )
+        self._compressor = compressor
+        self._start_compressing(zlib.Z_BEST_SPEED)
         self._inflate = zlib.decompressobj(-self.WINDOW_BITS)
+
+    def _start_compressing(self, level: int) -> None:
+        self._level = level
+        self._deflate = self._compressor.compressobj(
+            level, zlib.DEFLATED, -self.WINDOW_BITS, self.MEMORY_LEVEL
+        )
+
+    def compress_harder(self) -> None:
+        """For a slow path. Each frame ends with a flush, so a new compressor can go on with the
+        stream, and the reader need not know."""
+        if self._level != self.SLOW_PATH_LEVEL:
+            self._start_compressing(self.SLOW_PATH_LEVEL)
 
     def encode(self, batch: Batch, ack: int) -> list[Frame]:
         if len(batch.data) <= self.SHORT_BYTES:

@@ -77,6 +77,8 @@ class MultiplexedProtocol(LinkProtocol):
             self.channel.acknowledge(ack)
             if isinstance(content, Receipt):
                 self._pacer.receipt(content.size, now)
+                if self._pacer.is_slow:
+                    self._codec.compress_harder()
                 self._streams.channel.acknowledge(content.record)
                 continue
             if opcode == BINARY:
