@@ -24,8 +24,10 @@ from support.server import AGENT, write_yaml
 from support.soak import SECONDS, assert_level, samples_between
 from support.sshd import HOME
 
-EDITORS = 4
-THINK_SECONDS = 2  # at most, between one user's turns
+EDITORS = 2
+# At most, between one user's turns. A copy keeps the last 800, so it levels off only after those.
+THINK_SECONDS = 0.3
+JOB_PAUSE_SECONDS = 6
 PATIENCE_SECONDS = 180
 EDIT_BYTES = 10_000
 
@@ -87,7 +89,7 @@ def run_jobs(laptop, host, until):
             assert (host.home / "jobs").read_text().split().count(str(number)) == 1
             insist("sessions", "rm", id)
         done["jobs" if id else "jobs not started"] += 1
-        time.sleep(random.random() * THINK_SECONDS)
+        time.sleep(random.random() * JOB_PAUSE_SECONDS)
     return done
 
 
@@ -104,12 +106,12 @@ def browse(port, until):
     return Counter(pages=pages)
 
 
-def disk_bytes(*folders):
+def disk_bytes(folder):
     total = 0
-    for folder in folders:
-        for path in folder.rglob("*"):
+    for parent, _, names in os.walk(folder):
+        for name in names:
             with suppress(FileNotFoundError):
-                total += path.lstat().st_blocks * 512
+                total += Path(parent, name).lstat().st_blocks * 512
     return total
 
 
