@@ -303,3 +303,14 @@ def test_a_missing_login_is_told_with_the_command_to_run_here(make_server):
     (id,) = run(server, "echo")
     told = server.client_actp("wait", f"{id}@{server.url}").stdout
     assert f"actp login test@{server.url}" in told and "could not bring" not in told
+
+
+def test_one_command_starts_a_job_on_each_server(server, make_server):
+    for name, each in (("one", server), ("two", make_server())):
+        add = "remote", "add", name, each.url, "--token-stdin"
+        server.client_actp(*add, input=each.token + "\n", check=True)
+    ids = server.client_actp("run", "test@one,two", "echo hello", check=True).stdout.split()
+    waited = server.client_actp("wait", "--json", *ids, check=True)
+    sessions = json.loads(waited.stdout)["sessions"]
+    assert sorted(each["server"] for each in sessions) == ["one", "two"]
+    assert [each["outcome"] for each in sessions] == ["done", "done"]
