@@ -168,3 +168,15 @@ def test_a_job_whose_copy_was_removed_says_so(server):
     server.client_actp("copies", server.url, "--prune", check=True)
     later = server.client_actp(f"test@{server.url}", "--session", id, "-p", "echo")
     assert "copy has been removed" in later.stderr
+
+
+def test_a_saved_here_does_not_keep_a_job_out_of_reach(server):
+    project = make_project(server)
+    server.client_actp("remote", "add", "box", server.url, check=True)
+    server.client_actp("remote", "defaults", "box", "--here", check=True)
+    options = {"cwd": project, "check": True}
+    id = server.client_actp("run", "test@box", "echo", **options).stdout.strip()
+    copy = Path(reaches(server, id, "done")["cwd"])
+    server.client_actp("test@box", "--session", id, "-p", "shell touch one", **options)
+    server.client_actp("attach", id, input="shell touch two\n", **options)
+    assert (copy / "one").exists() and (copy / "two").exists()

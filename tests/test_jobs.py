@@ -6,7 +6,7 @@ import time
 import uuid
 
 import pytest
-from support import agent_entry, gone, need, wait_until
+from support import Network, agent_entry, gone, need, wait_until
 from support.fleet import Fleet
 from support.jobs import path_of, post, prompts, reaches, run, start, wait
 
@@ -314,3 +314,15 @@ def test_one_command_starts_a_job_on_each_server(server, make_server):
     sessions = json.loads(waited.stdout)["sessions"]
     assert sorted(each["server"] for each in sessions) == ["one", "two"]
     assert [each["outcome"] for each in sessions] == ["done", "done"]
+
+
+@pytest.mark.full
+def test_wait_misses_no_job_of_a_title_on_a_slow_server(make_server):
+    near, far = make_server(), make_server()
+    slow = far.proxy(network=Network(round_trip=1.3, bits_per_second=10e6, buffer_bytes=100_000))
+    for name, url, token in (("near", near.url, near.token), ("far", slow.url, far.token)):
+        near.client_actp("remote", "add", name, url, "--token-stdin", input=token, check=True)
+    start(near, "echo", title="port")
+    start(far, "echo", title="port", check="false")
+    waited = near.client_actp("wait", "port")
+    assert waited.returncode == 1 and "check failed" in waited.stdout

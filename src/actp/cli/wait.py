@@ -36,7 +36,7 @@ def command(names: tuple[str, ...], timeout: str | None, as_json: bool, **connec
     after a timeout, and otherwise with 1. ID may be a --title, which names all of its attempts.
     """
     limit = _seconds(timeout)
-    found = [each for name in names for each in lookup.locate_all(name, connection)]
+    found = [each for name in names for each in lookup.locate_all(name, connection, thorough=True)]
     distinct = {(each.session["agent"], each.session["id"]): each for each in found}
     waiters = [_Waiter(each, connection) for each in distinct.values()]
     _wait_for(waiters, limit)

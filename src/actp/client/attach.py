@@ -38,9 +38,10 @@ def run_attach(
     new: bool,
 ) -> int:
     """Returns the exit status. Raises ActpError, also if a piped prompt did not succeed."""
-    cwd = options.cwd
-    listed = [] if new else _candidates(target, agent, prefix, cwd)
-    folder = cwd or ("" if listed else sessions.default_folder(target, agent))
+    listed = [] if new else _candidates(target, agent, prefix, options.cwd)
+    if prefix is not None and listed:
+        options = options.for_session(listed[0])
+    folder = options.cwd or ("" if listed else sessions.default_folder(target, agent))
     name = options.name or f"{socket.gethostname()} (actp attach)"
     kind = _EditingAttach if _can_edit_lines() else _Attach
     client = kind(target, agent, replace(options, name=name, cwd=None), setup)

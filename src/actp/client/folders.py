@@ -38,5 +38,5 @@ def require_folder(folder: str, session: Session, agent: Agent) -> None:
     if agent.real_path(folder) != session["cwd"]:
         raise ActpError(
             one_line(f"session {session['id']} works in {session['cwd']}, not in {folder}. ")
-            + " A session keeps its folder: leave out --cwd, or start a new session."
+            + " A session keeps its folder: leave out --cwd and --here, or start a new session."
         )

@@ -12,6 +12,7 @@ from actp.client.paths import Paths
 from actp.client.streams import BlockingStream, Service
 from actp.client.target import Target
 from actp.config.home import absolute
+from actp.client.text import warn
 from actp.errors import ActpError
 from actp.wire import forwarding
 from actp.wire.folders import WORKSPACE_SCHEME
@@ -36,6 +37,13 @@ class LinkOptions(Struct, frozen=True, kw_only=True):
             return self
         folder = self.shared_folder() or _current_folder()
         return structs.replace(self, here=folder, cwd=folder)
+
+    def for_session(self, session: Mapping[str, object]) -> "LinkOptions":
+        """A job never works in the copy that `here` keeps, and `here` may be a saved flag."""
+        if not (self.here and session.get("job")):
+            return self
+        warn("--here is left out, since a job keeps its own folder. `actp take` brings its work.")
+        return structs.replace(self, here=False, cwd=None)
 
     def shared_folder(self) -> str | None:
         """The one folder that `here` is for, if there is only one. Raises ActpError."""

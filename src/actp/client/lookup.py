@@ -29,6 +29,7 @@ Fetch = Callable[[Target], list[Session]]
 THIS_MACHINE = "(local)"  # no remote can have this name
 GATHER_SECONDS = 0.3  # answers that come this soon are handled together
 PATIENCE_SECONDS = 2.0  # for the other servers, once one has given something
+THOROUGH_SECONDS = 15.0  # instead, when the result of a slow server must not be missed
 TELLING_CHARACTERS = 4  # of an id: once they match, slower servers are not waited for
 SILENCE_SECONDS = 600  # after missing that limit, a server gets only GATHER_SECONDS for this long
 
@@ -69,7 +70,9 @@ class Survey:
             servers = {}
         return cls({THIS_MACHINE: lambda: local, **servers})
 
-    def ask(self, fetch: Fetch, *, must_find: bool = False) -> Iterator[list[Found]]:
+    def ask(
+        self, fetch: Fetch, *, must_find: bool = False, thorough: bool = False
+    ) -> Iterator[list[Found]]:
         """The sessions, as they arrive. Raises ActpError if no server answers.
 
         Once one has answered, the others have little time. With `must_find`, an empty answer
@@ -79,11 +82,12 @@ class Survey:
             threading.Thread(target=self._ask_one, args=(name, fetch), daemon=True).start()
         began = time.monotonic()
         pending = set(self.servers)
-        awaited = {name for name in pending if not _was_silent(name)}
+        awaited = {name for name in pending if thorough or not _was_silent(name)}
+        patience = THOROUGH_SECONDS if thorough else PATIENCE_SECONDS
         gathered: list[Found] = []
         has_result = False
         while pending:
-            limit = PATIENCE_SECONDS if pending & awaited and not gathered else GATHER_SECONDS
+            limit = patience if pending & awaited and not gathered else GATHER_SECONDS
             timeout = max(0, began + limit - time.monotonic()) if has_result else None
             try:
                 name, answer = self._answers.get(timeout=timeout)
@@ -190,14 +194,19 @@ def locate(
 
 
 def locate_all(
-    name: str, connection: Connection, *, server: str | None = None, needs_link: bool = False
+    name: str,
+    connection: Connection,
+    *,
+    server: str | None = None,
+    needs_link: bool = False,
+    thorough: bool = False,
 ) -> list[Found]:
     """As `locate`, but a title gives every session that has it, newest first."""
     if server is None:
         name, server = _split_server(name, connection)
     fetch = partial(sessions.named, name=name)
     copies: list[Found] = []
-    for batch in Survey.of(server, connection).ask(fetch, must_find=True):
+    for batch in Survey.of(server, connection).ask(fetch, must_find=True, thorough=thorough):
         copies += batch
         if len(name) >= TELLING_CHARACTERS and not any(_is_titled(each, name) for each in copies):
             break

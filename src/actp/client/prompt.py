@@ -86,7 +86,7 @@ class _Destination:
                 raise
             known = None
             shared = False  # an actp.v1 server, which neither lists nor shares sessions
-        if known and link.cwd and wanted:
+        if known and link.cwd and wanted and not (link.here and known.get("job")):
             return cls(wanted, [known], must_be_in_folder=True)
         if known:
             return cls(known["cwd"], [known])
@@ -110,7 +110,10 @@ class _Prompt(TerminalFollower):
         self, target: Target, agent: str, options: PromptOptions, destination: _Destination
     ) -> None:
         name = options.link.name or f"{socket.gethostname()} (actp prompt)"
-        link = replace(options.link, name=name, cwd=destination.folder)
+        link = options.link
+        if options.session and destination.candidates:
+            link = link.for_session(destination.candidates[0])
+        link = replace(link, name=name, cwd=destination.folder)
         keyboard = None if options.answer else open_keyboard()
         super().__init__(target, agent, link, Screen(answer_only=True), keyboard)
         self._options = options
