@@ -180,3 +180,16 @@ def test_a_saved_here_does_not_keep_a_job_out_of_reach(server):
     server.client_actp("test@box", "--session", id, "-p", "shell touch one", **options)
     server.client_actp("attach", id, input="shell touch two\n", **options)
     assert (copy / "one").exists() and (copy / "two").exists()
+
+
+def test_take_brings_the_commits_of_a_branch_that_the_agent_has_left(server):
+    project = make_project(server)
+    committing = "git -c user.name=a -c user.email=a@example.com commit -qm Side"
+    work = f"shell git checkout -qb side; touch s; git add s; {committing}; git checkout -q -"
+    (id,) = run(server, work, "--here", cwd=project)
+    copy = Path(reaches(server, id, "done")["cwd"])
+    taken = server.client_actp("take", f"{id}@{server.url}", cwd=project, check=True)
+    assert "refs/actp/side" in taken.stderr
+    assert git(project, "log", "-1", "--format=%s", "refs/actp/side").strip() == "Side"
+    server.client_actp("sessions", server.url, "rm", id, check=True)
+    assert not copy.exists()

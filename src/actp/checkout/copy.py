@@ -8,6 +8,7 @@ acknowledges a reply. So a request or a reply may be lost, and nothing is applie
 import os
 import secrets
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -119,9 +120,20 @@ class Copy(Workspace):
             return True
         if self._snapshot() not in (state.base, state.kept) or self._left_out:
             return True
-        head = self._dot_git.head()
-        tips = self._dot_git.tips() | ({head.commit} if head and head.commit else set())
-        return not all(map(self._client_has, tips))
+        return bool(self._unreturned_tips())
+
+    def _unreturned_tips(self) -> list[Head]:
+        tips = filter(None, [self._dot_git.head(), *self._dot_git.tips()])
+        return [tip for tip in tips if tip.commit and not self._client_has(tip.commit)]
+
+    def _other_branches(self, offered: list[Head]) -> list[Head]:
+        """Those with commits that the agent made and then left, and its stash."""
+        commits = {head.commit for head in offered}
+        others = [tip for tip in self._unreturned_tips() if tip.commit not in commits]
+        if others:
+            self._dot_git.import_objects()
+        is_commit = partial(self._store.git.succeeds, "cat-file", "-e")
+        return [tip for tip in others[:MOST_HEADS] if is_commit(f"{tip.commit}^{{commit}}")]
 
     def _client_has(self, commit: str) -> bool:
         state = self._store.state
@@ -334,6 +346,8 @@ class Copy(Workspace):
             if reply.head and reply.head.commit and not self._client_has(reply.head.commit):
                 reply.heads.append(reply.head)
         reply.heads += [head for head in state.heads if head not in reply.heads]
+        if request.take and request.position:
+            reply.heads += self._other_branches(reply.heads)
         reply.heads = reply.heads[:MOST_HEADS]
         reply.conflicts = state.conflicts[:MOST_CONFLICTS]
         state.reply = reply

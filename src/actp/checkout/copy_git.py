@@ -59,7 +59,7 @@ class CopyGit:
         commit = self._text(ref) or self._packed().get(ref, "")
         return commit if _OID.fullmatch(commit) else None
 
-    def tips(self) -> set[str]:
+    def tips(self) -> list[Head]:
         """The commits at the tips of every branch and of the stash."""
         refs = self._packed()
         folders = ["refs"]
@@ -70,8 +70,11 @@ class CopyGit:
                     refs[ref] = text
                 elif is_safe(ref):
                     folders.append(ref)
-        own = (oid for ref, oid in refs.items() if ref.startswith(("refs/heads/", "refs/stash")))
-        return {oid for oid in own if _OID.fullmatch(oid)}
+        return [
+            Head(oid, ref.removeprefix("refs/").removeprefix("heads/")[:200])
+            for ref, oid in sorted(refs.items())
+            if ref.startswith(("refs/heads/", "refs/stash")) and _OID.fullmatch(oid)
+        ]
 
     def shallow(self) -> list[str]:
         return _OID.findall(self._text("shallow"))

@@ -11,8 +11,8 @@ from actp.client.login_help import LoginHelp
 from actp.client.paths import Paths
 from actp.client.streams import BlockingStream, Service
 from actp.client.target import Target
-from actp.config.home import absolute
 from actp.client.text import warn
+from actp.config.home import absolute
 from actp.errors import ActpError
 from actp.wire import forwarding
 from actp.wire.folders import WORKSPACE_SCHEME
