@@ -326,3 +326,7 @@ def test_wait_misses_no_job_of_a_title_on_a_slow_server(make_server):
     start(far, "echo", title="port", check="false")
     waited = near.client_actp("wait", "port")
     assert waited.returncode == 1 and "check failed" in waited.stdout
+    far.stop()
+    waited = near.client_actp("wait", "port")
+    assert waited.returncode == 1 and "far may have sessions with that title" in waited.stderr
+    near.client_actp("wait", "port@near", check=True)

@@ -45,6 +45,7 @@ class Survey:
 
     def __init__(self, servers: dict[str, Callable[[], Target]]) -> None:
         self.servers = servers
+        self.left_out: list[str] = []  # once `ask` has ended
         self._answers: queue.SimpleQueue[tuple[str, list[Found] | Exception]] = queue.SimpleQueue()
         self._failures: dict[str, Exception] = {}
         self._seen: set[tuple[object, ...]] = set()
@@ -133,6 +134,7 @@ class Survey:
         self._answers.put((name, found))
 
     def _report_missing(self, silent: set[str]) -> None:
+        self.left_out = sorted(silent | self._failures.keys())
         for name in sorted(silent):
             named = "" if name == THIS_MACHINE else f" `actp sessions {name}` waits longer."
             warn(f"{name} is left out: it has not answered in time.{named}")
@@ -201,12 +203,16 @@ def locate_all(
     needs_link: bool = False,
     thorough: bool = False,
 ) -> list[Found]:
-    """As `locate`, but a title gives every session that has it, newest first."""
+    """As `locate`, but a title gives every session that has it, newest first.
+
+    With `thorough`, a title is refused if a server that was left out might have it too.
+    """
     if server is None:
         name, server = _split_server(name, connection)
     fetch = partial(sessions.named, name=name)
     copies: list[Found] = []
-    for batch in Survey.of(server, connection).ask(fetch, must_find=True, thorough=thorough):
+    survey = Survey.of(server, connection)
+    for batch in survey.ask(fetch, must_find=True, thorough=thorough):
         copies += batch
         if len(name) >= TELLING_CHARACTERS and not any(_is_titled(each, name) for each in copies):
             break
@@ -222,6 +228,11 @@ def locate_all(
         )
     if len(found) > 1 and not _is_titled(found[0], name):
         raise _ambiguous(name, found)
+    if thorough and survey.left_out and _is_titled(found[0], name):
+        raise ActpError(
+            f"{', '.join(survey.left_out)} may have sessions with that title too. Give the ids, or "
+            "the title as TITLE@SERVER."
+        )
     found.sort(key=lambda each: each.session["updatedAt"], reverse=True)
     return [_with_token(each, connection) for each in found] if needs_link else found
 
