@@ -88,6 +88,8 @@ def _agent_entry(event: events.Event) -> Entry | None:
     match event:
         case events.AgentExited(owner, agent, reason):
             return "agent_exited", owner, {"agent": agent, "reason": reason}
+        case events.SandboxStopped(agent, token, file):
+            return "sandbox_stopped", None, {"agent": agent, "token": token, "file": file}
         case events.AgentNeedsLogin(agent):
             return "agent_needs_login", None, {"agent": agent}
         case events.AgentLoggedIn(agent, token, sandboxed):

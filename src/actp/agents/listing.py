@@ -10,8 +10,8 @@ from actp.config.catalog import PROJECT_SETTINGS
 MAX_REMEMBERED = 100_000
 SETTLED_SECONDS = 2.0  # a second change within a file system's tick would leave the same time
 
-_NOTABLE = {".git", "head", "objects", "refs", "worktrees", "commondir"}
-_NOTABLE |= {name.partition("/")[0] for name in PROJECT_SETTINGS}
+NOTABLE = {".git", "head", "objects", "refs", "worktrees", "commondir"}
+NOTABLE |= {name.partition("/")[0] for name in PROJECT_SETTINGS}
 
 
 class Listing(NamedTuple):
@@ -39,7 +39,7 @@ def list_folder(folder: str) -> Listing:
         return known
     settled = time.time() - found.st_ctime > SETTLED_SECONDS
     entries = list(os.scandir(folder))
-    names = _NOTABLE.intersection([entry.name.lower() for entry in entries])
+    names = NOTABLE.intersection([entry.name.lower() for entry in entries])
     folders = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
     listing = Listing(version, tuple(names), tuple(folders))
     if settled and (known or len(_remembered) < MAX_REMEMBERED):

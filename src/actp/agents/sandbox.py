@@ -10,7 +10,7 @@ from itertools import filterfalse
 
 import actp
 from actp.agents import guarded, homes, listing, mcp_command, programs, withheld
-from actp.agents.git import watch
+from actp.agents.git import private, watch
 from actp.agents.launch import Launch
 from actp.config import copies
 from actp.config.catalog import SETUP_SCRIPT, credential_names, preset_of
@@ -91,13 +91,17 @@ def check(
             )
 
 
-def look_ahead(server: ServerSettings, settings_path: str, folders: Iterable[str]) -> None:
-    """Does now what would make the first sandbox in each of `folders` slow to start. Blocks."""
+def look_ahead(
+    server: ServerSettings, settings_path: str, places: Iterable[tuple[str, str]]
+) -> None:
+    """Does now what would make each user's first sandbox in each folder slow to start. Blocks."""
     own = _own_paths(server, settings_path)
-    for folder in folders:
+    for user, folder in places:
         if not _why_not_writable(folder, server, own):
             listing.remember_all(folder)
-            guarded.find(folder, (), ())
+            found = guarded.find(folder, (), ())
+            if len(found.repositories) <= guarded.MAX_PINS:
+                private.prepare_ahead(user, found.repositories)
 
 
 def _is_copy(folder: str) -> bool:
@@ -110,8 +114,8 @@ def _why_not_writable(folder: str, server: ServerSettings, own: list[str]) -> st
     for path in [*map(os.path.realpath, own), *links]:
         if inside(path, folder):
             return f"holds {path}"
-    private = [server.state_dir, *map(in_home, AGENTS_FOLDERS)]
-    for path in map(os.path.realpath, private):
+    ours = [server.state_dir, *map(in_home, AGENTS_FOLDERS)]
+    for path in map(os.path.realpath, ours):
         if inside(folder, path):
             return f"lies in {path}"
     return ""

@@ -164,6 +164,13 @@ class AgentExited(Event):
 
 
 @dataclass
+class SandboxStopped(Event):
+    agent: str
+    token: str
+    file: str  # that was armed again
+
+
+@dataclass
 class DevicePaired(Event):
     token: str
     parent: str

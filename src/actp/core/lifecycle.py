@@ -1,6 +1,6 @@
 """Links coming and going, runs exiting, and changes to the rules."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -233,6 +233,25 @@ def run_exited(board: Board, run: Run, code: int | None, stderr: str) -> None:
     board.watches.pop(run.id, None)
     if link and link.private and link.state != "left":
         link.ended = str(problem)  # the engine ends it once its output is delivered
+
+
+def armed_again(board: Board, file: str, names: Collection[str]) -> None:
+    """Stops the sandbox that keeps arming `file`. `names` are the runs that can write it.
+
+    The kernel does not say which one did. So those in a turn go first, then those that have had
+    one, and the rest only if it goes on after that.
+    """
+    suspects = [run for run in board.runs.values() if run.name in names]
+    in_a_turn = [run for run in suspects if any(each.turns for each in board.live_on(run))]
+    prompted = [run for run in suspects if run.prompted_at]
+    if any(run.state == "stopping" for run in suspects):
+        return  # it may be that one, and it has only seconds left
+    reason = f"{file!r} was set aside and came back, and could run a command outside the sandbox"
+    for run in in_a_turn or prompted or suspects:
+        board.report(events.SandboxStopped(run.agent, run.token, file))
+        for session in board.live_on(run):
+            board.record_notice(session, f"The agent was stopped, as {reason}.")
+        runs.stop(board, run, reason)
 
 
 def stop_all(board: Board, reason: str) -> None:

@@ -22,7 +22,7 @@ from actp.core.records import Run
 from actp.errors import ActpError
 from actp.server.gate import Gate
 from actp.server.hub import Hub
-from actp.server.sandbox_git import SandboxGit
+from actp.server.sandbox_git import Patrolling, SandboxGit
 from actp.system import processes, sockets
 from actp.wire import keeper_frames as frames
 from actp.wire.channel import Gap
@@ -76,6 +76,7 @@ class Keepers:
         self.clear_up = clear_up
         self._tasks: set[asyncio.Task[None]] = set()
         self.git = SandboxGit(hub.rules.server.state_dir)
+        self._patrolling = Patrolling(hub)
         hub.start_run = self._start
         hub.listeners.append(self._observe)
 
@@ -99,6 +100,8 @@ class Keepers:
         if run.id not in self.hub.ports and run.id in self.hub.board.runs:
             self.hub.ports[run.id] = port = KeeperPort(self, run)
             self._background(port.serve())
+            if run.sandbox is not None:
+                self._patrolling.start()
 
     def _background(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
@@ -121,6 +124,7 @@ class Keepers:
 
     def let_go(self) -> None:
         """Leave the keepers running, for the next server."""
+        self._patrolling.stop()
         for task in self._tasks:
             task.cancel()
 

@@ -38,7 +38,7 @@ class Launcher:
         self._settings_path = settings_path
         self._installs = Installs(hub)
         self._environment = Environment(lambda: hub.rules.server, self._environment_changed)
-        self._looked_at: set[str] = set()  # the workspaces of sandboxed tokens
+        self._looked_at: set[tuple[str, str]] = set()  # sandboxed tokens' users and workspaces
         self.read_environment()
         self._watching = asyncio.create_task(self._watch_profile())
         hub.listeners += [self.readiness.observe, self._observe]
@@ -49,12 +49,18 @@ class Launcher:
         self._probe()
 
     def _look_ahead(self) -> None:
-        """Lists a workspace once a sandboxed token has it, so that no start waits for that."""
+        """Prepares a workspace once a sandboxed token has it, so that no start waits for that."""
         rules = self._hub.rules
-        tokens = [token for token in rules.tokens.values() if token.sandboxed]
-        names = {each.name for token in tokens for each in token.granted(rules.server)}
-        folders = set(filter(None, map(rules.real_paths.get, names)))
-        if sys.platform == "linux" and (new := folders - self._looked_at):
+        tokens = [
+            token for token in rules.tokens.values() if token.sandboxed and not token.own_copy
+        ]
+        places = {
+            (token.user, folder)
+            for token in tokens
+            for each in token.granted(rules.server)
+            if (folder := rules.real_paths.get(each.name))
+        }
+        if sys.platform == "linux" and (new := places - self._looked_at):
             self._looked_at |= new
             in_thread(partial(sandbox.look_ahead, rules.server, self._settings_path, new))
 

@@ -1,16 +1,58 @@
-"""Times the work on sandboxes' Git directories: before a prompt, after a turn and at the end."""
+"""Times the work on sandboxes' Git directories: around each turn, meanwhile, and at the end."""
 
 import asyncio
 import logging
 import os
+import sys
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from actp.agents.git import watch
+from actp.agents.git.patrol import Patrol
+from actp.core import lifecycle
 from actp.core.records import Run
+from actp.server.hub import Hub
+from actp.system.threads import in_thread
 
 log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 1.0
+
+
+class Patrolling:
+    """Runs the patrol on a thread, from the first sandbox on, and stops what it reports."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._records = watch.record_path(hub.rules.server.state_dir, "")
+        self._loop = asyncio.get_running_loop()
+        self._started = False
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        if sys.platform == "linux" and not self._started:
+            self._started = True
+            in_thread(self._patrol)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _patrol(self) -> None:
+        with closing(Patrol(self._records)) as patrol:
+            while not self._stopped.is_set():
+                try:
+                    for file, names in patrol.step().items():
+                        self._loop.call_soon_threadsafe(self._armed_again, file, names)
+                except Exception:
+                    log.exception("could not look through the workspaces of sandboxes")
+                    time.sleep(RETRY_SECONDS)
+
+    def _armed_again(self, file: str, names: list[str]) -> None:
+        with self._hub.step() as board:
+            lifecycle.armed_again(board, file, names)
 
 
 class SandboxGit:

@@ -10,4 +10,5 @@ private  a user's own Git directory for one repository
 state    reads and changes a Git directory's refs and index
 merge    decides which changes pass in each direction
 disarm   finds repositories, and sets aside what Git could run in them
+patrol   does that as they appear, while a sandbox runs
 """

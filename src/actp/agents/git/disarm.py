@@ -9,16 +9,21 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Collection, Iterable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from actp.agents import homes
+from actp.agents.git.layout import holds_command
 from actp.agents.guarded import NOTES
 from actp.agents.listing import Listing, list_folder
 from actp.system.links import READ_BYTES, exactly, inside, links_to, read_exactly
 
 SET_ASIDE = ".set-aside-"
+LOCK_TRIES = 10
+LOCK_SECONDS = 0.005
 NOT_YET_MADE = 0  # in place of the inode of a `.git` that only a placeholder holds
 
 _SECTION = re.compile(r'\[([a-z]+)( "[^"\\\0]*")?\]', re.IGNORECASE)
@@ -28,6 +33,8 @@ _HARMLESS = re.compile(
     r"|eol|precomposeunicode|sparsecheckout|sparsecheckoutcone)=.*"
     r"|extensions\.(objectformat|refstorage|worktreeconfig|relativeworktrees)=.*"
     r"|(user\.(name|email)|init\.defaultbranch|pull\.(rebase|ff)|submodule\.active)=.*"
+    r"|(advice\.\w+|gc\.auto|core\.longpaths|remote\.mirror|lfs\.repositoryformatversion)=.*"
+    r"|(commit|tag)\.gpgsign=false"
     r"|branch\.(merge|rebase)=.*|branch\.remote=(\w[\w-]*|\.)"
     r"|remote\.(fetch|tagopt|promisor|partialclonefilter)=.*"
     r"|(remote|submodule)\.url=((https?|ssh|git)://\w|\w[\w.-]*@\w[\w.-]*:[\w/~])\S*"
@@ -35,15 +42,34 @@ _HARMLESS = re.compile(
 # Files by which Git finds commands. Settings are judged line by line, and pointers by their end.
 _SETTINGS = ("config", "config.worktree")
 _COMMANDS = re.compile(r"hooks/[^./]+|rebase-merge/[^/]+|(remotes|branches)/[^/]+")
+_COMMAND_FOLDERS = ("hooks", "rebase-merge", "remotes", "branches")
+_LOCAL_URL = re.compile(r"url[ \t]*=[ \t]*(file://)?[./][^\\\0\r]*")
 
 
 @dataclass(frozen=True)
 class Hazard:
     path: str
     content: str  # a digest of the file, or of one of its settings
+    setting: str = ""  # the name of that one
+    runs_unasked: bool = True  # by `git status` or the like; no honest tool keeps making these
+    may_wait: bool = False  # for the turn's end: it runs nothing, and Git may be at work on it
+    is_for_agents: bool = False
 
     def __str__(self) -> str:
         return f"{self.content} {self.path}"
+
+
+class Place(NamedTuple):
+    """A folder that could hold a hazard."""
+
+    folder: str
+    git: str  # the Git directory that it is or lies in, or ""
+    listing: Listing
+
+    def content_matters(self) -> bool:
+        """Whether a hazard could arise here without a new name."""
+        is_top = self.folder == self.git or bool(self.listing.names)
+        return is_top or os.path.basename(self.folder).lower() in _COMMAND_FOLDERS
 
 
 @dataclass
@@ -55,20 +81,30 @@ class Area:
     read_only: list[str] = field(default_factory=list)
     owners_own: list[str] = field(default_factory=list)  # of those, what no running sandbox made
 
-    def hazards(self) -> Iterator[Hazard]:
+    def places(self, before_listing: Callable[[str], None] | None = None) -> Iterator[Place]:
         covered = dict(self.covered)
-        read_only = set(self.read_only)
         pending = [(folder, "") for folder in self.folders]
         while pending:
             folder, git = pending.pop()
-            with suppress(OSError):
+            try:
                 if folder in covered and covered[folder] in (NOT_YET_MADE, os.lstat(folder).st_ino):
                     continue
-                _, names, folders = _list(folder)
-                if names or folder.endswith("/.git"):
-                    git = folder if _is_git_directory(folder, names) else git
-                for each in folders:
-                    pending.append((each, git))
+                if before_listing:
+                    before_listing(folder)
+                listing = _list(folder)
+            except OSError:
+                continue
+            if listing.names or folder.endswith("/.git"):
+                git = folder if _is_git_directory(folder, listing.names) else git
+            for each in listing.folders:
+                pending.append((each, git))
+            if git or listing.names:
+                yield Place(folder, git, listing)
+
+    def hazards(self, places: Iterable[Place]) -> Iterator[Hazard]:
+        read_only = set(self.read_only)
+        for folder, git, (_, names, folders) in places:
+            with suppress(OSError):
                 if git or (".git" in names and f"{folder}/.git" not in folders):
                     for path in _files_for_git(folder, git):
                         if path not in read_only:
@@ -85,9 +121,12 @@ class Area:
                 continue
             for path in _files_for_agents(f"{folder}/{top}", f"{folder}/{name}"):
                 if os.path.islink(path):
-                    yield Hazard(path, _digest(f"link {os.readlink(path)}"))
-                elif not self._repeats_the_owners(path, folder, name):
-                    yield Hazard(path, _digest(f"{os.path.getsize(path)} {_read(path)}"))
+                    content = f"link {os.readlink(path)}"
+                elif self._repeats_the_owners(path, folder, name):
+                    continue
+                else:
+                    content = f"{os.path.getsize(path)} {_read(path)}"
+                yield Hazard(path, _digest(content), runs_unasked=False, is_for_agents=True)
 
     def _repeats_the_owners(self, path: str, project: str, name: str) -> bool:
         """Whether the owner's settings have the same file, as they do for a new worktree's."""
@@ -101,19 +140,24 @@ class Area:
         name = path.removeprefix(f"{git}/").lower()
         if os.path.islink(path):  # Git would read, or write, wherever it leads
             with suppress(OSError):
-                yield Hazard(path, _digest(f"link {os.readlink(path)}"))
+                target = os.readlink(path)
+                # With such a link, `git init` finds out whether the file system has links.
+                is_trial = target == "testing" and bool(re.fullmatch(r"t\w{6}", name))
+                yield Hazard(path, _digest(f"link {target}"), may_wait=is_trial)
         elif os.path.basename(name) == ".git":
             if not self._leads_to_checked(path, text := _read(path)):
-                yield Hazard(path, _digest(text))
+                yield Hazard(path, _digest(text), may_wait=not text)
         elif name in _SETTINGS:
             for header, line in _unknown_settings(path, self.folders):
-                yield Hazard(path, _digest(header + line))
+                yield _hazard_of_setting(path, header, line)
         elif name == "commondir":
             is_usual = os.path.basename(os.path.dirname(git)) == "worktrees"
             if (text := _read(path)) != "../..\n" or not is_usual:
-                yield Hazard(path, _digest(text))
+                yield Hazard(path, _digest(text), may_wait=not text)
         elif _may_run(path):
-            yield Hazard(path, _digest(_read(path)))
+            unasked = name.endswith("/post-index-change")
+            is_empty = read_exactly(path, 1) == b""
+            yield Hazard(path, _digest(_read(path)), runs_unasked=unasked, may_wait=is_empty)
 
     def _leads_to_checked(self, path: str, text: str) -> bool:
         """Whether a `.git` file names a folder that is checked too, or the owner's worktree."""
@@ -134,15 +178,45 @@ class Area:
         if name.lower() not in _SETTINGS or os.path.islink(path):
             set_aside(path)
             return
-        kept = [
-            (header, line)
-            for header, line in _settings(_read(path))
-            if _is_harmless(path, header, line, self.folders)
-            or str(Hazard(path, _digest(header + line))) in accepted
-        ]
-        set_aside(path)
         with exactly(os.path.dirname(path)) as folder:
-            homes.put_file(folder, name, _format(kept), 0o644)
+            _allow_owner(folder)
+            _wait_for_git(f"{folder}/{name}")
+            text = _read(path)
+            kept = [
+                (header, line)
+                for header, line in _settings(text)
+                if _is_harmless(path, header, line, self.folders)
+                or str(_hazard_of_setting(path, header, line)) in accepted
+            ]
+            try:  # replaced in one step, since a Git that is at work may read it
+                os.link(f"{folder}/{name}", _aside(folder, name), follow_symlinks=False)
+                homes.put_file(folder, name, _format(kept), 0o644)
+            except OSError:  # there are no hard links here, or the disk is full
+                set_aside(path)
+                homes.put_file(folder, name, _format(kept), 0o644)
+
+
+def _wait_for_git(path: str) -> None:
+    """Waits briefly for a `git config` under way, which would put the old settings back.
+
+    It does not take the lock, since Git fails at once on one that is taken.
+    """
+    for _ in range(LOCK_TRIES):
+        if not os.path.lexists(f"{path}.lock"):
+            break
+        time.sleep(LOCK_SECONDS)
+
+
+def _hazard_of_setting(path: str, header: str, line: str) -> Hazard:
+    section = _SECTION.fullmatch(header)
+    setting = _SETTING.fullmatch(line)
+    digest = _digest(header + line)
+    if not section or not setting:
+        return Hazard(path, digest)
+    key = f"{section[1]}.{setting[1]}".lower()
+    unasked = holds_command(key) or key.startswith("include")
+    is_local_origin = key in ("remote.url", "submodule.url") and bool(_LOCAL_URL.fullmatch(line))
+    return Hazard(path, digest, key, runs_unasked=unasked, may_wait=is_local_origin)
 
 
 def harmless_settings(path: str) -> bytes:
@@ -158,8 +232,12 @@ def set_aside(path: str) -> None:
     """Renames a file so that Git ignores it. Raises OSError."""
     with exactly(os.path.dirname(path)) as folder:
         _allow_owner(folder)
-        name = os.path.join(folder, os.path.basename(path))
-        os.rename(name, f"{name[: len(folder) + 200]}{SET_ASIDE}{secrets.token_hex(4)}")
+        name = os.path.basename(path)
+        os.rename(f"{folder}/{name}", _aside(folder, name))
+
+
+def _aside(folder: str, name: str) -> str:
+    return f"{folder}/{name[:199]}{SET_ASIDE}{secrets.token_hex(4)}"
 
 
 def _allow_owner(folder: str) -> None:

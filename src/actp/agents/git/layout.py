@@ -131,10 +131,14 @@ def hook_folders(tree: str, settings: list[Setting]) -> Iterator[str]:
             yield os.path.join(tree, os.path.expanduser(each.value).removesuffix("/_"))
 
 
+def holds_command(key: str) -> bool:
+    return key.rpartition(".")[2] in _COMMANDS
+
+
 def scripts(tree: str, settings: list[Setting]) -> Iterator[str]:
     """The files that commands in those settings name, such as a filter's script."""
     for each in settings:
-        if each.key.rpartition(".")[2] in _COMMANDS:
+        if holds_command(each.key):
             words = re.findall(r"[\w./~+@-]+", each.value)
             paths = (os.path.join(tree, os.path.expanduser(word)) for word in words)
             yield from filter(os.path.isfile, paths)

@@ -1,5 +1,6 @@
 """Decides which changes pass between the owner's Git directory and a sandbox's. No I/O."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
@@ -51,6 +52,14 @@ def _displace_clashing_names(result: Merge, owners: State) -> None:
             result.displaced[key] = result.to_owner.pop(key)
             result.to_agent[key] = ""
             _keep(result, key, result.displaced[key])
+
+
+def hold_back(result: Merge, keys: Collection[str]) -> None:
+    """Keeps those changes of the agent's from the owner. Their commits get a name under KEPT."""
+    for key in keys:
+        _keep(result, key, result.to_owner.pop(key))
+    if result.to_owner.get("HEAD") in keys:
+        del result.to_owner["HEAD"]
 
 
 def _keep(result: Merge, key: str, value: str) -> None:

@@ -10,7 +10,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,13 +18,15 @@ import msgspec
 
 from actp.agents import homes
 from actp.agents.git.disarm import NOT_YET_MADE, harmless_settings
-from actp.agents.git.merge import KEPT, after, merge
-from actp.agents.git.state import INDEX, GitDirectory, State, objects_in
+from actp.agents.git.merge import KEPT, after, hold_back, merge
+from actp.agents.git.state import GITLINK, INDEX, GitDirectory, State, named_objects, objects_in
 from actp.config.writing import make_private_folder, write_private
 from actp.system import bubblewrap
 from actp.system.links import exactly
 
 log = logging.getLogger(__name__)
+
+JUDGED_ALONE = 50  # of the refs in one exchange, since each takes a run of Git
 
 _LINKED = ("config", "config.worktree", "hooks", "shallow")
 _NOT_COPIED = {*_LINKED, "objects", "modules", "worktrees", "lfs", "description", "COMMIT_EDITMSG"}
@@ -63,6 +65,14 @@ def cover_all(user: str, repositories: list[tuple[str, int]]) -> list[bubblewrap
         for each in missing:
             each.prepare()
     return [cover for each in directories for cover in each.covers()]
+
+
+def prepare_ahead(user: str, repositories: Iterable[str]) -> None:
+    """Makes the user's directories for those that exist. A start reports any failure."""
+    for git in repositories:
+        with suppress(OSError):
+            if inode := identity(git):
+                cover_all(user, [(git, inode)])
 
 
 class PrivateDirectory:
@@ -152,16 +162,41 @@ class PrivateDirectory:
         owners = owner.read()
         agents = agent.read()
         changes = merge(owners, seen.owners, agents, seen.agents)
-        known = objects_in({key: owners[key] for key in owners if not key.startswith(INDEX)})
+        known = named_objects(owners)
         owner.fetch(agent, objects_in(changes.to_owner) | objects_in(changes.displaced), known)
+        offered = set(changes.to_owner)
+        hold_back(changes, self._adding_submodules(owner, changes.to_owner, owners))
+        # What was held back counts as unseen, so that it is offered again.
+        unseen = {key: seen.agents.get(key, "") for key in offered.difference(changes.to_owner)}
         owner.apply(changes.to_owner, owners)
         agent.apply(changes.to_agent, agents)
-        now = _Seen(after(owners, changes.to_owner), after(agents, changes.to_agent))
+        now = _Seen(after(owners, changes.to_owner), after(agents, changes.to_agent | unseen))
         if now != seen or not self._note(part, "seen").exists():
             write_private(str(self._note(part, "seen")), msgspec.json.encode(now))
         for name in changes.to_owner:
             if name.startswith(KEPT):
                 log.warning("a commit in %r lost its name, and is kept as %r", self._real, name)
+
+    def _adding_submodules(self, owner: GitDirectory, changes: State, owners: State) -> list[str]:
+        """The changes whose checkout would have the owner's Git enter a folder of the agent's."""
+
+        def adds_one(some: State) -> bool:
+            paths = owner.submodules_added(some, owners)
+            return any(not owners.get(INDEX + path, "").startswith(GITLINK) for path in paths)
+
+        named = {key: changes[key] for key in changes if not key.startswith((INDEX, KEPT))}
+        if not adds_one(named):
+            return []
+        ordered = sorted(named)  # HEAD and branches come before what a fetch brings
+        groups = [[key] for key in ordered[:JUDGED_ALONE]] + [ordered[JUDGED_ALONE:]]
+        keys = []
+        for group in groups:
+            if adds_one({key: named[key] for key in group}):
+                keys += group
+        log.warning(
+            "a sandbox's %r in %r would add a submodule, and did not pass", keys, self._real
+        )
+        return keys
 
     def _create(self, part: str) -> None:
         """Copies a part that the agent lacks. What it has left in that place is moved aside."""

@@ -26,6 +26,7 @@ MOUNT = "/git"
 GITLINK = "160000"
 
 _ID = r"(?:[0-9a-f]{40}|[0-9a-f]{64})"
+_MODE = f"(?:100644|100755|120000|{GITLINK})"  # Git takes most others for a submodule's
 _REF = r"refs/(?:heads|tags|remotes|notes)/[^\x00-\x20\x7f]+"
 _GIT = 'git() { command git -c core.hooksPath=/dev/null -c core.fsmonitor= "$@"; }; set -e; '
 _LIST_REFS = """
@@ -48,6 +49,12 @@ _WRITE_FILE = """
 cd "$GIT_DIR"
 rm -f "$1"
 case "$2" in :*) echo "${2#:}" | base64 -d > "$1" ;; ?*) echo "$2" > "$1" ;; esac
+"""
+_LIST_ADDITIONS = """
+git rev-list --stdin > /tmp/commits
+printf %s "$1" >> /tmp/commits
+git diff-tree --stdin -r -m -z --root --no-commit-id --no-renames --diff-filter=AT \\
+    --ignore-submodules=none < /tmp/commits
 """
 _DROP_STASH = """
 number=$(git log -g --format=%H refs/stash | grep -n -m 1 "$1" | cut -d : -f 1)
@@ -83,7 +90,7 @@ class GitDirectory:
                 key, _, value = line.rpartition(" ")
                 state[key] = value
         for entry in entries:
-            if found := re.fullmatch(f"([0-7]{{6}} {_ID} [0-3])\t(.+)", entry, re.DOTALL):
+            if found := re.fullmatch(f"({_MODE} {_ID} [0-3])\t(.+)", entry, re.DOTALL):
                 state[INDEX + found[2]] = f"{state.get(INDEX + found[2], '')}{found[1]}\n"
         return state
 
@@ -100,6 +107,21 @@ class GitDirectory:
                 self._run("git index-pack --stdin", stdin=pack)
         check = "git rev-list --quiet --objects --missing=allow-promisor --stdin --not --all"
         self._run(check, stdin=tips)
+
+    def submodules_added(self, changes: State, before: State) -> set[str]:
+        """The paths at which the commits that `changes` bring add one, or a branch gains one."""
+        tips = named_objects(changes)
+        if not tips:
+            return set()
+        revisions = [*tips, *(f"^{each}" for each in named_objects(before))]
+        moves = "".join(
+            f"{value} {before[key]}\n"
+            for key, value in changes.items()
+            if value and key in before and key.startswith("refs/heads/")
+        )
+        output = self._run(_LIST_ADDITIONS, moves, stdin="\n".join(revisions) + "\n")
+        entries = re.findall(r":\d+ (\d+) [^\0]*\0([^\0]*)\0", output.decode("latin-1"))
+        return {path for mode, path in entries if mode == GITLINK}
 
     def apply(self, changes: State, before: State) -> None:
         """Fails if a ref is no longer as it was `before`. Commits come first, so none is lost."""
@@ -182,6 +204,11 @@ class GitDirectory:
         finally:
             for descriptor in opened.values():
                 os.close(descriptor)
+
+
+def named_objects(state: State) -> set[str]:
+    """The ids that a state refers to outside its index."""
+    return objects_in({key: state[key] for key in state if not key.startswith(INDEX)})
 
 
 def objects_in(state: State) -> set[str]:

@@ -6,8 +6,8 @@ All of it blocks. Each run has a record on disk, so the next server can finish a
 import json
 import logging
 import os
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -35,6 +35,9 @@ class Record:
     accepted: set[str]  # the hazards that were there before any running sandbox
     placeholders: Placeholders = field(default_factory=dict)
 
+    def can_write(self, file: str) -> bool:
+        return any(inside(file, top) for top in self.area.folders)
+
 
 def record_path(state_dir: str, run: str) -> str:
     return os.path.join(state_dir, RECORDS, run)
@@ -56,17 +59,17 @@ def begin(
     read_only = [cover.path for cover in view.covers if cover.source == cover.path]
     area = Area(view.write, covered, untrusted, sorted(settings), read_only)
     make_private_folder(os.path.dirname(path))
-    others = list(filter(None, map(_load, Path(path).parent.iterdir())))
+    others = list(filter(None, map(load, Path(path).parent.iterdir())))
 
     def writers_of(file: str) -> list[Record]:
-        return [each for each in others if any(inside(file, top) for top in each.area.folders)]
+        return [each for each in others if each.can_write(file)]
 
     area.owners_own = [
         file for file in read_only if all(file in each.area.owners_own for each in writers_of(file))
     ]
     accepted = {
         str(hazard)
-        for hazard in area.hazards()
+        for hazard in area.hazards(area.places())
         if all(str(hazard) in each.accepted for each in writers_of(hazard.path))
     }
     record = Record(user, area, accepted, view.placeholders)
@@ -75,24 +78,23 @@ def begin(
 
 def before_prompt(path: str) -> None:
     """Gives the agent the owner's commits and staging."""
-    if record := _load(path):
+    if record := load(path):
         _synchronize(record)
 
 
 def after_turn(path: str) -> None:
     """Disarms what the agent left, and gives the owner its commits and staging."""
-    if not (record := _load(path)):
+    if not (record := load(path)):
         return
-    hazards = record.area.hazards()
+    hazards = record.area.hazards(record.area.places())
     for file in {hazard.path for hazard in hazards if str(hazard) not in record.accepted}:
-        with _setting_aside(file):
-            record.area.disarm(file, record.accepted)
+        disarm(record.area, file, record.accepted)
     _synchronize(record)
 
 
 def end(path: str) -> None:
     after_turn(path)
-    if record := _load(path):
+    if record := load(path):
         for folder in record.area.folders:
             ours = {
                 each: text for each, text in record.placeholders.items() if inside(each, folder)
@@ -102,10 +104,11 @@ def end(path: str) -> None:
         os.unlink(path)
 
 
-@contextmanager
-def _setting_aside(file: str) -> Iterator[None]:
+def disarm(area: Area, file: str, accepted: Collection[str]) -> None:
     try:
-        yield
+        area.disarm(file, accepted)
+    except FileNotFoundError:
+        pass
     except OSError as error:
         log.error("cannot set aside %r, which a sandbox may have written: %s", file, error)
     else:
@@ -121,7 +124,7 @@ def _synchronize(record: Record) -> None:
             log.warning("commits of a sandbox in %r wait for its next turn: %s", git, error)
 
 
-def _load(path: str | Path) -> Record | None:
+def load(path: str | Path) -> Record | None:
     """None for a run that an earlier version started, or that a crash kept from starting."""
     try:
         return msgspec.convert(json.loads(Path(path).read_bytes()), Record)
