@@ -86,6 +86,15 @@ def restore(read_only: list[str]) -> None:
         os.close(place)
 
 
+def _real_path(path: bytes) -> str:
+    """From the kernel, which is several times faster than os.path.realpath. Raises OSError."""
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
 class SocketCovers:
     """Puts /dev/null over the sockets that programs outside have bound in the `visible` folders.
 
@@ -104,7 +113,7 @@ class SocketCovers:
         bound = {tuple(row[-2:]) for row in rows if row and row[-1].startswith(b"/")}
         for name in {name for _, name in bound - self._seen}:
             try:
-                self._cover(os.path.realpath(os.fsdecode(name)))
+                self._cover(_real_path(name))
             except OSError:  # it has gone
                 continue
         self._seen = bound
