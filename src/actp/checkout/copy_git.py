@@ -4,18 +4,16 @@ Git never runs on it, since its settings could name programs. It is read and wri
 """
 
 import re
-import zlib
 
 from actp.checkout import packs
 from actp.checkout.disk import Blocked, Disk, is_safe
 from actp.checkout.git import GitFailed, decode, encode, join
 from actp.checkout.records import Author, Head
-from actp.checkout.store import Store
+from actp.checkout.store import Store, read_loose
 
 REF_BYTES = 16 << 20
 INDEX_BYTES = 128 << 20
 _OID = re.compile(r"[0-9a-f]{40}")
-_OBJECT = re.compile(rb"(blob|tree|commit) \d+\0")
 _AUTHOR_FILE = "actp-author"
 _CONFIG = f"""[core]
 \trepositoryformatversion = 0
@@ -162,15 +160,11 @@ class CopyGit:
     def _import_loose(self, oid: str) -> None:
         if not (file := self._disk.open(f".git/objects/{oid[:2]}/{oid[2:]}")):
             return
-        most = self._store.limits.file_bytes + (1 << 20)
-        inflater = zlib.decompressobj()
         with file:
-            try:
-                data = inflater.decompress(file.read(most), most)
-            except zlib.error:
-                return
-        if inflater.eof and (header := _OBJECT.match(data)):
-            self._store.write(data[header.end() :], header[1].decode())
+            found = read_loose(file, self._store.limits.file_bytes + (1 << 20))
+        if found:
+            kind, data = found
+            self._store.write(data, kind)
 
 
 def _quoted(value: str) -> str:

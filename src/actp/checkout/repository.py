@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from actp.checkout.git import NOWHERE, Git, GitFailed, decode, join, split
@@ -16,6 +17,7 @@ RECENT_COMMITS = 100  # more new ones than this do not hold up a prompt, and fol
 KNOWN_COMMITS = 20
 # The settings that say how files on disk relate to objects. None of them names a program.
 _BORROWED = "autocrlf eol filemode symlinks ignorecase precomposeunicode trustctime checkstat"
+_ON_BRANCH = re.compile(r"ref: refs/heads/(\w[\w-]*(?:[./][\w-]+)*)\n", re.ASCII)
 
 
 def find_root(folder: Path | str) -> Path:
@@ -116,6 +118,18 @@ class Repository:
         return cls(folder, store, settings) if is_repository(folder) else None
 
     def head(self) -> Head:
+        return self._head_from_files() or self._head_from_git()
+
+    def _head_from_files(self) -> Head | None:
+        """The usual case, a branch with a file of its own, needs no process."""
+        with suppress(OSError):
+            if branch := _ON_BRANCH.fullmatch(decode((self._own / "HEAD").read_bytes())):
+                tip = decode((self.common / "refs/heads" / branch[1]).read_bytes())
+                if re.fullmatch(r"[0-9a-f]{40}\n", tip):
+                    return Head(tip.rstrip(), branch[1])
+        return None
+
+    def _head_from_git(self) -> Head:
         try:
             commit, ref = self._git.text(
                 "rev-parse", "HEAD", "--symbolic-full-name", "HEAD"

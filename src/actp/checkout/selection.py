@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from msgspec.structs import astuple
@@ -15,7 +15,7 @@ from actp.checkout import snapshot
 from actp.checkout.disk import TEMPORARY_PREFIX, Disk, File, fold, is_safe, parents
 from actp.checkout.git import GitFailed, join, split
 from actp.checkout.pins import Pins
-from actp.checkout.records import EMPTY_TREE, FILE, LINK, SUBMODULE, Change, Entry
+from actp.checkout.records import EMPTY_TREE, FILE, LINK, SUBMODULE, TREE, Change, Entry
 from actp.checkout.repository import Repository, Settings
 from actp.checkout.snapshot import LIST_FILE
 from actp.checkout.store import Store, replace_file
@@ -52,6 +52,7 @@ class Selection:
         self._store = store
         self._pins = pins
         self._dirty = store.path / "dirty"  # exists while our index is ahead of our snapshot
+        self._browse = lru_cache(maxsize=1)(store.browse)  # what is staged seldom changes
         self._settings = Settings(folder)
         self._git = store.git.inside(folder).using(**self._settings.variables())
         self.partial = self._settings.partial
@@ -233,8 +234,7 @@ class Selection:
                 for name in state.frozen.keys() & {path, *parents(path)}:
                     if name == path or state.frozen[name] == IS_SUBMODULE:
                         withheld[path] = state.frozen[name]
-        tracked = self._store.find(state.staged, paths) if state.staged and paths else {}
-        loose = {path for path in paths if path not in tracked and path not in withheld}
+        loose = {path for path in paths if not self._is_tracked(path) and path not in withheld}
         if not loose:
             return withheld
         loose -= self._listed(loose)
@@ -246,6 +246,11 @@ class Selection:
             elif pinned and not pinned.isdisjoint((path, *parents(path))):
                 withheld[path] = PINNED
         return withheld | dict.fromkeys(self._ignored(loose - unignored), IGNORED)
+
+    def _is_tracked(self, path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        entry = self._browse(self._store.state.staged or EMPTY_TREE)(folder).get(name)
+        return entry is not None and entry.mode != TREE
 
     def _holds_key(self, path: str) -> bool:
         if not (file := self.disk.open(path)):

@@ -14,10 +14,10 @@ import subprocess
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import msgspec
 from filelock import FileLock
@@ -45,6 +45,7 @@ T = TypeVar("T")
 KEPT_FOLDERS = 20
 DEEPEST_PREFIX = 8000  # characters
 _ROW = re.compile(rb"\d{5,6} [^\0]{0,4096}\0.{20}", re.DOTALL)
+_LOOSE_HEADER = re.compile(rb"(blob|tree|commit) \d+\0")
 _MODES = (FILE, EXECUTABLE, LINK, SUBMODULE, TREE)
 _OLD_MODES = {"040000": TREE, "100664": FILE}
 _CONFIG = f"""[core]
@@ -76,6 +77,18 @@ def object_id(data: bytes, kind: str = "blob") -> str:
     digest = hashlib.sha1(f"{kind} {len(data)}\0".encode(), usedforsecurity=False)
     digest.update(data)
     return digest.hexdigest()
+
+
+def read_loose(file: IO[bytes], most: int) -> tuple[str, bytes] | None:
+    """A loose object's kind and content. None if it is damaged, or has more than `most` bytes."""
+    inflater = zlib.decompressobj()
+    try:
+        data = inflater.decompress(file.read(min(os.fstat(file.fileno()).st_size, most)), most)
+    except zlib.error:
+        return None
+    if not inflater.eof or not (header := _LOOSE_HEADER.match(data)):
+        return None
+    return header[1].decode(), data[header.end() :]
 
 
 class Store:
@@ -182,7 +195,7 @@ class Store:
         return self.read(commit, "commit").startswith(b"parent ", len("tree \n") + 40)
 
     def holds(self, oid: str) -> bool:
-        return (self.objects / oid[:2] / oid[2:]).exists() or bool(self.sizes([oid]))
+        return self._loose(oid).exists() or bool(self.sizes([oid]))
 
     def present(self, oids: Iterable[str]) -> set[str]:
         return set(self.sizes(oids))
@@ -195,6 +208,16 @@ class Store:
         return {words[0]: int(words[2]) for words in map(str.split, lines) if len(words) == 3}
 
     def read(self, oid: str, kind: str = "blob") -> bytes:
+        """What has changed lately is loose, so most prompts need no Git to read it."""
+        with suppress(FileNotFoundError), self._loose(oid).open("rb") as file:
+            if (found := read_loose(file, self.limits.file_bytes)) and found[0] == kind:
+                return found[1]
+        return self._read_with_git(oid, kind)
+
+    def _loose(self, oid: str) -> Path:
+        return self.objects / oid[:2] / oid[2:]
+
+    def _read_with_git(self, oid: str, kind: str) -> bytes:
         self._reader = self._reader or self.git.start("cat-file", "--batch")
         assert self._reader.stdin and self._reader.stdout
         self._reader.stdin.write(f"{oid}\n".encode())
@@ -216,7 +239,7 @@ class Store:
 
     def write(self, data: bytes, kind: str = "blob") -> str:
         oid = object_id(data, kind)
-        path = self.objects / oid[:2] / oid[2:]
+        path = self._loose(oid)
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
             replace_file(path, zlib.compress(f"{kind} {len(data)}\0".encode() + data, 1))
