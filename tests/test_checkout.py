@@ -8,6 +8,7 @@ from support.copies import LINES, Pair, commit, contents, edit, git, write
 
 from actp.checkout import apply
 from actp.checkout.copy import Copy
+from actp.checkout.git import Git
 from actp.checkout.records import Label, Limits
 from actp.checkout.workspace import Workspace
 from actp.errors import ActpError, StreamReset
@@ -76,6 +77,43 @@ def test_one_edit_takes_one_round_trip_and_few_bytes(pair):
         assert pair.stream.round_trips == 1
         assert pair.stream.sent + pair.stream.received < 3000
     assert contents(pair.here)["big"] == text
+
+
+def test_a_later_edit_starts_five_git_processes(pair, monkeypatch):
+    for text in ("one", "two"):
+        write(pair.here, {"src/b.txt": text})
+        pair.push()
+    started = []
+    start = Git.start
+
+    def note(self, *args, **options):
+        started.append(args)
+        return start(self, *args, **options)
+
+    monkeypatch.setattr(Git, "start", note)
+    write(pair.here, {"src/b.txt": "three"})
+    pair.push()
+    assert contents(pair.there)["src/b.txt"] == "three"
+    assert len(started) <= 5, started
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["checkout -qb topic/v1.2"],
+        ["checkout -qb thème"],
+        ["pack-refs --all"],
+        ["checkout -q --detach"],
+        ["symbolic-ref refs/heads/alias refs/heads/main", "symbolic-ref HEAD refs/heads/alias"],
+    ],
+)
+def test_the_copy_has_the_head_that_git_shows_here(pair, steps):
+    commit(pair.here, {"a.txt": "new"})
+    for step in steps:
+        git(pair.here, *step.split())
+    pair.push()
+    question = ("rev-parse", "HEAD", "--symbolic-full-name", "HEAD")
+    assert git(pair.there, *question) == git(pair.here, *question)
 
 
 def test_a_first_copy_resumes(tmp_path):

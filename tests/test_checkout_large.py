@@ -1,6 +1,7 @@
 """The short cuts that only a large folder takes, with their thresholds lowered."""
 
 import os
+from pathlib import Path
 
 import pytest
 from support.copies import LINES, Pair, commit, contents, edit, git, write
@@ -21,6 +22,29 @@ def test_a_first_copy_goes_in_parts(pair):
     pair.sync()
     assert contents(pair.there) == contents(pair.here)
     git(pair.there, "fsck", "--full")
+
+
+def test_a_first_copy_sends_the_packs_that_the_store_has_made(pair, monkeypatch):
+    sent = []
+    import_pack = packs.import_pack
+
+    def note(store, file):
+        sent.append(Path(file.name).read_bytes())
+        import_pack(store, file)
+
+    monkeypatch.setattr(packs, "import_pack", note)
+    pair.push()
+    made = [path.read_bytes() for path in (pair.root / "store/objects/pack").glob("*.pack")]
+    assert len(made) == 5 and sorted(sent) == sorted(made)
+
+
+def test_a_pack_with_a_file_that_is_no_longer_there_is_not_sent(pair):
+    pair.checkout.check()
+    old = git(pair.here, "rev-parse", "HEAD:a")
+    commit(pair.here, {"a": "new"})
+    pair.push()
+    assert contents(pair.there) == contents(pair.here)
+    assert old not in git(pair.there, "cat-file", "--batch-all-objects", "--batch-check")
 
 
 def test_snapshots_are_right_while_the_index_lags_and_once_it_has_caught_up(pair):

@@ -11,8 +11,9 @@ import re
 import stat
 import sys
 import unicodedata
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -75,6 +76,12 @@ def parents(path: str) -> list[str]:
     return [path[:index] for index, character in enumerate(path) if character == "/"]
 
 
+@cache
+def _exchange_call() -> Callable[..., int] | None:
+    library = ctypes.CDLL(None)
+    return getattr(library, "renameat2", None) or getattr(library, "renameatx_np", None)
+
+
 class _Place(NamedTuple):
     """An open folder. Windows cannot open one, so there it is a path."""
 
@@ -104,12 +111,10 @@ class _Place(NamedTuple):
 
     def exchange(self, one: str, other: str) -> bool:
         """Swaps two files in one step. False where the system cannot."""
-        if self.fd is None:
+        if self.fd is None or not (call := _exchange_call()):
             return False
-        library = ctypes.CDLL(None)
-        call = getattr(library, "renameat2", None) or getattr(library, "renameatx_np", None)
         names = (self.fd, os.fsencode(one), self.fd, os.fsencode(other))
-        return call is not None and call(*names, _EXCHANGE) == 0
+        return call(*names, _EXCHANGE) == 0
 
     def close(self) -> None:
         if self.fd is not None:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TypeVar
 
-from actp.checkout.git import Git, join, split
+from actp.checkout.git import Git, decode, join, split
 from actp.checkout.records import EMPTY_TREE, MOST_PARTS, SUBMODULE
 from actp.checkout.store import Store
 from actp.system.threads import in_thread
@@ -70,18 +70,40 @@ class PackBuilder:
         for line in filter(None, listed.split("\n")):
             self._objects.setdefault(line[:40], _hint(line[41:]))
 
-    def split(self) -> list["PackBuilder"]:
+    def split(self, most: int = MOST_PARTS) -> list["PackBuilder"]:
         """Divides the objects among builders, since Git packs and checks a pack on one processor.
 
         Not for history, whose deltas would lose their bases.
         """
         objects = list(self._objects.items())
-        count = min(len(objects) // SEARCH_OBJECTS, MOST_PARTS) or 1
+        count = min(len(objects) // SEARCH_OBJECTS, most) or 1
         parts = [copy.copy(self) for _ in range(count)]
         for number, part in enumerate(parts):
             start, end = (len(objects) * n // count for n in (number, number + 1))
             part._objects = dict(objects[start:end])
         return parts
+
+    def take_whole_packs(self) -> list[Path]:
+        """The store's large packs that hold only listed objects, which are then no longer listed.
+
+        A first copy has just made such packs, and they can be sent as they are.
+        """
+        if len(self._objects) < SEARCH_OBJECTS:
+            return []
+        taken: list[Path] = []
+        for index in self._store.objects.glob("pack/pack-*.idx"):
+            pack = index.with_suffix(".pack")
+            if not pack.exists():
+                continue
+            with pack.open("rb") as file:
+                if not SEARCH_OBJECTS <= _count_objects(file) <= len(self._objects):
+                    continue
+            with index.open("rb") as file:
+                oids = set(decode(self._git.run("show-index", feed=file)).split()[1::3])
+            if oids <= self._objects.keys() and len(taken) < MOST_PARTS:
+                taken.append(pack)
+                self._objects = {o: path for o, path in self._objects.items() if o not in oids}
+        return taken
 
     def write(self, file: IO[bytes]) -> None:
         """As a thin pack."""
@@ -137,9 +159,14 @@ def spool(store: Store, builder: PackBuilder) -> Path | None:
 
 def spool_in_parts(store: Store, builder: PackBuilder) -> tuple[Path | None, list[int]]:
     """One file of packs, and the sizes of all but the first."""
-    first, *rest = _in_parallel(partial(spool, store), builder.split())
+    whole_packs = builder.take_whole_packs()
+    builders = builder.split(MOST_PARTS - len(whole_packs))
+    first, *rest = _in_parallel(partial(spool, store), builders)
+    if whole_packs and not first:
+        first = store.scratch / secrets.token_hex(8)
+        shutil.copyfile(whole_packs.pop(), first)
     sizes = []
-    for path in filter(None, rest):
+    for path in filter(None, [*rest, *whole_packs]):
         assert first
         with first.open("ab") as whole, path.open("rb") as part:
             shutil.copyfileobj(part, whole, COPY_BYTES)
@@ -178,11 +205,15 @@ def _in_parallel(work: Callable[[T], U], items: list[T]) -> list[U]:
     return [future.result() for future in futures]
 
 
+def _count_objects(pack: IO[bytes]) -> int:
+    header = os.read(pack.fileno(), 12)
+    os.lseek(pack.fileno(), 0, os.SEEK_SET)
+    return int.from_bytes(header[8:], "big")
+
+
 def import_pack(store: Store, file: IO[bytes]) -> None:
     """Stores a pack's objects. Git names each by its content, so a pack cannot forge one."""
-    count = int.from_bytes(os.read(file.fileno(), 12)[8:], "big")
-    os.lseek(file.fileno(), 0, os.SEEK_SET)
-    if count < UNPACK_OBJECTS:
+    if _count_objects(file) < UNPACK_OBJECTS:
         store.git.run("unpack-objects", "-q", feed=file)
     else:
         store.git.run("index-pack", "--stdin", "--fix-thin", feed=file)

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 FORMAT = 1  # of a store, and of the messages
 MOST_HEADS = 20  # in one reply; the rest follow in the next
-MOST_PARTS = 4  # packs in one upload
+MOST_PARTS = 4  # packs that are made at once, and that may follow the first in one upload
 MOST_CONFLICTS = 1000
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 FILE = "100644"
