@@ -129,7 +129,8 @@ def adding_submodules(folder):
         "d = open('.git/index', 'rb').read()[:-20].replace(b'\\0\\0\\xe0\\0', b'\\0\\0\\x41\\xed')"
     )
     odd = f"import hashlib; {odd}; open('.git/index', 'wb').write(d + hashlib.sha1(d).digest())"
-    turn(folder, f"git add in; {python(odd)}; git ls-files -s | grep ^040755")
+    add = "git update-index --add --cacheinfo 160000,$(git rev-parse clean),in"
+    turn(folder, f"{add}; {python(odd)}; git ls-files -s | grep ^040755")
     assert "160000" not in owner(project, "git ls-files -s")
 
     turn(folder, "git reset -q clean; git commit -qam again")
