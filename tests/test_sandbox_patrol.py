@@ -32,7 +32,7 @@ def patrolled():
     def work():
         with closing(patrol.Patrol(os.path.dirname(record()))) as walker:
             while not done.is_set():
-                repeated.update(walker.step())
+                repeated.update(walker.poll())
 
     (thread := threading.Thread(target=work)).start()
     try:

@@ -30,7 +30,7 @@ environment what agents inherit, kept in step with the profile
 keepers     starts and adopts keepers
 run_sockets where a run's processes reach the server
 gate        holds a keeper's stream back until some work is done
-sandbox_git passes a sandbox's commits before a prompt and after a turn
+sandbox_git passes a sandbox's commits before a prompt and after a turn, and patrols meanwhile
 starting    installs and credentials that a run awaits
 startup_port  a port's part in that
 readiness   whether each agent can start

@@ -76,7 +76,7 @@ class Keepers:
         self.clear_up = clear_up
         self._tasks: set[asyncio.Task[None]] = set()
         self.git = SandboxGit(hub.rules.server.state_dir)
-        self._patrolling = Patrolling(hub)
+        self._patrolling = Patrolling(hub.rules.server.state_dir, self._armed_again)
         hub.start_run = self._start
         hub.listeners.append(self._observe)
 
@@ -86,6 +86,10 @@ class Keepers:
             run = self.hub.board.runs.get(event.session.run)
             if run and run.sandbox is not None:
                 self._background(self.git.after_turn(run))
+
+    def _armed_again(self, file: str, names: list[str]) -> None:
+        with self.hub.step() as board:
+            lifecycle.armed_again(board, file, names)
 
     def recover(self) -> None:
         """Adopt the keepers of the journal's runs, and end any others."""

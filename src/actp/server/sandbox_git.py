@@ -12,9 +12,7 @@ from contextlib import closing, suppress
 
 from actp.agents.git import watch
 from actp.agents.git.patrol import Patrol
-from actp.core import lifecycle
 from actp.core.records import Run
-from actp.server.hub import Hub
 from actp.system.threads import in_thread
 
 log = logging.getLogger(__name__)
@@ -23,11 +21,12 @@ RETRY_SECONDS = 1.0
 
 
 class Patrolling:
-    """Runs the patrol on a thread, from the first sandbox on, and stops what it reports."""
+    """Runs the patrol on a thread, from the first sandbox on."""
 
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._records = watch.record_path(hub.rules.server.state_dir, "")
+    def __init__(self, state_dir: str, armed_again: Callable[[str, list[str]], None]) -> None:
+        """`armed_again` gets a file, and the names of the runs that can write it."""
+        self._armed_again = armed_again
+        self._records = watch.record_path(state_dir, "")
         self._loop = asyncio.get_running_loop()
         self._started = False
         self._stopped = threading.Event()
@@ -44,15 +43,11 @@ class Patrolling:
         with closing(Patrol(self._records)) as patrol:
             while not self._stopped.is_set():
                 try:
-                    for file, names in patrol.step().items():
+                    for file, names in patrol.poll().items():
                         self._loop.call_soon_threadsafe(self._armed_again, file, names)
                 except Exception:
                     log.exception("could not look through the workspaces of sandboxes")
                     time.sleep(RETRY_SECONDS)
-
-    def _armed_again(self, file: str, names: list[str]) -> None:
-        with self._hub.step() as board:
-            lifecycle.armed_again(board, file, names)
 
 
 class SandboxGit:

@@ -16,6 +16,7 @@ mounts      what covers parts of its workspaces; `placeholders` hold the names t
 watchdog    the process beside it
 limits      holds a sandbox to its limits on processes and memory
 links       following, and not following, the links that a sandboxed agent can make
+inotify     learning that a name has appeared in a folder
 exact_path  opening a path with no link on the way
 processes   starting keepers, ending leftovers, restarting, and knowing that the host rebooted
 background_work  the commands that an agent has left running

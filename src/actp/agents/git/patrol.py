@@ -19,7 +19,7 @@ from actp.system.inotify import Arrival, Inotify
 from actp.system.links import inside
 
 TICK_SECONDS = 0.25  # between two readings, at least
-GATHER_SECONDS = 0.02  # between two steps, so that a burst of events is read at once
+GATHER_SECONDS = 0.02  # between two polls, so that a burst of events is read at once
 BUSY_PAUSE = 5  # after a look, as a multiple of its processor time, while names appear
 RESTING_PAUSE = 100  # and while none does
 SETTLE_SECONDS = 1.0  # for an installer to finish with a file of an agent's settings
@@ -69,7 +69,7 @@ class Patrol:
     def close(self) -> None:
         self._inotify.close()
 
-    def step(self) -> dict[str, list[str]]:
+    def poll(self) -> dict[str, list[str]]:
         """Blocks for a moment. Returns each file that was armed too often, with the names of the
         runs that can write it."""
         time.sleep(GATHER_SECONDS)
