@@ -1,6 +1,7 @@
 """Fixtures for every test. support/__init__.py introduces the harness."""
 
 import os
+import signal
 from contextlib import ExitStack, closing
 
 import pytest
@@ -8,6 +9,9 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support import Server  # noqa: E402
+
+# A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -165,6 +165,8 @@ def test_codex_keeps_the_owners_login_whatever_the_client_calls(machine):
     assert "again" in editor.ask(editor.new_session(), "do:echo again")
     host.check()
 
+    host.server.actp("token", "revoke", "guest", check=True)  # or Codex may still ask for a title
+    wait_until(lambda: host.server.audit("agent_exited"), "the guest's agent to stop")
     host.model.keys.clear()
     owner = host.server.connect("codex")
     owner.ask(owner.new_session(), "do:echo mine")
