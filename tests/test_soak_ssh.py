@@ -30,6 +30,7 @@ THINK_SECONDS = 0.3
 JOB_PAUSE_SECONDS = 6
 PATIENCE_SECONDS = 180
 EDIT_BYTES = 10_000
+LOOKS = 20  # in a second
 
 
 def make_project(laptop, name):
@@ -115,16 +116,25 @@ def disk_bytes(folder):
     return total
 
 
+def at_rest(count):
+    """The lowest of several counts, which leaves out the Git commands that are under way."""
+    counts = []
+    for _ in range(LOOKS):
+        counts.append(count())
+        time.sleep(1 / LOOKS)
+    return min(counts)
+
+
 def measure(host, laptop, clients):
     (server,) = wait_until(host.servers, "the server")
     return {
         "memory": server.memory_info().rss,
-        "descriptors": server.num_fds(),
+        "descriptors": at_rest(server.num_fds),
         "processes": len(host.processes()),
         "copies and snapshots": disk_bytes(host.home / ".actp/copies"),
         "the laptop's snapshots": disk_bytes(laptop.home / ".actp/checkouts"),
         "clients' memory": sum(client.memory_info().rss for client in clients),
-        "clients' descriptors": sum(client.num_fds() for client in clients),
+        "clients' descriptors": at_rest(lambda: sum(each.num_fds() for each in clients)),
     }
 
 
