@@ -31,7 +31,8 @@ async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse
         response.headers.update({k: v for k, v in error.headers.items() if k == "Allow"})
         return response
     except (ConnectionError, web.RequestPayloadError):
-        if not request.content.exception():
+        client_left = request.transport is None or request.transport.is_closing()
+        if not (client_left or request.content.exception()):
             raise
         request.content.feed_eof()  # or aiohttp would try to read the rest, and log the same error
         message = "the body is cut short, or wrongly encoded"
