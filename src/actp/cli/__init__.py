@@ -56,11 +56,11 @@ def _discard_unwritable_output() -> None:
 
 
 def _dispatch(argv: list[str]) -> int:
-    reuse_large_blocks()
     first = argv[0] if argv else ""
     is_address = "@" in first and not first.startswith("-")
     if is_address or first == "bridge":
         gc.set_threshold(BRIDGE_GC_THRESHOLD)
+        reuse_large_blocks()
         from actp.cli import bridge
 
         return bridge.main(argv if is_address else argv[1:])
