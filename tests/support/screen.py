@@ -1,6 +1,7 @@
 """A virtual X screen with a window manager, and a person who types, clicks and reads there."""
 
 import csv
+import itertools
 import os
 import re
 import subprocess
@@ -12,6 +13,9 @@ from .waiting import PATIENCE_SECONDS, wait_until
 
 SIZE = "1100x800x24"
 ZOOM = 2  # small letters are misread
+# Tesseract's ways to divide a page. Each misreads some pictures, and does so every time.
+ONE_BLOCK = 6
+LAYOUTS = (ONE_BLOCK, ONE_BLOCK, 11, 4)  # the others are sparse text, and a column
 SCREENSHOT = """\
 import sys
 from PySide6.QtGui import QGuiApplication, Qt
@@ -102,22 +106,24 @@ class Screen:
         self._run(sys.executable, "-c", SCREENSHOT, path, ZOOM)
         return path
 
-    def words(self):
+    def words(self, layout=ONE_BLOCK):
         """What the screen shows, by character recognition."""
-        table = self._run("tesseract", self.screenshot(), "-", "--psm", "6", "tsv")
+        table = self._run("tesseract", self.screenshot(), "-", "--psm", layout, "tsv")
         rows = csv.DictReader(table.splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE)
         return [_word(row) for row in rows if letters(row["text"] or "")]
 
-    def find(self, text):
+    def find(self, text, layout=ONE_BLOCK):
         """The word in which `text` last begins, or None if it is not shown."""
-        words = self.words()
+        words = self.words(layout)
         owners = [word for word in words for _ in word.letters]
         index = "".join(word.letters for word in words).rfind(letters(text))
         return owners[index] if index >= 0 else None
 
     def see(self, text):
         __tracebackhide__ = True
-        return wait_until(lambda: self.find(text), f"{text!r} in {self._folder}/latest.png")
+        layouts = itertools.cycle(LAYOUTS)
+        what = f"{text!r} in {self._folder}/latest.png"
+        return wait_until(lambda: self.find(text, next(layouts)), what)
 
 
 def _word(row):
