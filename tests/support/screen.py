@@ -13,9 +13,10 @@ from .waiting import PATIENCE_SECONDS, wait_until
 
 SIZE = "1100x800x24"
 ZOOM = 2  # small letters are misread
-# Tesseract's ways to divide a page. Each misreads some pictures, and does so every time.
-ONE_BLOCK = 6
-LAYOUTS = (ONE_BLOCK, ONE_BLOCK, 11, 4)  # the others are sparse text, and a column
+# Tesseract's ways to tell ink from paper. One level for the whole picture can lose a grey bar's
+# text, and then does so every time, so the two adaptive ways get their turns.
+ONE_LEVEL = 0
+THRESHOLDS = (ONE_LEVEL, ONE_LEVEL, 2, 1)
 SCREENSHOT = """\
 import sys
 from PySide6.QtGui import QGuiApplication, Qt
@@ -106,24 +107,25 @@ class Screen:
         self._run(sys.executable, "-c", SCREENSHOT, path, ZOOM)
         return path
 
-    def words(self, layout=ONE_BLOCK):
+    def words(self, threshold=ONE_LEVEL):
         """What the screen shows, by character recognition."""
-        table = self._run("tesseract", self.screenshot(), "-", "--psm", layout, "tsv")
+        options = "--psm", 6, "-c", f"thresholding_method={threshold}"
+        table = self._run("tesseract", self.screenshot(), "-", *options, "tsv")
         rows = csv.DictReader(table.splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE)
         return [_word(row) for row in rows if letters(row["text"] or "")]
 
-    def find(self, text, layout=ONE_BLOCK):
+    def find(self, text, threshold=ONE_LEVEL):
         """The word in which `text` last begins, or None if it is not shown."""
-        words = self.words(layout)
+        words = self.words(threshold)
         owners = [word for word in words for _ in word.letters]
         index = "".join(word.letters for word in words).rfind(letters(text))
         return owners[index] if index >= 0 else None
 
     def see(self, text):
         __tracebackhide__ = True
-        layouts = itertools.cycle(LAYOUTS)
+        thresholds = itertools.cycle(THRESHOLDS)
         what = f"{text!r} in {self._folder}/latest.png"
-        return wait_until(lambda: self.find(text, next(layouts)), what)
+        return wait_until(lambda: self.find(text, next(thresholds)), what)
 
 
 def _word(row):

@@ -167,7 +167,9 @@ class Zed:
 
         def copied():
             self.screen.press("ctrl+a", "ctrl+c")
-            return self.screen.clipboard().startswith("## ")
+            text = self.screen.clipboard()
+            # If the tab opens between the two keys, only the cursor's line is copied.
+            return text.startswith("## ") and text.count("\n") > 1
 
         wait_until(copied, "the thread's text")
         return self.screen.clipboard()
