@@ -14,12 +14,11 @@ from actp.core.policy import Rules
 from actp.core.records import Link, Run
 from actp.server import pruning
 from actp.store.journal import JournalOutbox, Unwritable, encode_record
-from actp.store.steps import Step, StepJournal
+from actp.store.steps import LONG_BYTES, Step, StepJournal
 from actp.wire import lines
 from actp.wire.channel import Channel
 
 MAX_OPEN_REQUESTS = 10_000  # on one run
-LARGE_BATCH_BYTES = 16 << 10  # such a one goes straight to the tables, and is not written twice
 PRUNE_EVERY_SECONDS = 20.0
 
 _ENDS = Link, Run  # the records that have a channel
@@ -111,22 +110,15 @@ class Engine:
     def _write(self) -> set[int]:
         # Nothing in memory changes before the commit, so that a failed one can be tried again.
         board = self.board
-        channels = self.channels
         step = Step(board.now, board.last_id, {}, {}, board.outputs, usage=tuple(board.usage))
-        small = not self.stalled  # it may go to the log: short Outputs, and no link or run changed
+        loggable = not self.stalled
         for id, channel in self._sources.items():
             step.positions[id] = channel.received - self._unrouted_count(id), channel.acked
         for id, record in board.changed.items():
             step.records[id] = None if record is None else encode_record(record)
-            if id in channels or isinstance(record, _ENDS):
-                small = False
-        batches = []
-        for item in step.outputs:
-            data = lines.join(item.lines) if isinstance(item, Output) else b""
-            batches.append(data)
-            if not 0 < len(data) < LARGE_BATCH_BYTES:
-                small = False
-        if small:
+            if id in self.channels or isinstance(record, _ENDS):
+                loggable &= id in self.channels and id in board.runs  # a run that goes on
+        if loggable and self._suits_the_log(step):
             self.journal.append(step)
         else:
             self._fold(step)
@@ -136,16 +128,30 @@ class Engine:
         board.committed()
         board.usage.clear()
         self._sources = {}
-        return self._queue(step, batches)
+        return self._queue(step)
+
+    def _suits_the_log(self, step: Step) -> bool:
+        """An agent's long batch goes straight to the tables, so that a stream is not written twice.
+        A client's is a prompt with an image, which should not wait for them."""
+        longest = 0
+        for item in step.outputs:
+            if not isinstance(item, Output):
+                return False
+            longest = max(longest, sum(map(len, item.lines)))
+        if longest < LONG_BYTES:
+            return True
+        from_clients = self.board.runs.keys().isdisjoint(self._sources)
+        return from_clients and self.journal.has_room_for(longest)
 
     def _unrouted_count(self, id: int) -> int:
         return self.unrouted[id].count if id in self.unrouted else 0
 
-    def _queue(self, step: Step, batches: list[bytes]) -> set[int]:
+    def _queue(self, step: Step) -> set[int]:
         """Give a committed step's lines to their channels. Gives those channels."""
         channels = self.channels
         touched = set()
-        for item, data in zip(step.outputs, batches, strict=True):
+        for item in step.outputs:
+            data = lines.join(item.lines) if item.channels and isinstance(item, Output) else b""
             for id in item.channels:
                 if to := channels.get(id):
                     touched.add(id)

@@ -25,7 +25,10 @@ from actp.wire import lines
 from actp.wire.channel import Batch
 
 LOG_SUFFIX = "-steps"
-LOG_BYTES = 2 << 20  # bounds the pause that a fold takes
+# These bound the pause that a fold takes.
+LOG_BYTES = 2 << 20  # not counting its longest entry
+LONG_BYTES = 16 << 10  # the log takes one step with an output that is longer
+MAX_OUTPUT_BYTES = 8 << 20
 
 _HEADER = struct.Struct("!II")  # size, checksum
 
@@ -42,7 +45,7 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     usage: Sequence[Usage] = ()
 
 
-_encode = msgspec.msgpack.Encoder().encode
+_encode_into = msgspec.msgpack.Encoder().encode_into
 _decode = msgspec.msgpack.Decoder(Step).decode
 
 
@@ -103,7 +106,9 @@ class StepJournal(ArchiveJournal):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self._positions: dict[int, Position] = {}
-        self._checksum = self._log_size = 0
+        self._checksum = 0
+        self._log_size = 0  # without its longest entry
+        self._longest = 0
         self.unfolded = Merged()  # as they come, since all traffic waits for a fold
         self._log: io.RawIOBase | io.BytesIO = io.BytesIO()
         if path != ":memory:":
@@ -125,14 +130,18 @@ class StepJournal(ArchiveJournal):
         self.fold()
         self.upgrade_sessions()
 
+    def has_room_for(self, long_output: int) -> bool:
+        return self._longest < LONG_BYTES and long_output <= MAX_OUTPUT_BYTES
+
     def append(self, step: Step) -> None:
         """Commit a step that only changes records and has Outputs."""
         if self._log_size >= LOG_BYTES:
             self.fold(step)
             return
-        body = _encode(step)
-        checksum = crc32(body, self._checksum)
-        entry = _HEADER.pack(len(body), checksum) + body
+        entry = bytearray(_HEADER.size)
+        _encode_into(step, entry, _HEADER.size)
+        checksum = crc32(memoryview(entry)[_HEADER.size :], self._checksum)
+        _HEADER.pack_into(entry, 0, len(entry) - _HEADER.size, checksum)
         try:
             written = self._log.write(entry)
         except OSError:
@@ -142,7 +151,8 @@ class StepJournal(ArchiveJournal):
             self.fold(step)
             return
         self._checksum = checksum
-        self._log_size += len(entry)
+        self._log_size += min(written, self._longest)
+        self._longest = max(written, self._longest)
         self.commits += 1
         self.unfolded.add(step)
 
@@ -158,7 +168,8 @@ class StepJournal(ArchiveJournal):
             raise
         self.unfolded = Merged()
         self._checksum = key
-        if self._log_size:
+        if self._log_size or self._longest:
+            self._longest = 0
             self._log_size = LOG_BYTES  # every step is folded, for as long as this fails
             with suppress(OSError):
                 self._log_size = self._log.truncate(self._log.seek(0))

@@ -46,7 +46,8 @@ class Lanes:
         """Remembers the sessions of requests, as their answers will name none."""
         if b'"id"' not in data or b'"method"' not in data:
             return
-        for line in data.rsplit(b"\n", MAX_REMEMBERED):
+        is_one_line = data.find(b"\n") == len(data) - 1  # it may be too long to copy
+        for line in [data] if is_one_line else data.rsplit(b"\n", MAX_REMEMBERED):
             if b'"id"' in line and b'"method"' in line:
                 try:
                     request = _decode_request(line)
