@@ -11,7 +11,7 @@ from actp.core.records import Session
 from actp.core.states import State
 from actp.store.archive import VERSION, ArchiveJournal, salvage_sessions
 from actp.store.journal import Unwritable, encode_record
-from actp.store.steps import LOG_SUFFIX, Step, StepJournal
+from actp.store.steps import LOG_BYTES, LOG_SUFFIX, LONG_BYTES, Step, StepJournal
 
 LINK, OTHER, SESSION = 1, 2, 3
 
@@ -137,3 +137,27 @@ def test_owners_are_salvaged_whatever_the_folder_is_called(tmp_path, folder):
     with closing(ArchiveJournal(path)) as journal, journal:
         journal.put_record(SESSION, encode_record(session))
     assert [found.user for found in salvage_sessions(path)] == ["owner"]
+
+
+def test_a_long_prompt_that_its_agent_has_acknowledged_is_stored_once(reopen):
+    journal, image = reopen(), "x" * LOG_BYTES
+    assert journal.has_room_for(len(image))
+    journal.append(said(image))
+    assert not journal.has_room_for(len(image))
+    journal.append(said("answer", to=(OTHER,), acked=1))
+    assert journal.unfolded.count == 2
+    journal = reopen()
+    assert history(journal) == [image, "answer"]
+    assert journal.stored_position(LINK).stored == 0
+    assert journal.has_room_for(len(image))
+
+
+def test_the_log_is_folded_at_its_limit_though_it_holds_a_long_step(reopen):
+    journal, word = reopen(), "x" * (LONG_BYTES - 1)
+    journal.append(said("x" * LOG_BYTES))
+    sizes = []
+    for _ in range(2 * LOG_BYTES // LONG_BYTES):
+        journal.append(said(word))
+        sizes.append(reopen.log.stat().st_size)
+    assert max(sizes) < 2 * LOG_BYTES + 2 * LONG_BYTES
+    assert len(history(reopen())) == len(sizes) + 1
