@@ -100,6 +100,26 @@ def test_removing_a_job_removes_its_copy_unless_work_waits_there(server):
         assert folder.exists() == kept == (folder.name in said)
 
 
+def test_the_work_of_a_removed_job_is_taken_by_the_name_of_its_copy(server):
+    make_repository(server)
+    id = start(server, "shell echo made > new.txt")
+    name = Path(reaches(server, id, "done")["cwd"]).name
+    server.client_actp("sessions", server.url, "rm", id, check=True)
+
+    def actp(command, copy=name, **options):
+        return server.client_actp(command, f"{copy}@{server.url}", cwd=server.workspace, **options)
+
+    narrow = server.create_token("narrow", user="laptop", workspaces=[])
+    assert "may not use" in actp("diff", token=narrow).stderr
+    assert "there is no copy" in actp("diff", token=server.create_token("other")).stderr
+    assert "there is no copy" in actp("take", "job-00000000").stderr
+    assert "+made" in actp("diff", check=True).stdout
+    for command, is_there in (("take", True), ("undo", False), ("take", True)):
+        assert actp(command, check=True).stdout.split() == ["new.txt"]
+        assert (server.workspace / "new.txt").exists() == is_there
+    server.client_actp("copies", server.url, "--remove", name, check=True)
+
+
 def test_a_jobs_work_waits_until_a_folder_has_all_of_it(server):
     project = make_project(server)
     (id,) = run(server, "shell sed -i 1s/^/job/ notes.txt; touch new.txt", "--here", cwd=project)

@@ -1,7 +1,7 @@
 """What `diff`, `take` and `undo` share."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from actp.checkout.records import Outcome
@@ -9,16 +9,40 @@ from actp.cli._common import note
 from actp.client import lookup
 from actp.client.here import commands, reports
 from actp.client.here.service import CopyService
+from actp.client.target import resolve
 from actp.client.text import one_line
+from actp.config.copies import is_name_of_job
+from actp.config.remotes import saved_remotes
+from actp.errors import ActpError
 
 
 def say(words: str) -> None:
     note(one_line(words))
 
 
+def connected_to(
+    address: str | None, connection: Mapping[str, Any]
+) -> AbstractContextManager[CopyService]:
+    """`address` is SERVER or HOST.AGENT@SERVER. With one saved remote, it may be empty."""
+    agent, _, server = (address or _only_remote(connection["config"])).rpartition("@")
+    return commands.connected(resolve(server, **connection), agent, say)
+
+
+def _only_remote(config: str | None) -> str:
+    remotes = saved_remotes(config)
+    if len(remotes) != 1:
+        raise ActpError("name the server, as in `actp copies devbox` or `actp take COPY@devbox`.")
+    return next(iter(remotes))
+
+
 @contextmanager
 def reaching(name: str, connection: Mapping[str, Any]) -> Iterator[tuple[CopyService, str]]:
-    """The server that has the session, and the session's whole id."""
+    """The server that has the session, and the session's whole id or its copy's name."""
+    copy, _, address = name.partition("@")
+    if is_name_of_job(copy):
+        with connected_to(address, connection) as service:
+            yield service, copy
+        return
     found = lookup.locate(name, connection, needs_link=True)
     with commands.connected(found.target, found.session["agent"], say) as service:
         yield service, found.session["id"]

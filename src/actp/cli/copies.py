@@ -6,11 +6,8 @@ import click
 import msgspec
 
 from actp.cli import _tables
-from actp.cli._changes import say
+from actp.cli._changes import connected_to, say
 from actp.cli._common import target_options
-from actp.client.here import commands
-from actp.client.target import resolve
-from actp.config.remotes import saved_remotes
 from actp.errors import ActpError
 
 
@@ -43,8 +40,7 @@ def command(
     """
     if force and not remove:
         raise ActpError("--force goes with --remove NAME.")
-    agent, _, server = (address or _only_remote(connection["config"])).rpartition("@")
-    with commands.connected(resolve(server, **connection), agent, say) as service:
+    with connected_to(address, connection) as service:
         for name in remove:
             service.ask("remove", name=name, force=force)
             say(f"Removed {name}.")
@@ -53,7 +49,7 @@ def command(
         try:
             copies = msgspec.convert(service.ask("list").get("copies"), list[_Copy])
         except msgspec.ValidationError as error:
-            raise ActpError(f"cannot read the list from {server}: {error}") from None
+            raise ActpError(f"cannot read the list from {service.server}: {error}") from None
         if not prune:
             _print(copies, as_json)
             return
@@ -65,13 +61,6 @@ def command(
                 if getattr(error, "code", "") != "failed":
                     raise
                 say(f"Kept: {error}")
-
-
-def _only_remote(config: str | None) -> str:
-    remotes = saved_remotes(config)
-    if len(remotes) != 1:
-        raise ActpError("name the server, as in `actp copies workstation`.")
-    return next(iter(remotes))
 
 
 def _print(copies: list[_Copy], as_json: bool) -> None:

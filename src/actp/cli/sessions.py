@@ -148,8 +148,9 @@ def _remove(target: Target, session: Session, as_json: bool) -> None:
     click.echo(f"Removed session {one_line(session['id'])}.")
     if kept:
         click.echo(
-            f"Its copy stays, since it is in use or has work that was never taken. To lose that "
-            f"too, run `actp copies SERVER --remove {one_line(kept)} --force`."
+            f"Its copy stays, since it is in use or has work that was never taken. To get that, "
+            f"run `actp take {one_line(kept)}@SERVER`. To lose it, "
+            f"run `actp copies SERVER --remove {one_line(kept)} --force`."
         )
 
 

@@ -23,6 +23,7 @@ _OWN = "_"  # begins the name of a user's own copy of a workspace, and no name f
 _OF_WORKSPACE = re.compile(r"(?:_.*-|job-.*_)([0-9a-f]{12})")  # an own copy, or a job's
 
 is_name = re.compile(r"[a-z0-9_][a-z0-9_-]{0,79}").fullmatch
+is_name_of_job = re.compile(r"job-[0-9a-f]{8}(_[0-9a-f]{12})?").fullmatch
 
 
 def root() -> str:

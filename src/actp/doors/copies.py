@@ -12,7 +12,7 @@ from functools import partial
 from weakref import WeakSet
 
 from actp.checkout.records import Limits
-from actp.config.copies import workspace_digest
+from actp.config.copies import is_name_of_job, workspace_digest
 from actp.config.tokens import Token
 from actp.core import events
 from actp.core.records import Link, Session
@@ -158,6 +158,21 @@ class _Service:
         agent = text(stream.params, "agent").rpartition(".")[2]
         return self._server.sessions.require(stream.token, agent, name)
 
+    def _job_copy(self, stream: Stream) -> str:
+        """The folder of the copy that is named in place of its session, which may be gone."""
+        name = text(stream.params, "session")
+        if not is_name_of_job(name):
+            return ""
+        folder = self._copies.folder(stream.token, name)
+        if not self._copies.about(folder):
+            raise ActpError(f"there is no copy {name}; `actp copies` lists them")
+        if workspace_digest(folder) and not self._copies.workspace_behind(stream.token, folder):
+            raise ActpError(f"{name} is of a workspace that this token may not use")
+        return folder
+
+    def _copy_of_session(self, stream: Stream) -> str:
+        return self._job_copy(stream) or self._copies.holding(self._session(stream).cwd)
+
     async def _hello(self, stream: Stream) -> object:
         area = self._copies.area(stream.token)
         return {"identity": await off_loop(partial(self._copies.identity, area)), "area": area}
@@ -165,7 +180,7 @@ class _Service:
     async def _sync(self, stream: Stream) -> None:
         if "session" not in stream.params:
             folder = self._named_for_use(stream)
-        elif not (folder := self._copies.holding(self._session(stream).cwd)):
+        elif not (folder := self._copy_of_session(stream)):
             raise ActpError("this session does not work in a copy")
         self._copies.area(stream.token)  # one that has only an own copy may send nothing into it
         if stream.link.record:
@@ -201,12 +216,14 @@ class _Service:
         return await off_loop(read)
 
     async def _find(self, stream: Stream) -> object:
-        session = self._session(stream)
-        folder = self._copies.holding(session.cwd)
+        folder = self._copy_of_session(stream)
         about = await off_loop(partial(self._copies.about, folder)) if folder else None
         if about is None:
             return {"folder": folder}
-        busy = self._server.sessions.is_busy(session)
+        if self._job_copy(stream):
+            busy = any(map(self._server.sessions.is_busy, self._copies.sessions_in(folder)))
+        else:
+            busy = self._server.sessions.is_busy(self._session(stream))
         return {"folder": folder, "kind": about.kind, "origin": about.origin, "busy": busy}
 
     async def _tell(self, stream: Stream) -> object:
@@ -214,13 +231,15 @@ class _Service:
         return {}
 
     async def _undone(self, stream: Stream) -> object:
-        folder = self._copies.holding(self._session(stream).cwd)
+        folder = self._copy_of_session(stream)
         if folder and os.path.isdir(folder):
             await off_loop(self._copies.open(folder).note_undone)
         return {}
 
     async def _diff(self, stream: Stream) -> object:
         stat = stream.params.get("stat") is True
+        if folder := self._job_copy(stream):
+            return await off_loop(partial(self._copies.open(folder).diff, stat=stat))
         return await self._server.changes.patch(
             self._session(stream), stat=stat, viewer=stream.token
         )

@@ -201,12 +201,16 @@ class Copies:
         area = self.area(token)
         return await off_loop(lambda: [self.describe(each) for each in self.folders_in(area)])
 
+    def sessions_in(self, folder: str) -> list[Session]:
+        """Those that are live, or have an unfinished job."""
+        active = [*self._sessions.live(None), *self._sessions.with_jobs()]
+        return [s for s in active if folder in map(self.holding, (s.cwd, *s.folders))]
+
     async def remove(self, folder: str, *, force: bool = False) -> None:
         """Without `force`, a copy that has work which no client has taken stays."""
         name = os.path.basename(folder)
-        for session in [*self._sessions.live(None), *self._sessions.with_jobs()]:
-            in_use = self._sessions.is_busy(session) or self._sessions.watchers(session)
-            if in_use and folder in map(self.holding, (session.cwd, *session.folders)):
+        for session in self.sessions_in(folder):
+            if self._sessions.is_busy(session) or self._sessions.watchers(session):
                 raise ActpError(
                     f"session {session.client_session_id} is open in {name}. Close it first."
                 )
