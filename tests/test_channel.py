@@ -6,7 +6,6 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from zlib_ng import zlib_ng
 
 from actp.net.liveness import LinkLiveness
 from actp.wire import acp, codecs, jsontext, keeper_frames, lines, rpc, websocket
@@ -245,7 +244,7 @@ def test_the_id_of_an_oversize_message_is_found_at_either_end():
 
 
 def test_a_reader_follows_a_sender_that_begins_to_compress_harder():
-    sender, reader = codecs.BatchCodec(zlib_ng), codecs.BatchCodec()
+    sender, reader = codecs.BatchCodec(), codecs.BatchCodec()
     data = lines.join([acp.update("s", "chunk", text=str(number)) for number in range(2000)])
     sizes = []
     for _ in range(3):

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Container, Mapping
 
 from aiohttp import web
-from zlib_ng import zlib_ng
 
 from actp.config.catalog import preset_of
 from actp.config.schema import Agent
@@ -105,7 +104,7 @@ def choose_codec(offered: Container[str]) -> codecs.Codec:
     """The best of the subprotocols that a client offers. Raises Refused."""
     for name, codec in codecs.CODECS.items():
         if name in offered:
-            return codec(zlib_ng)
+            return codec()
     raise Refused(426, "no_common_version", f"offer one of: {', '.join(codecs.CODECS)}")
 
 

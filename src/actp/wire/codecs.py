@@ -6,10 +6,9 @@ pieces of long messages.
 """
 
 import struct
-import zlib
-from types import ModuleType
 
 import msgspec
+from zlib_ng import zlib_ng as zlib
 
 from actp.wire import acp, lines, websocket
 from actp.wire.channel import UNLIMITED, Batch
@@ -39,9 +38,6 @@ class Codec:
     ack_after_batches = 50  # of one line each
     heartbeat_seconds = 10.0
     extra_controls = False  # `status` and `credentials`
-
-    def __init__(self, compressor: ModuleType = zlib) -> None:
-        """The server passes a faster zlib, which would take the bridge too long to import."""
 
     def encode(self, batch: Batch, ack: int) -> list[Frame]:
         middle = b',"ack":%d,"msg":' % ack if ack else b',"msg":'
@@ -90,16 +86,13 @@ class BatchCodec(Codec):
     SLOW_PATH_LEVEL = 3  # about a third smaller than the fastest, for twice the time
     _FLUSH_TAIL = b"\0\0\xff\xff"  # ends every flush, so it need not travel
 
-    def __init__(self, compressor: ModuleType = zlib) -> None:
-        self._compressor = compressor
+    def __init__(self) -> None:
         self._start_compressing(zlib.Z_BEST_SPEED)
         self._inflate = zlib.decompressobj(-self.WINDOW_BITS)
 
     def _start_compressing(self, level: int) -> None:
         self._level = level
-        self._deflate = self._compressor.compressobj(
-            level, zlib.DEFLATED, -self.WINDOW_BITS, self.MEMORY_LEVEL
-        )
+        self._deflate = zlib.compressobj(level, zlib.DEFLATED, -self.WINDOW_BITS, self.MEMORY_LEVEL)
 
     def compress_harder(self) -> None:
         """For a slow path. Each frame ends with a flush, so a new compressor can go on with the

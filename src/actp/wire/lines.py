@@ -29,7 +29,8 @@ def split(data: bytes) -> list[bytes]:
     """The lines of newline-terminated `data`, without their newlines."""
     if 0 <= data.find(b"\n") == len(data) - 1:  # as in `count`
         return [data[:-1]]
-    return data.split(b"\n")[:-1]
+    whole = data[: data.rfind(b"\n") + 1]
+    return [line[:-1] for line in io.BytesIO(whole)]  # data.split() also takes a byte at a time
 
 
 def join(lines: list[bytes]) -> bytes:
