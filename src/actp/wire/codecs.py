@@ -6,6 +6,7 @@ pieces of long messages.
 """
 
 import struct
+from typing import cast
 
 import msgspec
 from zlib_ng import zlib_ng as zlib
@@ -21,6 +22,8 @@ CLOSE_PROTOCOL = 4003
 CLOSE_SILENT = 4004
 
 ENVELOPE_BYTES = 128  # room for a frame's own fields around a message
+
+_ZlibError = cast(type[Exception], zlib.error)  # its stub describes an instance
 
 Decoded = tuple[int, Batch | Json | None]  # the frame's ack, and its lines or its control message
 
@@ -134,7 +137,7 @@ class BatchCodec(Codec):
             if body[-1:] != b"\n":
                 raise Violation("a batch does not end with a whole line")
             return int(ack), Batch(int(seq), lines.count(data), data)
-        except (ValueError, zlib.error) as error:
+        except (ValueError, _ZlibError) as error:
             raise Violation(f"unreadable batch: {error}") from error
 
     def _compress(self, body: bytes) -> bytes:
@@ -222,7 +225,7 @@ class StreamsCodec(BatchCodec):
                 if kind == self.DEFLATED_PIECE:
                     data = self._decompress(data)
                 return 0, Piece(slot, size, offset, seq, data)
-        except (struct.error, zlib.error) as error:
+        except (struct.error, _ZlibError) as error:
             raise Violation(f"unreadable frame: {error}") from error
         raise Violation(f"no binary frame starts with {payload[0]}")
 
