@@ -44,6 +44,7 @@ def actp(env):
         ("token", 1, "stderr", "actp: a subcommand is missing"),
         ("token revoke", 1, "stderr", "actp: Missing argument 'NAME'"),
         ("token list --bogus", 2, "stderr", "actp: No such option"),
+        ("token create --sandbox", 2, "stderr", "sandbox'. See `actp token create --help`"),
         ("token create --name a --expires soon", 2, "stderr", "like 90s"),
         ("token list", 1, "stderr", "actp init"),
         ("doctor", 0, "stdout", "server: not configured"),

@@ -136,6 +136,10 @@ def _with_two_dashes(command: click.Command, args: list[str]) -> list[str]:
 def _report(error: click.UsageError) -> int:
     if isinstance(error, click.exceptions.NoArgsIsHelpError):
         raise ActpError(f"a subcommand is missing.\n\n{error.format_message()}")
+    if isinstance(error, click.NoSuchOption):  # --sandbox is no typo of --no-sandbox
+        opposite = "--no-" + error.option_name.lstrip("-")
+        similar = [name for name in error.possibilities or () if name != opposite]
+        error = click.NoSuchOption(error.option_name, possibilities=similar, ctx=error.ctx)
     advice = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
     message = error.format_message().rstrip(".")
     full_stop = "" if message.endswith("?") else "."
