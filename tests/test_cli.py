@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from ruamel.yaml import YAML
 from support import ACTP, agent_entry, clean_environment, run_actp, wait_until
 from support.server import reserve_port
 
@@ -52,6 +53,17 @@ def actp(env):
 def test_exit_codes(actp, args, code, stream, text):
     done = actp(*args.split())
     assert done.returncode == code and text in getattr(done, stream)
+
+
+def test_a_repeated_list_flag_adds_to_a_tokens_list(make_server, tmp_path):
+    workspaces = [{"name": name, "path": str(tmp_path)} for name in "abc"]
+    agents = [{"id": name, "preset": "demo"} for name in "xyz"]
+    server = make_server(start=False, workspaces=workspaces, agents=agents)
+    flags = "--forbid ports,mcp --forbid login --workspaces a --workspaces b --agents x --agents y"
+    server.actp("token", "create", "--name", "bob", *flags.split(), check=True)
+    bob = YAML(typ="safe").load(server.home / "tokens.yaml")["tokens"][-1]
+    assert bob["forbid"] == ["ports", "mcp", "login"]
+    assert (bob["workspaces"], bob["agents"]) == (["a", "b"], ["x", "y"])
 
 
 def test_tokens_from_the_command_line(make_server):

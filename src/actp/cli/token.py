@@ -1,7 +1,7 @@
 """`actp token`: the tokens that clients present to this machine's server."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import click
@@ -26,8 +26,8 @@ def command() -> None:
     """Create, list, rotate and revoke the tokens that clients use."""
 
 
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+def _names(*lists: str) -> list[str]:
+    return [name.strip() for name in ",".join(lists).split(",") if name.strip()]
 
 
 def _forbidden(text: str) -> list[str]:
@@ -42,10 +42,17 @@ def _lifetime(text: str) -> float:
 
 @command.command()
 @click.option("--name", required=True, help="What to call it, such as the client's machine.")
-@click.option("--agents", default="*", metavar="A,B", help="The agents it may use (default: all).")
+@click.option(
+    "--agents",
+    multiple=True,
+    default=["*"],
+    metavar="A,B",
+    help="The agents it may use (default: all).",
+)
 @click.option(
     "--workspaces",
-    default="*",
+    multiple=True,
+    default=["*"],
     metavar="W,X",
     help="Limit it to these workspaces, in a sandbox (default: all, with no sandbox).",
 )
@@ -75,17 +82,23 @@ def _lifetime(text: str) -> float:
 )
 @click.option(
     "--forbid",
+    multiple=True,
     type=_forbidden,
     metavar="K,L",
     help="Refuse it any of mcp, ports, ssh-agent and login.",
 )
-@click.option("--hosts", metavar="H,I", help="With --fleet: the hosts it may use (default: all).")
+@click.option(
+    "--hosts",
+    multiple=True,
+    metavar="H,I",
+    help="With --fleet: the hosts it may use (default: all).",
+)
 @fleet_options(required=False)
 @config_option
 def create(
     name: str,
-    agents: str,
-    workspaces: str,
+    agents: Sequence[str],
+    workspaces: Sequence[str],
     default_workspace: str,
     user: str,
     expires: float | None,
@@ -93,15 +106,15 @@ def create(
     own_copy: bool,
     budget: int | None,
     git_author: str | None,
-    forbid: list[str] | None,
-    hosts: str | None,
+    forbid: Sequence[list[str]],
+    hosts: Sequence[str],
     fleet: Nats | None,
     config: str | None,
 ) -> None:
     """Make a token and print it, once.
 
     The token is alone on stdout, and only its hash is kept. A token with no sandbox is as good as
-    a shell on this machine.
+    a shell on this machine. A flag that takes a list may also be repeated.
 
     If a user of that name already has sessions or a sandbox home, as after a revocation, the token
     gets a new user, such as laptop-3fa9c1. To give it the earlier sessions, pass --user.
@@ -109,8 +122,8 @@ def create(
     create_token = _creator(config, fleet, hosts)
     text, token = create_token(
         name,
-        agents=_names(agents),
-        workspaces=_names(workspaces),
+        agents=_names(*agents),
+        workspaces=_names(*workspaces),
         default_workspace=default_workspace,
         user=user,
         lifetime_seconds=expires,
@@ -118,7 +131,7 @@ def create(
         sandbox=False if no_sandbox else None,
         own_copy=own_copy,
         git_author=git_author or "",
-        forbid=forbid or [],
+        forbid=[kind for kinds in forbid for kind in kinds],
     )
     click.echo(text)
     note(f"Created token {name}. Copy it now: only its hash is kept.")
@@ -139,13 +152,13 @@ def create(
 
 
 def _creator(
-    config: str | None, fleet: Nats | None, hosts: str | None
+    config: str | None, fleet: Nats | None, hosts: Sequence[str]
 ) -> Callable[..., tuple[str, tokens.Token]]:
     if fleet:
         from actp.fleet import admin
 
-        return partial(admin.create_token, fleet, hosts=_names("*" if hosts is None else hosts))
-    if hosts is not None:
+        return partial(admin.create_token, fleet, hosts=_names(*hosts) if hosts else ["*"])
+    if hosts:
         raise ActpError("--hosts goes with --fleet URL")
     from actp.client.owners import owns_sessions
 
