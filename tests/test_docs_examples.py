@@ -20,6 +20,7 @@ import click
 import pytest
 from markdown_it import MarkdownIt
 from support import ROOT, need
+from support.programs import clean_environment
 from support.sshd import HOME
 
 from actp.cli import _group, bridge
@@ -148,6 +149,20 @@ def as_script(example):
     if "on the server" in example.comment:
         return f"ssh devbox bash -eo pipefail -c {shlex.quote(shlex.quote(example.script))}\n"
     return example.script.replace("2fc7", NEWEST_ID)
+
+
+def test_a_restore_mixes_no_newer_file_into_the_backup(tmp_path):
+    scripts = (each.script for each in examples(ROOT / "docs/guides/maintenance.md"))
+    back_up, restore = (script for script in scripts if "tar -" in script)
+    newer = ".actp/state/journal.db-wal .claude/session"
+    script = f"mkdir -p .actp/state .claude; echo old > .actp/state/journal.db\n{back_up}"
+    script += f"touch {newer}; echo new > .actp/state/journal.db\n{restore}"
+    env = clean_environment(tmp_path)
+    subprocess.run([need("bash"), "-ec", script], env=env, cwd=tmp_path, check=True)
+    assert (tmp_path / ".actp/state/journal.db").read_text() == "old\n"
+    [aside] = tmp_path.glob("actp-before-restore.*")
+    for name in newer.split():
+        assert (aside / name).exists() and not (tmp_path / name).exists()
 
 
 def pattern(output):
