@@ -13,6 +13,7 @@ import nats
 import pytest
 from support import agent_entry, counted, need, wait_until, web
 from support.fleet import Fleet
+from support.programs import run_actp
 from test_usage import SPENDING_AGENT, cost, spend
 from websockets.exceptions import InvalidStatus
 
@@ -384,6 +385,22 @@ def test_mistakes_are_explained(fleet):
         done = fleet.actp("fleet", "status", *flags, url=url)
         assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and words in done.stderr
     assert "there is no host 'ws9'" in fleet.actp("fleet", "drain", "ws9").stderr
+    assert "no cluster" in fleet.actp("fleet", "replicate").stderr
+    misnamed = fleet.actp("token", "create", "--name", "bob", "--hosts", "WS1", "--hosts", "ws2")
+    assert misnamed.returncode == 1 and "no host can be named 'WS1'" in misnamed.stderr
+
+
+def test_an_offline_host_is_named_once_and_the_token_is_not_blamed(fleet):
+    host, gateway = fleet.host("ws1"), fleet.gateway()
+    assert host_for(gateway, fleet.token) == "ws1"
+    gateway.http("/ahp")  # names no agent, so the host is also kept for any
+    assert "for: test. Files" in fleet.actp("fleet", "move", "ada", "ws1", check=True).stderr
+    host.kill()
+    env = fleet.env | {"ACTP_TOKEN": fleet.token}
+    listed = run_actp("agents", gateway.url, env=env)
+    assert listed.returncode == 1 and "no host that is online" in listed.stderr
+    sought = run_actp("diff", f"port@{gateway.url}", env=env)
+    assert sought.stderr.count("host ws1 is offline") == 1
 
 
 def test_nats_in_clear_text_is_refused_off_loopback():

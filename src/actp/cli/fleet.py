@@ -40,9 +40,9 @@ def replicate(fleet: Nats) -> None:
 
     if not admin.replicate(fleet):
         raise ActpError(
-            "the NATS cluster has fewer than three nodes up. Start more, and try again."
+            "NATS is no cluster, or has fewer than three nodes up. Start more, and try again."
         )
-    note("In a NATS cluster, the fleet's records are now kept on three nodes.")
+    note("The fleet's records are now kept on three nodes.")
 
 
 def _row(host: _tables.Row) -> list[object]:
@@ -80,7 +80,8 @@ def move(user: str, host: str, fleet: Nats) -> None:
     from actp.fleet import admin
 
     agents = admin.move(fleet, user, host)
-    note(f"{user} now keeps {host} for: {', '.join(agents)}. Files and sessions have not moved.")
+    named = f" for: {', '.join(agents)}" if agents else ""
+    note(f"{user} now keeps {host}{named}. Files and sessions have not moved.")
 
 
 @command.command()

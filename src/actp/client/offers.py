@@ -34,6 +34,9 @@ def fetch_offers(server: str, *, may_ask: bool = True, **target_flags: Any) -> l
     answer = api.get_json(resolved, "/api/v1/agents")
     sessions.name_offline_hosts(answer)
     try:
-        return msgspec.convert(answer, _Answer).agents or []
+        offers = msgspec.convert(answer, _Answer).agents or []
     except msgspec.ValidationError:
         raise ActpError(f"no actp server answers at {resolved.url}. Check the URL.") from None
+    if not offers and answer.get("offline"):
+        raise ActpError("no host that is online has an agent for this token. Try again later.")
+    return offers

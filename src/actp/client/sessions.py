@@ -1,5 +1,6 @@
 """The session routes of the HTTP API, and finding a session by its id or title."""
 
+from functools import cache
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -83,7 +84,10 @@ def urgency(session: Session) -> int:
 def name_offline_hosts(answer: dict[str, Any]) -> None:
     """A gateway's lists say which hosts they lack."""
     for host in answer.get("offline", ()):
-        warn(f"host {host} is offline, and is left out")
+        _warn_once(f"host {host} is offline, and is left out")
+
+
+_warn_once = cache(warn)  # one command may ask for several lists
 
 
 def _about(agent: str | None) -> str:

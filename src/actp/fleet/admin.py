@@ -9,10 +9,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import msgspec
 
 from actp.config.fleet import FleetToken
-from actp.config.schema import EVERY, Nats
+from actp.config.schema import EVERY, Nats, parse_agent_id
 from actp.config.tokens import check_token, generate_token, hash_token, new_user
 from actp.errors import ActpError
-from actp.fleet.directory import Directory, Users
+from actp.fleet.directory import ANY_AGENT, Directory, Users
 from actp.fleet.store import key_for
 from actp.wire.jsontext import Json
 
@@ -69,6 +69,11 @@ def create_token(
     check_token(token)
     if not hosts:
         raise ActpError('a token needs at least one host, or "*" for all')
+    for host in set(hosts) - {EVERY}:
+        try:
+            parse_agent_id(host)
+        except ValueError as error:
+            raise ActpError(f"no host can be named {host!r}: {error}") from None
     has_default = EVERY in token.workspaces or token.default_workspace in token.workspaces
     if token.default_workspace and not has_default:
         raise ActpError("the default workspace must be one of the token's workspaces")
@@ -167,13 +172,18 @@ async def move(fleet: Directory, user: str, host: str) -> list[str]:
         views = [report.restricted_to(token) for token in tokens if token.may_reach(host)]
     moved = {agent: host for agent in assigned if any(view.offers(agent) for view in views)}
     if not moved:
+        agents = ", ".join(_named(assigned)) or "any"
         raise ActpError(
-            f"{user} could use none of their agents ({', '.join(assigned)}) on {host}. Compare "
+            f"{user} could use none of their agents ({agents}) on {host}. Compare "
             "`actp fleet status` with the hosts and workspaces in `actp token list --fleet URL`."
         )
     if not await fleet.store.users.put(key_for(user), assigned | moved):
         raise ActpError(CONFLICT_MESSAGE)
-    return list(moved)
+    return _named(moved)
+
+
+def _named(assigned: dict[str, str]) -> list[str]:
+    return [agent for agent in assigned if agent != ANY_AGENT]
 
 
 @_command

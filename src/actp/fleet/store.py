@@ -90,11 +90,12 @@ class Bucket(Generic[V]):
                     await jetstream.add_stream(config)
 
     async def replicate(self) -> bool:
-        """In a cluster, keep it on three nodes. False if the cluster has too few for that now."""
+        """Keep it on three nodes. False if NATS is no cluster, or has too few for that now."""
         with self._jetstream() as jetstream:
             info = await self._patiently(lambda js: js.stream_info(self._stream))
-            clustered = info.cluster is not None and bool(info.cluster.name)
-            if not clustered or (info.config.num_replicas or 1) >= REPLICAS:
+            if info.cluster is None or not info.cluster.name:
+                return False
+            if (info.config.num_replicas or 1) >= REPLICAS:
                 return True
             try:
                 await jetstream.update_stream(info.config, num_replicas=REPLICAS)
@@ -206,5 +207,5 @@ class Store:
             await bucket.make()
 
     async def replicate(self) -> bool:
-        """False if a cluster keeps some bucket on too few nodes. Needs the admin's rights."""
+        """False if some bucket stays on too few nodes. Needs the admin's rights."""
         return all([await bucket.replicate() for bucket in self._buckets])
