@@ -58,7 +58,13 @@ def test_up_down_and_purge(make_host, laptop):
     with open(f"/proc/{server.pid}/net/tcp") as ports:
         assert len(ports.readlines()) == 1  # only the heading
 
+    settings = host.home / ".actp/actp.yaml"
+    written = settings.read_text()
+    settings.write_text(written + "  lisen: off\n")  # a typo does not keep it running
     assert "Stopped the server" in laptop.actp("down", "devbox").stdout
+    assert not host.servers()
+    settings.write_text(written)
+    assert "Start it with `actp up`" in laptop.actp("on", "devbox", "status").stderr
     assert "stopped with `actp down`" in laptop.actp("agents", "devbox").stderr
     assert "add --yes" in laptop.actp("down", "devbox", "--purge").stderr
     laptop.actp("down", "devbox", "--purge", "--yes", check=True)

@@ -12,6 +12,7 @@ from actp.client import api
 from actp.client.target import target_of
 from actp.config import last_run
 from actp.config.harnesses import CATALOG_VARIABLE
+from actp.config.home import in_home
 from actp.config.schema import Settings
 from actp.config.sharing import when_free
 from actp.errors import ActpError, Refused, final_error
@@ -19,12 +20,17 @@ from actp.system.pids import is_running
 
 CHANGE_TIMEOUT_SECONDS = 60  # for a stop or a restart; stopping an agent may take several seconds
 POLL_SECONDS = 0.02
-_START_IT = "Start it with `actp serve`."
 _NOT_RESTARTED = "the server was left running, because a new one could not start"
 
 
 class NoServer(ActpError):
     """No server runs from these settings."""
+
+
+def _how_to_start() -> str:
+    if os.path.islink(in_home("programs", "current")):  # `actp up` has set this machine up
+        return "Start it with `actp up`, from the machine that you ssh from."
+    return "Start it with `actp serve`."
 
 
 class Admin:
@@ -120,7 +126,7 @@ class Admin:
             url = str(info["url"])
             target = target_of("the server", str(info["adminUrl"]), info["secret"])
         except FileNotFoundError:
-            raise NoServer(f"no server is running on this machine. {_START_IT}") from None
+            raise NoServer(f"no server is running on this machine. {_how_to_start()}") from None
         except OSError as error:
             raise ActpError(f"cannot read {self._path}: {error.strerror}.") from None
         except (ValueError, KeyError, TypeError):
@@ -128,7 +134,7 @@ class Admin:
                 f"{self._path} is damaged. Starting the server writes it anew."
             ) from None
         if not is_running(pid):
-            raise NoServer(f"no server is running: process {pid} ended abruptly. {_START_IT}")
+            raise NoServer(f"no server is running: process {pid} ended abruptly. {_how_to_start()}")
         self.pid = pid
         self.started_at = started_at
         self.url = url
@@ -142,7 +148,7 @@ class Admin:
                 raise
             raise NoServer(
                 f"no server answers as {self._path} says (process {self.pid}). "
-                f"If it is not just starting or stopping, the file is stale. {_START_IT}"
+                f"If it is not just starting or stopping, the file is stale. {_how_to_start()}"
             ) from None
 
     def _wait(self, change: str, done: Callable[[], bool]) -> None:

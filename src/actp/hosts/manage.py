@@ -12,6 +12,7 @@ from actp.agents.install import presets_here
 from actp.agents.launch import base_environment
 from actp.config.catalog import PRESETS
 from actp.config.home import home, settings_path
+from actp.config.last_run import load_despite_mistakes
 from actp.config.names import short_name, unused_name
 from actp.config.schema import NO_PORT, ServerSettings, Settings, Token
 from actp.config.settings import load_settings
@@ -102,7 +103,8 @@ def _find_or_create_token(settings: ServerSettings, question: Start) -> tuple[st
 
 
 def _stop(question: Stop) -> Stopped:
-    settings = load_settings()
+    # A purge decides from the settings what to delete, so it needs all of them.
+    settings = load_settings() if question.purge else load_despite_mistakes(None)[0]
     was_running = server.take_down(settings)
     if not question.purge:
         return Stopped(was_running, kept="")
