@@ -238,6 +238,7 @@ def test_failures_are_explained_and_can_be_mended(desktop):
         api.post("set_up", **form | {"port": taken.getsockname()[1]})
         assert b"cannot listen on" in api.get("share").body
     api.post("change_address", **form)
+    assert b"cannot listen on" not in api.get("share").body
     api.post("start")
     assert desktop.url.encode() in api.get("share").body
 

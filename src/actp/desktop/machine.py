@@ -28,7 +28,7 @@ class Machine:
         self.jobs = Jobs()
         self.ssh_setups = Jobs()  # by host
         self.lookups = Lookups()
-        self.start_error = ""  # why the last start failed
+        self._failed_start = (0, "")  # the settings' stamp, and the reason
         self._started: subprocess.Popen[bytes] | None = None
         self._starting = threading.Lock()
         self._status = Poll(self.status, PATIENCE_SECONDS)
@@ -89,17 +89,29 @@ class Machine:
     def starting(self) -> bool:
         return self._starting.locked()
 
+    @property
+    def start_error(self) -> str:
+        """Why the last start failed, unless the settings have changed since."""
+        stamp, reason = self._failed_start
+        return reason if stamp == self._settings_stamp() else ""
+
+    def _settings_stamp(self) -> int:
+        try:
+            return os.stat(self.path).st_mtime_ns
+        except OSError:
+            return 0
+
     def start(self) -> None:
         """Start the server in a process of its own, unless it runs, and wait until it serves."""
         with self._starting:
             try:
-                self.start_error = ""
+                self._failed_start = (0, "")
                 if not self.status():
                     self._started = start_process(self.settings())
             except (ActpError, OSError) as error:
-                reason = str(error).removeprefix(NOT_STARTED)
-                self.start_error = f"The server did not start: {reason}"
-                raise ActpError(self.start_error) from None
+                reason = f"The server did not start: {str(error).removeprefix(NOT_STARTED)}"
+                self._failed_start = (self._settings_stamp(), reason)
+                raise ActpError(reason) from None
 
     def environment(self) -> dict[str, str]:
         """What agents get. An app started from the desktop has a much shorter PATH itself."""
