@@ -39,6 +39,7 @@ def actp(env):
         ("-v", 0, "stdout", f"actp {__version__}\n"),
         ("docter", 1, "stderr", "actp: unknown command 'docter'. Did you mean `actp doctor`?"),
         ("claude", 1, "stderr", "An agent needs its server"),
+        ("agents localhost", 1, "stderr", "If you can ssh to it, run `actp up localhost`"),
         ("remote list", 0, "stderr", "No remote is saved"),
         ("remote add desk https://127.0.0.1:1", 0, "stderr", "No token was saved"),
         ("setup zed a@127.0.0.1:1 --token-env T", 0, "stderr", "add --cwd actp://WORKSPACE"),

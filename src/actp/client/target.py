@@ -185,8 +185,11 @@ def resolve(
     token = (given or (remote and remote.token()) or os.environ.get("ACTP_TOKEN", "")).strip()
     if not token:
         unknown = f"no remote is saved as {server} (see `actp remote list`), and "
+        save = "Save"
+        if bare_host and ":" not in server:
+            save = f"If you can ssh to it, run `actp up {server}`. Otherwise save"
         raise ActpError(
-            f"{unknown if bare_host else ''}there is no token for {target.shown}. Save one with "
+            f"{unknown if bare_host else ''}there is no token for {target.shown}. {save} one with "
             "`actp remote add NAME URL --token-stdin`, or pass --token-env NAME or "
             "--token-file PATH."
         )

@@ -244,7 +244,7 @@ def _systemd_character(character: str) -> str:
 
 
 def _run(*argv: str) -> None:
-    advice = "Without a service, start `actp serve` yourself, in tmux for example."
+    advice = "Without a service, run `actp serve --detach`, which lasts until a reboot."
     try:
         subprocess.run(argv, capture_output=True, timeout=MANAGER_TIMEOUT_SECONDS, check=True)
     except FileNotFoundError:
