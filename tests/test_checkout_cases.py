@@ -461,3 +461,25 @@ def test_a_store_from_a_newer_actp_is_left_alone(pair):
     edit(pair.root, "store/state.json", '"format":1', '"format":2')
     with pytest.raises(ActpError, match="newer actp"):
         pair.sync()
+
+
+@pytest.mark.parametrize("moment", ["rename", "exchange"])
+def test_an_undo_that_ctrl_c_ends_changes_nothing_and_can_be_repeated(pair, monkeypatch, moment):
+    pair.sync()
+    before = contents(pair.here)
+    write(pair.there, {"a.txt": "new", "src/b.txt": None, "m/new": "m", "z": "z"})
+    pair.sync()
+    after = contents(pair.here)
+    real = getattr(disk._Place, moment)
+
+    def interrupt(*args):
+        monkeypatch.setattr(disk._Place, moment, real)
+        real(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(disk._Place, moment, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pair.checkout.undo()
+    assert contents(pair.here) == after
+    pair.checkout.undo()
+    assert contents(pair.here) == before

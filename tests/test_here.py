@@ -301,3 +301,26 @@ def test_it_works_through_a_gateway():
         assert not (project / "new").exists()
         listed = host.client_actp("copies", f"ws1.test@{gateway.url}", token=fleet.token)
         assert copy_of(host).name in listed.stdout
+
+
+def test_undo_says_when_it_takes_back_several_turns(server, project):
+    client, session = open_editor(server, project)
+    client.ask(session, f"shell touch a\n{TOOL_DONE}\nshell touch b")
+    client.ask(session, f"shell touch c\n{TOOL_DONE}\nshell touch d")
+    assert not run(server, project, "undo", session, check=True).stderr
+    assert "undid the last undo" in run(server, project, "undo", session, check=True).stderr
+
+    turn = client.prompt(session, "echo begun\ngate go\nshell touch e")
+    client.wait_for_text("begun")
+    phone = server.connect()
+    other = phone.new_session(cwd=str(copy_of(server)))
+    shell(phone, other, "touch f")
+    server.open_gate("go")
+    turn.result()
+    undone = run(server, project, "undo", session, check=True)
+    assert undone.stdout == "e\nf\n" and "up to 2 turns" in undone.stderr
+
+    client.close()
+    for name in "ghi":
+        shell(phone, other, f"touch {name}")
+    assert "up to 3 turns" in run(server, project, "undo", other, check=True).stderr

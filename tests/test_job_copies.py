@@ -213,3 +213,29 @@ def test_take_brings_the_commits_of_a_branch_that_the_agent_has_left(server):
     assert git(project, "log", "-1", "--format=%s", "refs/actp/side").strip() == "Side"
     server.client_actp("sessions", server.url, "rm", id, check=True)
     assert not copy.exists()
+
+
+def test_work_can_be_taken_again_however_often_its_undo_was_tried(server):
+    project = make_project(server)
+    (id,) = run(server, "shell echo job > new", "--here", cwd=project)
+    copy = Path(reaches(server, id, "done")["cwd"])
+
+    def actp(command, name=id):
+        return server.client_actp(command, f"{name}@{server.url}", cwd=project)
+
+    actp("take")
+    write(project, {"new": "mine\n"})
+    assert "would have been deleted" in actp("undo").stderr
+    write(project, {"new": "job\n"})
+    assert actp("undo", copy.name).stdout == actp("take").stdout == "new\n"
+
+    write(project, {"new": None})
+    assert "taken that work before" in actp("take").stderr
+    assert "gone already" in actp("undo").stderr and "gone already" in actp("undo").stderr
+    assert actp("take").stdout == "new\n"
+
+    actp("undo")
+    write(project, {"new": "mine\n"})
+    assert actp("undo").returncode == 1
+    write(project, {"new": None})
+    assert actp("take").stdout == "new\n"

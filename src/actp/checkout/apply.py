@@ -1,7 +1,8 @@
 """Merges changes into a folder.
 
 All merging comes first, and its result is stored with the state that is to follow. Then files are
-replaced one by one. After a crash the rest is written; after an error, what was written is undone.
+replaced one by one. After a crash the rest is written; after an error or Ctrl-C, what was written
+is undone.
 """
 
 import secrets
@@ -143,6 +144,10 @@ class Applier:
                 f"Could not write {step.path!r}: {error.strerror}. No file was changed. "
                 "Put that right, and the changes will come with the next attempt."
             ) from error
+        except KeyboardInterrupt:  # if it were finished later, a repeated `undo` would reverse it
+            self._clear_temporary(step, journal.temporary)
+            self._roll_back(list(dict.fromkeys([*written, step])), journal)
+            raise
         if journal.label:
             self._log(Applied(journal.label, written, journal.temporary))
         self._store.save()

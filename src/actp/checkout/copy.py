@@ -7,6 +7,7 @@ acknowledges a reply. So a request or a reply may be lost, and nothing is applie
 
 import os
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
@@ -22,6 +23,7 @@ from actp.checkout.records import (
     FORMAT,
     MOST_CONFLICTS,
     MOST_HEADS,
+    MOST_TURNS,
     Change,
     Failure,
     Head,
@@ -59,6 +61,8 @@ class Copy(Workspace):
         self.path = Path(os.path.abspath(path))
         super().__init__(folder or self.path / "work", self.path / "store", limits)
         self.objects = self._store.objects
+        # Names the turns that have run here since it was last called.
+        self.new_turns: Callable[[], list[str]] = list
 
     def serve(self, stream: Stream) -> None:
         """Returns when the stream ends, or once the client has been told of a failure.
@@ -250,6 +254,7 @@ class Copy(Workspace):
             return
         if request.ack.base and state.reply.tree and self._store.holds(request.ack.base):
             state.base = request.ack.base
+            state.turns = []
         reported = set(state.reply.conflicts)
         state.conflicts = [conflict for conflict in state.conflicts if conflict not in reported]
         if request.ack.forwarded and state.shown and state.reply.head:
@@ -332,6 +337,8 @@ class Copy(Workspace):
         state = self._store.state
         reply = Reply(state.name, secrets.token_hex(8), waiting=list(state.parked))
         if request.receive:
+            state.turns = list(dict.fromkeys([*state.turns, *self.new_turns()]))[-MOST_TURNS:]
+            reply.turns = state.turns
             tree = self._snapshot()
             if request.take or place_of(request.position) == place_of(state.position):
                 reply.base = state.base

@@ -364,13 +364,18 @@ class Checkout:
                 raise ActpError("This session has changed nothing here that can be undone.")
             last = [record for record in records if record.label == records[-1].label]
             changes = reverse(self._combine(last))
-            label = Label(session, f"undo {secrets.token_hex(4)}")
+            turn = last[0].label.turn
+            is_redo = turn.startswith("undo ")
+            label = Label(session, f"{'redo' if is_redo else 'undo'} {secrets.token_hex(4)}")
             peer = self._peer(copy)
-            peer.taken, peer.taken_before = peer.taken_before, peer.taken
+            peer.set_undone(True)  # until the folder is known to have all of the work again
             if copy != SHARED:
                 peer.ack = None  # it says that this folder has the work
             outcome = Outcome(changed=write(self._store, selection, changes, label))
             outcome.conflicts = report_conflicts(self._store)
+            outcome.turns = len(peer.turns.get(turn, ()))
+            outcome.redone = is_redo
+            peer.set_undone(not is_redo or bool(outcome.conflicts))
             self._store.save()
             return outcome
 

@@ -8,12 +8,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from actp.checkout.apply import Applier
+from actp.checkout.apply import UNDO_TURNS, Applier
 from actp.checkout.disk import is_safe
 from actp.checkout.git import GitFailed, encode
 from actp.checkout.records import (
     MOST_CONFLICTS,
     MOST_HEADS,
+    MOST_TURNS,
     Ack,
     Change,
     Conflict,
@@ -90,7 +91,12 @@ class Receiver:
             self._check_same_project(base)
         refs = self._park_commits()
         changes, merged = self._permitted(base, reply.tree)
-        before_earlier = peer.taken_before
+        if base == reply.tree != reply.base:
+            self.outcome.waiting = (
+                "This folder has taken that work before. To get it again, add `--branch NAME`."
+            )
+        before_earlier = earlier if peer.undone else peer.taken_before
+        peer.undone = False
         peer.taken_before = earlier
         peer.taken = Taken(merged, retry_from=base)
         self.outcome.changed = write(self._store, self._selection, changes, label)
@@ -115,7 +121,15 @@ class Receiver:
     def _apply(self, base: str, tree: str, label: Label, all_commits: bool) -> None:
         changes, merged = self._permitted(base, tree)
         self._peer.ack = Ack(self._reply.name, merged, tree, commits=all_commits)
+        if changes:
+            self._note_turns(label)
         self.outcome.changed = write(self._store, self._selection, changes, label)
+
+    def _note_turns(self, label: Label) -> None:
+        known = self._peer.turns
+        turns = {turn[:100] for turn in [*known.pop(label.turn, ()), *self._reply.turns]}
+        known[label.turn] = sorted(turns)[:MOST_TURNS]
+        self._peer.turns = dict(list(known.items())[-UNDO_TURNS:])
 
     def _permitted(self, base: str, tree: str) -> tuple[list[Change], str]:
         """The changes that may be written here, and the tree that they make of `base`."""

@@ -8,6 +8,7 @@ FORMAT = 1  # of a store, and of the messages
 MOST_HEADS = 20  # in one reply; the rest follow in the next
 MOST_PARTS = 4  # packs that are made at once, and that may follow the first in one upload
 MOST_CONFLICTS = 1000
+MOST_TURNS = 100  # that are counted together
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 FILE = "100644"
 EXECUTABLE = "100755"
@@ -104,6 +105,8 @@ class Outcome(Struct):
     fast_forwarded: str = ""  # the commit that the user's branch was moved to
     refs: list[str] = []  # where commits wait instead
     history_wanted: bool = False
+    turns: int = 0  # for an undo: how many turns may have made the edits
+    redone: bool = False  # what was undone was an undo
 
 
 class Ack(Struct, frozen=True):
@@ -166,6 +169,7 @@ class Reply(Struct, tag=True):
     left_out: dict[str, str] = {}
     waiting: list[str] = []  # other places that have work
     size: Size = 0
+    turns: list[str] = []  # that have run in the copy since its files were last merged
 
 
 class Unknown(Struct, tag=True):
@@ -198,6 +202,13 @@ class Peer(Struct):
     told_refused: dict[str, str] = {}
     taken: Taken | None = None
     taken_before: Taken | None = None  # what `undo` goes back to
+    undone: bool = False  # the two have changed places
+    turns: dict[str, list[str]] = {}  # by a label's turn: all whose edits came under that label
+
+    def set_undone(self, undone: bool) -> None:
+        if undone != self.undone:
+            self.taken, self.taken_before = self.taken_before, self.taken
+            self.undone = undone
 
 
 class Parked(Struct):
@@ -242,3 +253,4 @@ class State(Struct):
     imported: list[str] = []  # packs of the copy's .git
     planned: str | None = None  # the tree of a fork whose files are not yet written
     parked: dict[str, Parked] = {}
+    turns: list[str] = []  # that have run since a client last merged the files

@@ -20,4 +20,11 @@ def command(session: str, **connection: Any) -> int:
         outcome = commands.undo(service, session_id, say)
     if not (outcome.changed or outcome.conflicts):
         say("Those changes were gone already.")
+    elif outcome.changed and outcome.redone:
+        say("That undid the last undo.")
+    elif outcome.changed and outcome.turns > 1:
+        say(
+            f"The edits of up to {outcome.turns} turns had arrived together, and were undone "
+            "together. Run this again to get them back."
+        )
     return report(outcome)

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from weakref import WeakSet
 
-from actp.checkout.records import Limits
+from actp.checkout.records import MOST_TURNS, Limits
 from actp.config.copies import is_name_of_job, workspace_digest
 from actp.config.tokens import Token
 from actp.core import events
@@ -102,6 +102,7 @@ class _Service:
         self._spaces: dict[str, _Space] = {}  # by area
         self._syncing: WeakSet[Link] = WeakSet()  # the links of `--here` clients
         self._other_turns: dict[str, Json] = {}  # by copy: its last turn, if no such link began it
+        self._turns: dict[str, list[str]] = {}  # by copy: those whose edits may not be fetched yet
         self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, MAX_CALLS)
         )
@@ -126,6 +127,9 @@ class _Service:
         session = event.session
         turns = self._server.sessions.running_turns(session)
         if turns and (folder := self._copies.holding(session.cwd)):
+            if not session.job:
+                unfetched = [*self._turns.get(folder, ()), str(turns[-1].id)]
+                self._turns[folder] = unfetched[-MOST_TURNS:]
             self._other_turns.pop(folder, None)
             if all(link.id != turns[-1].link for link in self._syncing):
                 turn = {"session": session.client_session_id, "turn": str(turns[-1].id)}
@@ -189,14 +193,29 @@ class _Service:
         space = self._spaces.setdefault(area, _Space(self._copies, area))
         token = stream.token
         transfer = _Transfer(stream, space)
+        loop = asyncio.get_running_loop()
+
+        def new_turns() -> list[str]:
+            return asyncio.run_coroutine_threadsafe(self._new_turns(folder), loop).result()
 
         def serve() -> None:
             self._copies.note_use(folder, text(stream.params, "origin"))
-            self._copies.open(folder, space.limits(token, folder)).serve(transfer)
+            copy = self._copies.open(folder, space.limits(token, folder))
+            copy.new_turns = new_turns
+            copy.serve(transfer)
             if token.copy_bytes:
                 space.refresh()
 
         await off_loop(serve)
+
+    async def _new_turns(self, folder: str) -> list[str]:
+        """A turn that still runs is named again the next time."""
+        turns = self._turns.pop(folder, [])
+        sessions = self._server.sessions
+        inside = self._copies.sessions_in(folder) if turns else []
+        if running := [str(turn.id) for each in inside for turn in sessions.running_turns(each)]:
+            self._turns[folder] = running
+        return turns
 
     async def _enter(self, stream: Stream) -> object:
         path = text(stream.params, "path")

@@ -65,7 +65,7 @@ def undo(service: CopyService, session: str, say: Callable[[str], None]) -> Outc
     folder, fork = _locate(service, found)
     if fork:  # it keeps its work, which must not pass for taken
         service.ask("undone", session=session)
-        return folder.checkout.undo(session, fork)
+        return folder.checkout.undo(fork, fork)
     if not text(found, "kind"):  # the copy has been removed
         return folder.checkout.undo(session)
     folder.learn_last_turn()  # it may have ended while no client was here

@@ -158,7 +158,8 @@ class SharedFolder:
         return self._service.call("sync", take, **self._params())
 
     def take_fork(self, session: str, fork: str, branch: str | None) -> Outcome:
-        take = partial(self.checkout.take, session=session, copy=fork, branch=branch)
+        """It is recorded under the fork's name, which outlasts the session."""
+        take = partial(self.checkout.take, session=fork, copy=fork, branch=branch)
         return self._service.call("sync", take, session=session)
 
     def _params(self) -> dict[str, str]:

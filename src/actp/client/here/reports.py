@@ -46,7 +46,7 @@ def _conflict(conflict: Conflict) -> str:
     start = f"Conflict in {names([conflict.path])}: your version stays."
     if conflict.saved:
         return f"{start} The other is saved as {_code(conflict.saved)}."
-    return start if conflict.agent else f"{start} The agent had deleted it."
+    return start if conflict.agent else f"{start} It would have been deleted."
 
 
 def _by_reason(heading: str, reasons: Mapping[str, str]) -> list[str]:
