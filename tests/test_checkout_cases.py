@@ -13,6 +13,7 @@ from actp.checkout import disk
 from actp.checkout.local import Checkout
 from actp.checkout.records import Label, Limits
 from actp.checkout.repository import find_root
+from actp.client.here import reports
 from actp.errors import ActpError
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "made0up0" * 8
@@ -483,3 +484,37 @@ def test_an_undo_that_ctrl_c_ends_changes_nothing_and_can_be_repeated(pair, monk
     assert contents(pair.here) == after
     pair.checkout.undo()
     assert contents(pair.here) == before
+
+
+def test_an_ignored_file_that_the_agent_commits_counts_as_its_work(pair):
+    pair.sync()
+    pair.copy.mark("session")
+    made = commit(pair.there, {"sample.log": "wanted\n"})
+    assert b"+wanted" in pair.copy.diff("session")
+    assert "sample.log" in pair.call("take").refused
+    pair.call("take", branch="work")
+    assert git(pair.here, "rev-parse", "work") == made
+
+
+def test_the_branch_follows_a_merge_of_commits_that_came_back_earlier(pair):
+    pair.sync()
+    git(pair.there, "switch", "-qc", "feature")
+    made = commit(pair.there, {"new": "new"})
+    assert pair.sync().refs == ["refs/actp/feature"]
+    git(pair.there, "switch", "-q", "main")
+    pair.sync()
+    git(pair.there, "merge", "-q", "feature")
+    assert pair.sync().fast_forwarded == made
+    assert not git(pair.here, "status", "--short")
+    again = pair.sync()
+    assert not again.refs and not again.fast_forwarded
+
+
+def test_edits_that_the_agent_stashes_stay_within_the_users_reach(pair):
+    write(pair.here, {"a.txt": "uncommitted\n"})
+    pair.sync()
+    git(pair.there, "stash")
+    assert "`git stash apply refs/actp/stash`" in reports.for_user(pair.sync())[0]
+    assert not pair.sync().refs
+    git(pair.here, "stash", "apply", "refs/actp/stash")
+    assert (pair.here / "a.txt").read_text() == "uncommitted\n"

@@ -133,11 +133,24 @@ class Copy(Workspace):
     def _other_branches(self, offered: list[Head]) -> list[Head]:
         """Those with commits that the agent made and then left, and its stash."""
         commits = {head.commit for head in offered}
-        others = [tip for tip in self._unreturned_tips() if tip.commit not in commits]
+        return self._new_tips([tip for tip in self._dot_git.tips() if tip.commit not in commits])
+
+    def _new_tips(self, tips: list[Head]) -> list[Head]:
+        others = [tip for tip in tips if tip.commit and not self._client_has(tip.commit)]
         if others:
             self._dot_git.import_objects()
         is_commit = partial(self._store.git.succeeds, "cat-file", "-e")
         return [tip for tip in others[:MOST_HEADS] if is_commit(f"{tip.commit}^{{commit}}")]
+
+    def _is_news(self, head: Head) -> bool:
+        """The user's branch may have moved to commits that the client had from another."""
+        state = self._store.state
+        if not head.commit or not self._client_has(head.commit):
+            return bool(head.commit)
+        sent = state.shown.head if state.shown else Head()
+        if head in (sent, state.offered) or head.branch != sent.branch or not sent.commit:
+            return False
+        return self._store.is_ancestor(sent.commit, head.commit)
 
     def _client_has(self, commit: str) -> bool:
         state = self._store.state
@@ -264,6 +277,7 @@ class Copy(Workspace):
         if request.ack.commits:
             state.heads = [head for head in state.heads if head not in state.reply.heads]
             self._note_returned(*state.reply.heads)
+            state.offered = state.reply.head or state.offered
         state.reply = None
 
     def _fast_forwarded(self, old: Position, head: Head) -> Position:
@@ -350,8 +364,10 @@ class Copy(Workspace):
                 reply.head = self._head()
             elif self._dot_git.head():
                 reply.left_out[".git"] = NO_REPOSITORY
-            if reply.head and reply.head.commit and not self._client_has(reply.head.commit):
+            if reply.head and self._is_news(reply.head):
                 reply.heads.append(reply.head)
+            if request.position and (stash := self._dot_git.stash()):
+                reply.heads += self._new_tips([stash])  # it may hold the user's uncommitted edits
         reply.heads += [head for head in state.heads if head not in reply.heads]
         if request.take and request.position:
             reply.heads += self._other_branches(reply.heads)

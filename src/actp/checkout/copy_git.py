@@ -57,6 +57,10 @@ class CopyGit:
         commit = self._text(ref) or self._packed().get(ref, "")
         return commit if _OID.fullmatch(commit) else None
 
+    def stash(self) -> Head | None:
+        commit = self._text("refs/stash")
+        return Head(commit, "stash") if _OID.fullmatch(commit) else None
+
     def tips(self) -> list[Head]:
         """The commits at the tips of every branch and of the stash."""
         refs = self._packed()

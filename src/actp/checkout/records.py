@@ -248,6 +248,7 @@ class State(Struct):
     shown: Position | None = None  # what the copy's .git was last set to
     kept: str | None = None  # a tree that a client has put on a branch, or taken from a fork
     returned: list[str] = []
+    offered: Head | None = None  # what the copy had checked out when a client last fetched
     recent: list[str] = []  # objects that the last requests and replies have named
     uploaded: bool = False  # since the last request, which alone says what an upload is for
     imported: list[str] = []  # packs of the copy's .git

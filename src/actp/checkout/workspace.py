@@ -174,7 +174,7 @@ class Workspace:
             state.staged = position.staged
         changed, new = snapshot.scan(self._store, self._git, self._disk)
         self._left_out = {path[:-1]: snapshot.NESTED for path in new if path.endswith("/")}
-        entries = self._hash({*changed, *new, *state.touched}, new)
+        entries = self._hash({*changed, *new, *state.touched, *self._committed()}, new)
         dirty = self._store.path / "dirty"  # exists while the index is ahead of the snapshot
         known = self._store.find(state.tree, entries) if state.tree and entries else {}
         if not self._disk.has_modes:
@@ -195,6 +195,20 @@ class Workspace:
         dirty.unlink(missing_ok=True)
         assert state.tree
         return state.tree
+
+    def _committed(self) -> set[str]:
+        """Files that the agent's commits add, and that no snapshot has. They may be ignored."""
+        store = self._store
+        shown = store.state.shown
+        if not shown or not store.state.tree or (head := self._head()) in (None, shown.head):
+            return set()
+        assert head
+        try:
+            changes = store.changes(store.tree_of(shown.head.commit), store.tree_of(head.commit))
+        except ActpError:  # a partial clone may lack the trees
+            return set()
+        added = {change.path for change in changes if change.new and not change.old}
+        return added - store.find(store.state.tree, added).keys()
 
     def _within_limits(self, paths: list[str], sizes: dict[str, int], new: list[str]) -> list[str]:
         limit = self.limits.file_bytes

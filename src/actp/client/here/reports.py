@@ -1,5 +1,6 @@
 """What happened to files, in words. Names and reasons may be the server's, so each is one line."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +13,7 @@ NAMED_REASONS = 6
 NAME_CHARACTERS = 200
 FIRST_PROGRESS_SECONDS = 1.0
 PROGRESS_SECONDS = 5.0
+_STASH = re.compile(r"refs/actp/stash(-[0-9a-f]{10})?")
 
 
 def names(paths: Iterable[str]) -> str:
@@ -37,8 +39,10 @@ def for_user(outcome: Outcome) -> list[str]:
         told.append(
             f"Your branch now has the agent's commits, up to {outcome.fast_forwarded[:10]}."
         )
-    if outcome.refs:
-        told.append(f"Your branch was not moved. The agent's commits are on {names(outcome.refs)}.")
+    stashes = [ref for ref in outcome.refs if _STASH.fullmatch(ref)]
+    if refs := [ref for ref in outcome.refs if ref not in stashes]:
+        told.append(f"Your branch was not moved. The agent's commits are on {names(refs)}.")
+    told += [f"The agent stashed edits. `git stash apply {ref}` restores them." for ref in stashes]
     return told
 
 
