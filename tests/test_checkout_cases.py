@@ -518,3 +518,39 @@ def test_edits_that_the_agent_stashes_stay_within_the_users_reach(pair):
     assert not pair.sync().refs
     git(pair.here, "stash", "apply", "refs/actp/stash")
     assert (pair.here / "a.txt").read_text() == "uncommitted\n"
+
+
+def test_a_file_with_mixed_line_ends_can_be_edited(pair):
+    git(pair.here, "config", "core.autocrlf", "true")
+    write(pair.here, {"mixed": "1\r\n\n2\n\r\n3\r\n4"})
+    pair.sync()
+    edit(pair.there, "mixed", "3", "three\nmore")
+    assert not pair.sync().conflicts
+    assert (pair.here / "mixed").read_bytes() == b"1\r\n\n2\n\r\nthree\r\nmore\r\n4"
+
+
+def test_a_branch_has_the_agents_edits_or_names_those_that_it_lacks(pair):
+    write(pair.here, {".actpinclude": "own.log\n", "own.log": "private\n"})
+    git(pair.here, "update-index", "--skip-worktree", "a.txt")
+    pair.sync()
+    write(pair.there, {"a.txt": "edited\n", "own.log": "edited\n"})
+    assert list(pair.call("take", branch="work").refused) == ["own.log"]
+    assert git(pair.here, "diff", "--name-only", "main", "work") == ".actpinclude\na.txt"
+    assert pair.copy.has_work()
+
+
+def test_no_branch_is_made_without_the_work_that_was_put_aside(pair):
+    pair.sync()
+    write(pair.there, {"new": "new"})
+    git(pair.here, "switch", "-qc", "other")
+    pair.sync()
+    with pytest.raises(ActpError, match="work on main was put aside"):
+        pair.call("take", branch="work")
+
+
+def test_a_branch_that_has_no_commit_yet_is_not_taken_over(tmp_path):
+    pair = Pair(tmp_path)
+    git(pair.here, "init", "-qb", "main")
+    pair.sync()
+    with pytest.raises(ActpError, match="exists"):
+        pair.call("take", branch="main")

@@ -324,3 +324,17 @@ def test_undo_says_when_it_takes_back_several_turns(server, project):
     for name in "ghi":
         shell(phone, other, f"touch {name}")
     assert "up to 3 turns" in run(server, project, "undo", other, check=True).stderr
+
+
+def test_each_edit_that_is_refused_fails_its_prompt(server, project):
+    git(project, "update-index", "--skip-worktree", "notes.txt")
+    for word in ("one", "two"):
+        done = prompt(server, project, f"shell echo {word} > notes.txt")
+        assert done.returncode == 1 and "Not brought back: `notes.txt`" in done.stderr
+    assert "notes.txt" not in prompt(server, project, "shell touch new", check=True).stderr
+
+
+def test_a_copy_has_no_work_once_a_prompt_has_brought_it_back(server, project):
+    prompt(server, project, "shell touch new", check=True)
+    listed = server.client_actp("copies", server.url, "--json", check=True)
+    assert [copy["hasWork"] for copy in json.loads(listed.stdout)["copies"]] == [False]

@@ -239,3 +239,22 @@ def test_work_can_be_taken_again_however_often_its_undo_was_tried(server):
     assert actp("undo").returncode == 1
     write(project, {"new": None})
     assert actp("take").stdout == "new\n"
+
+
+def test_a_branch_from_a_workspace_has_only_what_git_would_add(server):
+    make_repository(server, {".gitattributes": "*.txt text eol=crlf\n", "other.txt": LINES})
+    crlf = LINES.replace("\n", "\r\n")
+    write(server.workspace, {"notes.txt": crlf, "other.txt": crlf, ".env": "KEY=secret\n"})
+    write(server.workspace, {"diary": "private\n", ".git/info/exclude": "diary\n"})
+    id = reaches(server, start(server, "shell sed -i 1s/^/job/ notes.txt"), "done")["id"]
+    take = "take", f"{id}@{server.url}", "--branch", "work"
+    server.client_actp(*take, cwd=server.workspace, check=True)
+    assert git(server.workspace, "diff", "--numstat", "main", "work") == "1\t1\tnotes.txt"
+
+
+def test_take_fails_if_the_copy_cannot_send_all_of_the_work(server):
+    project = make_project(server)
+    (id,) = run(server, "shell git init -q new; touch new/file", "--here", cwd=project)
+    reaches(server, id, "done")
+    taken = server.client_actp("take", f"{id}@{server.url}", cwd=project)
+    assert taken.returncode == 1 and "`new`" in taken.stderr and "No changes" not in taken.stderr

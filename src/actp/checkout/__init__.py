@@ -10,6 +10,7 @@ On the client (`local`), with one store for each folder and server:
     checkout.sync(stream, receive=False)        before a prompt: one round trip
     checkout.sync(stream, send=False, label=Label(session, turn))      after a tool call or turn
     checkout.sync(stream)                       both ways. Each returns an `Outcome`
+    checkout.confirm(stream)                    before quitting, if the last sync brought work
     checkout.send_history(stream)               in the background, if `outcome.history_wanted`
     checkout.take(stream, copy=NAME)            also what waits; with `branch=`, only as commits
     checkout.undo(session), checkout.diff(session)

@@ -13,7 +13,17 @@ from functools import cached_property
 from msgspec import Struct
 
 from actp.checkout.disk import TEMPORARY_PREFIX, Blocked, Disk, File, is_safe, parents
-from actp.checkout.merge import Conflicting, keep, load, merge, reverse, uses_crlf, with_crlf
+from actp.checkout.merge import (
+    Conflicting,
+    differs_in_line_ends,
+    keep,
+    load,
+    merge,
+    reverse,
+    uses_crlf,
+    with_crlf,
+    with_line_ends_of,
+)
 from actp.checkout.records import LINK, Applied, Change, Conflict, Label, State
 from actp.checkout.store import Store
 from actp.errors import ActpError
@@ -98,6 +108,8 @@ class Applier:
         if uses_crlf(ours) and base and b"\r" not in base.data and ours != theirs:
             base = with_crlf(base)
             theirs = with_crlf(theirs)
+        elif convert and ours and base and theirs and differs_in_line_ends(ours, base):
+            base, theirs = ours, with_line_ends_of(ours, theirs)
         elif convert and theirs and not base and ours != theirs:
             theirs = convert(change.path, theirs)
         merged = self._merge(change.path, base, ours, theirs)

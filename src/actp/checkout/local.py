@@ -140,6 +140,11 @@ class Checkout:
                 self._confirm(call, selection)
             return self._finish(call, selection, receiver.outcome)
 
+    def confirm(self, stream: Stream) -> None:
+        """For a client that quits. Otherwise the next `sync` does this."""
+        with self._locked() as selection:
+            self._confirm(_Call(stream, SHARED, send=False, receive=False), selection)
+
     def _confirm(self, call: _Call, selection: Selection) -> None:
         """Tells the server at once that its work has arrived, so that the copy may be removed."""
         peer = self._peer(call.copy)

@@ -1,11 +1,15 @@
 """Three-way merges of one file, and of trees. Nothing here touches the folder."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 from actp.checkout.disk import File
 from actp.checkout.git import GitFailed
 from actp.checkout.records import LINK, Change, Conflict, Entry
 from actp.checkout.store import Store, object_id
+
+_LINE = re.compile(rb"^(.*?)(\r?\n)", re.MULTILINE)
 
 
 class Conflicting(Exception):
@@ -87,3 +91,27 @@ def with_crlf(file: File | None) -> File | None:
     if not file or file.mode == LINK or b"\0" in file.data:
         return file
     return File(file.mode, file.data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
+
+
+def differs_in_line_ends(file: File, stored: File) -> bool:
+    """As does a file with mixed line ends, which Git stores with LF alone."""
+    if file == stored or file.mode == LINK or b"\0" in file.data:
+        return False
+    return File(file.mode, file.data.replace(b"\r\n", b"\n")) == stored
+
+
+def with_line_ends_of(model: File, file: File) -> File:
+    """A line that is in `model` ends as it does there. Any other ends as the one before it."""
+    if file.mode == LINK or b"\0" in file.data:
+        return file
+    ends = defaultdict[bytes, list[bytes]](list)
+    for line, end in reversed(_LINE.findall(model.data)):
+        ends[line].append(end)
+    last = b"\n"
+
+    def convert(match: re.Match[bytes]) -> bytes:
+        nonlocal last
+        last = ends[match[1]].pop() if ends[match[1]] else last
+        return match[1] + last
+
+    return File(file.mode, _LINE.sub(convert, file.data))

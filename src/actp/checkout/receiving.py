@@ -18,6 +18,7 @@ from actp.checkout.records import (
     Ack,
     Change,
     Conflict,
+    Entry,
     Head,
     Label,
     Outcome,
@@ -27,7 +28,7 @@ from actp.checkout.records import (
     Taken,
     place_of,
 )
-from actp.checkout.selection import Selection
+from actp.checkout.selection import IGNORED, SKIPPED, Selection
 from actp.checkout.store import Store
 from actp.errors import ActpError
 
@@ -48,7 +49,8 @@ class Receiver:
         self._peer = peer
         self._reply = reply
         self.outcome = Outcome(
-            left_out={p: f"{why}, in the copy" for p, why in reply.left_out.items()}
+            left_out={p: f"{why}, in the copy" for p, why in reply.left_out.items()},
+            incomplete=bool(reply.left_out.keys() - {".git"}),
         )
 
     def merge(self, position: Position | None, label: Label, apply: bool, take: bool) -> None:
@@ -139,12 +141,22 @@ class Receiver:
             self._selection.snapshot()
             self.outcome.refused |= self._selection.refusals(changes)
         refused = {c.path: c.old for c in changes if c.path in self.outcome.refused}
+        self._note_refused([change for change in changes if change.path in refused])
         changes = [change for change in changes if change.path not in refused]
         merged = store.edit(tree, {p: entry for p, entry in refused.items() if is_safe(p)})
         if not all(map(is_safe, refused)):
             merged = store.edit(base, {change.path: change.new for change in changes})
         remember_tree(store, merged)
         return changes, merged
+
+    def _note_refused(self, changes: list[Change]) -> None:
+        """Ignored files are told of only once, since builds rewrite them."""
+        peer = self._peer
+        edits = (change for change in changes if self.outcome.refused[change.path] != IGNORED)
+        versions = {change.path: change.new.oid[:12] if change.new else "" for change in edits}
+        for path, _ in versions.items() - peer.refused_versions.items():
+            peer.told_refused.pop(path, None)
+        peer.refused_versions = versions
 
     def _park_commits(self) -> dict[Head, str]:
         return {head: ref for head in self._reply.heads[:MOST_HEADS] if (ref := self._park(head))}
@@ -185,11 +197,16 @@ class Receiver:
         assert self._repository
         if not reply.tree or not reply.head:
             raise ActpError("The copy has no repository. Take its work without --branch.")
+        if reply.waiting:
+            self.outcome.waiting = (
+                f"The agent's work on {', '.join(reply.waiting)[:200]} was put aside when you "
+                "moved on. Go back there, or take it without --branch."
+            )
+            if reply.tree == reply.base and not reply.heads:
+                raise ActpError(self.outcome.waiting)
         commit = reply.head.commit
         start = store.tree_of(commit)
-        changes = store.changes(start, reply.tree)
-        private = self._selection.withheld_from_commits(changes)
-        tree = store.edit(start, {c.path: c.new for c in changes if c.path not in private})
+        tree = store.edit(start, self._uncommitted(start, reply.base or start, reply.tree))
         if tree != start or not commit:
             who = self._repository.identity()
             parent = f"parent {commit}\n" if commit else ""
@@ -199,8 +216,27 @@ class Receiver:
         self._repository.create_branch(name, commit)
         self.outcome.refs = [f"refs/heads/{name}"]
         store.state.conflicts += reply.conflicts[:MOST_CONFLICTS]
-        self._peer.ack = Ack(reply.name, kept=True, commits=reply.heads in ([], [reply.head]))
+        all_commits = reply.heads in ([], [reply.head])
+        self._peer.ack = Ack(reply.name, kept=not self.outcome.refused, commits=all_commits)
         store.save()
+
+    def _uncommitted(self, start: str, base: str, tree: str) -> dict[str, Entry | None]:
+        """What `git add` would take of the changes since `start`. The agent began from `base`,
+        which for a workspace has the files just as they were on its disk."""
+        selection = self._selection
+        changes = self._store.changes(start, tree)
+        edited = {change.path: change.old for change in self._store.changes(base, tree)}
+        private = selection.withheld_from_commits(changes)
+        private |= selection.withheld(c.path for c in changes if not c.old and c.path not in edited)
+        edits = {}
+        for change in changes:
+            path = change.path
+            is_skipped = self._store.state.frozen.get(path) == SKIPPED
+            if path not in private or (is_skipped and edited.get(path, ...) == change.old):
+                edits[path] = selection.as_added(change, is_edited=path in edited)
+            elif path in edited:
+                self.outcome.refused[path] = "must not be committed as the copy has it"
+        return edits
 
 
 def write(store: Store, selection: Selection, changes: list[Change], label: Label) -> list[str]:

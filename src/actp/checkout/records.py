@@ -101,6 +101,7 @@ class Outcome(Struct):
     refused: dict[str, str] = {}  # changes that stay in the copy, with why; each is told once
     left_out: dict[str, str] = {}  # what is absent from the other side, with why; each is told once
     waiting: str = ""  # why the agent's work was not applied
+    incomplete: bool = False  # the copy has files that it cannot send
     held: bool = False  # the latest work is among what waits
     fast_forwarded: str = ""  # the commit that the user's branch was moved to
     refs: list[str] = []  # where commits wait instead
@@ -200,6 +201,7 @@ class Peer(Struct):
     whole_history: str | None = None
     told_left_out: dict[str, str] = {}
     told_refused: dict[str, str] = {}
+    refused_versions: dict[str, str] = {}  # a further edit is told again
     taken: Taken | None = None
     taken_before: Taken | None = None  # what `undo` goes back to
     undone: bool = False  # the two have changed places

@@ -272,7 +272,8 @@ class Repository:
     def check_new_branch(self, name: str) -> None:
         if name.startswith("-") or not self._git.succeeds("check-ref-format", f"refs/heads/{name}"):
             raise ActpError(f"{name!r} cannot be the name of a branch.")
-        if self._git.succeeds("rev-parse", "-q", "--verify", f"refs/heads/{name}"):
+        has_commit = self._git.succeeds("rev-parse", "-q", "--verify", f"refs/heads/{name}")
+        if has_commit or name == self.head().branch:
             raise ActpError(f"The branch {name} exists. Choose another name.")
 
     def create_branch(self, name: str, commit: str) -> None:

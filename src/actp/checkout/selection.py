@@ -18,7 +18,7 @@ from actp.checkout.pins import Pins
 from actp.checkout.records import EMPTY_TREE, FILE, LINK, SUBMODULE, TREE, Change, Entry
 from actp.checkout.repository import Repository, Settings
 from actp.checkout.snapshot import LIST_FILE
-from actp.checkout.store import Store, replace_file
+from actp.checkout.store import Store, object_id, replace_file
 from actp.errors import ActpError
 
 ATTEMPTS = 3  # Git gives up on a file that changes while it is read
@@ -332,6 +332,25 @@ class Selection:
         """Listed files travel, but are not for Git's history."""
         paths = {change.path for change in changes if is_safe(change.path)}
         return self._listed(paths) | (paths & self._store.state.frozen.keys())
+
+    def withheld(self, paths: Iterable[str]) -> set[str]:
+        """Those that this folder would not send."""
+        safe = list(filter(is_safe, paths))
+        return set(self._withheld(safe, set(), snapshot.file_sizes(self.disk, safe)))
+
+    def as_added(self, change: Change, is_edited: bool) -> Entry | None:
+        """The new file, with the line ends that the user's Git would store."""
+        old, new = change.old, change.new
+        if not new or new.mode in (LINK, SUBMODULE) or not is_safe(change.path):
+            return new
+        if b"\r\n" not in (data := self._store.read(new.oid)):
+            return new
+        if old and not is_edited and object_id(data.replace(b"\r\n", b"\n")) == old.oid:
+            return Entry(new.mode, old.oid)  # needs no process, and may be true of every file
+        if old and self._store.present([old.oid]) and b"\r\n" in self._store.read(old.oid):
+            return new
+        options = ("-w", "--stdin", f"--path={change.path}")
+        return Entry(new.mode, self._git.text("hash-object", *options, feed=data))
 
     def pin(self, changes: list[Change]) -> bool:
         """Before the server's change to the rules, notes what they keep back."""

@@ -54,4 +54,4 @@ def report(outcome: Outcome) -> int:
         print(one_line(path))
     for words in reports.for_user(outcome):
         say(words)
-    return 1 if outcome.conflicts or outcome.refused else 0
+    return 1 if outcome.conflicts or outcome.refused or outcome.incomplete else 0

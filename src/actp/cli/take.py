@@ -22,6 +22,6 @@ def command(session: str, branch: str | None, **connection: Any) -> int:
     if branch:
         outcome.refs = []
         say(f"The work is on the new branch {branch}.")
-    elif not (outcome.changed or outcome.conflicts or outcome.refused):
+    elif not (outcome.changed or outcome.conflicts or outcome.refused or outcome.incomplete):
         say("No changes to your files were waiting.")
     return report(outcome)

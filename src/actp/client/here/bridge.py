@@ -7,6 +7,7 @@ and Stop waits in none. Only the client names folders: nothing from the server m
 
 import threading
 from collections.abc import Callable
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,12 +23,14 @@ from actp.client.here.session import SessionFiles, describe
 from actp.client.target import Target
 from actp.client.text import one_line
 from actp.errors import ActpError
+from actp.system.threads import in_thread
 from actp.wire import acp, lines, rpc
 from actp.wire.jsontext import dig, members, text
 from actp.wire.rpc import Message, RpcError
 from actp.wire.translation import FOLDERS_KEY
 
 QUIT_SECONDS = 10.0  # for a prompt that still waits for its files when the client quits
+CONFIRM_SECONDS = 2.0  # then, to tell the server which of its work has arrived
 _OWN_LANE = "\0"  # starts the name of a lane for one request that has no session
 MAX_FOLLOWED = 10_000  # open questions, and sessions
 
@@ -80,6 +83,8 @@ class HereBridge(Bridge):
     def close(self) -> None:
         self._outbound.withdraw(lambda lane, _: lane.startswith(_OWN_LANE))  # nobody wants those
         self._outbound.wait_until_empty(QUIT_SECONDS)
+        folders = [folder for folder in list(self._folders.values()) if folder.unconfirmed]
+        futures.wait([in_thread(folder.confirm) for folder in folders], CONFIRM_SECONDS)
         super().close()
 
     def wait(self) -> str | None:

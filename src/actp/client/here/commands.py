@@ -97,5 +97,8 @@ def _locate(service: CopyService, found: Json) -> tuple[SharedFolder, str]:
         return folder, ""
     if text(found, "kind") == "here":
         origin = one_line(text(found, "origin")) or "another folder"
-        raise ActpError(f"this session works on {origin}. Run this there, with the same token.")
+        raise ActpError(
+            f"this session works on {origin}. Run this there, with the same token. If that folder "
+            "has moved, move it back, or use `actp diff`, whose output `git apply` can take."
+        )
     return folder, name

@@ -94,6 +94,7 @@ class SharedFolder:
         self._memory = _stores(hello) / f"{self.name}.json"
         self._lock = threading.Lock()
         self._received_at = 0  # the moment at which the last sync that received began
+        self.unconfirmed = False  # the server does not know that the last sync's work has arrived
         self._history: threading.Thread | None = None
         self._history_due = 0.0
 
@@ -142,7 +143,15 @@ class SharedFolder:
             outcome = self._service.call("sync", sync, **self._params())
             if receive:
                 self._received_at = began
+            self.unconfirmed = any(
+                (outcome.changed, outcome.conflicts, outcome.refs, outcome.fast_forwarded)
+            )
             return outcome
+
+    def confirm(self) -> None:
+        """Without this, the copy counts as holding work until the next sync."""
+        with suppress(ActpError):
+            self._service.call("sync", self.checkout.confirm, **self._params())
 
     def learn_last_turn(self) -> None:
         """What waits in the copy is the work of another client's turn, if one was the last."""

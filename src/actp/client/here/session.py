@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from actp.checkout.records import Label
+from actp.checkout.selection import IGNORED
 from actp.client.here import reports
 from actp.client.here.folder import SharedFolder
 from actp.client.here.service import CopyService
@@ -33,7 +34,7 @@ class SessionFiles:
         self.folders: list[SharedFolder] = []
         self.label: Label | None = None  # of the last turn that was seen to begin
         self.loading = False
-        self.kept_out = False  # some of that turn's edits conflict, or wait for their branch
+        self.kept_out = False  # some of that turn's edits conflict, are refused, or wait
         self.signals = Signals()
         self._service = service
         self._log = log
@@ -101,6 +102,7 @@ class SessionFiles:
         what = f"Sending {reports.names([folder.root.name])} to {self._service.server}"
         outcome = folder.sync(progress=reports.TransferProgress(what, self._report_progress), **how)
         self.kept_out |= bool(outcome.conflicts) or outcome.held
+        self.kept_out |= any(why != IGNORED for why in outcome.refused.values())
         if outcome.waiting == self._last_waiting.get(folder):
             outcome.waiting = ""
         elif outcome.waiting or outcome.changed:
