@@ -554,3 +554,14 @@ def test_a_branch_that_has_no_commit_yet_is_not_taken_over(tmp_path):
     pair.sync()
     with pytest.raises(ActpError, match="exists"):
         pair.call("take", branch="main")
+
+
+def test_files_that_the_agent_puts_in_a_submodule_are_named_and_count_as_work(pair):
+    write(pair.here, {".gitmodules": '[submodule "lib"]\n\tpath = vendor/lib\n'})
+    (pair.here / "vendor/lib").mkdir(parents=True)
+    git(pair.here, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},vendor/lib")
+    pair.sync()
+    assert not pair.copy.has_work()
+    write(pair.there, {"vendor/lib/new": "new"})
+    assert "in the copy" in pair.pull().left_out["vendor/lib/"]
+    assert pair.copy.has_work()

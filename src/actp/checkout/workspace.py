@@ -16,15 +16,17 @@ from actp.checkout import pruning, snapshot
 from actp.checkout.apply import Applier
 from actp.checkout.copy_git import CopyGit
 from actp.checkout.disk import Blocked, Disk, is_safe
-from actp.checkout.git import join
+from actp.checkout.git import decode, join
 from actp.checkout.marks import Marks
 from actp.checkout.merge import keep, merge_into_tree
-from actp.checkout.records import Entry, FileStat, Head, Limits, Position
+from actp.checkout.records import SUBMODULE, Entry, FileStat, Head, Limits, Position
 from actp.checkout.store import Store, replace_file
 from actp.errors import ActpError
 
 REMOVAL_PASSES = 100  # each opens one more level of unreadable folders
 NAMED_OMISSIONS = 200
+MODULES_BYTES = 100_000
+_SUBMODULE_PATH = re.compile(r"^[ \t]*path[ \t]*= ?([^\r\n]+)", re.MULTILINE)
 # This file outranks every .gitattributes, so that the agent's have no effect on our Git.
 _NO_ATTRIBUTES = b"* -text -crlf !eol -filter -ident !working-tree-encoding !diff !merge\n"
 _UNUSED = "unused"  # exists from when the folder appears until the state says so
@@ -174,6 +176,7 @@ class Workspace:
             state.staged = position.staged
         changed, new = snapshot.scan(self._store, self._git, self._disk)
         self._left_out = {path[:-1]: snapshot.NESTED for path in new if path.endswith("/")}
+        self._left_out |= dict.fromkeys(self._filled_submodules(), "is a submodule with new files")
         entries = self._hash({*changed, *new, *state.touched, *self._committed()}, new)
         dirty = self._store.path / "dirty"  # exists while the index is ahead of the snapshot
         known = self._store.find(state.tree, entries) if state.tree and entries else {}
@@ -195,6 +198,17 @@ class Workspace:
         dirty.unlink(missing_ok=True)
         assert state.tree
         return state.tree
+
+    def _filled_submodules(self) -> list[str]:
+        """Those that have files but were never checked out. Git does not look inside them."""
+        tree = self._store.state.base
+        if not tree or not (file := self._disk.open(".gitmodules")):
+            return []
+        with file:
+            paths = _SUBMODULE_PATH.findall(decode(file.read(MODULES_BYTES)))
+        entries = self._store.find(tree, filter(is_safe, paths))
+        folders = {p: self._disk.names(p) for p, e in entries.items() if e.mode == SUBMODULE}
+        return [f"{path}/" for path, names in folders.items() if names and ".git" not in names]
 
     def _committed(self) -> set[str]:
         """Files that the agent's commits add, and that no snapshot has. They may be ignored."""
