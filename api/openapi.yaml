@@ -514,6 +514,7 @@ components:
         model: {type: string}
         mode: {type: string}
         title: {type: string}
+        batch: {type: string, maxLength: 200, description: Any name that jobs share if they are started together.}
     Outcome:
       allOf: [{$ref: "#/components/schemas/Session"}]
       required: [outcome, error, turns, check, cost, answer, changes]
@@ -553,6 +554,7 @@ components:
           description: How its latest work is going, or how it ended. Null if it has had none.
           enum: [queued, preparing, running, needs_you, checking, done, failed, cancelled, check_failed, null]
         job: {type: boolean, description: Whether it began as a job.}
+        batch: {type: string, description: "Its job's, or empty."}
         watchers: {type: integer, description: Attached links that follow it.}
         createdAt: {type: number, description: Seconds since 1970.}
         updatedAt: {type: number, description: Seconds since 1970.}

@@ -330,3 +330,16 @@ def test_wait_misses_no_job_of_a_title_on_a_slow_server(make_server):
     waited = near.client_actp("wait", "port")
     assert waited.returncode == 1 and "far may have sessions with that title" in waited.stderr
     near.client_actp("wait", "port@near", check=True)
+
+
+def test_a_title_names_only_the_jobs_of_its_last_run(make_server):
+    near, far = make_server(), make_server()
+    for name, each in (("near", near), ("far", far)):
+        add = "remote", "add", name, each.url, "--token-stdin"
+        near.client_actp(*add, input=each.token, check=True)
+    near.client_actp("run", "test@near", "--title", "port", "--check", "false", "echo", check=True)
+    ids = near.client_actp("run", "test@near,far", "--title", "port", "echo", check=True).stdout
+    waited = near.client_actp("wait", "--json", "port", check=True)
+    assert {each["id"] for each in json.loads(waited.stdout)["sessions"]} == set(ids.split())
+    assert "left out: 1" in waited.stderr
+    near.client_actp("test@near", "--session", "port", "-p", "echo", check=True)

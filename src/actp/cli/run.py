@@ -81,7 +81,8 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
         raise ActpError("the prompt is empty. Put it last, or pipe it in and put - there.")
     if any(0xD800 <= ord(character) < 0xE000 for character in text):
         raise ActpError("the prompt is not UTF-8 text.")
-    plans = [_plan(agent, server, text, dict(flags)) for agent, server in addresses]
+    batch = uuid.uuid4().hex
+    plans = [_plan(agent, server, text, batch, dict(flags)) for agent, server in addresses]
     stdin.check_nothing_missed()
     counts = Counter(plan.server for plan in plans for _ in plan.job["ids"])
     started = [_submit(plan, has_company=counts[plan.server] > 1) for plan in plans]
@@ -108,7 +109,7 @@ def parse_addresses(word: str) -> list[tuple[str, str]]:
     return found + [split_address(f"{agent}@{server}") for server in bare for agent in agents]
 
 
-def _plan(agent: str, server: str, text: str, flags: dict[str, Any]) -> Plan:
+def _plan(agent: str, server: str, text: str, batch: str, flags: dict[str, Any]) -> Plan:
     """Checks all that can be checked before any job starts."""
     saved = add_saved_flags(flags, server, agent)
     options = take_session_options(flags, saved)
@@ -137,6 +138,7 @@ def _plan(agent: str, server: str, text: str, flags: dict[str, Any]) -> Plan:
         "model": options.model or "",
         "mode": options.mode or "",
         "title": options.title or "",
+        "batch": batch,
     }
     return Plan(server, agent, target, job, here)
 

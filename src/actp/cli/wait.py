@@ -33,7 +33,7 @@ def command(names: tuple[str, ...], timeout: str | None, as_json: bool, **connec
     """Wait for jobs, and print each one's outcome, answer, check and size of diff.
 
     Those that pass come first. It exits with 0 if every job ended normally and passed, with 124
-    after a timeout, and otherwise with 1. ID may be a --title, which names all of its attempts.
+    after a timeout, and otherwise with 1. ID may be a --title, for the jobs of its last run.
     """
     limit = _seconds(timeout)
     found = [each for name in names for each in lookup.locate_all(name, connection, thorough=True)]

@@ -203,7 +203,7 @@ def locate_all(
     needs_link: bool = False,
     thorough: bool = False,
 ) -> list[Found]:
-    """As `locate`, but a title gives every session that has it, newest first.
+    """As `locate`, but a title gives every session that has it, less earlier runs, newest first.
 
     With `thorough`, a title is refused if a server that was left out might have it too.
     """
@@ -220,6 +220,8 @@ def locate_all(
     copies.sort(key=lambda each: each.server != THIS_MACHINE)
     distinct = {_identity(each): each for each in copies}.values()
     best = sessions.best_matches([each.session for each in distinct], name)
+    if best and sessions.has_title(best[0], name):
+        best = sessions.of_last_run(best)
     found = [each for each in distinct if each.session in best]
     if not found:
         listing = f"actp sessions {server}" if server else "actp sessions"
@@ -258,7 +260,9 @@ def _ambiguous(name: str, found: list[Found]) -> ActpError:
         for each in found[: sessions.NAMED_MATCHES]
     ]
     same_id = len({each.session["id"] for each in found}) == 1
-    advice = "Name the server too." if same_id else "Give more of the id."
+    advice = "Give an id." if _is_titled(found[0], name) else "Give more of the id."
+    if same_id:
+        advice = "Name the server too."
     return ActpError(
         one_line(f"{len(found)} sessions match {name!r}: {', '.join(places)}. {advice}")
     )

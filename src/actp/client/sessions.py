@@ -62,6 +62,16 @@ def best_matches(sessions: list[Session], name: str) -> list[Session]:
     )
 
 
+def of_last_run(sessions: list[Session]) -> list[Session]:
+    """Leaves out the jobs of all but the last `actp run`, and says so."""
+    jobs = [session for session in sessions if session.get("batch")]
+    last = max(jobs, key=lambda job: job["createdAt"])["batch"] if jobs else ""
+    kept = [session for session in sessions if session.get("batch", "") in ("", last)]
+    if earlier := len(sessions) - len(kept):
+        warn(f"that title means its last run. Earlier jobs that are left out: {earlier}.")
+    return kept
+
+
 def newest(target: Target, agent: str) -> Session | None:
     return next(iter(list_sessions(target, agent, limit=1)), None)
 
@@ -94,6 +104,8 @@ def _about(agent: str | None) -> str:
 def match(sessions: list[Session], prefix: str) -> Session | None:
     """The one of `best_matches`. Several are an ActpError."""
     found = best_matches(sessions, prefix)
+    if found and has_title(found[0], prefix):
+        found = of_last_run(found)
     if len(found) > 1:
         names = ", ".join(one_line(f"{s['id']} ({s['agent']})") for s in found[:NAMED_MATCHES])
         if has_title(found[0], prefix):

@@ -149,6 +149,7 @@ class JobReport(Struct, kw_only=True, omit_defaults=True, frozen=True):
     """What a session keeps of the job that made it."""
 
     unsent: str = ""  # the prompt's text until it is sent, so that an early end does not lose it
+    batch: str = ""  # the same for all jobs of one command
     turns: int = 0  # that the job has begun
     check: CommandResult | None = None  # after the latest of them
     outcome: str = ""  # empty until the job ends
@@ -272,6 +273,7 @@ class JobOrder(Struct, kw_only=True, omit_defaults=True, frozen=True):
     model: str = ""
     mode: str = ""
     title: str = ""
+    batch: str = ""
 
 
 JobStage = Literal["queued", "preparing", "opening", "ready", "prompted", "checking"]

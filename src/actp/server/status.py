@@ -28,6 +28,7 @@ def describe_session(sessions: Sessions, session: Session) -> Json:
         "state": sessions.state(session),
         "outcome": sessions.outcome(session) or None,
         "job": session.job is not None,
+        "batch": session.job.batch if session.job else "",
         "watchers": sum(link.state == "attached" for link in sessions.watchers(session)),
         "createdAt": session.created_at,
         "updatedAt": session.updated_at,

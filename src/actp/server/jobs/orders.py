@@ -40,6 +40,7 @@ class JobRequest(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, renam
     model: Name = ""
     mode: Name = ""
     title: Annotated[str, Meta(max_length=acp.MAX_TITLE_CHARACTERS)] = ""
+    batch: Name = ""
 
 
 def parse(body: bytes) -> JobRequest:
@@ -71,4 +72,5 @@ def to_order(request: JobRequest) -> JobOrder:
         model=request.model,
         mode=request.mode,
         title=request.title,
+        batch=request.batch,
     )
