@@ -13,6 +13,7 @@ from actp.checkout import disk
 from actp.checkout.local import Checkout
 from actp.checkout.records import Label, Limits
 from actp.checkout.repository import find_root
+from actp.client.here import reports
 from actp.errors import ActpError
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "made0up0" * 8
@@ -461,3 +462,106 @@ def test_a_store_from_a_newer_actp_is_left_alone(pair):
     edit(pair.root, "store/state.json", '"format":1', '"format":2')
     with pytest.raises(ActpError, match="newer actp"):
         pair.sync()
+
+
+@pytest.mark.parametrize("moment", ["rename", "exchange"])
+def test_an_undo_that_ctrl_c_ends_changes_nothing_and_can_be_repeated(pair, monkeypatch, moment):
+    pair.sync()
+    before = contents(pair.here)
+    write(pair.there, {"a.txt": "new", "src/b.txt": None, "m/new": "m", "z": "z"})
+    pair.sync()
+    after = contents(pair.here)
+    real = getattr(disk._Place, moment)
+
+    def interrupt(*args):
+        monkeypatch.setattr(disk._Place, moment, real)
+        real(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(disk._Place, moment, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pair.checkout.undo()
+    assert contents(pair.here) == after
+    pair.checkout.undo()
+    assert contents(pair.here) == before
+
+
+def test_an_ignored_file_that_the_agent_commits_counts_as_its_work(pair):
+    pair.sync()
+    pair.copy.mark("session")
+    made = commit(pair.there, {"sample.log": "wanted\n"})
+    assert b"+wanted" in pair.copy.diff("session")
+    assert "sample.log" in pair.call("take").refused
+    pair.call("take", branch="work")
+    assert git(pair.here, "rev-parse", "work") == made
+
+
+def test_the_branch_follows_a_merge_of_commits_that_came_back_earlier(pair):
+    pair.sync()
+    git(pair.there, "switch", "-qc", "feature")
+    made = commit(pair.there, {"new": "new"})
+    assert pair.sync().refs == ["refs/actp/feature"]
+    git(pair.there, "switch", "-q", "main")
+    pair.sync()
+    git(pair.there, "merge", "-q", "feature")
+    assert pair.sync().fast_forwarded == made
+    assert not git(pair.here, "status", "--short")
+    again = pair.sync()
+    assert not again.refs and not again.fast_forwarded
+
+
+def test_edits_that_the_agent_stashes_stay_within_the_users_reach(pair):
+    write(pair.here, {"a.txt": "uncommitted\n"})
+    pair.sync()
+    git(pair.there, "stash")
+    assert "`git stash apply refs/actp/stash`" in reports.for_user(pair.sync())[0]
+    assert not pair.sync().refs
+    git(pair.here, "stash", "apply", "refs/actp/stash")
+    assert (pair.here / "a.txt").read_text() == "uncommitted\n"
+
+
+def test_a_file_with_mixed_line_ends_can_be_edited(pair):
+    git(pair.here, "config", "core.autocrlf", "true")
+    write(pair.here, {"mixed": "1\r\n\n2\n\r\n3\r\n4"})
+    pair.sync()
+    edit(pair.there, "mixed", "3", "three\nmore")
+    assert not pair.sync().conflicts
+    assert (pair.here / "mixed").read_bytes() == b"1\r\n\n2\n\r\nthree\r\nmore\r\n4"
+
+
+def test_a_branch_has_the_agents_edits_or_names_those_that_it_lacks(pair):
+    write(pair.here, {".actpinclude": "own.log\n", "own.log": "private\n"})
+    git(pair.here, "update-index", "--skip-worktree", "a.txt")
+    pair.sync()
+    write(pair.there, {"a.txt": "edited\n", "own.log": "edited\n"})
+    assert list(pair.call("take", branch="work").refused) == ["own.log"]
+    assert git(pair.here, "diff", "--name-only", "main", "work") == ".actpinclude\na.txt"
+    assert pair.copy.has_work()
+
+
+def test_no_branch_is_made_without_the_work_that_was_put_aside(pair):
+    pair.sync()
+    write(pair.there, {"new": "new"})
+    git(pair.here, "switch", "-qc", "other")
+    pair.sync()
+    with pytest.raises(ActpError, match="work on main was put aside"):
+        pair.call("take", branch="work")
+
+
+def test_a_branch_that_has_no_commit_yet_is_not_taken_over(tmp_path):
+    pair = Pair(tmp_path)
+    git(pair.here, "init", "-qb", "main")
+    pair.sync()
+    with pytest.raises(ActpError, match="exists"):
+        pair.call("take", branch="main")
+
+
+def test_files_that_the_agent_puts_in_a_submodule_are_named_and_count_as_work(pair):
+    write(pair.here, {".gitmodules": '[submodule "lib"]\n\tpath = vendor/lib\n'})
+    (pair.here / "vendor/lib").mkdir(parents=True)
+    git(pair.here, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},vendor/lib")
+    pair.sync()
+    assert not pair.copy.has_work()
+    write(pair.there, {"vendor/lib/new": "new"})
+    assert "in the copy" in pair.pull().left_out["vendor/lib/"]
+    assert pair.copy.has_work()

@@ -1,7 +1,8 @@
 """Merges changes into a folder.
 
 All merging comes first, and its result is stored with the state that is to follow. Then files are
-replaced one by one. After a crash the rest is written; after an error, what was written is undone.
+replaced one by one. After a crash the rest is written; after an error or Ctrl-C, what was written
+is undone.
 """
 
 import secrets
@@ -12,7 +13,17 @@ from functools import cached_property
 from msgspec import Struct
 
 from actp.checkout.disk import TEMPORARY_PREFIX, Blocked, Disk, File, is_safe, parents
-from actp.checkout.merge import Conflicting, keep, load, merge, reverse, uses_crlf, with_crlf
+from actp.checkout.merge import (
+    Conflicting,
+    differs_in_line_ends,
+    keep,
+    load,
+    merge,
+    reverse,
+    uses_crlf,
+    with_crlf,
+    with_line_ends_of,
+)
 from actp.checkout.records import LINK, Applied, Change, Conflict, Label, State
 from actp.checkout.store import Store
 from actp.errors import ActpError
@@ -97,6 +108,8 @@ class Applier:
         if uses_crlf(ours) and base and b"\r" not in base.data and ours != theirs:
             base = with_crlf(base)
             theirs = with_crlf(theirs)
+        elif convert and ours and base and theirs and differs_in_line_ends(ours, base):
+            base, theirs = ours, with_line_ends_of(ours, theirs)
         elif convert and theirs and not base and ours != theirs:
             theirs = convert(change.path, theirs)
         merged = self._merge(change.path, base, ours, theirs)
@@ -143,6 +156,10 @@ class Applier:
                 f"Could not write {step.path!r}: {error.strerror}. No file was changed. "
                 "Put that right, and the changes will come with the next attempt."
             ) from error
+        except KeyboardInterrupt:  # if it were finished later, a repeated `undo` would reverse it
+            self._clear_temporary(step, journal.temporary)
+            self._roll_back(list(dict.fromkeys([*written, step])), journal)
+            raise
         if journal.label:
             self._log(Applied(journal.label, written, journal.temporary))
         self._store.save()

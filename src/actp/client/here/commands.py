@@ -65,7 +65,7 @@ def undo(service: CopyService, session: str, say: Callable[[str], None]) -> Outc
     folder, fork = _locate(service, found)
     if fork:  # it keeps its work, which must not pass for taken
         service.ask("undone", session=session)
-        return folder.checkout.undo(session, fork)
+        return folder.checkout.undo(fork, fork)
     if not text(found, "kind"):  # the copy has been removed
         return folder.checkout.undo(session)
     folder.learn_last_turn()  # it may have ended while no client was here
@@ -97,5 +97,8 @@ def _locate(service: CopyService, found: Json) -> tuple[SharedFolder, str]:
         return folder, ""
     if text(found, "kind") == "here":
         origin = one_line(text(found, "origin")) or "another folder"
-        raise ActpError(f"this session works on {origin}. Run this there, with the same token.")
+        raise ActpError(
+            f"this session works on {origin}. Run this there, with the same token. If that folder "
+            "has moved, move it back, or use `actp diff`, whose output `git apply` can take."
+        )
     return folder, name

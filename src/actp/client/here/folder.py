@@ -94,6 +94,7 @@ class SharedFolder:
         self._memory = _stores(hello) / f"{self.name}.json"
         self._lock = threading.Lock()
         self._received_at = 0  # the moment at which the last sync that received began
+        self.unconfirmed = False  # the server does not know that the last sync's work has arrived
         self._history: threading.Thread | None = None
         self._history_due = 0.0
 
@@ -142,7 +143,15 @@ class SharedFolder:
             outcome = self._service.call("sync", sync, **self._params())
             if receive:
                 self._received_at = began
+            self.unconfirmed = any(
+                (outcome.changed, outcome.conflicts, outcome.refs, outcome.fast_forwarded)
+            )
             return outcome
+
+    def confirm(self) -> None:
+        """Without this, the copy counts as holding work until the next sync."""
+        with suppress(ActpError):
+            self._service.call("sync", self.checkout.confirm, **self._params())
 
     def learn_last_turn(self) -> None:
         """What waits in the copy is the work of another client's turn, if one was the last."""
@@ -158,7 +167,8 @@ class SharedFolder:
         return self._service.call("sync", take, **self._params())
 
     def take_fork(self, session: str, fork: str, branch: str | None) -> Outcome:
-        take = partial(self.checkout.take, session=session, copy=fork, branch=branch)
+        """It is recorded under the fork's name, which outlasts the session."""
+        take = partial(self.checkout.take, session=fork, copy=fork, branch=branch)
         return self._service.call("sync", take, session=session)
 
     def _params(self) -> dict[str, str]:
