@@ -27,6 +27,12 @@ def test_it_needs_a_sandbox_or_trust(server, answering):
     assert answering("B", token=boxed).client.status()["agent_name"] == "B"
 
 
+def test_a_mistyped_folder_is_refused_at_the_start(answering):
+    with pytest.raises(AssertionError, match="no folder actp://porject"):
+        answering("A", "--trust-peers", "--cwd", "actp://porject")
+    assert answering("B", "--trust-peers", "--cwd", "actp://project").client.status()
+
+
 def test_two_agents_in_conversation(server, answering):
     a = answering("A", "--trust-peers")
     b = answering("B", "--trust-peers", "--yes", "--join", a.link)

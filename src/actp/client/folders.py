@@ -19,7 +19,7 @@ def mapped_folder(local: str | None, maps: Sequence[str] | Mapping[str, str]) ->
     return swap_prefix(absolute(local) if local else os.getcwd(), read_maps(maps))
 
 
-def sessions_in(folder: str, listed: list[Session], agent: Agent) -> list[Session]:
+def real_path(folder: str, agent: Agent) -> str:
     """Only the server can resolve `folder`, so `initialize` must have asked about it.
 
     Raises ActpError if it did not resolve it.
@@ -30,6 +30,11 @@ def sessions_in(folder: str, listed: list[Session], agent: Agent) -> list[Sessio
             f"the server has no folder {folder} that this token may use. "
             "Name one with --cwd actp://WORKSPACE."
         )
+    return path
+
+
+def sessions_in(folder: str, listed: list[Session], agent: Agent) -> list[Session]:
+    path = real_path(folder, agent)
     return [session for session in listed if session["cwd"] == path]
 
 

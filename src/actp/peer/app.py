@@ -66,7 +66,7 @@ def run(options: Options) -> None:
             "ACTP_PEER_TOKEN; `actp token generate` makes one. Only on loopback can it do without."
         )
     if options.agent:
-        options.agent.check()
+        options.agent.check_at_start()
     processes.allow_many_files()
     folder = folder_of(options.name)
     try:

@@ -1,13 +1,14 @@
 """One session of the coding agent that answers for a node. It blocks, so it runs in a thread."""
 
 import logging
+from contextlib import closing
 from dataclasses import dataclass
 
 from actp.acp.client import Call
 from actp.acp.parts import text_block
 from actp.acp.questions import Permission, Question
 from actp.acp.shapes import Json
-from actp.client import api, sessions
+from actp.client import api, folders, sessions
 from actp.client.follower import BlockingFollower
 from actp.client.link import LinkOptions
 from actp.client.target import Target
@@ -36,6 +37,15 @@ class Agent:
             )
         default = sessions.default_folder(self.target, self.name)
         return self.cwd or default
+
+    def check_at_start(self) -> None:
+        """As `check`, and asks the server about `cwd`."""
+        if not self.cwd:
+            self.check()
+            return
+        with closing(Talk(self, "a peer node")) as talk:
+            talk.initialize("actp-peer", folders=[self.cwd])
+            folders.real_path(self.cwd, talk.follower.client.agent)
 
     def cancel(self, session_id: str) -> None:
         path = sessions.session_path({"agent": self.name, "id": session_id})
