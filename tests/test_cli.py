@@ -107,8 +107,9 @@ def test_doctor_reports_every_problem(make_server, tmp_path):
     script.chmod(0o700)
     agents = [agent_entry(), {"id": "bare", "command": str(script)}, {"id": "gone", "command": "?"}]
     server = make_server(start=False, agents=agents, workspaces=[{"name": "w", "path": "/absent"}])
-    server.create_token("stale", agents=["removed"])
+    server.create_token("stale", agents=["removed"], notify=["nfty://hidden", "ntfy://hidden"])
     done = server.actp("doctor")
+    assert done.stdout.count("Apprise cannot read") == 1 and "hidden" not in done.stdout
     lines = dict(line.split(": ", 1) for line in done.stdout.splitlines())
     assert lines["agent test"] == f"ready ({sys.executable})"
     assert re.match(r"unavailable .*code 127.*no-such-node", lines["agent bare"])

@@ -7,7 +7,7 @@ nothing that was said in the session, not even its title.
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 THREAD_NAME = "actp-notify"
 MAX_DELIVERIES = 16  # under way at once for each URL; past that, a service that hangs loses some
+UNREADABLE = "Apprise cannot read %s; check it against Apprise's manual"
 NOT_INSTALLED = f"a token has `notify`, but nothing is sent until you {install_extra('notify')}"
 
 
@@ -50,6 +51,15 @@ def _service(url: str) -> str:
     return f"the {scheme}:// URL under `notify`" if found else "a URL under `notify`"
 
 
+def unreadable(urls: Iterable[str]) -> list[str]:
+    """A message for each that Apprise cannot use. Needs Apprise."""
+    import apprise
+
+    logging.getLogger("apprise").propagate = False  # its lines quote the URL
+    bad = [url for url in urls if apprise.Apprise.instantiate(url) is None]
+    return [UNREADABLE % _service(url) for url in bad]
+
+
 def _is_safe_to_log(record: logging.LogRecord) -> bool:
     """Apprise, and the libraries under it, quote the URL in their lines."""
     return record.name == log.name or record.threadName != THREAD_NAME
@@ -62,7 +72,7 @@ def _deliver(url: str, title: str, link: str, slots: threading.Semaphore) -> Non
         # Not Apprise.notify: the interpreter would wait for that one's threads at exit.
         sender = apprise.Apprise.instantiate(url)
         if sender is None:
-            log.warning("Apprise cannot read %s; check it against Apprise's manual", _service(url))
+            log.warning(UNREADABLE, _service(url))
         elif not sender.notify(
             title=title, body=link or title, body_format=apprise.NotifyFormat.TEXT
         ):

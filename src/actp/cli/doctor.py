@@ -109,6 +109,10 @@ def _warnings(server: ServerSettings, token: Token) -> Iterator[str]:
         yield "its hash is not 64 hex digits, so it matches no token"
     if token.notify and not find_spec("apprise"):
         yield f"no notification is sent until you {install_extra('notify')}"
+    elif token.notify:
+        from actp.addons.notify import unreadable
+
+        yield from unreadable(token.notify)
 
 
 def _check_start(settings: Settings) -> str:
