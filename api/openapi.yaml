@@ -549,6 +549,7 @@ components:
         title: {type: string}
         titleGiven: {type: boolean, description: Whether its user gave the title.}
         cwd: {type: string}
+        here: {type: boolean, description: Whether that is the copy of a client's folder.}
         state: {enum: [waiting, running, idle, stopped]}
         outcome:
           description: How its latest work is going, or how it ended. Null if it has had none.

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+from functools import partial
 
 import pytest
 from support import SLOW, need, wait_until
@@ -119,6 +120,8 @@ def test_a_conflict_and_an_undo_are_told_to_the_user_and_the_agent(server, proje
     assert shell(phone, session, "cat notes.txt; ls") == "user\nnotes.txt\nsrc\n"
     run(server, project, "undo", session, check=True)
     assert (project / "new").read_text() == "agent\n"
+    phone.ask(session, "echo hello")
+    assert "restored" in server.agent_received("session/prompt")[-1]["params"]["prompt"][-1]["text"]
 
 
 def test_undo_takes_back_only_the_turn_that_a_phone_sent_later(server, project):
@@ -130,6 +133,14 @@ def test_undo_takes_back_only_the_turn_that_a_phone_sent_later(server, project):
     shell(phone, session, "touch second")
     assert run(server, project, "undo", session, check=True).stdout == "second\n"
     assert (project / "first").exists() and not (copy_of(server) / "second").exists()
+
+
+def test_a_prompt_without_here_says_where_its_edits_wait(server, project):
+    ask = partial(server.client_actp, f"test@{server.url}", cwd=project, check=True)
+    first = ask("--here", "-p", "echo")
+    later = ask("--continue", "-p", "shell touch late")
+    assert "actp take" in later.stderr and "actp take" not in first.stderr
+    assert not (project / "late").exists()
 
 
 def test_map_warns_once_when_the_checkouts_differ(server, project):

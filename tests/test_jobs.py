@@ -330,6 +330,7 @@ def test_wait_misses_no_job_of_a_title_on_a_slow_server(make_server):
     waited = near.client_actp("wait", "port")
     assert waited.returncode == 1 and "far may have sessions with that title" in waited.stderr
     near.client_actp("wait", "port@near", check=True)
+    assert "a whole URL" in near.client_actp("diff", "port@127.0.0.1:1").stderr
 
 
 def test_a_title_names_only_the_jobs_of_its_last_run(make_server):

@@ -39,7 +39,7 @@ def run_attach(
 ) -> int:
     """Returns the exit status. Raises ActpError, also if a piped prompt did not succeed."""
     listed = [] if new else _candidates(target, agent, prefix, options.cwd)
-    if prefix is not None and listed:
+    if listed and (prefix is not None or not options.cwd):
         options = options.for_session(listed[0])
     folder = options.cwd or ("" if listed else sessions.default_folder(target, agent))
     name = options.name or f"{socket.gethostname()} (actp attach)"

@@ -40,6 +40,8 @@ class LinkOptions(Struct, frozen=True, kw_only=True):
 
     def for_session(self, session: Mapping[str, object]) -> "LinkOptions":
         """A job never works in the copy that `here` keeps, and `here` may be a saved flag."""
+        if session.get("here") and not self.here:
+            warn("without --here, this session's edits stay on the server until `actp take`.")
         if not (self.here and session.get("job")):
             return self
         warn("--here is left out, since a job keeps its own folder. `actp take` brings its work.")

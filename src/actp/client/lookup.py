@@ -225,9 +225,10 @@ def locate_all(
     found = [each for each in distinct if each.session in best]
     if not found:
         listing = f"actp sessions {server}" if server else "actp sessions"
-        raise ActpError(
-            f"no session starts with {name!r}, or has that title. `{listing}` lists them."
-        )
+        advice = f"`{listing}` lists them."
+        if "@" in name and not server:
+            advice += " After an @, put a saved remote or a whole URL, such as https://HOST:PORT."
+        raise ActpError(f"no session starts with {name!r}, or has that title. {advice}")
     if len(found) > 1 and not _is_titled(found[0], name):
         raise _ambiguous(name, found)
     if thorough and survey.left_out and _is_titled(found[0], name):

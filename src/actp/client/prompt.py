@@ -111,7 +111,8 @@ class _Prompt(TerminalFollower):
     ) -> None:
         name = options.link.name or f"{socket.gethostname()} (actp prompt)"
         link = options.link
-        if options.session and destination.candidates:
+        is_chosen = options.session or not destination.must_be_in_folder
+        if is_chosen and destination.candidates:
             link = link.for_session(destination.candidates[0])
         link = replace(link, name=name, cwd=destination.folder)
         keyboard = None if options.answer else open_keyboard()

@@ -62,6 +62,11 @@ def is_own_copy(folder: str) -> bool:
     return os.path.basename(folder).startswith(_OWN)
 
 
+def is_of_client(folder: str) -> bool:
+    """Whether it is the copy that `--here` keeps in step with a client's folder."""
+    return bool(folder) and not (is_own_copy(folder) or is_name_of_job(os.path.basename(folder)))
+
+
 def job_copy(area: str, job: str, workspace_digest: str) -> str:
     """`workspace_digest` is "" for a job that starts from a client's folder."""
     return os.path.join(area, f"job-{job}_{workspace_digest}".rstrip("_"))

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from actp.config import copies
 from actp.config.tokens import Token
 from actp.core import events, idling, jobs, outcomes, questions, sessions, turns
 from actp.core.effects import Replay
@@ -216,6 +217,9 @@ class Sessions:
     def is_busy(self, session: Session) -> bool:
         """Whether it has a turn or a job, or the agent is opening or closing it."""
         return session.working or session.in_transition or self.has_job(session)
+
+    def is_in_client_copy(self, session: Session) -> bool:
+        return copies.is_of_client(copies.holding(self._hub.rules.copies, session.cwd))
 
     def live_run(self, session: Session) -> int:
         """The id of the agent process that has the session. 0 if none, or if it is stopping."""

@@ -25,6 +25,7 @@ def describe_session(sessions: Sessions, session: Session) -> Json:
         "title": session.title,
         "titleGiven": session.title_given,
         "cwd": session.cwd,
+        "here": sessions.is_in_client_copy(session),
         "state": sessions.state(session),
         "outcome": sessions.outcome(session) or None,
         "job": session.job is not None,

@@ -79,8 +79,9 @@ def for_agent(conflicts: list[Conflict]) -> str:
 
 
 def undone(outcome: Outcome) -> str:
+    effect = "again, which restored" if outcome.redone else "and reversed"
     return (
-        f"The user ran `actp undo`, which reversed the last change to {names(outcome.changed)}. "
+        f"The user ran `actp undo` {effect} the last change to {names(outcome.changed)}. "
         "Read those files again before you go on."
     )
 
