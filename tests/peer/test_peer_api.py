@@ -229,6 +229,8 @@ def test_a_task_stays_in_step(pair):
     assert a.call(f"/tasks/{id}:update", {"status": "failed"})[0] == 409
     status, refusal = a.call(f"/tasks/{id}:cancel", {})
     assert status == 409 and "ERR_TASK_NOT_CANCELABLE" in refusal["error"]
+    for node in pair:
+        node.wait_for(queued=0)  # an acknowledgement on its way would change the peer's counts
     for key in ("tasks", "peers", "skills"):  # urllib sends no Accept header
         assert http("GET", f"{a.url}/{key}", None).json() == a.call(f"/{key}")[1][key]
 
