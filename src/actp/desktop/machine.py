@@ -9,7 +9,7 @@ from contextlib import suppress
 from actp.agents.launch import base_environment
 from actp.client.admin import Admin, NoServer
 from actp.client.starting import NOT_STARTED, start_process
-from actp.config.home import settings_path
+from actp.config.home import settings_path, stamp
 from actp.config.last_run import load_despite_mistakes
 from actp.config.reading import Document
 from actp.config.schema import ServerSettings, Settings
@@ -28,7 +28,7 @@ class Machine:
         self.jobs = Jobs()
         self.ssh_setups = Jobs()  # by host
         self.lookups = Lookups()
-        self._failed_start = (0, "")  # the settings' stamp, and the reason
+        self._failed_start: tuple[list[int], str] = ([], "")  # the settings' stamp, and the reason
         self._started: subprocess.Popen[bytes] | None = None
         self._starting = threading.Lock()
         self._status = Poll(self.status, PATIENCE_SECONDS)
@@ -92,25 +92,19 @@ class Machine:
     @property
     def start_error(self) -> str:
         """Why the last start failed, unless the settings have changed since."""
-        stamp, reason = self._failed_start
-        return reason if stamp == self._settings_stamp() else ""
-
-    def _settings_stamp(self) -> int:
-        try:
-            return os.stat(self.path).st_mtime_ns
-        except OSError:
-            return 0
+        stamp_then, reason = self._failed_start
+        return reason if stamp_then == stamp(self.path) else ""
 
     def start(self) -> None:
         """Start the server in a process of its own, unless it runs, and wait until it serves."""
         with self._starting:
             try:
-                self._failed_start = (0, "")
+                self._failed_start = ([], "")
                 if not self.status():
                     self._started = start_process(self.settings())
             except (ActpError, OSError) as error:
                 reason = f"The server did not start: {str(error).removeprefix(NOT_STARTED)}"
-                self._failed_start = (self._settings_stamp(), reason)
+                self._failed_start = (stamp(self.path), reason)
                 raise ActpError(reason) from None
 
     def environment(self) -> dict[str, str]:
