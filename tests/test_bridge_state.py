@@ -109,6 +109,40 @@ def test_a_request_and_its_reply_arrive_once_when_both_acks_are_lost(pair):
     ]
 
 
+UPDATE = rpc.notification("session/update", {"sessionId": "s"})
+WRITE = rpc.request(1, "fs/write_text_file", {"path": "/update"})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        WRITE,
+        UPDATE + WRITE,
+        UPDATE + b"\r" + WRITE,
+        UPDATE[:-1] + b',"method":"fs/write_text_file"}',
+        UPDATE[:-1] + b',"Method":"fs/write_text_file"}',
+    ],
+)
+def test_a_call_on_the_clients_machine_cannot_hide_among_updates(pair, line):
+    pair.server_channel.queue(lines.join([UPDATE, line, UPDATE]))
+    pair.port.flush()
+    assert pair.socket.carry_down() == lines.join([UPDATE, UPDATE])
+
+
+def test_an_answer_passes_another_sessions_upload(pair):
+    question = rpc.request(7, "session/request_permission", {"sessionId": "other"})
+    pair.server_channel.queue(question + b"\n")
+    pair.port.flush()
+    pair.socket.carry_down()
+    upload = rpc.request(1, "session/prompt", {"sessionId": "bulky", "data": "x" * 4_000_000})
+    pair.bridge.client_sent(lines.join([upload, rpc.result(7, {})]))
+    while not pair.received:
+        pair.socket.carry_up()
+        pair.now += 1
+        pair.socket.carry_down()
+    assert pair.received[0]["id"] == 7
+
+
 def test_lines_are_acknowledged_only_once_the_client_has_them(pair):
     pair.request(1)
     pair.reply(1)

@@ -6,10 +6,15 @@ import random
 import pytest
 from support import wait_until
 from support.bottleneck import Network
-from support.slow_path import BYTES_A_SECOND, SlowPath
+from support.slow_path import BYTES_A_SECOND, End, SlowPath
+
+from actp.wire import acp
+from actp.wire.codecs import Receipt, StreamsCodec
+from actp.wire.pacing import FIRST_WINDOW_BYTES
 
 PROMPT = "session/prompt"
 QUESTION = "session/request_permission"
+WORDY_UPDATE = acp.update("s", "agent_message_chunk", text="word " * 20) + b"\n"
 
 
 def noise(size, seed=0):
@@ -124,6 +129,38 @@ def test_pacing_keeps_the_path_busy(path):
     one_long_update(path)
     path.run(20)
     assert path.server.written > 0.95 * 20 * BYTES_A_SECOND
+
+
+@pytest.mark.parametrize(
+    ("round_trip", "updates", "is_compressed"),
+    [(0.001, 100, False), (0.001, 1, True), (0.01, 100, True)],
+    ids=["local bulk", "local streaming", "distant bulk"],
+)
+def test_only_bulk_on_a_local_path_is_not_compressed(round_trip, updates, is_compressed):
+    server = server_that_has_timed_its_path(round_trip)
+    server.channel.queue(WORDY_UPDATE * updates)
+    server.write(1)
+    _, first_frame = server.on_the_way[0][1]
+    assert first_frame.startswith(StreamsCodec.DEFLATED) == is_compressed
+
+
+def test_a_local_path_that_falls_behind_gets_compressed_bulk():
+    server = server_that_has_timed_its_path(0.001)
+    server.channel.queue(WORDY_UPDATE * 2000)
+    server.write(1)
+    assert server.protocol.all_sent
+    assert server.written < FIRST_WINDOW_BYTES
+
+
+def server_that_has_timed_its_path(round_trip):
+    server = End(dials=False)
+    server.attach(0, {}, 0)
+    server.send(id=1, result={})
+    server.write(0)
+    receipt = StreamsCodec().encode_receipt(Receipt(server.written, 0))
+    server.protocol.receive([receipt], round_trip)
+    server.on_the_way.clear()
+    return server
 
 
 def test_long_messages_resume_between_real_processes(server):

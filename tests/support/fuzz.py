@@ -153,7 +153,9 @@ def bridge(data):
     logins.connected({"actp-login": "1"})
     guard = Guard(paths, logins, lambda words: None)
     guard.from_client(data + b"\n", 1 << 20, 0)
-    for line in guard.from_server(data + b"\n")[0]:
+    data += b"\n"
+    passed = data if rpc.only_updates(data) else guard.from_server(data)[0]
+    for line in lines.split(passed):
         with suppress(RecursionError):
             method = json.loads(line.decode(errors="replace")).get("method")
             assert not str(method).startswith(("fs/", "terminal/"))

@@ -42,6 +42,8 @@ class End:
     def read(self, sender, now):
         while sender.on_the_way and sender.on_the_way[0][0] <= now:
             data, _ = self.protocol.receive([sender.on_the_way.popleft()[1]], now)
+            if self.memory.dials:  # as the bridge does
+                self.memory.lanes.note_received(data)
             self.messages += map(json.loads, lines.split(data))
             self.channel.settle()
 

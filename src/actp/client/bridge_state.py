@@ -16,13 +16,13 @@ from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 
-from actp.client.guard import Guard, Lines
+from actp.client.guard import Guard
 from actp.client.login_help import LoginHelp
 from actp.client.paths import Paths
 from actp.errors import ActpError, LoginNeeded, Refused, StreamReset
 from actp.net import backoff
 from actp.net.liveness import LinkLiveness
-from actp.wire import codecs, lines
+from actp.wire import codecs, rpc
 from actp.wire.channel import Channel, Gap
 from actp.wire.connection import TICK_SECONDS, LinkProtocol
 from actp.wire.handshake import base64
@@ -123,7 +123,7 @@ class BridgeState:
         self._offline: _Offline | None = None  # both are None before the first socket
         self._delivering = False
         self._quitting = False
-        self._for_client: Lines = []
+        self._for_client = b""
         self._status: list[str] = []
         self._guard = Guard(paths or Paths(), logins or LoginHelp(), self._say, offer_mcp)
 
@@ -152,10 +152,8 @@ class BridgeState:
 
     def take_lines(self) -> bytes:
         """Whole lines for the client."""
-        if not self._for_client:
-            return b""
-        data = lines.join(self._for_client)
-        self._for_client = []
+        data = self._for_client
+        self._for_client = b""
         return data
 
     def take_status(self) -> list[str]:
@@ -286,7 +284,10 @@ class BridgeState:
             self._go_offline(online, str(error), now, VIOLATION_SPACING_SECONDS)
             return
         self._delivering = True
-        if data:
+        if rpc.only_updates(data):
+            self._for_client += self._guard.updates_from_server(data)
+        elif data:
+            self._end.lanes.note_received(data)
             onward, refusals = self._guard.from_server(data)
             self._for_client += onward
             self._queue(refusals)
@@ -329,9 +330,9 @@ class BridgeState:
     def _say(self, words: str) -> None:
         self._status.append(words)
 
-    def _queue(self, onward: Lines) -> None:
+    def _queue(self, onward: bytes) -> None:
         if onward:
-            self.channel.queue(lines.join(onward), len(onward))
+            self.channel.queue(onward)
 
     def _start_protocol(
         self, codec: codecs.Codec, headers: Mapping[str, str], their_ack: int, now: float

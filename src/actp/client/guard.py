@@ -36,7 +36,7 @@ class Guard:
     def has_open_requests(self) -> bool:
         return bool(self._open)
 
-    def from_client(self, data: bytes, limit: int, waiting: int) -> tuple[Lines, Lines]:
+    def from_client(self, data: bytes, limit: int, waiting: int) -> tuple[bytes, bytes]:
         """Returns lines for the server, and errors for the client.
 
         `limit` is the longest message, and `waiting` the bytes not yet acknowledged. Sizes are
@@ -44,7 +44,9 @@ class Guard:
         """
         onward: Lines = []
         back: Lines = []
-        for line in lines.split(rpc.clean(data)):
+        data = rpc.clean(data)
+        batch = lines.split(data)
+        for line in batch:
             message = rpc.parse(line)
             if message and (reply := self.logins.client_sent(message)):
                 back.append(reply)
@@ -64,7 +66,7 @@ class Guard:
                 onward.append(line)
                 if message.method and message.id is not None:
                     self._open[rpc.id_key(message.id)] = message.id
-        return onward, back
+        return data if onward == batch else lines.join(onward), lines.join(back)
 
     def _rewritten(self, message: Message) -> bytes:
         changed = self._paths.changes_anything and self._paths.to_server(message)
@@ -88,7 +90,13 @@ class Guard:
         else:  # an answer fails for the agent
             onward.append(rpc.error(message.id, problem))
 
-    def from_server(self, data: bytes) -> tuple[Lines, Lines]:
+    def updates_from_server(self, data: bytes) -> bytes:
+        """As `from_server`, for lines of which `rpc.only_updates` holds."""
+        if not self._paths.changes_anything:
+            return data
+        return lines.join(self._paths.to_client(lines.split(data)))
+
+    def from_server(self, data: bytes) -> tuple[bytes, bytes]:
         """Returns lines for the client, and refusals for the server."""
         onward: Lines = []
         back: Lines = []
@@ -109,7 +117,7 @@ class Guard:
                     onward.append(self.logins.improved(reply))
         if self._paths.changes_anything:
             onward = self._paths.to_client(onward)
-        return onward, back
+        return lines.join(onward), lines.join(back)
 
     def _reply(self, message: Message) -> bytes:
         """The line that the client gets for a response: none, if its request has failed here."""
@@ -124,7 +132,7 @@ class Guard:
         had_logins = acp.remove_terminal_logins(result)
         return message.changed(result=result) if had_logins else message.line
 
-    def fail_open_requests(self, unsent: bytes, reason: str) -> tuple[Lines, Lines]:
+    def fail_open_requests(self, unsent: bytes, reason: str) -> tuple[bytes, bytes]:
         """Returns the lines of `unsent` that are not requests, and errors for the client."""
         kept: Lines = []
         errors: Lines = []
@@ -140,4 +148,4 @@ class Guard:
         errors += [rpc.error(id, problem) for id in self._open.values()]
         self._abandoned += self._open
         self._open.clear()
-        return kept, errors
+        return lines.join(kept), lines.join(errors)

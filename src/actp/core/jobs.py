@@ -54,7 +54,7 @@ def create(board: Board, grant: Grant, order: JobOrder, name: str, cwd: str) -> 
         cwd=cwd,
         sandbox=grant.sandbox_for([cwd]),
         setup=encode({"cwd": cwd, "mcpServers": []}),
-        title=order.title or turns.title_of(order.prompt),
+        title=order.title or turns.title_of(elements(order.prompt)),
         title_given=bool(order.title),
         job=JobReport(unsent=_words_of(order.prompt)[:UNSENT_CHARACTERS], batch=order.batch),
         created_at=board.now,

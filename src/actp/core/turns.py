@@ -31,8 +31,8 @@ def find(session: Session, id: int) -> Turn | None:
     return next((turn for turn in session.turns if turn.id == id), None)
 
 
-def title_of(prompt: Any) -> str:
-    words = next(filter(None, (text(block, "text") for block in elements(prompt))), "")
+def title_of(blocks: list[Any]) -> str:
+    words = next(filter(None, (text(block, "text") for block in blocks)), "")
     return " ".join(words[: TITLE_CHARACTERS * 4].split())[:TITLE_CHARACTERS]
 
 
@@ -85,7 +85,7 @@ def begin(board: Board, session: Session, link: Link, request: Request, prompt: 
         words = "\n".join(filter(None, (text(block, "text") for block in blocks)))
         board.report(events.PromptSent(link, session, words))
     if not session.title:
-        session.title = title_of(prompt)
+        session.title = title_of(blocks)
     if session.version == 1:  # in v2 the agent does this
         chunks = [
             acp.update(session.client_session_id, "user_message_chunk", content=b) for b in blocks

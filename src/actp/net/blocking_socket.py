@@ -44,13 +44,14 @@ class BlockingSocket:
 
     def send(self, frames: list[Frame]) -> None:
         """Never blocks: what does not fit is left to the reading thread."""
-        if frames:
-            data = websocket.encode(frames, masked=True)
-            with self._lock:
-                self._unsent += data
-                self._write()
-            if self._unsent:
-                self._wake()
+        with self._lock:
+            for frame in frames:
+                self._unsent += websocket.encode([frame], masked=True)
+                if len(self._unsent) >= WRITE_BYTES:  # so that the server can begin
+                    self._write()
+            self._write()
+        if self._unsent:
+            self._wake()
 
     def abort(self) -> None:
         """Make `receive` raise Closed."""

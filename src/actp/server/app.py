@@ -27,9 +27,12 @@ from actp.server.keepers import Keepers
 from actp.server.reloading import make_rules
 from actp.system import processes
 from actp.system.background import in_background
+from actp.system.memory import reuse_large_blocks
 from actp.wire.jsontext import encode
 
 log = logging.getLogger(__name__)
+
+REUSED_BYTES = 24 << 20  # twice this is kept free, which holds the copies of a prompt with an image
 
 
 def make_app(server: Context, features: list[Feature]) -> web.Application:
@@ -92,6 +95,7 @@ async def _serve(server: Context, features: list[Feature]) -> str:
             await stack.enter_async_context(feature.running())
         stack.enter_context(_announced(server, admin_url, secret))
         gc.freeze()  # the modules need never be scanned again
+        reuse_large_blocks(REUSED_BYTES)
         how = await server.ending
         log.info("stopping" if how == "stop" else "leaving the agents running for the next server")
         if how == "restart":

@@ -3,10 +3,10 @@
 REUSED_BYTES = 8 << 20
 
 
-def reuse_large_blocks() -> None:
-    """Makes glibc keep freed blocks of up to REUSED_BYTES. Other allocators are not affected.
+def reuse_large_blocks(size: int = REUSED_BYTES) -> None:
+    """Makes glibc keep freed blocks of up to `size`. Other allocators are not affected.
 
     It otherwise returns each long buffer to the system, and the page faults of the next one cost a
     relay more than its copying does. Freeing one mapped block raises its thresholds to that size.
     """
-    bytes(REUSED_BYTES)  # never touched, so it takes no memory
+    bytes(size)  # never touched, so it takes no memory

@@ -105,7 +105,7 @@ class BatchCodec(Codec):
 
     def encode(self, batch: Batch, ack: int) -> list[Frame]:
         if len(batch.data) <= self.SHORT_BYTES:
-            return [(BINARY, b"%b%d %d\n%b" % (self.PLAIN, batch.seq, ack, batch.data))]
+            return [self.encode_plain(batch, ack)]
         frames: list[Frame] = []
         seq = batch.seq
         data = batch.data
@@ -121,6 +121,9 @@ class BatchCodec(Codec):
                 seq += data.count(b"\n", at, end)
             at = end
         return frames
+
+    def encode_plain(self, batch: Batch, ack: int) -> Frame:
+        return BINARY, b"%b%d %d\n%b" % (self.PLAIN, batch.seq, ack, batch.data)
 
     def decode(self, opcode: int, payload: bytes) -> Decoded:
         if opcode != BINARY:

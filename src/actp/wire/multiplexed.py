@@ -22,6 +22,7 @@ SORT_AFTER_SECONDS = 0.1  # of waiting for room; a shorter wait is not worth rea
 READ_AHEAD_BYTES = 32 << 20  # how far past the oldest unacknowledged message another can be found
 READ_STEP_BYTES = 2 << 20  # of that, in one turn of the event loop
 MAX_COMPRESSION = 8  # by which a slice of lines may be longer than a piece
+BULK_BYTES = 16 << 10  # more updates than a model streams at once
 
 
 class LinkEnd:
@@ -91,9 +92,9 @@ class MultiplexedProtocol(LinkProtocol):
                 self._streams.receive(content.seq, content.data)
             elif content:
                 self._take_control(content, controls)
-        data = (
-            end.early.accept(self.channel, batches) if end.dials else self.channel.accept(*batches)
-        )
+        if end.dials:  # its owner tells the lanes of any requests, since it reads each line anyway
+            return end.early.accept(self.channel, batches), controls
+        data = self.channel.accept(*batches)
         end.lanes.note_received(data)
         return data, controls
 
@@ -137,7 +138,7 @@ class MultiplexedProtocol(LinkProtocol):
             if channel.sent < channel.queued and (
                 batch := self._take_short_batch(pacer.piece_bytes)
             ):
-                frames += self._codec.encode(batch, channel.ack())
+                frames.append(self._lines_frame(batch))
                 pacer.sent(len(frames[-1][1]), now)
             if channel.sent == channel.queued and not self._backlog.size:
                 self._blocked_since = None
@@ -180,7 +181,7 @@ class MultiplexedProtocol(LinkProtocol):
             if channel.sent == channel.queued:
                 return None
             if batch := self._take_short_batch(piece_bytes):
-                return self._codec.encode(batch, channel.ack())[0]
+                return self._lines_frame(batch)
             self._fill_backlog(1)
         taken = backlog.take(piece_bytes * self._compression, piece_bytes)
         if taken is None:
@@ -191,9 +192,17 @@ class MultiplexedProtocol(LinkProtocol):
                 backlog.finished_line = b""
             return self._codec.encode_piece(taken, is_slow=self._pacer.is_slow)
         batch = self._number(taken.data) if taken.seq == UNNUMBERED else taken
-        frame = self._codec.encode_slice(batch, channel.ack())
+        frame = self._lines_frame(batch)
         self._compression = max(1, min(len(batch.data) // len(frame[1]), MAX_COMPRESSION))
         return frame
+
+    def _lines_frame(self, batch: Batch) -> Frame:
+        codec = self._codec
+        size = len(batch.data)
+        is_streaming = not self._end.dials and size + self._backlog.size < BULK_BYTES
+        if size <= codec.SHORT_BYTES or (self._pacer.has_room_to_spare and not is_streaming):
+            return codec.encode_plain(batch, self.channel.ack())
+        return codec.encode_slice(batch, self.channel.ack())
 
     def _take_short_batch(self, most: int) -> Batch | None:
         """The usual case: nothing waits, and the next lines fit in one frame."""

@@ -18,6 +18,7 @@ PIECES_PER_WINDOW = 8
 MIN_PIECE_BYTES = RECEIPT_AFTER_BYTES
 MAX_PIECE_BYTES = 256 << 10
 NEAR_SECONDS = 0.02  # a round trip on a local network is shorter
+LOCAL_SECONDS = 0.003  # only a cable is this short, and its bytes cost nothing
 FAST_WINDOW_BYTES = 2 << 20  # a path that holds this much is about as fast as compression
 SHORTEST_SECONDS = 1e-6  # for a clock that did not move
 
@@ -37,6 +38,11 @@ class Pacer:
     def is_slow(self) -> bool:
         """Whether it is known that even an image is worth compressing."""
         return NEAR_SECONDS < self._round_trip < math.inf and self.window < FAST_WINDOW_BYTES
+
+    @property
+    def has_room_to_spare(self) -> bool:
+        """Whether the path is local, and waits for us. Compressing would then only add time."""
+        return self._round_trip < LOCAL_SECONDS and self.room > self.window // 2
 
     def sent(self, size: int, now: float) -> None:
         self._sent += size

@@ -1,10 +1,12 @@
 """JSON-RPC lines. A message stays bytes; only its envelope is read."""
 
+import io
 import re
+from collections import deque
 from collections.abc import Set
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw
@@ -157,7 +159,14 @@ class _Head(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     error: Raw = Raw()
 
 
+class _AnyUpdate(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    jsonrpc: Literal["2.0"]
+    method: Literal["session/update"]
+    params: Raw
+
+
 _decode_head = msgspec.json.Decoder(_Head).decode
+_decode_any_update = msgspec.json.Decoder(_AnyUpdate).decode
 _address_of = attrgetter("method", "id", "params.session")
 _kind_of = attrgetter("params.update.kind")
 
@@ -196,6 +205,17 @@ def without_terminal_noise(line: bytes) -> bytes:
     line = line[invisible.end() if invisible else 0 :]
     end = _END_OF_JSON.search(line, max(0, len(line) - MAX_NOISE_BYTES))
     return line[: end.start()] if end and _INVISIBLE.fullmatch(line, end.start()) else line
+
+
+def only_updates(data: bytes) -> bool:
+    """Whether every line is a `session/update` as it stands. Twice as fast as `by_session`."""
+    if b"update" not in data or b"\r" in data:
+        return False
+    try:
+        deque(map(_decode_any_update, io.BytesIO(data)), maxlen=0)
+    except UNREADABLE:
+        return False
+    return True
 
 
 def by_session(data: bytes) -> list[tuple[str, list[bytes], list[str]]]:
