@@ -93,7 +93,7 @@ class Keeper:
         # Not reading is what makes the agent wait for a server that cannot keep up.
         many_frames = self.server and len(channel.flight) >= frames.WINDOW_FRAMES
         lagging = many_frames and channel.flight_bytes < READ_BYTES  # full ones cannot grow
-        has_room = channel.outbox.size < WINDOW_BYTES and not lagging and not self.to_server
+        has_room = channel.outbox.size < WINDOW_BYTES and not (lagging or self.to_server)
         watched = list(readers)
         if self.stdout in readers and (self.batching or not has_room):
             watched.remove(self.stdout)

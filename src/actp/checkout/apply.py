@@ -109,7 +109,8 @@ class Applier:
             base = with_crlf(base)
             theirs = with_crlf(theirs)
         elif convert and ours and base and theirs and differs_in_line_ends(ours, base):
-            base, theirs = ours, with_line_ends_of(ours, theirs)
+            base = ours
+            theirs = with_line_ends_of(ours, theirs)
         elif convert and theirs and not base and ours != theirs:
             theirs = convert(change.path, theirs)
         merged = self._merge(change.path, base, ours, theirs)

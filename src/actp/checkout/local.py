@@ -294,10 +294,8 @@ class Checkout:
         path = self._upload_file(call.copy)
         try:
             done = not path.exists() or _upload(call.stream, peer.upload, path, call.progress)
-        except (
-            transfer.Declined
-        ):  # the user may make the folder smaller, so it is not offered again
-            path.unlink()
+        except transfer.Declined:
+            path.unlink()  # the user may make the folder smaller, so it is not offered again
             raise
         if done and path.exists():
             peer.holds = peer.will_hold

@@ -340,7 +340,8 @@ class Selection:
 
     def as_added(self, change: Change, is_edited: bool) -> Entry | None:
         """The new file, with the line ends that the user's Git would store."""
-        old, new = change.old, change.new
+        old = change.old
+        new = change.new
         if not new or new.mode in (LINK, SUBMODULE) or not is_safe(change.path):
             return new
         if b"\r\n" not in (data := self._store.read(new.oid)):

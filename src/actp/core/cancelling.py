@@ -33,9 +33,9 @@ def enforce(board: Board, session: Session) -> None:
 
 def _others_need(board: Board, run: Run, stuck: Session) -> bool:
     """Whether another of its sessions is at work, or could not be revived."""
-    can_load = "load" in run.abilities or "resume" in run.abilities
     others = [session for session in board.live_on(run) if session is not stuck]
-    return any(_is_at_work(board, other) or (other.prompted and not can_load) for other in others)
+    would_be_lost = not run.can_revive and any(other.prompted for other in others)
+    return would_be_lost or any(_is_at_work(board, other) for other in others)
 
 
 def _is_at_work(board: Board, session: Session) -> bool:

@@ -199,12 +199,11 @@ def background_work(board: Board, run: Run) -> str:
 
 def _sessions_that_would_be_lost(board: Board, run: Run) -> list[Session]:
     """The sessions that a new process could not revive."""
-    can_load = "load" in run.abilities or "resume" in run.abilities
-    can_load = can_load and logins.can_repeat_all(board, run)
+    can_revive = run.can_revive and logins.can_repeat_all(board, run)
 
     def would_be_lost(session: Session) -> bool:
         if session.version == 1:
-            return session.prompted and not can_load
+            return session.prompted and not can_revive
         return bool(session.watchers)  # an ACP v2 client must resume its session itself
 
     return list(filter(would_be_lost, board.live_on(run)))

@@ -99,6 +99,11 @@ class Run(Record, kw_only=True):
     # The agent's ids of sessions that left it in a turn that would not end. It takes no new ones.
     abandoned: tuple[str, ...] = ()
 
+    @property
+    def can_revive(self) -> bool:
+        """Whether its agent can open a session that an earlier process had."""
+        return "load" in self.abilities or "resume" in self.abilities
+
 
 class Choices(Struct, omit_defaults=True, frozen=True):
     offered: bytes = b"{}"  # `modes`, `models` and `configOptions`, as a client should see them now
@@ -168,9 +173,7 @@ class Session(Record, kw_only=True):
     version: int = 1
     parent: int = 0  # a subagent's session shares its root's watchers and transcript
     title: str = ""
-    title_given: bool = (
-        False  # by its user, so it finds the session, and the agent cannot change it
-    )
+    title_given: bool = False  # by its user, so it finds the session and outranks the agent's
     label: str = ""  # of the request that made it
     cost: Cost | None = None
     news: tuple[str, ...] = ()  # for the agent, with its next prompt

@@ -57,7 +57,7 @@ def offer(board: Board, session: Session, link: Link, params: Members) -> str:
         others = (other for other in board.watchers(session) if other is not link)
         if any(other.state == "attached" and not other.marks for other in others):
             return f"{_KEPT}, as another client has it open. Close it there, then load it again."
-        if session.prompted and not {"load", "resume"} & set(board.runs[session.run].abilities):
+        if session.prompted and not board.runs[session.run].can_revive:
             return f"{_KEPT}, as its agent cannot load sessions. Start a new one to change that."
         sessions.keep_setup(session, params)
         session.setup_outdated = True

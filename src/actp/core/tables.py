@@ -142,7 +142,8 @@ class Tables:
 
     def new_id(self) -> int:
         while True:
-            self.last_id = id = self.last_id % MAX_ID + 1
+            id = self.last_id % MAX_ID + 1
+            self.last_id = id
             if id > self._highest_id:
                 self._highest_id = id
                 return id

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from actp.core import configuring, events, questions, usage
 from actp.core.board import Board
-from actp.core.records import Link, Outcome, Request, Session, Turn
+from actp.core.records import Held, Link, Outcome, Request, Session, Turn
 from actp.wire import acp, rpc
 from actp.wire.jsontext import Json, elements, text
 from actp.wire.rpc import RpcError
@@ -17,7 +17,7 @@ NEWS_CHARACTERS = 4000
 CANCELLED = Outcome(stop_reason="cancelled")
 
 
-def label(request: Request) -> str:
+def label(request: Request | Held) -> str:
     """A client's own name for the session or turn that it asks for: what follows LABEL_SIGN in
     the request's id. So it is committed with the request, and never reaches the agent."""
     return text(request.client_id).partition(acp.LABEL_SIGN)[2]

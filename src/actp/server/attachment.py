@@ -58,7 +58,8 @@ class Attachment:
         while self._next is None and self.ended is None:
             self._ready.clear()
             await self._ready.wait()
-        batch, self._next = self._next, None
+        batch = self._next
+        self._next = None
         if batch is None:
             raise StopAsyncIteration
         self._given = batch.last

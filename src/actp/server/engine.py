@@ -104,7 +104,8 @@ class Engine:
             board.commands = [c for c in board.commands if c not in urgent]
             return touched, list(urgent)
         self.stalled = ""
-        commands, board.commands = board.commands, []
+        commands = board.commands
+        board.commands = []
         return touched, commands
 
     def _write(self) -> set[int]:

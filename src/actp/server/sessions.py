@@ -23,8 +23,8 @@ from actp.core.tables import Query as Query
 from actp.errors import Refused
 from actp.server.attachment import Attachment
 from actp.server.hub import Hub
-from actp.wire import acp, rpc
-from actp.wire.jsontext import Json, encode, objects, text, value
+from actp.wire import rpc
+from actp.wire.jsontext import Json, encode, objects, value
 
 MISSING_BEGINNING = sessions.MISSING_BEGINNING
 PERMISSION_MARK = questions.PERMISSION_MARK
@@ -33,8 +33,6 @@ PROMPT = "session/prompt"
 
 PAGE_SESSIONS = 500  # read between two turns of the event loop
 MAX_EXAMINED = 2000  # for one page, of sessions that the token may turn out not to see
-
-
 EVERY_SESSION = Query()
 
 
@@ -67,10 +65,6 @@ class QueuedPrompt(NamedTuple):
 
 def _is_listed(session: Session) -> bool:
     return not (session.parent or session.state == State.EXPIRED or session.adopting)
-
-
-def _label(request_id: bytes | None) -> str:
-    return text(request_id).partition(acp.LABEL_SIGN)[2]
 
 
 class Sessions:
@@ -243,7 +237,7 @@ class Sessions:
         board = self._board
         unanswered: list[Held | Request] = [*board.held.values(), *board.requests.values()]
         return any(
-            _label(each.client_id) == label and board.links[each.link].user == user
+            turns.label(each) == label and board.links[each.link].user == user
             for each in unanswered
             if each.method == "session/new"
         )
@@ -304,7 +298,7 @@ class Sessions:
     def queued_prompts(self, session: Session) -> list[QueuedPrompt]:
         """Those that wait for another turn to end, or for the agent to start."""
         return [
-            QueuedPrompt(held.link, _label(held.client_id), objects(held.line, "params", "prompt"))
+            QueuedPrompt(held.link, turns.label(held), objects(held.line, "params", "prompt"))
             for held in self._board.held.values()
             if held.session == session.id and held.method == PROMPT
         ]

@@ -99,7 +99,8 @@ class Journal:
         self._run = self._db.execute
         self._erased_keys: dict[int, int] = {}  # the last one pruned, for each of the latest
         self._wal_path = path + "-wal"
-        self.commits = self._synced = 0
+        self.commits = 0
+        self._synced = 0  # of those commits
         try:
             with reading():
                 self._prepare(path)
@@ -224,7 +225,9 @@ class Journal:
     def read(self, channel: int, seq: int) -> Batch:
         """Queued lines, among them line `seq`."""
         parts: list[bytes] = []
-        first = after = size = 0
+        first = 0  # the number of the first line in `parts`
+        after = 0  # and of the one that would follow them
+        size = 0
         with reading():
             for key, count, own, crc, data in self._run(
                 "SELECT o.key, o.count, o.size, coalesce(o.crc, t.crc), coalesce(o.data, t.data) "
@@ -235,7 +238,8 @@ class Journal:
                 start = (key & LAST_ROW) - count + 1
                 if parts and start != after:
                     break
-                first, after = first or start, start + count
+                first = first or start
+                after = start + count
                 parts.append(_checked(data, crc)[-own:])
                 if (size := size + own) >= READ_BYTES:
                     break
@@ -304,11 +308,13 @@ class Journal:
         query = (
             "SELECT key, time, size FROM transcript WHERE key BETWEEN ? AND ? ORDER BY key LIMIT ?"
         )
-        last = freed = 0
+        last = 0
+        freed = 0
         for key, time, size in self._run(query, (*_span(session), PRUNE_ROWS)):
             if time >= before and freed >= most_bytes:
                 break
-            last, freed = key, freed + size
+            last = key
+            freed += size
         if last:
             self.erase(session, last)
             self._remember_erased(session, last)
