@@ -110,6 +110,16 @@ def test_zero_and_empty_mean_the_default(load):
     assert server.tokens_file == f"{home()}/tokens.yaml"
 
 
+def test_zero_lifts_the_limits_that_can_be_lifted(load):
+    text = """server: {job_command_timeout: 0,
+        agents: [{id: a, preset: demo, sandbox_processes: 0, sandbox_memory: 0, sandbox_tmp: 0MB}],
+        tokens: [{name: t, hash: "sha256:0", sandbox: true, copy_space: 0}]}"""
+    server = load(text).server
+    (agent,) = server.agents
+    assert (agent.sandbox_processes, agent.sandbox_memory, agent.sandbox_tmp) == (0, 0, 0)
+    assert (server.job_command_timeout, server.tokens[0].copy_bytes) == (0, 0)
+
+
 def test_only_the_default_file_may_be_missing(tmp_path):
     with pytest.raises(ActpError, match="actp init"):
         load_settings().require_server()

@@ -22,6 +22,15 @@ from actp.errors import ActpError
 
 LARGEST_FILE_BYTES = 2**20
 UNSUPPORTED_SECTIONS = ("server.relay", "server.org")
+# For any other key, a zero leaves the default.
+_KEYS_THAT_TAKE_ZERO = (
+    "copy_space",
+    "expires",
+    "job_command_timeout",
+    "sandbox_memory",
+    "sandbox_processes",
+    "sandbox_tmp",
+)
 _PARSERS: dict[type, Callable[[str], object]] = {
     str: str,
     int: values.parse_count,
@@ -146,7 +155,7 @@ class Document:
                 continue
             value = self._value(value_node, hints[key], _join(where, key))
             is_zero = type(value) in (int, float) and value == 0
-            if not is_zero or key == "expires":  # A zero leaves the default, unless it is a date.
+            if not is_zero or key in _KEYS_THAT_TAKE_ZERO:
                 fields[key] = value
         for key in _required(kind):
             if key not in fields:
