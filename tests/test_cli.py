@@ -11,7 +11,10 @@ from support import ACTP, agent_entry, clean_environment, run_actp, wait_until
 from support.server import reserve_port
 
 from actp import __version__
+from actp.client import api, sessions
+from actp.client.target import Target
 from actp.config.settings import load_settings
+from actp.errors import ActpError
 
 
 @pytest.fixture
@@ -43,6 +46,15 @@ def actp(env):
         ("remote list", 0, "stderr", "No remote is saved"),
         ("remote add desk https://127.0.0.1:1", 0, "stderr", "No token was saved"),
         ("setup zed a@127.0.0.1:1 --token-env T", 0, "stderr", "add --cwd actp://WORKSPACE"),
+        ("run ssh://me@127.0.0.1:1 hello", 1, "stderr", "is not AGENT@SERVER"),
+        ("copies ssh://me@127.0.0.1:1", 1, "stderr", "no token for ssh://me@127.0.0.1:1"),
+        ("copies a@ssh://me@127.0.0.1:1", 1, "stderr", "no token for ssh://me@127.0.0.1:1"),
+        ("remote defaults desk --map /w", 1, "stderr", "write it like"),
+        ("remote defaults desk --here --cwd actp://w", 1, "stderr", "Leave out --map and --cwd"),
+        ("login ssh://me@127.0.0.1:1", 1, "stderr", "name the agent and its server"),
+        ("\udcff@127.0.0.1:1 -p hello", 1, "stderr", "name the agent and its server"),
+        ("remote add desk https://127.0.0.1:1/é", 1, "stderr", "must be ASCII"),
+        ("init --listen off", 1, "stderr", "--listen takes HOST:PORT"),
         ("token", 1, "stderr", "actp: a subcommand is missing"),
         ("token revoke", 1, "stderr", "actp: Missing argument 'NAME'"),
         ("token list --bogus", 2, "stderr", "actp: No such option"),
@@ -99,6 +111,19 @@ def test_a_saved_remote_is_listed_checked_and_removed(server):
     assert done.returncode == 1 and "remote wrong: FAIL" in done.stdout
     actp("remote", "remove", "wrong", check=True)
     assert "wrong" not in actp("remote", "list").stdout
+
+
+def test_a_second_server_prints_no_link_to_its_dashboard(server):
+    done = server.actp("serve", "--dashboard")
+    assert (done.returncode, done.stdout) == (1, "") and "already running" in done.stderr
+
+
+def test_another_programs_json_is_not_taken_for_a_list(monkeypatch):
+    monkeypatch.setattr(api, "request", lambda *_: b'{"status": "ok"}')
+    target = Target("other", "http://127.0.0.1:1", "token")
+    for ask in (sessions.list_sessions, sessions.default_folder):
+        with pytest.raises(ActpError, match="no actp server answers"):
+            ask(target, "claude")
 
 
 def test_doctor_reports_every_problem(make_server, tmp_path):

@@ -401,6 +401,8 @@ def test_an_offline_host_is_named_once_and_the_token_is_not_blamed(fleet):
     assert listed.returncode == 1 and "no host that is online" in listed.stderr
     sought = run_actp("diff", f"port@{gateway.url}", env=env)
     assert sought.stderr.count("host ws1 is offline") == 1
+    for command in ("sessions", "usage"):
+        assert "that answered" in run_actp(command, gateway.url, env=env).stdout
 
 
 def test_nats_in_clear_text_is_refused_off_loopback():

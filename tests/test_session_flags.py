@@ -105,6 +105,13 @@ def test_a_remote_that_is_offline_is_left_out_and_gets_no_other_token(server):
         assert note in done.stderr
 
 
+def test_an_empty_list_does_not_speak_for_a_remote_that_is_left_out(server):
+    save(server, "ws", server.url, server.token)
+    assert server.client_actp("sessions").stdout == "No sessions yet.\n"
+    save(server, "closed", "http://127.0.0.1:1", "x")
+    assert server.client_actp("sessions").stdout == "No sessions on the servers that answered.\n"
+
+
 def test_a_mistake_in_the_settings_does_not_hide_this_machines_sessions(server):
     server.client_actp(f"test@{server.url}", "-p", "echo hi", check=True)
     with (server.home / "actp.yaml").open("a") as settings:

@@ -167,6 +167,14 @@ end
 """
 
 
+def test_an_agent_that_the_server_lacks_is_refused(server, setup):
+    done = server.client_actp("setup", "zed", f"tset@{server.url}", "--write")
+    assert done.returncode == 1 and "no agent named tset" in done.stderr
+    assert not (server.root / "laptop/.config").exists()
+    unreachable = setup("zed", T="token")
+    assert unreachable.returncode == 0 and "was not checked" in unreachable.stderr
+
+
 def test_the_lua_for_neovim_holds_a_command_that_works(server):
     server.client_actp("remote", "add", "ws", server.url, "--token-stdin", input=server.token)
     local = Path(server.client_env["HOME"], 'a "b" \\1 é\n2 $key')

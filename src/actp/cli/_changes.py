@@ -9,7 +9,7 @@ from actp.cli._common import note
 from actp.client import lookup
 from actp.client.here import commands, reports
 from actp.client.here.service import CopyService
-from actp.client.target import resolve
+from actp.client.target import resolve, split_optional_agent
 from actp.client.text import one_line
 from actp.config.copies import is_name_of_job
 from actp.config.remotes import saved_remotes
@@ -24,7 +24,7 @@ def connected_to(
     address: str | None, connection: Mapping[str, Any]
 ) -> AbstractContextManager[CopyService]:
     """`address` is SERVER or HOST.AGENT@SERVER. With one saved remote, it may be empty."""
-    agent, _, server = (address or _only_remote(connection["config"])).rpartition("@")
+    agent, server = split_optional_agent(address or _only_remote(connection["config"]))
     return commands.connected(resolve(server, **connection), agent, say)
 
 

@@ -6,6 +6,7 @@ An argument's values are told by its name or its usage: SESSION or ID, SERVER, A
 import re
 import threading
 from contextlib import suppress
+from typing import Any
 
 import click
 from click.shell_completion import split_arg_string
@@ -15,6 +16,7 @@ from actp.cli._group import command_names, load
 from actp.client import api
 from actp.client.lookup import THIS_MACHINE, Fetch, Found, Survey
 from actp.client.sessions import list_sessions
+from actp.client.target import Target
 from actp.client.text import one_line
 from actp.config.remotes import saved_remotes
 from actp.errors import ActpError
@@ -123,10 +125,12 @@ def _values(param: click.Parameter, given: list[str]) -> Candidates:
 
 
 def _addresses() -> Candidates:
-    agents = _ask(
-        lambda target: list(api.get_json(target, "/api/v1/agents")["agents"]), this_machine=False
-    )
+    agents = _ask(_fetch_agents, this_machine=False)
     return {f"{found.session['id']}@{found.server}": "" for found in agents}
+
+
+def _fetch_agents(target: Target) -> list[dict[str, Any]]:
+    return list(api.get_json(target, "/api/v1/agents", "agents")["agents"])
 
 
 def _sessions() -> Candidates:

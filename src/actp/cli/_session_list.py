@@ -6,7 +6,7 @@ import click
 
 from actp.cli import _tables
 from actp.client.lookup import Found, Survey
-from actp.client.sessions import Session, list_sessions
+from actp.client.sessions import Session, list_sessions, offline_hosts
 from actp.client.target import Target
 from actp.errors import ActpError
 
@@ -58,7 +58,15 @@ def print_list(survey: Survey, filters: Filters, as_json: bool, *, name_servers:
     if as_json:
         _tables.print_json({"sessions": _newest_first(everything)})
     elif not everything:
-        click.echo("No sessions yet." if filters == Filters() else "No session matches.")
+        click.echo(_describe_empty(survey, filters))
+
+
+def _describe_empty(survey: Survey, filters: Filters) -> str:
+    if filters != Filters():
+        return "No session matches."
+    if survey.left_out or offline_hosts:
+        return "No sessions on the servers that answered."
+    return "No sessions yet."
 
 
 def _row(found: Found, name_server: bool) -> Session:

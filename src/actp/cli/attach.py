@@ -4,7 +4,7 @@ import click
 
 from actp.cli._common import target_options
 from actp.cli._session_flags import add_saved_flags, session_flags, take_session_options
-from actp.client.target import resolve
+from actp.client.target import resolve, split_address
 from actp.errors import ActpError
 from actp.wire.forwarding import parse_kinds
 
@@ -35,12 +35,13 @@ def command(address: str, session: str | None, new: bool, **flags: Any) -> None:
     and on this machine. With only AGENT@SERVER you get a session that needs an answer. If there is
     none, a running one; otherwise the newest. Leaving does not stop the turn.
     """
-    agent, at, server = address.partition("@")
-    if not (agent and server) and (at or session or new):
+    if "@" not in address and (session or new):
         raise ActpError(f"{address!r} is not AGENT@SERVER, as in `actp attach claude@workstation`.")
     if new and session:
         raise ActpError("give a SESSION or --new, not both.")
-    if not at:
+    if "@" in address:
+        agent, server = split_address(address)
+    else:
         agent, server, session = _find(address, flags)
     saved = add_saved_flags(flags, server, agent, ["session"] if session else [])
     target = resolve(server, offer_env=flags["offer_env"], **_connection(flags))

@@ -169,6 +169,7 @@ def _send_prompt(words: list[str], flags: dict[str, list[str]]) -> int:
 def parse_defaults(argv: list[str]) -> dict[str, list[str]]:
     """The flags that a remote is to save. Raises ActpError."""
     from actp.cli._defaults import NEVER_SAVED
+    from actp.client.paths import read_maps
     from actp.config.saved_remote import check_variable_name
 
     try:
@@ -186,7 +187,10 @@ def parse_defaults(argv: list[str]) -> dict[str, list[str]]:
     for name in flags.get("offer-env", []):
         check_variable_name("--offer-env", name)
     _check([], flags | {"prompt": []})
-    _link_options(flags)
+    options = _link_options(flags)
+    read_maps(options.maps)
+    if options.here:
+        options.shared_folder()  # refuses the flags that do not go with --here
     return flags
 
 

@@ -5,7 +5,7 @@ import click
 
 from actp.cli._common import target_options
 from actp.client.forwarding.fixed import forward, parse_wanted
-from actp.client.target import resolve
+from actp.client.target import resolve, split_optional_agent
 from actp.client.text import warn
 
 
@@ -19,10 +19,7 @@ def command(server: str, ports: tuple[str, ...], **target_flags: Any) -> None:
     Behind a gateway, write AGENT@SERVER to get the host of that agent.
     """
     wanted = list(map(parse_wanted, ports))
-    agent, _, name = server.partition("@")
-    if not name or "://" in agent:
-        agent = ""
-        name = server
+    agent, name = split_optional_agent(server)
     target = resolve(name, **target_flags)
     with suppress(KeyboardInterrupt):
         forward(target, agent, wanted, click.echo, warn)

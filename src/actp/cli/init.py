@@ -15,10 +15,11 @@ from actp.cli.token import UNSANDBOXED_WARNING
 from actp.client.text import one_line
 from actp.config.home import settings_path
 from actp.config.names import short_name, unused_name
-from actp.config.schema import ServerSettings
+from actp.config.schema import NO_PORT, ServerSettings
 from actp.config.setup import write_server_settings
 from actp.config.tokens import create_token, load_tokens
 from actp.config.writing import make_private_folder
+from actp.errors import ActpError
 from actp.system.shell import command_line
 from actp.wire.addresses import is_loopback, join_host, own_address
 
@@ -49,6 +50,11 @@ def command(folders: tuple[str, ...], listen: str, name: str, config: str | None
     """
     from actp.client.owners import owns_sessions
 
+    if listen == NO_PORT:
+        raise ActpError(
+            "--listen takes HOST:PORT. For a server with no port, run `actp up` on the machine "
+            "that you ssh from."
+        )
     env = base_environment(ServerSettings())
     presets = presets_here(env)
     settings = write_server_settings(

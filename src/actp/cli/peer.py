@@ -88,16 +88,14 @@ def command(context: click.Context, /, name: str | None, agent: str | None, **fl
 
 
 def _agent(given: str | None, flags: dict[str, Any]) -> "Agent | None":
-    from actp.client.target import resolve
+    from actp.client.target import resolve, split_address
     from actp.peer.talk import Agent
 
     if given is None:
         if stray := next((key for key, item in flags.items() if item), None):
             raise ActpError(f"--{stray.replace('_', '-')} goes with --agent AGENT@SERVER")
         return None
-    agent, _, server = given.partition("@")
-    if not (agent and server):
-        raise ActpError("name the agent and its server, as in --agent claude@workstation")
+    agent, server = split_address(given)
     cwd = flags.pop("cwd")
     allow = flags.pop("yes")
     trust = flags.pop("trust_peers")

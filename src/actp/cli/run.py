@@ -16,7 +16,7 @@ from actp.client import folders, jobs, sessions
 from actp.client.link import LinkOptions
 from actp.client.piped_input import PipedInput
 from actp.client.prompt import with_input
-from actp.client.target import Target, resolve, split_address
+from actp.client.target import Target, resolve, split_address, split_optional_agent
 from actp.client.text import one_line, plain
 from actp.errors import ActpError
 from actp.system.threads import in_thread
@@ -93,19 +93,19 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
 
 def parse_addresses(word: str) -> list[tuple[str, str]]:
     """Each agent and its server, from `a,b@one`, `a@one,b@two` or `a@one,two`."""
-    if "@" not in word or any(character.isspace() for character in word):
+    items = [split_optional_agent(item) for item in word.split(",")]
+    if not any(agent for agent, _ in items) or any(character.isspace() for character in word):
         raise ActpError(f"{word!r} is not AGENT@SERVER. Put the prompt last, and in quotes.")
     found: list[tuple[str, str]] = []
     agents: list[str] = []
-    bare: list[str] = []
-    for item in word.split(","):
-        if "@" in item and "://" not in item.partition("@")[0]:
-            agent, _, server = item.partition("@")
+    bare: list[str] = []  # agents if an AGENT@SERVER follows them, otherwise servers
+    for agent, server in items:
+        if agent:
             agents = [*bare, agent]
             bare = []
             found += [split_address(f"{each}@{server}") for each in agents]
         else:
-            bare.append(item)
+            bare.append(server)
     return found + [split_address(f"{agent}@{server}") for server in bare for agent in agents]
 
 
@@ -123,14 +123,18 @@ def _plan(agent: str, server: str, text: str, batch: str, flags: dict[str, Any])
             f"{target.name} is saved with --offer-env, but a job has no client to give the agent "
             "your key. Use -p, or save the remote under another name without that flag."
         )
-    here = None
     if flags["here"]:
         here = LinkOptions(cwd=flags["cwd"], maps=flags["map"], here=True).in_terminal().cwd
-    default_folder = sessions.default_folder(target, agent, needed=not here)
+        sessions.fetch_agent(target, agent)  # refuses an unknown one before the folder is sent
+        cwd = ""  # known once it is sent
+    else:
+        here = None
+        default = sessions.default_folder(target, agent)
+        cwd = folders.mapped_folder(flags["cwd"], flags["map"]) or flags["cwd"] or default
     job = {
         "ids": [str(uuid.uuid4()) for _ in range(flags["attempts"])],
         "prompt": [text_block(text), *options.files],
-        "cwd": folders.mapped_folder(flags["cwd"], flags["map"]) or flags["cwd"] or default_folder,
+        "cwd": cwd,
         "answer": next((answer for answer in ("yes", "no") if flags[answer]), None),
         "check": flags["check"] or "",
         "retries": flags["retry"],

@@ -1,6 +1,8 @@
 """`actp serve`: run the server."""
 
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -12,6 +14,7 @@ from actp.errors import ActpError
 
 if TYPE_CHECKING:
     from actp.config.schema import Settings
+    from actp.server.feature import Feature
 
 
 @click.command()
@@ -48,9 +51,8 @@ def command(dashboard: bool, check: bool, detach: bool, config: str | None) -> N
     log_to_stderr()
     try:
         settings = load_settings(config)
-        if dashboard:
-            _add_dashboard(config, set_up=settings.server is not None)
-        serve(settings, make_features)
+        extras = [_start_dashboard(config, set_up=settings.server is not None)] if dashboard else []
+        serve(settings, lambda server: [*make_features(server), *extras])
     except (ActpError, OSError) as error:
         # For `actp restart` and `actp service install`, which cannot see this stderr.
         last_run.record_failure(settings_path(config), str(error))
@@ -96,16 +98,24 @@ def check_start(settings: "Settings") -> None:
         check_settings(server.fleet)
 
 
-def _add_dashboard(config: str | None, *, set_up: bool) -> None:
+def _start_dashboard(config: str | None, *, set_up: bool) -> "Feature":
+    """The feature prints its link once the server listens: a failed start would leave it dead."""
     from actp.cli.dashboard import show_until_interrupted
     from actp.desktop.machine import Machine
     from actp.desktop.web import Dashboard
+    from actp.server.feature import Feature
 
     dashboard = Dashboard(Machine(config))
     if not set_up:
         note("No server is set up yet. The dashboard sets one up, and starts it.")
         show_until_interrupted(dashboard, no_open=True)
-    click.echo(dashboard.new_link())
+
+    @asynccontextmanager
+    async def announce() -> AsyncIterator[None]:
+        click.echo(dashboard.new_link())
+        yield
+
+    return Feature(running=announce)
 
 
 def log_to_stderr() -> None:

@@ -5,21 +5,26 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from functools import partial
 from string import Template
 from typing import Any, NamedTuple
 
 import click
 
 from actp.cli._common import note, target_options
+from actp.client import sessions
 from actp.client.paths import parse_map
-from actp.client.target import resolve, split_address
+from actp.client.target import Target, resolve, split_address
 from actp.config import editors
 from actp.config.home import absolute, home
 from actp.config.remotes import find_remote
 from actp.config.saved_remote import check_variable_name
-from actp.errors import ActpError
+from actp.errors import ActpError, Refused
 from actp.system.program import own_command
+from actp.system.threads import in_thread
 from actp.wire.forwarding import parse_kinds
+
+CHECK_SECONDS = 3.0  # for the server to say whether it has the agent
 
 
 class BridgeCommand(NamedTuple):
@@ -186,8 +191,10 @@ def command(
     if connection["insecure"]:
         argv.append("--insecure")
     # The token's variable may be set only where the client runs.
-    stand_in_token = "unchecked" if connection["token_env"] else None
-    target = resolve(server, token=stand_in_token, **connection)
+    lacks_token = connection["token_env"] and not os.environ.get(connection["token_env"])
+    target = resolve(server, token="unchecked" if lacks_token else None, **connection)
+    if lacks_token or not _check_agent(target, agent):
+        note(f"The name {agent} was not checked, since the server could not be asked from here.")
     saved = None if "://" in server else find_remote(server, connection["config"])
     name = f"{agent}@{server if saved else target.host}"
     env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
@@ -203,6 +210,18 @@ def command(
             "The token comes from ACTP_TOKEN, which an editor may not have. To save it, run "
             "`actp remote add NAME URL --token-stdin`, and use NAME as the server."
         )
+
+
+def _check_agent(target: Target, agent: str) -> bool:
+    """Raises ActpError for an agent that the server lacks. False if the server does not say."""
+    target.never_ask()  # a password prompt would be left behind on the terminal
+    try:
+        in_thread(partial(sessions.fetch_agent, target, agent)).result(CHECK_SECONDS)
+    except (ActpError, TimeoutError) as error:
+        if isinstance(error, Refused) and error.code == sessions.UNKNOWN_AGENT:
+            raise
+        return False
+    return True
 
 
 def _flags(values_by_flag: dict[str, list[Any]]) -> list[str]:

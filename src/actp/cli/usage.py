@@ -6,10 +6,11 @@ from urllib.parse import urlencode
 import click
 
 from actp.cli import _tables
-from actp.cli._common import print_table, target_options
+from actp.cli._common import note, print_table, target_options
 from actp.cli.sessions import default_target
 from actp.client import api
 from actp.client.target import resolve
+from actp.client.text import one_line
 from actp.config.values import parse_duration
 
 _LABELS = {"user": ["user"], "agent": ["agent"], "session": ["session", "agent", "user"]}
@@ -45,14 +46,17 @@ def command(
     """
     target = resolve(server, **connection) if server else default_target(connection, "usage")
     query = {"by": by} | ({"since": since} if since else {})
-    report = api.get_json(target, f"/api/v1/usage?{urlencode(query)}")
+    report = api.get_json(target, f"/api/v1/usage?{urlencode(query)}", "usage")
     if offline := report.get("offline"):
-        click.echo(f"Left out, since they are offline: {', '.join(offline)}", err=True)
+        note(one_line(f"Left out, since they are offline: {', '.join(offline)}"))
     if as_json:
         _tables.print_json(report)
         return
     if not report["usage"]:
-        click.echo(f"No turns in the last {since}." if since else "No turns yet.")
+        when = f"in the last {since}" if since else "yet"
+        click.echo(
+            f"No turns {when} on the hosts that answered." if offline else f"No turns {when}."
+        )
         return
     labels = _LABELS[by]
     rows = report["usage"]

@@ -28,10 +28,13 @@ def request(
         raise _explain(target, error) from None
 
 
-def get_json(target: Target, path: str) -> dict[str, Any]:
+def get_json(target: Target, path: str, key: str = "") -> dict[str, Any]:
+    """Raises ActpError, also if the answer lacks `key`, as another program's would."""
     found = value(request(target, "GET", path))
     if not isinstance(found, dict):
         raise ActpError(f"no actp server answers at {target.shown} (its answer is not JSON)")
+    if key and key not in found:
+        raise ActpError(f"no actp server answers at {target.shown}. Check the URL.")
     return found
 
 

@@ -31,7 +31,7 @@ def fetch_offers(server: str, *, may_ask: bool = True, **target_flags: Any) -> l
     resolved = target.resolve(server, **target_flags)
     if not may_ask:
         resolved.never_ask()
-    answer = api.get_json(resolved, "/api/v1/agents")
+    answer = api.get_json(resolved, "/api/v1/agents", "agents")
     sessions.name_offline_hosts(answer)
     try:
         offers = msgspec.convert(answer, _Answer).agents or []

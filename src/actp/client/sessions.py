@@ -1,25 +1,28 @@
 """The session routes of the HTTP API, and finding a session by its id or title."""
 
-from functools import cache
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from actp.client import api
 from actp.client.target import Target
 from actp.client.text import one_line, warn
-from actp.errors import ActpError
+from actp.errors import ActpError, Refused
 from actp.wire.folders import WORKSPACE_SCHEME
 
 Session = dict[str, Any]
 
+UNKNOWN_AGENT = "unknown_agent"  # the code of that refusal
 NAMED_MATCHES = 5  # sessions that an "ambiguous id" message lists
 _URGENCY = {"waiting": 0, "running": 1}
+
+offline_hosts: set[str] = set()  # those that this process has warned of
 
 
 def fetch_sessions(target: Target, **filters: str | int | None) -> list[Session]:
     """Newest first. A 0.2.0 server ignores the filters, so the caller must apply them too."""
     query = urlencode({name: item for name, item in filters.items() if item}, errors="replace")
-    answer = api.get_json(target, "/api/v1/sessions" + (query and f"?{query}"))
+    answer = api.get_json(target, "/api/v1/sessions" + (query and f"?{query}"), "sessions")
     name_offline_hosts(answer)
     return list(answer["sessions"])
 
@@ -33,8 +36,17 @@ def list_sessions(
 
 
 def find(target: Target, agent: str | None, prefix: str) -> Session | None:
-    """The session that `match` picks among all of the token's. Raises ActpError."""
-    return match(named(target, prefix, agent), prefix)
+    """The one session that `named` gives. Raises ActpError, also if there are several."""
+    found = named(target, prefix, agent)
+    is_title = bool(found) and has_title(found[0], prefix)
+    if is_title:
+        found = of_last_run(found)
+    if len(found) <= 1:
+        return found[0] if found else None
+    names = ", ".join(one_line(f"{s['id']} ({s['agent']})") for s in found[:NAMED_MATCHES])
+    if is_title:
+        raise ActpError(f"{len(found)} sessions have the title {prefix!r}: {names}. Give an id.")
+    raise ActpError(f"{len(found)} sessions start with {prefix!r}: {names}. Give more of the id.")
 
 
 def named(target: Target, name: str, agent: str | None = None) -> list[Session]:
@@ -92,34 +104,11 @@ def urgency(session: Session) -> int:
 
 
 def name_offline_hosts(answer: dict[str, Any]) -> None:
-    """A gateway's lists say which hosts they lack."""
+    """A gateway's lists say which hosts they lack. One command may ask for several lists."""
     for host in answer.get("offline", ()):
-        _warn_once(f"host {host} is offline, and is left out")
-
-
-_warn_once = cache(warn)  # one command may ask for several lists
-
-
-def _about(agent: str | None) -> str:
-    """A gateway then answers for the host that a link to `agent` would reach."""
-    return f"?agent={quote(agent, safe='')}" if agent else ""
-
-
-def match(sessions: list[Session], prefix: str) -> Session | None:
-    """The one of `best_matches`. Several are an ActpError."""
-    found = best_matches(sessions, prefix)
-    if found and has_title(found[0], prefix):
-        found = of_last_run(found)
-    if len(found) > 1:
-        names = ", ".join(one_line(f"{s['id']} ({s['agent']})") for s in found[:NAMED_MATCHES])
-        if has_title(found[0], prefix):
-            raise ActpError(
-                f"{len(found)} sessions have the title {prefix!r}: {names}. Give an id."
-            )
-        raise ActpError(
-            f"{len(found)} sessions start with {prefix!r}: {names}. Give more of the id."
-        )
-    return found[0] if found else None
+        if host not in offline_hosts:
+            offline_hosts.add(host)
+            warn(f"host {host} is offline, and is left out")
 
 
 def session_path(session: Session) -> str:
@@ -128,21 +117,21 @@ def session_path(session: Session) -> str:
     return f"/api/v1/agents/{agent}/sessions/{session_id}"
 
 
-def default_folder(target: Target, agent: str, *, needed: bool = True) -> str:
-    """The token's default workspace, else its first, as a `cwd` that the server resolves.
-
-    Raises ActpError for an unknown agent, also if no folder is `needed`.
-    """
-    listed = api.get_json(target, "/api/v1/agents" + _about(agent))["agents"]
-    agents = {entry["id"]: entry for entry in listed}
+def fetch_agent(target: Target, agent: str) -> dict[str, Any]:
+    """Its entry in the server's list. Raises ActpError; for an unknown agent, Refused."""
+    # With the query, a gateway answers for the host that a link to `agent` would reach.
+    path = f"/api/v1/agents?agent={quote(agent, safe='')}"
+    agents = {entry["id"]: entry for entry in api.get_json(target, path, "agents")["agents"]}
     if agent not in agents:
         offered = one_line(", ".join(agents)) or "none"
-        raise ActpError(
-            f"{target.name} has no agent named {agent} for this token. It has: {offered}."
-        )
-    workspaces = agents[agent].get("workspaces")
-    if not needed:
-        return ""
+        problem = f"{target.name} has no agent named {agent} for this token. It has: {offered}."
+        raise Refused(HTTPStatus.NOT_FOUND, UNKNOWN_AGENT, problem)
+    return dict(agents[agent])
+
+
+def default_folder(target: Target, agent: str) -> str:
+    """The token's default workspace, else its first, as a `cwd` that the server resolves."""
+    workspaces = fetch_agent(target, agent).get("workspaces")
     if not workspaces:
         raise ActpError(
             f"this token may not use any folder on {target.name}. "

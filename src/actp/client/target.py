@@ -151,8 +151,16 @@ def dial_early(server: str, config: str | None) -> Target | None:
 def split_address(address: str) -> tuple[str, str]:
     """The two parts of AGENT@SERVER. Raises ActpError."""
     agent, _, server = address.partition("@")
-    if not (agent and server):
+    if not (agent and server) or "://" in agent or not agent.isprintable():
         raise ActpError("name the agent and its server, as in `claude@workstation`")
+    return agent, server
+
+
+def split_optional_agent(address: str) -> tuple[str, str]:
+    """The two parts of [AGENT@]SERVER. The @ of `ssh://USER@HOST` names no agent."""
+    agent, _, server = address.partition("@")
+    if not server or "://" in agent:
+        return "", address
     return agent, server
 
 

@@ -123,6 +123,8 @@ def _checked(remote: SavedRemote, token: str | None) -> SavedRemote:
     except ValueError as error:
         raise ActpError(str(error)) from None
     parts = urlsplit(url)
+    if not parts.path.isascii():
+        raise ActpError("the URL's path must be ASCII; write other characters as %XX")
     if parts.scheme == "http" and not is_loopback(parts.hostname or "") and not remote.insecure:
         raise ActpError(
             f"{url} would carry your token in clear text. Use https://, or add --insecure if the "
