@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actp.acp.conversation import _HANDLERS, Conversation
-from actp.acp.parts import Diff, Notice, Plan, PlanEntry
+from actp.acp.diffs import Diff
+from actp.acp.parts import Notice, Plan, PlanEntry
 from actp.acp.settings import Command, Usage
 from actp.client.screen import Screen
 from actp.client.text import one_line, plain

@@ -1,17 +1,18 @@
 """What a turn is made of."""
 
 import base64
-import difflib
 import re
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from actp.acp.diffs import Diff as Diff
+from actp.acp.diffs import read_diff
 from actp.acp.shapes import Json, mapping, number, objects, string
 
 Role = Literal["agent", "thought", "user"]
 
-MAX_COMPARED_LINE_PAIRS = 25_000_000
+FINAL_STATUSES = ("completed", "failed", "cancelled")  # of a tool call
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
@@ -33,49 +34,6 @@ class Attachment(Struct, tag="attachment"):
 
     role: Role
     block: Json
-
-
-class Diff(Struct):
-    """A change to a file: both versions (`old` is None for a new file), or a ready `patch`."""
-
-    path: str = ""
-    old: str | None = None
-    new: str = ""
-    patch: str = ""
-
-    @property
-    def lines(self) -> list[str]:
-        """The lines of a unified diff.
-
-        Files that are too long to compare get one hunk, from the first difference to the last.
-        """
-        if self.patch:
-            return self.patch.splitlines()
-        old = (self.old or "").splitlines()
-        new = self.new.splitlines()
-        if len(old) * len(new) <= MAX_COMPARED_LINE_PAIRS:
-            return list(difflib.unified_diff(old, new, lineterm=""))[2:]
-        head = _common_prefix_length(old, new)
-        tail = _common_prefix_length(old[head:][::-1], new[head:][::-1])
-        removed = old[head : len(old) - tail]
-        added = new[head : len(new) - tail]
-        header = f"@@ -{head + 1},{len(removed)} +{head + 1},{len(added)} @@"
-        return [header, *(f"-{line}" for line in removed), *(f"+{line}" for line in added)]
-
-
-def _common_prefix_length(first: list[str], second: list[str]) -> int:
-    different = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(different, min(len(first), len(second)))
-
-
-def _read_diff(item: Json) -> Diff:
-    paths = [string(change.get("path")) for change in objects(item.get("changes"))]  # ACP v2
-    return Diff(
-        path=string(item.get("path")) or ", ".join(paths),
-        old=item["oldText"] if isinstance(item.get("oldText"), str) else None,
-        new=string(item.get("newText")),
-        patch=string(mapping(item.get("patch")).get("text")),
-    )
 
 
 class Terminal(Struct):
@@ -147,7 +105,7 @@ class ToolCall(Struct, tag="tool"):
 
     @property
     def diffs(self) -> list[Diff]:
-        return [_read_diff(item) for item in self.content if item.get("type") == "diff"]
+        return [read_diff(item) for item in self.content if item.get("type") == "diff"]
 
     @property
     def paths(self) -> list[str]:

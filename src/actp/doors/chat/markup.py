@@ -27,7 +27,7 @@ _TASK = re.compile(r"\[([ xX])\] ")
 _WEB_ADDRESS = re.compile(r"https?://[^\s/]", re.I)
 # What could hide or reorder part of a command that someone is about to approve.
 _INVISIBLE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069]"
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069]"
 )
 
 
