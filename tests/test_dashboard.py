@@ -270,6 +270,12 @@ def test_a_remotes_names_cannot_become_keys_or_options_in_a_command(monkeypatch)
     assert command.endswith(" fine@there")
 
 
+def test_a_link_that_cannot_be_followed_hides_no_suggested_folder(tmp_path):
+    (tmp_path / "website").mkdir()
+    (tmp_path / "loop").symlink_to("loop")
+    assert "website" in views.folders(Machine(None), {"path": f"{tmp_path}/"})
+
+
 def test_a_command_that_pip_put_in_place_is_left_alone(monkeypatch, tmp_path):
     (script := tmp_path / ".local/bin/actp").parent.mkdir(parents=True)
     script.write_text("pip's")

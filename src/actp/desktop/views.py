@@ -291,9 +291,8 @@ def folders(machine: Machine, query: Query) -> str:
     parent, prefix = os.path.split(query.get("path") or os.path.join("~", ""))
     names = []
     with suppress(OSError, ValueError), os.scandir(absolute(parent)) as entries:
-        names = [
-            entry.name for entry in entries if entry.name.startswith(prefix) and entry.is_dir()
-        ]
+        # Not `is_dir`, which raises for a link that cannot be followed.
+        names = [e.name for e in entries if e.name.startswith(prefix) and os.path.isdir(e)]
     if not prefix:
         names = [name for name in names if not name.startswith(".")]
     shown = sorted(names) if parent else []

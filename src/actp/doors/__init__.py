@@ -7,5 +7,11 @@ acp_websocket   ACP's WebSocket transport; `acp_messages` is what it shares with
 acp_http        ACP's Streamable HTTP transport; `acp_connection` is one of its connections
 harness         a WebSocket with an agent process of its own
 ahp/            the Agent Host Protocol, for VS Code
-chat/           the chat page, for a phone; `own_links` and `viewers` are what it shares with AHP
+chat/           the chat page, for a phone
+
+The last two share these:
+
+own_links       links on which the door is the ACP client itself
+viewers         limits the sockets that show sessions
+placeholders    what their folder pickers leave out
 """

@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from actp.doors.ahp import protocol
+from actp.doors.placeholders import is_placeholder
 from actp.wire.folders import MAX_PATH_CHARACTERS
 from actp.wire.jsontext import Json
 from actp.wire.rpc import RpcError
@@ -57,7 +58,7 @@ def _type(path: Path) -> str:
 def listing(uri: str, workspaces: list[str]) -> Json:
     path, names = _find(uri, workspaces)
     try:
-        names = names or sorted(os.listdir(path))
+        names = names or sorted(n for n in os.listdir(path) if not is_placeholder(str(path / n)))
     except OSError as error:
         raise _unreadable(uri, error) from None
     return {"entries": [{"name": name, "type": _type(path / name)} for name in names]}

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from actp.config.tokens import Token
+from actp.doors.placeholders import is_placeholder
 from actp.errors import Refused
 from actp.server.context import Context
 from actp.system.background import off_loop
@@ -80,4 +81,6 @@ def listing(workspaces: dict[str, str], workspace: str, inside: str) -> Json:
 def _can_enter(entry: os.DirEntry[str], root: str) -> bool:
     if entry.name == ".git" or not entry.name.isprintable() or not os.path.isdir(entry):
         return False
-    return not entry.is_symlink() or Path(os.path.realpath(entry)).is_relative_to(root)
+    if entry.is_symlink():
+        return Path(os.path.realpath(entry)).is_relative_to(root)
+    return not is_placeholder(entry.path)
