@@ -15,6 +15,7 @@ from websockets.exceptions import InvalidStatus
 from actp.doors.ahp.client import MAX_VIEWS
 from actp.doors.ahp.connection import MAX_REMEMBERED
 from actp.doors.viewers import SPARE_SOCKETS
+from actp.system import placeholders
 
 ALWAYS = {"optionId": "always", "name": "Always", "kind": "allow_always"}
 CHAT = {"subprotocols": ["actp.chat"]}
@@ -137,6 +138,15 @@ def test_approval_is_a_person_s_and_never_widened(server, connect):
     assert [answer["result"]["outcome"]["optionId"] for answer in answers] == ["once", "always"]
 
 
+def test_an_input_that_is_nested_too_deeply_does_not_end_the_socket(server, connect):
+    client = connect(server)
+    _, chat = client.create()
+    deep = '{"a":' * 600 + r'"\ud83d"' + "}" * 600
+    params = f'{{"toolCall": {{"toolCallId": "c", "rawInput": {deep}}}, "options": []}}'
+    client.dispatch(chat, turn_started(f"call session/request_permission {params}"))
+    assert "too deeply" in client.wait_for_action("chat/toolCallReady")["action"]["toolInput"]
+
+
 def test_a_token_sees_only_its_own(make_server, connect):
     server = make_server(start=False, agents=[agent_entry(), agent_entry("other")])
     side = server.folder("side")
@@ -165,6 +175,7 @@ def test_a_token_sees_only_its_own(make_server, connect):
     def names(folder):
         return [e["name"] for e in guest.request("resourceList", uri=folder.as_uri())["entries"]]
 
+    placeholders.create({str(side / ".actpsetup"): None})
     assert names(server.root) == ["side"]
     assert names(side) == ["a b.txt", "out", "src"]
     assert guest.request("resourceResolve", uri=(side / "a b.txt").as_uri())["type"] == "file"

@@ -135,6 +135,8 @@ def test_allow_is_offered_only_for_what_a_notification_can_show():
     assert buttons(rawInput={"query": "long " * 50}) == ["refuse"]
     assert buttons(rawInput={"command": ["rm", "long " * 50]}) == ["refuse"]
     assert buttons(kind="switch_mode") == ["refuse"]
+    assert buttons(content=[{"content": {"type": "text", "text": "long " * 50}}]) == ["refuse"]
+    assert buttons(rawInput=json.loads('{"a":' * 600 + r'"\ud83d"' + "}" * 600)) == ["refuse"]
 
 
 def test_the_contact_is_a_public_name():

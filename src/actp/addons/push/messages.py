@@ -1,6 +1,7 @@
 """What a notification says. It is encrypted for the device, so it may quote the session."""
 
 from actp.acp.conversation import Conversation
+from actp.acp.parts import ToolCall
 from actp.acp.questions import Permission, Question, read_question
 from actp.acp.shapes import Json, mapping, string
 from actp.addons.attention import News
@@ -19,15 +20,26 @@ def read(question: OpenQuestion) -> Question | None:
 
 
 def _summary(permission: Permission) -> str:
-    """The title, and what it omits of the command. With none, of the paths or the whole input."""
+    """The title, and the details that it omits. Empty if they cannot be shown."""
     tool = permission.tool
+    try:
+        unsaid = [each for each in dict.fromkeys(_details(tool)) if each not in tool.title]
+    except RecursionError:
+        return ""
+    return revealed("\n".join(filter(None, [tool.title, *unsaid])))
+
+
+def _details(tool: ToolCall) -> list[str]:
+    """The first that it has of these: a command, paths, an input, a description."""
     command = mapping(tool.raw_input).get("command")
     words = " ".join(map(str, command)) if isinstance(command, list) else string(command)
-    details = [words] if words else [*tool.paths, *(diff.path for diff in tool.diffs)]
-    if not details and tool.raw_input:
-        details = [encode(tool.raw_input).decode(errors="replace")]
-    unsaid = [each for each in dict.fromkeys(details) if each not in tool.title]
-    return revealed("\n".join(filter(None, [tool.title, *unsaid])))
+    if words:
+        return [words]
+    if paths := [*tool.paths, *(diff.path for diff in tool.diffs)]:
+        return paths
+    if tool.raw_input:
+        return [encode(tool.raw_input).decode(errors="replace")]
+    return [tool.text]
 
 
 def results(question: Question | None) -> dict[str, Json]:
@@ -51,11 +63,8 @@ def for_news(news: News) -> Json:
     if news.question:
         place["question"] = str(news.question.id)
         question = read(news.question)
-        body = (
-            _summary(question)
-            if isinstance(question, Permission)
-            else revealed(news.question.title)
-        )
+        summary = _summary(question) if isinstance(question, Permission) else ""
+        body = summary or revealed(news.question.title)
     return {
         "title": news.title[:TITLE_CHARACTERS],
         "body": body if len(body) <= BODY_CHARACTERS else body[: BODY_CHARACTERS - 1] + "…",

@@ -71,7 +71,10 @@ def note(part: Attachment | Notice | Plan | Subagent) -> str:
 def tool_input(tool: ToolCall) -> Json:
     """Some agents describe a call only in its content, and a person must see what they approve."""
     if tool.raw_input:
-        return {"toolInput": encode(tool.raw_input).decode()}
+        try:
+            return {"toolInput": encode(tool.raw_input).decode()}
+        except RecursionError:
+            return {"toolInput": "This input is nested too deeply to be shown."}
     words = "\n".join(block["text"] for block in tool_content(tool))
     return {"toolInput": words} if words else {}
 
