@@ -1,5 +1,6 @@
 """The chat page's HTML, for whatever an agent may send."""
 
+import difflib
 from html.parser import HTMLParser
 
 import pytest
@@ -7,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actp.acp.conversation import Conversation
+from actp.acp.diffs import Diff
 from actp.acp.fields import InvalidAnswer
-from actp.acp.parts import Diff
 from actp.acp.questions import read_question
 from actp.doors.chat import asking, markup, prompts
+from actp.doors.chat.folders import listing
 from actp.doors.chat.log import Log
 from actp.errors import ActpError
+from actp.system import placeholders
 from actp.wire import acp
 
 TRAP = '"><script onload=1>[a](javascript:1) [b](http://\ud83d/\ud83d) ![c](https://a.example)'
@@ -122,6 +125,52 @@ def test_a_small_change_to_a_huge_file():
     old = "".join(f"{number}\n" for number in range(50_000))
     diff = Diff(old=old, new=old.replace("\n777\n", "\nnew\n"))
     assert diff.lines == ["@@ -778,1 +778,1 @@", "-777", "+new"]
+
+
+@pytest.mark.parametrize("character", "\r\x0b\x0c\x1c\x85\u2028\u2029")
+def test_only_a_newline_ends_a_line_of_a_diff(character):
+    new = f"# note{character}check()"
+    assert Diff(old="# note\ncheck()\n", new=f"{new}\n").lines[-1] == f"+{new}"
+    assert Diff(patch=f"+{new}\r\n").lines == [f"+{new}"]
+    assert character not in markup.revealed(new)
+
+
+def test_a_diff_that_is_costly_to_find_is_coarser_and_still_right():
+    old = [str(number % 100) for number in range(5000)]
+    new = [line if number % 2 else "changed" for number, line in enumerate(old)]
+    _, *lines = Diff(old="\n".join(old), new="\n".join(new)).lines
+    assert [line[1:] for line in lines if line[0] != "+"] == old
+    assert [line[1:] for line in lines if line[0] != "-"] == new
+    assert sum(line[0] == "-" for line in lines) > len(old) // 2
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(st.text("abcdef", max_size=30), st.text("abcdef", max_size=30))
+def test_a_small_diff_is_the_usual_one(old, new):
+    usual = list(difflib.unified_diff(old, new, lineterm=""))[2:]
+    assert Diff(old="\n".join(old), new="\n".join(new)).lines == usual
+
+
+def test_a_cancelled_tool_call_is_not_shown_as_pending():
+    log = FedLog()
+    log.feed(update("tool_call", status="cancelled"))
+    [(_, _, html)] = log.take_updates()["rows"]
+    assert "Cancelled" in html and "Pending" not in html
+
+
+@pytest.mark.parametrize("kind", ["string", "integer", "number"])
+def test_a_secret_of_any_type_is_typed_as_a_password(kind):
+    params = {"requestedSchema": {"properties": {"pin": {"type": kind, "writeOnly": True}}}}
+    assert 'type="password"' in form(acp.ELICITATION, params, Conversation())
+
+
+def test_the_folder_picker_leaves_out_placeholders(tmp_path):
+    folders = dict.fromkeys([".actpsetup", "commondir", ".opencode", ".claude"])
+    held = folders | {".opencode/.gitignore": "*"}
+    placeholders.create({str(tmp_path / name): text for name, text in held.items()})
+    (tmp_path / ".claude/settings.json").touch()  # so it is the user's now
+    (tmp_path / "empty").mkdir()
+    assert listing({"project": str(tmp_path)}, "project", "")["folders"] == ["empty", ".claude"]
 
 
 def test_a_table_too_long_for_one_piece_keeps_its_header_and_every_row():

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from actp.acp.parts import FINAL_STATUSES
 from actp.wire.jsontext import UNREADABLE, dig, text
 
-FINAL_STATUSES = ("completed", "failed", "cancelled")
 MAX_OPEN_CALLS = 10_000
 TITLE_CHARACTERS = 2000
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from actp.acp.conversation import Change, Conversation
-from actp.acp.parts import Text, ToolCall, Turn
+from actp.acp.parts import FINAL_STATUSES, Text, ToolCall, Turn
 from actp.acp.questions import Permission, read_permission
 from actp.acp.shapes import mapping
 from actp.doors.ahp import content, protocol
@@ -181,7 +181,7 @@ class Chat:
             self._act("chat/toolCallReady", toolCallId=id, invocationMessage=title, **ready)
         if call["status"] == "streaming" and call.get("invocationMessage") != title:
             self._act("chat/toolCallDelta", toolCallId=id, invocationMessage=title)
-        elif call["status"] not in FINISHED and tool.status in ("completed", "failed", "cancelled"):
+        elif call["status"] not in FINISHED and tool.status in FINAL_STATUSES:
             self._act("chat/toolCallComplete", toolCallId=id, result=content.tool_result(tool))
         elif call["status"] == "running":
             output = content.tool_content(tool)

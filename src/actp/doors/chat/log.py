@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from actp.acp.conversation import Change
-from actp.acp.parts import Part, Text, ToolCall, Turn
+from actp.acp.parts import FINAL_STATUSES, Part, Text, ToolCall, Turn
 from actp.doors.chat.markup import pieces, show
 from actp.wire.jsontext import Json
 
@@ -58,7 +58,7 @@ class Log:
         if number == len(self._entries):
             self._entries.append(_Entry(macro, subject, bool(change.subagent)))
         self._changed.add(number)
-        if isinstance(subject, ToolCall) and subject.status not in ("completed", "failed"):
+        if isinstance(subject, ToolCall) and subject.status not in FINAL_STATUSES:
             self._entries[number].abandoned = False
             self._unfinished.add(number)
         elif change.kind == "ended" and not change.subagent:
