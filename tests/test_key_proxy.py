@@ -3,10 +3,13 @@
 import json
 import os
 import shlex
+import socket
 import ssl
 import sys
+import threading
 import urllib.error
 import urllib.request
+from contextlib import suppress
 
 import pytest
 from support import agent_entry, gone, need, real_agents, stock_agents, wait_until
@@ -15,9 +18,12 @@ from support.loopback import LoopbackServer, QuietHandler
 from support.real_agents import write
 from support.scripted_model import ScriptedModel
 from support.stock_agents import claude, codex, gemini, opt_in
+from support.waiting import PATIENCE_SECONDS
 
 from actp.agents import homes
-from actp.wire.key_route import TokenCounter
+from actp.net.key_proxy import Relay
+from actp.system import meter
+from actp.wire.key_route import Route, TokenCounter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sandbox")
 KEY = "sk-made-up-owners-key"
@@ -125,6 +131,49 @@ def test_the_key_goes_only_to_a_model_whose_certificate_is_trusted(make_server, 
         assert refusal.startswith("502 ") and "not trusted" in refusal and model.keys == set()
         trusting = serve(make_server, url, {"NODE_EXTRA_CA_CERTS": certificate["tls_cert"]})
         assert "message_stop" in Guest(trusting).post() and model.keys == {KEY}
+
+
+class Silent(QuietHandler):
+    """A model that is still thinking, until the proxy hangs up."""
+
+    def do_POST(self):
+        self.server.asked.set()
+        with suppress(OSError):
+            self.rfile.read()
+        self.server.hung_up.set()
+
+
+def test_a_cancel_reaches_a_model_behind_tls_that_has_not_answered_yet(tmp_path, monkeypatch):
+    """A session ticket makes the model's socket readable, though it holds no answer."""
+    certificate = self_signed(tmp_path, "IP:127.0.0.1")
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", certificate["tls_cert"])
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate["tls_cert"], certificate["tls_key"])
+    model = LoopbackServer(Silent)
+    model.socket = context.wrap_socket(model.socket, server_side=True)
+    model.asked = threading.Event()
+    model.hung_up = threading.Event()
+    route = Route(
+        placeholder="placeholder",
+        base_url=f"https://127.0.0.1:{model.server_port}",
+        headers={},
+        query={},
+        secrets=[],
+        paid_requests="POST /v1/messages",
+        free_requests="GET /v1/models",
+        meter=str(tmp_path / "meter"),
+        environment={},
+    )
+    with model, socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()) as agent:
+            relay = Relay(route, listener.accept()[0])
+            threading.Thread(target=relay.serve, daemon=True).start()
+            agent.sendall(b"POST /v1/messages HTTP/1.0\r\nx-api-key: placeholder\r\n")
+            agent.sendall(b"content-length: 400\r\n\r\n" + b"x" * 400)
+            assert model.asked.wait(PATIENCE_SECONDS)
+        assert model.hung_up.wait(PATIENCE_SECONDS)
+    with meter.opened(route.meter) as reading:
+        assert reading.spent == 100
 
 
 class Quoting(QuietHandler):

@@ -57,6 +57,10 @@ class Refusal(Exception):
         self.status = status
 
 
+class AgentHungUp(ConnectionError):
+    pass
+
+
 class Peer:
     """One HTTP/1.1 connection. Methods raise OSError and h11.ProtocolError."""
 
@@ -70,12 +74,23 @@ class Peer:
     def receive(self, for_peer: "Peer | None" = None) -> object:
         """The next event. Gives up if `for_peer` hangs up, so that a cancel reaches the model."""
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            buffered = isinstance(self.socket, ssl.SSLSocket) and self.socket.pending()
-            watched = [self.socket, for_peer.socket] if for_peer and not buffered else []
-            if watched and self.socket not in select.select(watched, [], [])[0]:
-                raise ConnectionAbortedError("the agent hung up")
-            self.http.receive_data(self.socket.recv(READ_BYTES))
+            data = self._read_for(for_peer) if for_peer else self.socket.recv(READ_BYTES)
+            self.http.receive_data(data)
         return event
+
+    def _read_for(self, other: "Peer") -> bytes:
+        # A readable TLS socket may hold only a session ticket, so the read itself must not wait.
+        timeout = self.socket.gettimeout()
+        self.socket.setblocking(False)
+        try:
+            while True:
+                with suppress(BlockingIOError, ssl.SSLWantReadError):
+                    return self.socket.recv(READ_BYTES)
+                readable, _, _ = select.select([self.socket, other.socket], [], [])
+                if self.socket not in readable:
+                    raise AgentHungUp("the agent hung up")
+        finally:
+            self.socket.settimeout(timeout)
 
     def body(self, for_peer: "Peer | None" = None) -> Iterator[bytes]:
         while isinstance(event := self.receive(for_peer), h11.Data):
@@ -123,9 +138,11 @@ class Relay:
         try:
             provider = self._connect(endpoint)
             request_bytes = self._send_request(provider, endpoint, request)
-            while not isinstance(response := provider.receive(self._agent), h11.Response):
-                if not isinstance(response, h11.InformationalResponse):
-                    raise ConnectionError("it hung up")
+            response = self._await_response(provider)
+        except AgentHungUp:
+            if paid:  # the model has the request, and will never state what it cost
+                self._charge(TokenCounter(events=False).finish(request_bytes))
+            raise
         except (OSError, ActpError, h11.ProtocolError) as error:
             reason = self._without_secrets(tcp.describe(error).encode()).decode(errors="replace")
             where = endpoint.address
@@ -193,6 +210,12 @@ class Relay:
         with suppress(OSError):
             provider.send(h11.EndOfMessage())
         return size
+
+    def _await_response(self, provider: Peer) -> h11.Response:
+        while not isinstance(event := provider.receive(self._agent), h11.Response):
+            if not isinstance(event, h11.InformationalResponse):
+                raise ConnectionError("it hung up")
+        return event
 
     def _target(self, asked: str) -> str:
         path, _, query = asked.partition("?")
