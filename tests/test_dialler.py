@@ -270,6 +270,20 @@ def test_a_download_follows_a_redirect_only_if_asked(server):
             pass
 
 
+@pytest.mark.parametrize("location", ["http://[::1/file", "ftp://127.0.0.1/file"])
+def test_a_redirect_to_an_unusable_url_is_a_bad_response(location):
+    def redirect(listener):
+        with listener.accept()[0] as client:
+            client.recv(4096)
+            client.sendall(f"HTTP/1.1 302 -\r\nLocation: {location}\r\n\r\n".encode())
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=redirect, args=[listener], daemon=True).start()
+        url = f"http://{Endpoint(*listener.getsockname()).address}"
+        with pytest.raises(OSError, match="cannot use the URL"), http_client.get(url, 30, {}, 1):
+            pass
+
+
 def test_back_off_grows_within_its_bounds():
     assert [backoff.RESTART.pause(waited, 0) for waited in (0, 1, 3, 7, 999)] == [1, 2, 4, 8, 60]
     assert all(2.5 <= backoff.REDIAL.pause(999) <= 5 for _ in range(50))

@@ -78,10 +78,8 @@ def get(
     url: str, timeout: float, headers: Mapping[str, str] = {}, redirects: int = 0
 ) -> Iterator["HTTPResponse"]:
     """As `request`, following up to so many redirects. None may lead away from TLS."""
-    try:
+    with _reading_url():
         endpoint = endpoint_of(url)
-    except ValueError as error:
-        raise BadResponse(f"cannot use the URL: {error}") from None
     parts = urlsplit(url)
     path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     with_host = {"Host": endpoint.host_header, **headers}
@@ -92,11 +90,20 @@ def get(
     except StatusError as error:
         if not (redirects and error.status in REDIRECTS and error.location):
             raise
-        moved_to = urljoin(url, error.location)
+        with _reading_url():
+            moved_to = urljoin(url, error.location)
         if endpoint.tls and not moved_to.startswith("https://"):
             raise
     with get(moved_to, timeout, headers, redirects - 1) as response:
         yield response
+
+
+@contextmanager
+def _reading_url() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise BadResponse(f"cannot use the URL: {error}") from None
 
 
 def open_websocket(
