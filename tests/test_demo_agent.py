@@ -54,6 +54,15 @@ def test_a_cancel_ends_a_turn_whose_question_is_open(client):
     assert turn.result() == {"stopReason": "cancelled"}
 
 
+def test_null_in_place_of_an_object_neither_ends_it_nor_hangs_a_turn(client):
+    turn = client.prompt(client.new_session(), "permission")
+    client.answer(client.question(), None)
+    assert turn.error()["code"] == -32602
+    client.send(id="null-params", method="session/list", params=None)
+    reply = client.wait_for(lambda message: message.get("id") == "null-params")
+    assert reply["error"]["code"] == -32602
+
+
 def test_a_session_survives_a_crash(machine, client):
     session = client.new_session()
     client.ask(session, "echo one")

@@ -215,7 +215,7 @@ class DemoAgent:
             reply = {"result": work()}
         except RequestFailed as error:
             reply = {"error": {"code": error.code, "message": str(error)}}
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             reply = {"error": {"code": INVALID_PARAMS, "message": f"invalid params: {error}"}}
         except OSError as error:
             reply = {"error": {"code": INTERNAL_ERROR, "message": str(error)}}
