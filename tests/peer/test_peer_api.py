@@ -2,6 +2,7 @@
 
 import json
 import sys
+import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -267,3 +268,21 @@ def test_changes_that_cross_end_the_same_on_both_nodes(pair):
     for node in pair:
         node.wait_for(connected=True, queued=0)
     assert [node.client.get_task(id).status for node in pair] == ["completed"] * 2
+
+
+@pytest.mark.parametrize("name", ["{6f9619ff-8b86}", "a/b", "50%", "é ?#"])
+def test_any_id_that_is_taken_in_a_body_works_in_a_path(pair, name):
+    a, b = pair
+    b.client.send("Hello", message_id=name, context_id=name, task_id=name)
+    a.client.reply(a.take()[0], "Hi")
+    quoted = urllib.parse.quote(name, safe="")
+    assert b.call(f"/wait/{quoted}")[1]["reply_entry"]["text"] == "Hi"
+    assert [each.text for each in b.client.history(context_id=name)] == ["Hello", "Hi"]
+    assert b.client.cancel_task(name).status == b.client.get_task(name).status == "canceled"
+    with open_stream(b, f"/tasks/{quoted}:subscribe") as events:
+        assert b'"canceled"' in events.read()
+
+
+def test_a_host_that_is_no_name_is_refused_in_words(pair):
+    done = run_actp("peer", "--name", "C", "--ws-host", "a..b", env=pair[0].env)
+    assert done.stderr.startswith("actp: cannot listen on a..b:"), done.stderr

@@ -69,7 +69,7 @@ class Site:
         await self._set_up()
         try:
             listeners = await _bind(self._stack, host, port)
-        except OSError as error:
+        except (OSError, UnicodeError) as error:  # the second is for a malformed name
             raise cannot_listen(host, port, error, chosen_with) from None
         for listener in listeners:
             await self._accept(listener, context)

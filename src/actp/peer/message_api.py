@@ -10,7 +10,7 @@ from actp.errors import Refused
 from actp.net.http import json_response
 from actp.peer import frames, requests, tasks
 from actp.peer.node import Node, Peer
-from actp.peer.requests import Content, Id, Seconds, node_of, query_int
+from actp.peer.requests import ID_IN_PATH, Content, Id, Seconds, node_of, query_int
 from actp.peer.store import Event, Filters, State
 from actp.peer.stream import entry
 from actp.wire.jsontext import Json, value
@@ -164,7 +164,7 @@ def _find(node: Node, kind: str, message_id: str, peer_id: str | None) -> tuple[
     return node.peer(found[0].peer or ""), found[0]
 
 
-@routes.get("/wait/{id}", allow_head=False)
+@routes.get(f"/wait/{ID_IN_PATH}", allow_head=False)
 async def wait(request: web.Request) -> web.Response:
     message_id = request.match_info["id"]
     until = requests.query_deadline(request, "timeout", 30)
@@ -247,7 +247,7 @@ async def history(request: web.Request) -> web.Response:
     return json_response({"history": found.pop("messages")[::-1], **found})
 
 
-@routes.get("/context/{id}/messages")
+@routes.get(f"/context/{ID_IN_PATH}/messages")
 async def context(request: web.Request) -> web.Response:
     context_id = request.match_info["id"]
     filters: Filters = {"context = ?": context_id, "seq > ?": query_int(request, "since_seq")}

@@ -29,6 +29,7 @@ from actp.wire.jsontext import UNREADABLE, Json
 MAX_BODY_BYTES = 6 * frames.MAX_MESSAGE_BYTES  # JSON may spell one byte with six
 MAX_WAIT_SECONDS = 86400
 QUERY_NUMBER_LIMIT = 1 << 62  # two such numbers still add up to one of SQLite's integers
+ID_IN_PATH = "{id:[^/]+}"  # aiohttp's own pattern matches no id that has braces
 NETWORK = web.AppKey("network", Network)
 
 T = TypeVar("T")

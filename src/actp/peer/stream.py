@@ -8,7 +8,7 @@ from aiohttp import web
 
 from actp.peer import frames, tasks
 from actp.peer.node import Node
-from actp.peer.requests import node_of, query_int
+from actp.peer.requests import ID_IN_PATH, node_of, query_int
 from actp.peer.store import Event, Filters
 from actp.wire.jsontext import Json, encode, value
 
@@ -91,7 +91,7 @@ def _start_seq(request: web.Request, node: Node) -> int:
 
 
 @routes.get("/stream", allow_head=False)
-@routes.get("/tasks/{id}:subscribe", allow_head=False)
+@routes.get(f"/tasks/{ID_IN_PATH}:subscribe", allow_head=False)
 async def stream(request: web.Request) -> web.StreamResponse:
     node = node_of(request)
     task_id = request.match_info.get("id")

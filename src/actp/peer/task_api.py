@@ -12,12 +12,12 @@ from actp.net.http import json_response
 from actp.peer import frames, requests, tasks
 from actp.peer.message_api import send_message
 from actp.peer.node import Node
-from actp.peer.requests import Content, Id, node_of, query_int
+from actp.peer.requests import ID_IN_PATH, Content, Id, node_of, query_int
 from actp.peer.store import Filters
 from actp.wire.jsontext import Json, dig, text, value
 
 MAX_PAGE = 200
-_TASK = "/tasks/{id}"
+_TASK = f"/tasks/{ID_IN_PATH}"
 
 routes = web.RouteTableDef()
 
