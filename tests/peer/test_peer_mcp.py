@@ -3,9 +3,15 @@
 import asyncio
 import json
 import subprocess
+import threading
+from types import SimpleNamespace
 
 from mcp import Client, StdioServerParameters
-from support import ACTP, clean_environment
+from support import ACTP, clean_environment, wait_until
+from support.waiting import PATIENCE_SECONDS
+
+from actp import RelayClient
+from actp.peer.mcp_server import PeerTools
 
 
 def tools_of(node):
@@ -70,3 +76,32 @@ def test_without_a_node_a_call_says_how_to_start_one(tmp_path):
     assert malformed["error"]["code"] == -32700
     assert answer["result"]["isError"]
     assert "actp peer --name" in answer["result"]["content"][0]["text"]
+
+
+def test_a_call_that_is_cancelled_before_its_first_request_takes_no_message(pair, monkeypatch):
+    """Its thread would open a new connection, take a message, and have nobody to give it to."""
+    a, b = pair
+    b.client.send("Keep me")
+    wait_until(lambda: a.client.status()["messages_unread"], "the message to arrive")
+    cancelled = threading.Event()
+    finished = threading.Event()
+
+    class SlowToStart(RelayClient):
+        def __enter__(self):
+            cancelled.wait(PATIENCE_SECONDS)
+            return self
+
+        def __exit__(self, *_):
+            self.close()
+            finished.set()
+
+    messages = [
+        {"id": 1, "method": "tools/call", "params": {"name": "read_messages"}},
+        {"method": "notifications/cancelled", "params": {"requestId": 1}},
+    ]
+    lines = [json.dumps({"jsonrpc": "2.0", **each}).encode() for each in messages]
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=lines))
+    PeerTools(lambda: SlowToStart(a.url)).serve()
+    cancelled.set()
+    assert finished.wait(PATIENCE_SECONDS)
+    assert [message.text for message in a.client.recv_messages()] == ["Keep me"]

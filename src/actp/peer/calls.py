@@ -31,9 +31,11 @@ class Calls:
             self._headers["Authorization"] = f"Bearer {token}"
         self._idle: list[HTTPConnection] = []
         self._open: set[socket.socket] = set()
+        self._refuses_calls = False
 
-    def close(self) -> None:
+    def close(self, *, final: bool) -> None:
         """Closes every connection, which also ends the calls of other threads."""
+        self._refuses_calls |= final
         for sock in list(self._open):
             with suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
@@ -60,6 +62,9 @@ class Calls:
         except ActpError as error:
             raise RelayError(0, "ERR_UNREACHABLE", str(error)) from None
         self._open.add(connection.sock)
+        if self._refuses_calls:  # checked last, so that `close` either sees it or came before
+            self._discard(connection)
+            raise RelayError(0, "ERR_UNREACHABLE", "this client has been closed")
         return connection
 
     @contextmanager

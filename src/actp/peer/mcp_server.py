@@ -36,7 +36,7 @@ class PeerTools:
         if message.method == mcp.CANCELLED:
             # The node sees that nobody waits, and keeps a late answer in the inbox.
             if node := self._calls.pop(mcp.cancelled_id(message), None):
-                node.close()
+                node.close(final=True)
         elif message.id is None or not message.method:
             return
         elif message.method == mcp.CALL_TOOL:

@@ -58,8 +58,9 @@ class RelayClient:
         self._post = self._calls.post
         self._unanswered: list[str] = []  # the receipts of /recv calls that got no answer
 
-    def close(self) -> None:
-        self._calls.close()
+    def close(self, *, final: bool = False) -> None:
+        """Ends the calls under way. With `final`, every later call fails too."""
+        self._calls.close(final=final)
 
     def __enter__(self) -> Self:
         return self
