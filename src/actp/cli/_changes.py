@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from actp.checkout.records import Outcome
-from actp.cli._common import note
+from actp.cli._common import say
 from actp.client import lookup
 from actp.client.here import commands, reports
 from actp.client.here.service import CopyService
@@ -14,10 +14,6 @@ from actp.client.text import one_line
 from actp.config.copies import is_name_of_job
 from actp.config.remotes import saved_remotes
 from actp.errors import ActpError
-
-
-def say(words: str) -> None:
-    note(one_line(words))
 
 
 def connected_to(

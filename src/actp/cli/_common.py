@@ -1,6 +1,6 @@
 """Flags and output that several commands share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -27,6 +27,11 @@ def target_options(function: F) -> F:
     return function
 
 
+def connection_of(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that `target_options` passes."""
+    return {name: flags[name] for name in ("config", "token_env", "token_file", "insecure")}
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns, never wrapped or cut, so that they can be copied and piped."""
     table = [[one_line(str(cell)) for cell in row] for row in (headers, *rows)]
@@ -50,3 +55,8 @@ def _width(text: str) -> int:
 def note(text: str) -> None:
     """Print to stderr, so that stdout holds only the result."""
     click.echo(text, err=True)
+
+
+def say(words: str) -> None:
+    """As `note`, for one line that may hold other people's text."""
+    note(one_line(words))

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from actp.cli._common import target_options
+from actp.cli._common import connection_of, target_options
 from actp.cli._session_flags import add_saved_flags, session_flags, take_session_options
 from actp.client.target import resolve, split_address
 from actp.errors import ActpError
@@ -44,7 +44,7 @@ def command(address: str, session: str | None, new: bool, **flags: Any) -> None:
     else:
         agent, server, session = _find(address, flags)
     saved = add_saved_flags(flags, server, agent, ["session"] if session else [])
-    target = resolve(server, offer_env=flags["offer_env"], **_connection(flags))
+    target = resolve(server, offer_env=flags["offer_env"], **connection_of(flags))
     target.connect_ahead()
     from actp.client.attach import run_attach
     from actp.client.link import LinkOptions
@@ -60,16 +60,12 @@ def command(address: str, session: str | None, new: bool, **flags: Any) -> None:
     raise SystemExit(run_attach(target, agent, session, options.in_terminal(), setup, new=new))
 
 
-def _connection(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: flags[name] for name in ("config", "token_env", "token_file", "insecure")}
-
-
 def _find(name: str, flags: dict[str, Any]) -> tuple[str, str, str]:
     """The session's agent, server and id."""
     from actp.client.lookup import locate
 
     try:
-        found = locate(name, _connection(flags), needs_link=True)
+        found = locate(name, connection_of(flags), needs_link=True)
     except ActpError as error:
         raise ActpError(f"{error} To name an agent, use `actp attach AGENT@SERVER`.") from None
     return found.session["agent"], found.server, found.session["id"]

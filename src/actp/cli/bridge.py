@@ -51,7 +51,11 @@ ONLY_WITH_PROMPT = ("yes", "no", "json", "session", "continue", "model", "mode",
 
 
 class _Usage(Exception):
-    """Holds the text to print for `--help`, or for flags that cannot be parsed."""
+    """Flags that cannot be parsed, or with no `problem`, a request for the help."""
+
+    def __init__(self, problem: str = "", *, with_help: bool = False) -> None:
+        self.problem = problem
+        self.with_help = with_help
 
 
 def help_text() -> str:
@@ -72,13 +76,13 @@ def _parse(argv: list[str]) -> tuple[list[str], dict[str, list[str]]]:
         if name == "p":
             name = "prompt"
         if name in ("h", "help"):
-            raise _Usage(help_text())
+            raise _Usage(with_help=True)
         if name not in FLAGS or (equals and not FLAGS[name][0]):
-            raise _Usage(f"actp: there is no flag {written}{equals}\n\n{help_text()}")
+            raise _Usage(f"there is no flag {written}{equals}", with_help=True)
         value_follows = FLAGS[name][0] and not equals
         given = next(rest, None) if value_follows else item
         if given is None:
-            raise _Usage(f"actp: {written} needs a value: {written} {FLAGS[name][0]}")
+            raise _Usage(f"{written} needs a value: {written} {FLAGS[name][0]}")
         flags.setdefault(name, []).append(given)
     return words, flags
 
@@ -175,7 +179,7 @@ def parse_defaults(argv: list[str]) -> dict[str, list[str]]:
     try:
         words, flags = _parse(argv)
     except _Usage as usage:
-        problem = str(usage).partition("\n")[0].removeprefix("actp: ")
+        problem = usage.problem or "--help cannot be saved"
         raise ActpError(f"{problem}. `actp help bridge` lists the flags.") from None
     if words:
         raise ActpError(f"{words[0]!r} is not a flag. `actp help bridge` lists the flags.")
@@ -220,13 +224,20 @@ def _refuse_client(problem: str) -> None:
     refuse_client(problem)
 
 
+def _report_usage(usage: _Usage, argv: list[str]) -> None:
+    paragraphs = [f"actp: {usage.problem}"] if usage.problem else []
+    if usage.with_help:
+        paragraphs.append(help_text())
+    print("\n\n".join(paragraphs), file=sys.stderr)
+    if usage.problem and not _sends_prompt(argv):
+        _refuse_client(usage.problem)
+
+
 def main(argv: list[str]) -> int:
     try:
         words, flags = _parse(argv)
     except _Usage as usage:
-        print(usage, file=sys.stderr)
-        if str(usage) != help_text() and not _sends_prompt(argv):
-            _refuse_client(str(usage).partition("\n")[0].removeprefix("actp: "))
+        _report_usage(usage, argv)
         return USAGE_EXIT_CODE
     if "login" in flags:
         return _log_in(words, flags)

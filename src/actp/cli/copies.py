@@ -6,9 +6,9 @@ import click
 import msgspec
 
 from actp.cli import _tables
-from actp.cli._changes import connected_to, say
-from actp.cli._common import target_options
-from actp.errors import ActpError
+from actp.cli._changes import connected_to
+from actp.cli._common import say, target_options
+from actp.errors import ActpError, StreamReset
 
 
 class _Copy(msgspec.Struct, rename="camel"):
@@ -57,8 +57,8 @@ def command(
             try:
                 service.ask("remove", name=copy.name)
                 say(f"Removed {copy.name}.")
-            except ActpError as error:
-                if getattr(error, "code", "") != "failed":
+            except StreamReset as error:
+                if error.code != "failed":
                     raise
                 say(f"Kept: {error}")
 

@@ -3,9 +3,11 @@ from typing import Any
 
 import click
 
-from actp.cli._changes import reaching, say
-from actp.cli._common import target_options
+from actp.cli._changes import reaching
+from actp.cli._common import say, target_options
 from actp.client.text import plain
+
+_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
 @click.command("diff")
@@ -26,6 +28,3 @@ def command(session: str, stat: bool, **connection: Any) -> None:
             click.secho(line, fg=None if stat else _COLOURS.get(line[:1]))
     else:
         sys.stdout.buffer.write(patch)
-
-
-_COLOURS = {"+": "green", "-": "red", "@": "cyan"}

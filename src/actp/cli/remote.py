@@ -4,10 +4,9 @@ import sys
 
 import click
 
-from actp.cli._common import config_option, note, print_table, target_options
+from actp.cli._common import config_option, note, print_table, say, target_options
 from actp.cli._defaults import as_words
 from actp.cli.bridge import parse_defaults
-from actp.client.text import one_line
 from actp.config.remote_store import add_remote, load_remotes, remove_remote, save_defaults
 from actp.config.remotes import find_remote
 from actp.config.saved_remote import EVERY_AGENT, LONGEST_TOKEN_CHARS, SavedRemote
@@ -58,7 +57,7 @@ def add(
     try:
         remote.token()
     except ActpError as error:
-        note(one_line(f"Warning: it cannot be used yet: {error}"))
+        say(f"Warning: it cannot be used yet: {error}")
     if not (token_stdin or token_env or token_file):
         note(
             "No token was saved, so ACTP_TOKEN must hold it. To save one, run "

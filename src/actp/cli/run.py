@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import click
 
 from actp.acp.parts import text_block
-from actp.cli._common import note, target_options
+from actp.cli._common import connection_of, note, say, target_options
 from actp.cli._session_flags import add_saved_flags, session_flags, take_session_options
 from actp.client import folders, jobs, sessions
 from actp.client.link import LinkOptions
@@ -27,7 +27,6 @@ MAX_RETRIES = 20
 CHOICE_SECONDS = 10.0  # for agents to start, and take --model and --mode
 START_SECONDS = 5.0  # that a person waits to hear of a job that cannot start
 USAGE = 'use `actp run AGENT@SERVER "PROMPT"`.'
-CONNECTION_FLAGS = ("config", "token_env", "token_file", "insecure")
 
 
 class Plan(NamedTuple):
@@ -117,7 +116,7 @@ def _plan(agent: str, server: str, text: str, batch: str, flags: dict[str, Any])
         raise ActpError("pass --yes or --no, not both")
     if flags["retry"] and not flags["check"]:
         raise ActpError("--retry goes with --check")
-    target = resolve(server, **{name: flags[name] for name in CONNECTION_FLAGS})
+    target = resolve(server, **connection_of(flags))
     if target.offered or "offer-env" in saved:
         raise ActpError(
             f"{target.name} is saved with --offer-env, but a job has no client to give the agent "
@@ -179,7 +178,6 @@ def _complain(plan: Plan, words: str) -> None:
 
 
 def _with_folder_sent(plan: Plan, cwd: str, job: dict[str, Any]) -> dict[str, Any]:
-    from actp.cli._changes import say
     from actp.client.here import commands
 
     with commands.connected(plan.target, plan.agent, say) as service:

@@ -7,7 +7,7 @@ import click
 
 from actp.agents import install as installing
 from actp.agents.launch import base_environment
-from actp.cli._common import config_option, note, print_table
+from actp.cli._common import config_option, note, print_table, say
 from actp.client.text import one_line
 from actp.config.catalog import PRESETS
 from actp.config.schema import ServerSettings
@@ -28,10 +28,6 @@ def _program_in_use(name: str, env: dict[str, str]) -> str:
     return next((each.program for each in installing.runtimes(env) if each.name == name), "")
 
 
-def _show_progress(message: str) -> None:
-    note(one_line(message))
-
-
 @command.command("list")
 @config_option
 def list_runtimes(config: str | None) -> None:
@@ -50,10 +46,10 @@ def install(names: tuple[str, ...], config: str | None) -> None:
     """Install runtimes now, ahead of their first use, and print their programs."""
     env = _environment(config)
     for name in names:
-        program = installing.install(name, env, _show_progress)
+        program = installing.install(name, env, say)
         click.echo(one_line(program))
         if (used := _program_in_use(name, env)) != program:
-            note(one_line(f"The server will still use {used}, which is on its PATH."))
+            say(f"The server will still use {used}, which is on its PATH.")
 
 
 @command.command()
@@ -62,7 +58,7 @@ def install(names: tuple[str, ...], config: str | None) -> None:
 def login(name: str, config: str | None) -> None:
     """Run a runtime's own login, installing it first if need be."""
     env = _environment(config)
-    program = _program_in_use(name, env) or installing.install(name, env, _show_progress)
+    program = _program_in_use(name, env) or installing.install(name, env, say)
     if not PRESETS[name].login_args:
         note(f"Starting {PRESETS[name].name}. Sign in there, and then leave it.")
     env["PATH"] = os.pathsep.join([env["PATH"], os.path.dirname(program)])

@@ -12,7 +12,7 @@ from actp.cli._session_list import Filters, print_list
 from actp.client import api
 from actp.client.lookup import Survey, locate
 from actp.client.sessions import Session, list_sessions, session_path
-from actp.client.target import Target, resolve
+from actp.client.target import Target
 from actp.client.text import one_line
 from actp.errors import ActpError, Refused
 from actp.wire.jsontext import text
@@ -65,35 +65,16 @@ def command(
 def _parse(words: list[str]) -> tuple[str | None, str | None, str]:
     """The action may stand before or after the server."""
     action = next((word for word in words[:2] if word in _ACTIONS), None)
-    prefix = ""
+    name = ""
     if action:
         if words[-1] == action:
             raise ActpError(f"which session? Use `actp sessions [SERVER] {action} ID`.")
         words.remove(action)
-        prefix = words.pop()
+        name = words.pop()
     if len(words) > 1:
         raise ActpError("use `actp sessions [SERVER] [show|cancel|rm ID]`.")
     server = words[0] if words else None
-    return server, action, prefix
-
-
-def default_target(connection: dict[str, Any], command: str) -> Target:
-    from actp.client.admin import Admin, NoServer
-    from actp.config.remote_store import load_remotes
-    from actp.config.settings import load_settings
-
-    try:
-        admin = Admin.find(connection["config"])
-        admin.status()
-    except NoServer as error:
-        names = list(load_remotes(load_settings(connection["config"])))
-        if len(names) == 1:
-            return resolve(names[0], **connection)
-        saved = f" (saved: {', '.join(names)})" if names else ""
-        raise ActpError(
-            f"{error} For another machine, use `actp {command} SERVER`{saved}."
-        ) from None
-    return admin.target
+    return server, action, name
 
 
 def _show(target: Target, session: Session, as_json: bool) -> None:

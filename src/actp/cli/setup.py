@@ -16,7 +16,7 @@ from actp.client import sessions
 from actp.client.paths import parse_map
 from actp.client.target import Target, resolve, split_address
 from actp.config import editors
-from actp.config.home import absolute, home
+from actp.config.home import absolute, home_environment
 from actp.config.remotes import find_remote
 from actp.config.saved_remote import check_variable_name
 from actp.errors import ActpError, Refused
@@ -197,8 +197,7 @@ def command(
         note(f"The name {agent} was not checked, since the server could not be asked from here.")
     saved = None if "://" in server else find_remote(server, connection["config"])
     name = f"{agent}@{server if saved else target.host}"
-    env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
-    _configure(CLIENTS[client], BridgeCommand(name, argv, env), write)
+    _configure(CLIENTS[client], BridgeCommand(name, argv, home_environment()), write)
     if not (cwd or maps or here):
         note(
             "The editor will ask for its own folder, which is refused unless the server has it "

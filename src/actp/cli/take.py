@@ -2,8 +2,8 @@ from typing import Any
 
 import click
 
-from actp.cli._changes import reaching, report, say
-from actp.cli._common import target_options
+from actp.cli._changes import reaching, report
+from actp.cli._common import say, target_options
 from actp.client.here import commands
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from actp.cli._common import config_option, note
+from actp.cli._common import config_option, note, say
 from actp.client.text import one_line
 from actp.system.shell import command_line
 
@@ -36,7 +36,7 @@ def command(host: str, name: str, port: int | None, folder: str, config: str | N
         port=port or 0,
         folder=folder,
         config=config,
-        progress=lambda words: note(one_line(words)),
+        progress=say,
         terminal=at_terminal(),
     )
     for warning in ready.warnings:

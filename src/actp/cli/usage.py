@@ -6,12 +6,12 @@ from urllib.parse import urlencode
 import click
 
 from actp.cli import _tables
-from actp.cli._common import note, print_table, target_options
-from actp.cli.sessions import default_target
+from actp.cli._common import print_table, say, target_options
 from actp.client import api
-from actp.client.target import resolve
-from actp.client.text import one_line
+from actp.client.target import Target, resolve
+from actp.config.remotes import saved_remotes
 from actp.config.values import parse_duration
+from actp.errors import ActpError
 
 _LABELS = {"user": ["user"], "agent": ["agent"], "session": ["session", "agent", "user"]}
 _COUNTS = {
@@ -44,11 +44,11 @@ def command(
     Without SERVER you get every user's on this machine's server; if none runs here, your own on
     the only saved remote.
     """
-    target = resolve(server, **connection) if server else default_target(connection, "usage")
+    target = resolve(server, **connection) if server else _default_target(connection)
     query = {"by": by} | ({"since": since} if since else {})
     report = api.get_json(target, f"/api/v1/usage?{urlencode(query)}", "usage")
     if offline := report.get("offline"):
-        note(one_line(f"Left out, since they are offline: {', '.join(offline)}"))
+        say(f"Left out, since they are offline: {', '.join(offline)}")
     if as_json:
         _tables.print_json(report)
         return
@@ -64,6 +64,22 @@ def command(
         rows.append(report["total"] | {labels[0]: "(total)"})
     headers = [*map(str.upper, labels), *_COUNTS, "COST"]
     print_table(headers, (_cells(row, labels) for row in rows))
+
+
+def _default_target(connection: dict[str, Any]) -> Target:
+    """This machine's server, or else the only saved remote."""
+    from actp.client.admin import Admin, NoServer
+
+    try:
+        admin = Admin.find(connection["config"])
+        admin.status()
+    except NoServer as error:
+        names = list(saved_remotes(connection["config"]))
+        if len(names) == 1:
+            return resolve(names[0], **connection)
+        saved = f" (saved: {', '.join(names)})" if names else ""
+        raise ActpError(f"{error} For another machine, use `actp usage SERVER`{saved}.") from None
+    return admin.target
 
 
 def _cells(row: _tables.Row, labels: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ from actp.client import jobs, lookup
 from actp.client.admin import Admin
 from actp.client.sessions import Session
 from actp.client.target import Target
-from actp.client.text import one_line, plain
+from actp.client.text import one_line, plain, warn
 from actp.config.values import parse_duration
 from actp.errors import ActpError, Refused
 from actp.system.threads import in_thread
@@ -91,7 +91,7 @@ class _Waiter:
             self.first_answer.set_result(None)
 
     def _lost(self, error: ActpError) -> None:
-        note(one_line(f"actp: still waiting for {self._short_id}, but {error}"))
+        warn(f"still waiting for {self._short_id}, but {error}")
 
 
 def _wait_for(waiters: list[_Waiter], limit: float) -> None:

@@ -98,9 +98,9 @@ class LoginHelp:
         return method
 
     def _whole_command(self) -> Json:
-        from actp.config.home import home
+        from actp.config.home import home_environment
         from actp.system.program import own_command
 
         argv = [*own_command(), *self._arguments, FLAG]
-        env = {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
+        env = home_environment()
         return {"command": argv[0], "args": argv[1:], "env": env, "label": self._name}

@@ -210,15 +210,15 @@ def locate_all(
     if server is None:
         name, server = _split_server(name, connection)
     fetch = partial(sessions.named, name=name)
-    copies: list[Found] = []
+    matches: list[Found] = []  # two remotes may lead to one session
     survey = Survey.of(server, connection)
     for batch in survey.ask(fetch, must_find=True, thorough=thorough):
-        copies += batch
-        if len(name) >= TELLING_CHARACTERS and not any(_is_titled(each, name) for each in copies):
+        matches += batch
+        if len(name) >= TELLING_CHARACTERS and not any(_is_titled(each, name) for each in matches):
             break
     # A session that this machine's server holds is better reached by its saved remote.
-    copies.sort(key=lambda each: each.server != THIS_MACHINE)
-    distinct = {_identity(each): each for each in copies}.values()
+    matches.sort(key=lambda each: each.server != THIS_MACHINE)
+    distinct = {_identity(each): each for each in matches}.values()
     best = sessions.best_matches([each.session for each in distinct], name)
     if best and sessions.has_title(best[0], name):
         best = sessions.of_last_run(best)

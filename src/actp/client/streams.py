@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Self
 
-from actp.errors import ActpError, StreamReset
+from actp.errors import ActpError
 from actp.wire import streams
 
 READ_BYTES = 256 << 10
@@ -65,13 +65,6 @@ class BlockingStream:
         with self._changed:
             self._state.reset(code, message)
             self._flush()
-
-    def wait_reset(self) -> StreamReset:
-        """For an owner that is neither reading nor writing. Returns the reason."""
-        with self._changed:
-            while self._state.failure is None:
-                self._changed.wait()
-            return StreamReset(*self._state.failure)
 
     def __enter__(self) -> Self:
         return self

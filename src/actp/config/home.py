@@ -10,6 +10,11 @@ def home() -> str:
     return default_home()
 
 
+def home_environment() -> dict[str, str]:
+    """What an actp that an editor starts needs, to find this home."""
+    return {"ACTP_HOME": home()} if os.environ.get("ACTP_HOME") else {}
+
+
 def default_home() -> str:
     if sys.platform == "win32" and (app_data := os.environ.get("APPDATA")):
         return os.path.join(app_data, "actp")

@@ -64,9 +64,8 @@ def edit_remote(settings: Settings, wanted: SavedRemote, token: str | None = Non
                 text = editing.assigned(text, ["remotes", index, key], new_value)
         write_edited(settings.remotes_file, text)
         if old.token_source != wanted.token_source:
-            with contextlib.suppress(
-                ActpError
-            ):  # the token may have moved because the keychain fails
+            # The token may have moved because the keychain fails.
+            with contextlib.suppress(ActpError):
                 _delete_token(old)
 
 

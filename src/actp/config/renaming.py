@@ -19,7 +19,7 @@ def rename_workspace(path: str, old: str, new: str, sync_server: Callable[[], ob
     without the folder, which would cancel its turns.
     """
     if new == old:
-        return None
+        return
     server = load_settings(path).require_server()
     _check(server, old, new)
 
@@ -34,7 +34,8 @@ def rename_workspace(path: str, old: str, new: str, sync_server: Callable[[], ob
         tokens = Document(server.tokens_file, before).read(TokensFile).tokens
         after = _renamed(before, ["tokens"], tokens, old, new)
         if after == before:
-            return changes.edit_server(path, in_settings)
+            changes.edit_server(path, in_settings)
+            return
         write_edited(server.tokens_file, _with_both(before, tokens, old, new))
         try:
             sync_server()

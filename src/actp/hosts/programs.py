@@ -37,10 +37,10 @@ def missing_tools(search_path: str) -> list[str]:
     hosts_own = os.pathsep.join(each for each in folders if Path(each) != Path(private).resolve())
     missing = []
     for name, need in _NEEDS.items():
-        if _serves(need, hosts_own):
+        if _satisfies(need, hosts_own):
             for command in need.commands:
                 Path(private, command).unlink(missing_ok=True)
-        elif not _serves(need, private):
+        elif not _satisfies(need, private):
             missing.append(name)
     return missing
 
@@ -51,7 +51,7 @@ def link_tools(uploaded: Mapping[str, str]) -> list[str]:
     link("../current/bin/actp", in_programs("bin", "actp"))
     warnings = []
     for name, folder in uploaded.items():
-        if not _serves(_NEEDS[name], os.path.join(folder, "bin")):
+        if not _satisfies(_NEEDS[name], os.path.join(folder, "bin")):
             shutil.rmtree(folder)
             warnings.append(f"The private {name} does not run there. Install one on the host.")
             continue
@@ -90,7 +90,7 @@ def _is_finished_with(folder: Path) -> bool:
     return (folder / USED_FILE).exists() or time.time() - folder.stat().st_ctime > ABANDONED_SECONDS
 
 
-def _serves(need: _Need, search_path: str) -> bool:
+def _satisfies(need: _Need, search_path: str) -> bool:
     found = [shutil.which(command, path=search_path) for command in need.commands]
     if not all(found):
         return False

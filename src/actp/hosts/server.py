@@ -11,7 +11,7 @@ from actp.client.admin import CHANGE_TIMEOUT_SECONDS, POLL_SECONDS, Admin
 from actp.config import last_run
 from actp.config.schema import Settings
 from actp.config.settings import load_settings
-from actp.errors import ActpError
+from actp.errors import ActpError, final_error
 from actp.hosts.layout import in_programs
 from actp.system.pids import is_running
 
@@ -80,8 +80,7 @@ def _check(build: str) -> None:
     argv = [_command(build), "serve", "--check"]
     done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ActpError(f"this actp could not serve there: {reason.removeprefix('actp: ')}")
+        raise ActpError(f"this actp could not serve there: {final_error(done.stderr)}")
 
 
 def _replace(settings: Settings, running: Admin | None, build: str, earlier: str) -> Admin:

@@ -77,7 +77,8 @@ class LocalPort:
         self.port: int = listening[0].getsockname()[1]
         self._open_stream = open_stream
         self._say = say
-        self._said: tuple[str, float] = "", 0.0
+        self._last_report = ""
+        self._reported_at = 0.0
         self._closed = threading.Event()
         self._accepting = threading.Thread(target=self._accept, args=(listening,), daemon=True)
         self._accepting.start()
@@ -117,11 +118,13 @@ class LocalPort:
                 pass  # the program here has gone
 
     def _report(self, failure: StreamReset) -> None:
-        words, when = self._said
-        is_news = words != str(failure) or time.monotonic() - when > REPEAT_SECONDS
+        words = str(failure)
+        now = time.monotonic()
+        is_news = words != self._last_report or now - self._reported_at > REPEAT_SECONDS
         if is_news and failure.code in ("refused", "forbidden", "too_many_streams"):
-            self._said = str(failure), time.monotonic()
-            self._say(str(failure))
+            self._last_report = words
+            self._reported_at = now
+            self._say(words)
 
 
 def _splice(stream: BlockingStream, connection: socket.socket) -> None:

@@ -293,7 +293,7 @@ class HereBridge(Bridge):
         """A turn whose edits are not on disk is no success, least of all for a script."""
         assert reply.id is not None
         failure = fetch()
-        if not failure and session.kept_out and self._shows_status:
+        if not failure and session.has_missing_edits and self._shows_status:
             failure = "Some of the agent's edits are not in your files."
         if failure and not reply.failed:
             held.batch = [rpc.error(reply.id, RpcError(rpc.INTERNAL_ERROR, one_line(failure)))]

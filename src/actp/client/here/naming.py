@@ -21,13 +21,13 @@ class Naming:
     def with_folder(self, cwd: str, root: PurePath, remote_cwd: str, remote: str) -> "Naming":
         """An editor may reach `root` through a link, and knows its files only by that spelling."""
         spelled = PurePath(cwd)
-        depth = len(re.findall(r"[/\\]", remote_cwd[len(remote) :]))
-        if depth and spelled.parts[-depth:] == tuple(re.split(r"[/\\]", remote_cwd)[-depth:]):
-            maps = {str(spelled.parents[depth - 1]): remote}
-        else:
-            maps = {}
-        maps = {ours: theirs for ours, theirs in maps.items() if PurePath(ours).name}
-        return Naming({**self._maps, **maps, str(spelled): remote_cwd, str(root): remote})
+        below_root = tuple(re.split(r"[/\\]", remote_cwd[len(remote) :])[1:])
+        maps = dict(self._maps)
+        if below_root and spelled.parts[-len(below_root) :] == below_root:
+            spelled_root = spelled.parents[len(below_root) - 1]
+            if spelled_root.name:  # a map from / would take in every path
+                maps[str(spelled_root)] = remote
+        return Naming({**maps, str(spelled): remote_cwd, str(root): remote})
 
     def prompt(self, message: Message) -> bytes:
         """Rewrites the client's paths in a prompt's links and text, which the agent lacks."""

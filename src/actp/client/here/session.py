@@ -34,7 +34,7 @@ class SessionFiles:
         self.folders: list[SharedFolder] = []
         self.label: Label | None = None  # of the last turn that was seen to begin
         self.loading = False
-        self.kept_out = False  # some of that turn's edits conflict, are refused, or wait
+        self.has_missing_edits = False  # some of that turn's edits conflict, are refused, or wait
         self.signals = Signals()
         self._service = service
         self._log = log
@@ -64,7 +64,7 @@ class SessionFiles:
 
     def begin_turn(self) -> None:
         self.label = Label(self.id, secrets.token_hex(4))
-        self.kept_out = False
+        self.has_missing_edits = False
         for folder in self.folders:
             folder.begin_turn(self.label)
 
@@ -101,8 +101,8 @@ class SessionFiles:
     def _sync(self, folder: SharedFolder, **how: Any) -> None:
         what = f"Sending {reports.names([folder.root.name])} to {self._service.server}"
         outcome = folder.sync(progress=reports.TransferProgress(what, self._report_progress), **how)
-        self.kept_out |= bool(outcome.conflicts) or outcome.held
-        self.kept_out |= any(why != IGNORED for why in outcome.refused.values())
+        self.has_missing_edits |= bool(outcome.conflicts) or outcome.held
+        self.has_missing_edits |= any(why != IGNORED for why in outcome.refused.values())
         if outcome.waiting == self._last_waiting.get(folder):
             outcome.waiting = ""
         elif outcome.waiting or outcome.changed:

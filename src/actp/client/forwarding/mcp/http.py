@@ -103,9 +103,8 @@ class _Client:
             opened.settimeout(timeout)
             connection.request(method, path, body or None, headers)
             with connection.getresponse() as response:
-                if response.status >= HTTPStatus.MULTIPLE_CHOICES and (
-                    response.status not in _REDIRECTS
-                ):
+                is_success = response.status < HTTPStatus.MULTIPLE_CHOICES
+                if not (is_success or response.status in _REDIRECTS):
                     raise _Status(response.status)
                 yield response
         finally:
