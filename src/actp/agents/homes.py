@@ -79,22 +79,24 @@ def sandbox_home(user: str, agent: Agent, env: dict[str, str], untrusted: Untrus
     home = os.path.join(user_folder(user), agent.id)
     make_private_folder(home)
     home = os.path.realpath(home)
-    logins = preset_of(agent).login_files
+    preset = preset_of(agent)
     shown = [path for path in agent.sandbox_read if Path(real_home()) in Path(path).parents]
     links = {os.path.relpath(path, real_home()): path for path in filter(os.path.exists, shown)}
-    folders = {home / above for name in [*logins, *links] for above in Path(name).parents}
-    for folder in sorted({Path(home), *folders}):
-        with (
-            suppress(OSError),
-            exactly(str(folder)) as found,
-        ):  # the agent may have changed its mode
-            if os.path.isdir(found):
-                os.chmod(found, 0o700)
-    _copy_first_mode(home, preset_of(agent), env, untrusted)
+    _restore_access(home, [*preset.login_files, *links])
+    _copy_first_mode(home, preset, env, untrusted)
     for name, path in links.items():
         with suppress(IsADirectoryError):  # the agent has made its own
             put_link(home, name, path)
     return home
+
+
+def _restore_access(home: str, names: list[str]) -> None:
+    """Resets the modes of the folders that hold `names`, since the agent may have changed them."""
+    folders = {Path(home, above) for name in names for above in Path(name).parents}
+    for folder in sorted({Path(home), *folders}):
+        with suppress(OSError), exactly(str(folder)) as found:
+            if os.path.isdir(found):
+                os.chmod(found, 0o700)
 
 
 def _copy_first_mode(home: str, preset: Preset, env: dict[str, str], untrusted: Untrusted) -> None:

@@ -80,8 +80,9 @@ def find(owner: Owner) -> Key | None:
 
 def _claude(owner: Owner) -> Key | None:
     settings = owner.read(".claude/settings.json")
-    sources = object_at(settings, "env"), owner.env  # its settings outrank its environment
-    env = sources[1] | sources[0]
+    from_settings = object_at(settings, "env")
+    sources = from_settings, owner.env  # its settings outrank its environment
+    env = owner.env | from_settings
     bearer, key, subscription = (owner.variable(name, *sources) for name in _CLAUDE_KEYS)
     folder = owner.env.get("CLAUDE_CONFIG_DIR") or homes.real_home()
     saved = owner.note(text(owner.read_path(os.path.join(folder, ".claude.json")), "primaryApiKey"))
@@ -115,13 +116,14 @@ def _codex(owner: Owner) -> Key | None:
     settings = _codex_settings(owner)
     login = owner.read(".codex/auth.json")
     request = owner.env.get("DEFAULT_AUTH_REQUEST", "").encode()
+    saved_key = owner.note(text(login, "OPENAI_API_KEY"))
     keys = [
-        owner.note(text(login, "OPENAI_API_KEY")),
+        saved_key,
         owner.note(text(request, "_meta", "api-key", "apiKey")),
         *(owner.variable(name, owner.env) for name in ("CODEX_API_KEY", "OPENAI_API_KEY")),
     ]
     key = next(filter(None, keys), "")
-    if owner.shares_login and dig(login, "tokens") and not keys[0]:
+    if owner.shares_login and dig(login, "tokens") and not saved_key:
         key = ""  # Codex prefers its login to a variable
     providers = object_at(settings, "model_providers")
     routes = {
@@ -181,10 +183,10 @@ def _codex_key(base_url: str, headers: dict[str, str], provider: str) -> Key:
 
 def _gemini(owner: Owner) -> Key | None:
     home = owner.env.get("GEMINI_CLI_HOME") or homes.real_home()
-    files = [owner.read_path(os.path.join(home, name)) for name in (".gemini/.env", ".env")]
-    saved = [dict(_DOTENV_LINE.findall(content.decode(errors="replace"))) for content in files]
-    sources = [owner.env, *saved]
-    env = saved[1] | saved[0] | owner.env
+    own_dotenv = _read_dotenv(owner, os.path.join(home, ".gemini/.env"))
+    home_dotenv = _read_dotenv(owner, os.path.join(home, ".env"))
+    sources = owner.env, own_dotenv, home_dotenv
+    env = home_dotenv | own_dotenv | owner.env
     gemini, google = (owner.variable(name, *sources) for name in owner.preset.keys)
     vertex = env.get("GOOGLE_GENAI_USE_VERTEXAI") == "true"
     key = google if vertex else gemini or google
@@ -204,6 +206,10 @@ def _gemini(owner: Owner) -> Key | None:
         variable="GOOGLE_API_KEY" if vertex else "GEMINI_API_KEY",
         url_variable=url_variable,
     )
+
+
+def _read_dotenv(owner: Owner, path: str) -> dict[str, str]:
+    return dict(_DOTENV_LINE.findall(owner.read_path(path).decode(errors="replace")))
 
 
 def _header_lines(lines: list[str]) -> Json:

@@ -79,7 +79,7 @@ async def _ask(process: asyncio.subprocess.Process) -> Call | str:
     except TimeoutError:
         return f"did not answer ACP's initialize within {ANSWER_TIMEOUT_SECONDS} s"
     except ValueError:
-        return "wrote a line of over 16 MiB in place of an answer"
+        return f"wrote a line of over {LONGEST_LINE_BYTES >> 20} MiB in place of an answer"
     return ""
 
 

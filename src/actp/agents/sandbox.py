@@ -28,12 +28,8 @@ MEMORY_SHARE = 1 / 2  # of the machine's memory, for one sandbox by default
 TMP_SHARE = 1 / 8  # for its /tmp, and again for its /dev/shm
 BASIC_VARIABLES = ("PATH", "LANG", "LANGUAGE", "TERM", "TZ", "SHELL")
 CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
-AGENTS_FOLDERS = (
-    "homes",
-    "agents",
-    "runtimes",
-    "copies",
-)  # in actp's own; no workspace may lie in one
+# In actp's own folder. No workspace may lie in one.
+AGENTS_FOLDERS = ("homes", "agents", "runtimes", "copies")
 WAY_OUT = "or make a token with `--no-sandbox`, which is as good as a shell"
 
 

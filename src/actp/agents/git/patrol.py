@@ -29,7 +29,7 @@ TOLERATED_ARMINGS = 10
 
 
 @dataclass
-class _Beat:
+class _Scan:
     """What is known of the folders of the sandboxes that have the same record."""
 
     record: watch.Record
@@ -62,7 +62,7 @@ class Patrol:
     def __init__(self, records: str) -> None:
         self._folder = records
         self._records: dict[str, watch.Record] = {}  # by the name of the run
-        self._beats: list[_Beat] = []
+        self._scans: list[_Scan] = []
         self._inotify = Inotify()
         self._armings: Allowance[tuple[str, str]] = Allowance(TOLERATED_ARMINGS, REPEAT_SECONDS)
 
@@ -74,12 +74,12 @@ class Patrol:
         runs that can write it."""
         time.sleep(GATHER_SECONDS)
         self._read_records()
-        wait = min([TICK_SECONDS, *(beat.due() - time.monotonic() for beat in self._beats)])
+        wait = min([TICK_SECONDS, *(scan.due() - time.monotonic() for scan in self._scans)])
         for arrival in self._inotify.read(max(wait, 0)):
-            for beat in self._beats:
-                beat.is_stale = beat.is_stale or beat.is_changed_by(arrival)
-        due = [beat for beat in self._beats if beat.due() <= time.monotonic()]
-        return {file: self._writers_of(file) for beat in due for file in self._look(beat)}
+            for scan in self._scans:
+                scan.is_stale = scan.is_stale or scan.is_changed_by(arrival)
+        due = [scan for scan in self._scans if scan.due() <= time.monotonic()]
+        return {file: self._writers_of(file) for scan in due for file in self._look(scan)}
 
     def _writers_of(self, file: str) -> list[str]:
         return [name for name, record in self._records.items() if record.can_write(file)]
@@ -93,51 +93,51 @@ class Patrol:
         found = {name: watch.load(os.path.join(self._folder, name)) for name in names}
         self._records = {name: record for name, record in found.items() if record}
         records = list(self._records.values())
-        self._beats = [beat for beat in self._beats if beat.record in records]
-        if not self._beats:  # gives its watches back
+        self._scans = [scan for scan in self._scans if scan.record in records]
+        if not self._scans:  # gives its watches back
             self._inotify.close()
             self._inotify = Inotify()
         for record in records:
-            if all(beat.record != record for beat in self._beats):
-                self._beats.append(_Beat(record))
+            if all(scan.record != record for scan in self._scans):
+                self._scans.append(_Scan(record))
 
-    def _look(self, beat: _Beat) -> list[str]:
+    def _look(self, scan: _Scan) -> list[str]:
         started = time.thread_time()
-        area = beat.record.area
-        walks = beat.is_stale or not beat.is_watched
-        hazards = area.hazards(self._walk(beat) if walks else beat.places)
-        new = [hazard for hazard in hazards if str(hazard) not in beat.record.accepted]
-        ripe = list(self._ripe(beat, new))
-        for file in {hazard.path for hazard in ripe}:
+        area = scan.record.area
+        walks = scan.is_stale or not scan.is_watched
+        hazards = area.hazards(self._walk(scan) if walks else scan.places)
+        new = [hazard for hazard in hazards if str(hazard) not in scan.record.accepted]
+        to_disarm = list(self._due_for_disarming(scan, new))
+        for file in {hazard.path for hazard in to_disarm}:
             waiting = {str(each) for each in new if each.path == file and each.may_wait}
-            watch.disarm(area, file, beat.record.accepted | waiting)
-        beat.looked_at = time.monotonic()
-        beat.cost = time.thread_time() - started
-        if not walks or not beat.is_watched:
-            beat.resting_cost = beat.cost
-        things = {(hazard.path, hazard.setting): hazard for hazard in ripe}
-        return [hazard.path for hazard in things.values() if self._is_repeated(hazard)]
+            watch.disarm(area, file, scan.record.accepted | waiting)
+        scan.looked_at = time.monotonic()
+        scan.cost = time.thread_time() - started
+        if not walks or not scan.is_watched:
+            scan.resting_cost = scan.cost
+        distinct = {(hazard.path, hazard.setting): hazard for hazard in to_disarm}
+        return [hazard.path for hazard in distinct.values() if self._is_repeated(hazard)]
 
-    def _walk(self, beat: _Beat) -> list[Place]:
+    def _walk(self, scan: _Scan) -> list[Place]:
         def add_watch(folder: str) -> None:
             if not self._inotify.watch(folder) and os.path.lexists(folder):
-                beat.is_watched = False
+                scan.is_watched = False
 
-        beat.is_stale = False
-        beat.is_watched = True
-        places = list(beat.record.area.places(add_watch))
-        beat.places = [place for place in places if place.content_matters()]
-        beat.in_git = {place.folder for place in places if place.git}
+        scan.is_stale = False
+        scan.is_watched = True
+        places = list(scan.record.area.places(add_watch))
+        scan.places = [place for place in places if place.content_matters()]
+        scan.in_git = {place.folder for place in places if place.git}
         return places
 
-    def _ripe(self, beat: _Beat, hazards: list[Hazard]) -> Iterator[Hazard]:
+    def _due_for_disarming(self, scan: _Scan, hazards: list[Hazard]) -> Iterator[Hazard]:
         now = time.monotonic()
-        earlier = beat.first_seen
-        beat.first_seen = {}
+        earlier = scan.first_seen
+        scan.first_seen = {}
         for hazard in hazards:
             since = earlier.get(hazard.path, now)
             if hazard.is_for_agents and now - since < SETTLE_SECONDS:
-                beat.first_seen[hazard.path] = since
+                scan.first_seen[hazard.path] = since
             elif not hazard.may_wait:
                 yield hazard
 

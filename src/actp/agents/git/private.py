@@ -235,24 +235,24 @@ class PrivateDirectory:
         os.mkdir(fresh)
         os.makedirs(first)
 
-        def room_for(path: str) -> str:
+        def make_parents(path: str) -> str:
             if (folder := os.path.dirname(path)) not in made:
-                os.mkdir(room_for(folder))
+                os.mkdir(make_parents(folder))
                 made.add(folder)
             return path
 
         for name, file in _files_in(source):
             copies = [fresh, first] if name.startswith(_STATE_PREFIXES) else [fresh]
-            _copy_file(file, [room_for(f"{copy}/{name}") for copy in copies])
+            _copy_file(file, [make_parents(f"{copy}/{name}") for copy in copies])
         for name in _LINKED:
             os.symlink(f"{shown}/{name}", f"{fresh}/{name}")
         os.symlink(f"{shown}/config", f"{first}/config")
         if os.path.isdir(f"{source}/objects"):
             os.symlink(f"{shown}/objects", f"{first}/objects")
-            with open(room_for(f"{fresh}/{_ALTERNATES}"), "wb") as alternates:
+            with open(make_parents(f"{fresh}/{_ALTERNATES}"), "wb") as alternates:
                 alternates.write(os.fsencode(f"{shown}/objects\n"))
             for copy in (fresh, first):
-                room_for(f"{copy}/refs/")
+                make_parents(f"{copy}/refs/")
 
     def _stamp(self, part: str) -> str:
         return _stamp(os.path.join(self._real, part)) + _stamp(os.path.join(self._own, part))
