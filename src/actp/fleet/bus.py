@@ -7,6 +7,7 @@ answers. A host needs nothing outside its own two prefixes, so NATS can keep hos
 import asyncio
 import logging
 import ssl
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -15,6 +16,7 @@ from urllib.parse import urlsplit
 from actp.config.saved_remote import LONGEST_TOKEN_CHARS
 from actp.config.schema import Nats
 from actp.errors import ActpError, Refused, install_extra
+from actp.net.backoff import Backoff
 from actp.net.tls import verifying_context
 from actp.system.background import in_background
 from actp.wire.addresses import is_loopback
@@ -37,8 +39,7 @@ OPEN = "open"
 DATA = "data"
 REPORT = "report"
 CONNECT_SECONDS = 5
-REDIAL_SECONDS = 0.1
-MAX_REDIAL_SECONDS = 2.0
+REDIAL = Backoff(shortest=0.1, longest=2.0, share=0.3)
 PING_SECONDS = 5  # NATS is given up after two pings without an answer
 CLOSE_SECONDS = 1.0
 
@@ -155,20 +156,19 @@ class Bus:
     async def _reconnect_forever(self) -> None:
         # Each connection is a new client: the library's own reconnecting gives up for good on
         # some errors, and holds messages back while it is away.
-        pause = REDIAL_SECONDS
+        failing_since = time.monotonic()
         while True:
             try:
                 await self._use_connection()
                 problem = f"lost the connection to NATS at {self._settings.url}"
-                pause = REDIAL_SECONDS
+                failing_since = time.monotonic()
             except ActpError as error:
                 problem = str(error)
             if problem != self.problem:
                 log.warning("fleet: %s", problem)
             self.problem = problem
             self._tried.set()
-            await asyncio.sleep(pause)
-            pause = min(pause * 1.3, MAX_REDIAL_SECONDS)
+            await asyncio.sleep(REDIAL.pause(time.monotonic() - failing_since))
 
     async def _use_connection(self) -> None:
         """Returns when it is lost. Raises ActpError if it cannot be made."""

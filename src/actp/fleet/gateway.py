@@ -154,11 +154,14 @@ async def _gather(
     if name and answers[0] is None:
         raise await directory.offline(token, host, agent)
     found = []
+    offline = []
     for host, rows in zip(hosts, answers, strict=True):
+        if rows is None:
+            offline.append(host)
         for row in rows or []:
             full = f"{host}.{row.get(field)}"
             found.append(row | {field: plain.get(full, full), "host": host})
-    return found, [host for host, rows in zip(hosts, answers, strict=True) if rows is None]
+    return found, offline
 
 
 @routes.get("/api/v1/info")
@@ -219,9 +222,9 @@ async def harnesses(request: web.Request) -> web.Response:
 
 async def _plain_names(request: web.Request, rows: list[Json]) -> list[Json]:
     """Each agent once more without its host: as on the host that the user keeps, if any."""
-    kept = await request.app[DIRECTORY].assigned_hosts(request[CALLER])
     if request.query.get("agent"):
         return []
+    kept = await request.app[DIRECTORY].assigned_hosts(request[CALLER])
     plain: dict[str, Json] = {}
     for row in rows:
         agent = row["id"].partition(".")[2]

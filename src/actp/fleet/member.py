@@ -50,7 +50,7 @@ class Member:
         self._opening: dict[str, asyncio.Task[None]] = {}
         self._callers: dict[web.RequestHandler, str] = {}  # the name of each connection's token
         self._problems: dict[object, str] = {}  # by chore
-        self._twin = ""
+        self._name_clash = ""
         app = make_app(server, doors)
         app.middlewares.insert(1, self._identify)  # inside the one that words refusals
         app.on_response_prepare.append(_close_afterwards)
@@ -65,13 +65,13 @@ class Member:
             await stack.enter_async_context(self._bus.reconnecting())
             stack.callback(self._streams.end_all)
             # Each on its own, so that no other wait can hold up a revocation.
-            chores = self._take_tokens, self._keep_tokens, self._claim_name
+            chores = self._refresh_tokens, self._save_tokens, self._claim_name
             for work in (self._streams.keep_time(), *map(self._repeat, chores)):
                 await stack.enter_async_context(in_background(work))
             yield
 
     def _describe(self) -> Json:
-        problem = self._bus.problem or next(iter(self._problems.values()), self._twin)
+        problem = self._bus.problem or next(iter(self._problems.values()), self._name_clash)
         return {"name": self._name, "problem": problem or None}
 
     # The fleet's records
@@ -91,9 +91,9 @@ class Member:
     async def _claim_name(self) -> None:
         if await self._store.hosts.put(self._name, self._membership.machine):
             log.info("fleet: joined as %s", self._name)
-            self._twin = ""
+            self._name_clash = ""
 
-    async def _take_tokens(self) -> None:
+    async def _refresh_tokens(self) -> None:
         """Raises Refused, and then the tokens stay as they were."""
         entries = await self._store.tokens.refresh()
         if entries != self._entries:
@@ -104,12 +104,12 @@ class Member:
         wanted = self._ours if rules.server.fleet else {}
         self._membership.tokens = wanted
         with suppress(ActpError):  # a full disk stops no revocation; the chore reports and retries
-            await self._keep_tokens()
+            await self._save_tokens()
         tokens = {k: t for k, t in rules.tokens.items() if not k.startswith(FLEET_PREFIX)} | wanted
         if tokens != rules.tokens:
             self._server.control.set_tokens(tokens)
 
-    async def _keep_tokens(self) -> None:
+    async def _save_tokens(self) -> None:
         """A restart reads them from the disk, and ends the links of any that it misses."""
         if self._saved != self._membership.tokens:
             save_membership(self._server.settings, self._membership)
@@ -123,7 +123,7 @@ class Member:
         if not name.startswith(f"actp.from.{self._name}."):
             return
         if machine != self._membership.machine:
-            self._note_twin()
+            self._report_name_clash()
         elif verb == DATA and name in self._streams:
             self._streams[name].receive(message.data)
         elif verb == DATA and message.data != GONE_MESSAGE:
@@ -134,13 +134,13 @@ class Member:
             self._opening[name] = asyncio.create_task(self._open(name, message.data))
             self._opening[name].add_done_callback(lambda _: self._opening.pop(name))
 
-    def _note_twin(self) -> None:
-        if not self._twin:
-            self._twin = (
+    def _report_name_clash(self) -> None:
+        if not self._name_clash:
+            self._name_clash = (
                 f"another machine has the name {self._name} in this fleet. Choose another; or, "
                 f"if that machine is gone, run `actp fleet remove {self._name}`."
             )
-            log.error("fleet: %s", self._twin)
+            log.error("fleet: %s", self._name_clash)
 
     def _report(self) -> Json:
         sessions = self._server.sessions
@@ -156,14 +156,14 @@ class Member:
         """A gateway asks until it is answered, so a host that cannot check the token is silent."""
         with suppress(Refused):
             if name not in self._streams:
-                await self._take_tokens()
+                await self._refresh_tokens()
                 assert self._runner.server
                 handler = self._runner.server()
                 stream = Stream(self._bus, name)
                 self._callers[handler] = FLEET_PREFIX + token.decode(errors="replace")
                 stream.ended.add_done_callback(lambda _: self._callers.pop(handler, None))
                 loop = asyncio.get_running_loop()
-                (ours, theirs) = socket.socketpair()
+                ours, theirs = socket.socketpair()
                 await loop.connect_accepted_socket(lambda: handler, theirs)
                 await loop.connect_accepted_socket(lambda: stream, ours)
                 self._streams.add(name, stream)
