@@ -71,10 +71,8 @@ class _Carrier:
         raise NotImplementedError
 
     def _take(self, received: list[bytes]) -> None:
-        with (
-            suppress(Refused),
-            self._node.transaction(),
-        ):  # a failed transaction has dropped this socket
+        # A transaction that fails drops this socket, so there is nobody to refuse.
+        with suppress(Refused), self._node.transaction():
             self._node.mark_dirty(self._peer)
             tasks.receive(self._node, self._peer, received)
 

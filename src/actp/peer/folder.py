@@ -37,8 +37,9 @@ def find_url(name: str | None) -> str:
         names = ", ".join(folder.name.rpartition("-")[0] for folder in running)
         raise ActpError(f"several nodes run here ({names}); choose one with --name")
     if not running:
+        which = f"node named {name}" if name else "node"
         raise ActpError(
-            f"no node{f' named {name}' if name else ''} runs here. Start one with "
+            f"no {which} runs here. Start one with "
             f"`actp peer --name {name or 'NAME'}`, or give another's API with --url."
         )
     return (running[0] / URL_FILE).read_text()

@@ -153,7 +153,7 @@ class Responder:
     def _answer(self, event: Event, answer: str, failure: str | None) -> None:
         """Queues the answer, even past the queue's limit: there was room when its turn began."""
         node = self._node
-        peer = self._node.peers.get(event.peer or "")
+        peer = node.peers.get(event.peer or "")
         if len(encode(answer)) > MAX_ANSWER_BYTES:
             failure = "the agent's answer is longer than a message may be"
         parts = frames.as_parts(failure or answer)

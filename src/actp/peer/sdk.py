@@ -187,7 +187,10 @@ class RelayClient:
     def _await_unread(self, until: float) -> bool:
         """Waits for a message without taking it. Returns False if `until` has passed."""
         wait = min(until - time.monotonic(), POLL_SECONDS)
-        return wait > 0 and bool(self._get("/recv", extra_timeout=wait, limit=0, wait=wait))
+        if wait <= 0:
+            return False
+        self._get("/recv", extra_timeout=wait, limit=0, wait=wait)
+        return True
 
     def recv_messages(self, limit: int = 50) -> list[Message]:
         """Takes the oldest unread messages, without waiting."""

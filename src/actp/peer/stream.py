@@ -14,6 +14,7 @@ from actp.wire.jsontext import Json, encode, value
 
 KEEPALIVE_SECONDS = 10.0
 BURST_EVENTS = 500
+MAX_SEQ_DIGITS = 18  # so that it fits one of SQLite's integers
 # The acp_client package reads 512 bytes at a time, and shows nothing of a block until it is full.
 _BLOCK_PADDING = b":" + b" " * 512 + b"\n\n"
 _NAMES = {"status": "acp.task.status", "artifact": "acp.task.artifact"}
@@ -84,7 +85,7 @@ def _event_name(data: Json) -> str:
 def _start_seq(request: web.Request, node: Node) -> int:
     # A client that reconnects sends the header along with its first URL, so the header wins.
     if (last := request.headers.get("Last-Event-ID")) is not None:
-        if not (last.isascii() and last.isdigit() and len(last) < 19):
+        if not (last.isascii() and last.isdigit() and len(last) <= MAX_SEQ_DIGITS):
             raise frames.invalid("Last-Event-ID must be the `seq` of an event")
         return min(int(last), node.synced_seq)
     return query_int(request, "since", node.synced_seq, node.synced_seq)

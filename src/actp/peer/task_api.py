@@ -17,6 +17,7 @@ from actp.peer.store import Filters
 from actp.wire.jsontext import Json, dig, text, value
 
 MAX_PAGE = 200
+TIMESTAMP_STEP_SECONDS = 1e-6  # times are shown cut to this, so "after" starts one step later
 _TASK = f"/tasks/{ID_IN_PATH}"
 
 routes = web.RouteTableDef()
@@ -111,7 +112,7 @@ def _query_time(request: web.Request, name: str) -> float | None:
         moment = datetime.fromisoformat(given.replace(" ", "+"))  # an unescaped + reads as a space
     except ValueError:
         raise frames.invalid(f"`{name}` is a time like 2027-01-31T12:00:00Z") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() + 1e-6
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() + TIMESTAMP_STEP_SECONDS
 
 
 @routes.get("/tasks")
