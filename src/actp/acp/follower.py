@@ -129,9 +129,7 @@ class Follower:
 
         While a prompt of ours waits behind that turn, the server cancels only the prompt.
         """
-        self.client.notify("session/cancel", {"sessionId": self.session_id})
-        for question in list(self.questions):
-            self.answer(question, question.cancel())
+        self._cancel_turn(list(self.questions))
 
     def cancel_prompt(self, prompt: Call) -> None:
         """Stop our own prompt, running or waiting, and leave other clients' turns alone."""
@@ -144,8 +142,11 @@ class Follower:
             self._withdrawn_label = prompt.label
 
     def _cancel_own_turn(self) -> None:
+        self._cancel_turn(list(filter(self.owns, self.questions)))
+
+    def _cancel_turn(self, questions: list[Question]) -> None:
         self.client.notify("session/cancel", {"sessionId": self.session_id})
-        for question in list(filter(self.owns, self.questions)):
+        for question in questions:
             self.answer(question, question.cancel())
 
     def forget_history(self) -> None:

@@ -64,9 +64,13 @@ class Settings(Struct):
     commands: list[Command] = []
     usage: Usage = field(default_factory=Usage)
 
+    @property
+    def selectors(self) -> dict[str, Selector]:
+        return {"mode": self.mode, "model": self.model}
+
     def choose(self, kind: str, wanted: str) -> tuple[str, Json]:
         """As `request`, for an id or a name that a person typed. Raises ActpError with the list."""
-        selector = self.mode if kind == "mode" else self.model
+        selector = self.selectors[kind]
         if choice := selector.find(wanted):
             return self.request(kind, choice.id)
         if not selector.choices:
@@ -77,7 +81,7 @@ class Settings(Struct):
 
     def request(self, kind: str, chosen: str) -> tuple[str, Json]:
         """The method and parameters that choose a "mode" or a "model"."""
-        selector = self.mode if kind == "mode" else self.model
+        selector = self.selectors[kind]
         if selector.config_id:
             return "session/set_config_option", {"configId": selector.config_id, "value": chosen}
         method, parameter = _SETTERS[kind]

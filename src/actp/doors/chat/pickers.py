@@ -1,6 +1,6 @@
 """The mode and model pickers. They show only what the agent has reported."""
 
-from actp.acp.settings import Selector, Settings
+from actp.acp.settings import Settings
 from actp.acp.shapes import Json
 from actp.errors import ActpError
 
@@ -11,17 +11,13 @@ def _settings(offered: Json) -> Settings:
     return settings
 
 
-def _selectors(settings: Settings) -> dict[str, Selector]:
-    return {"mode": settings.mode, "model": settings.model}
-
-
 def describe(offered: Json) -> Json:
     return {
         name: {
             "current": selector.current,
             "choices": [(choice.id, choice.name or choice.id) for choice in selector.choices],
         }
-        for name, selector in _selectors(_settings(offered)).items()
+        for name, selector in _settings(offered).selectors.items()
         if selector.choices
     }
 
@@ -29,7 +25,7 @@ def describe(offered: Json) -> Json:
 def request(offered: Json, picker: str, chosen: str) -> tuple[str, Json]:
     """The method and parameters that make a choice. Raises ActpError."""
     settings = _settings(offered)
-    selector = _selectors(settings).get(picker)
+    selector = settings.selectors.get(picker)
     if selector is None or chosen not in [choice.id for choice in selector.choices]:
         raise ActpError("The agent no longer offers that choice.")
     return settings.request(picker, chosen)

@@ -8,8 +8,9 @@ import base64
 from collections.abc import Collection, Iterable
 from urllib.parse import quote
 
+from actp.acp.client import Agent
 from actp.acp.parts import text_block
-from actp.acp.shapes import Json, mapping, objects, string
+from actp.acp.shapes import Json, objects, string
 from actp.errors import ActpError
 
 LABEL_CHARACTERS = 32
@@ -62,12 +63,11 @@ def read_blocks(action: Json, agent: Json) -> list[Json]:
     """A prompt's content, for an agent as the API describes it. Raises ActpError."""
     words = string(action.get("text"))
     blocks = [text_block(words)] if words.strip() else []
-    capabilities = mapping(agent.get("agentCapabilities"))
-    takes = mapping(capabilities.get("promptCapabilities"))
+    reported = Agent(agent)
     for file in objects(action.get("files")):
         if "text" in file:
-            blocks.append(_text_file(file, embedded=takes.get("embeddedContext") is True))
-        elif capabilities and takes.get("image") is not True:
+            blocks.append(_text_file(file, embedded=reported.takes_embedded_context))
+        elif reported.capabilities and not reported.takes_images:
             raise ActpError(f"{agent['name']} takes no images. Remove them, and send it again.")
         else:
             blocks.append(_image(file))
