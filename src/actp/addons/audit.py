@@ -98,7 +98,7 @@ def _agent_entry(event: events.Event) -> Entry | None:
 
 
 def _repeat_key(event: events.Event) -> tuple[str, str, int] | None:
-    """For the events that a client can cause at no cost, and so could push all else out with."""
+    """For events that cost a client nothing: a flood would rotate all else out of the log."""
     match event:
         case events.RequestRefused(link, kind, _):
             return link.token, kind, 0

@@ -62,7 +62,7 @@ def _since(request: web.Request) -> float:
 
 def grouping(request: web.Request) -> tuple[str, ...]:
     """The fields that tell one row from another. Raises Refused for a bad query."""
-    _since(request)
+    _since(request)  # a gateway checks it before it asks its hosts
     names = _GROUPS.get(request.query.get("by", "user"))
     if names is None:
         raise Refused(400, "bad_request", f"by must be one of {', '.join(_GROUPS)}")

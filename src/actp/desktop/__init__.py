@@ -9,6 +9,7 @@ address   the choices of address, and changing it
 copies    the server's copies, and measuring them
 jobs      slow work, done beside the requests
 web       the dashboard's listener, and who may use it
-views     what its pages and dialogs show        actions   what its buttons do
+views     what its pages and dialogs show
+actions   what its buttons do
 tray      the icon and its menu (needs Qt)
 """

@@ -13,13 +13,6 @@ from actp.system.threads import in_thread
 T = TypeVar("T")
 
 
-@dataclass
-class _Lookup:
-    started_at: float
-    shown: Future[Any]  # the last that finished, or else the first
-    latest: Future[Any]
-
-
 class Poll(Generic[T]):
     """A call that may hang. Callers share the one under way, and none waits past its patience."""
 
@@ -39,6 +32,13 @@ class Poll(Generic[T]):
             call = self._call
             seconds_left = max(0.0, self._deadline - time.monotonic())
         return call.result(seconds_left)
+
+
+@dataclass
+class _Lookup:
+    started_at: float
+    shown: Future[Any]  # the last that finished, or else the first
+    latest: Future[Any]
 
 
 class Lookups:

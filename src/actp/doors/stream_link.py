@@ -3,9 +3,6 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from functools import partial
 
 from aiohttp import web
 
@@ -33,13 +30,7 @@ MAX_FRAME_BYTES = 1 << 20
 
 
 def feature(server: Context) -> Feature:
-    return Feature(routes=[routes], running=partial(_running, server))
-
-
-@asynccontextmanager
-async def _running(server: Context) -> AsyncIterator[None]:
-    async with in_background(server.streams.keep_time()):
-        yield
+    return Feature(routes=[routes], running=lambda: in_background(server.streams.keep_time()))
 
 
 @routes.get("/actp/v1/streams")

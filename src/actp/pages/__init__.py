@@ -6,6 +6,7 @@ found there are looked up here.
 static/actp.css        the design: colours, type and components, light and dark
 templates/base.html    the frame of every page
 templates/icons.html   `icon(name)`, drawn inline
+templates/words.html   `with_code(text)`, for a message with commands in backticks
 """
 
 from functools import cache

@@ -40,7 +40,7 @@ READ_BYTES = 64 << 10
 
 
 class Supervisor:
-    """`state` is one of those in docs/guides/tunnels.md, such as starting, stalled or reachable."""
+    """docs/guides/tunnels.md lists the states that it reports, such as starting and stalled."""
 
     def __init__(self, server: Context) -> None:
         self._server = server
@@ -88,7 +88,8 @@ class Supervisor:
 
     async def _supervise(self, settings: ServerSettings) -> None:
         if settings.tunnel.mode == "off":
-            return await self.end_keepers()
+            await self.end_keepers()
+            return
         waited = 0.0
         while True:
             began = time.monotonic()

@@ -10,7 +10,9 @@ const GONE = "The dashboard has stopped. Start actp again, or run actp dashboard
 const SILENT = "The dashboard does not answer. It may be suspended; this page goes on when it does.";
 
 const $ = (selector, root = document) => root.querySelector(selector);
-const [main, dialog, toast] = [$("main"), $("dialog"), $("#toast")];
+const main = $("main");
+const dialog = $("dialog");
+const toast = $("#toast");
 const tabs = [...document.querySelectorAll(".tabs a")];
 const kept = new Map(); // the data-keep elements by id, also while another tab is shown
 let newest = 0; // the number of the last refresh, whose answer alone is shown

@@ -23,7 +23,8 @@ async def dispatch(client: Client, params: Json) -> None:
     origin = {"clientId": client.id, "clientSeq": field(params, "clientSeq", int)}
     unsupported = f"this host does not take {action.get('type')} on this channel"
     if channel == protocol.ROOT:  # among them VS Code's auto-approve settings
-        return client.out.reject(channel, action, origin, unsupported)
+        client.out.reject(channel, action, origin, unsupported)
+        return
     async with client.using(channel) as view:
         handlers = _SESSION_ACTIONS if channel == view.uri else _CHAT_ACTIONS
         key = echo_key(channel, action)
@@ -36,7 +37,6 @@ async def dispatch(client: Client, params: Json) -> None:
         finally:
             if client.expected.get(key) is origin:
                 del client.expected[key]
-    return None
 
 
 class _Action:

@@ -150,7 +150,8 @@ class Chat:
 
     def _show_text(self, part: Text, words: str) -> None:
         if part.role == "user":
-            return self._show_note(words)
+            self._show_note(words)
+            return
         kind = "markdown" if part.role == "agent" else "reasoning"
         turn = self._begin()
         shown = {"kind": kind, "id": f"{turn['id']}/{len(turn['responseParts'])}", "content": ""}
@@ -158,7 +159,6 @@ class Chat:
         self._text = part
         self._text_part = shown
         self._unsent = [words]
-        return None
 
     def _show_note(self, words: str) -> None:
         self._act("chat/responsePart", part={"kind": "systemNotification", "content": words})

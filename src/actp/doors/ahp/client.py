@@ -172,7 +172,8 @@ class Client:
     async def follow(self, spawn: Spawn) -> None:
         """Runs while there is a socket. A slow client only falls behind in the transcript."""
         self.relist()
-        while await self._woken.wait():
+        while True:
+            await self._woken.wait()
             self._woken.clear()
             await self.out.socket.drained.wait()
             self._sync_views(spawn)

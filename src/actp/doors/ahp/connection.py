@@ -33,6 +33,7 @@ SILENCE_SECONDS = 60.0
 RECONNECT_SECONDS = 120.0  # for which a client is remembered after its socket is lost
 MAX_REMEMBERED = 64  # clients with no socket
 MAX_IN_FLIGHT = 1000  # of one client's messages
+_LIST_CHANGES = (events.TurnEnded, events.SessionOpened, events.PermissionAnswered)
 
 
 class Host:
@@ -43,10 +44,12 @@ class Host:
         self._lost: dict[AhpConnection, asyncio.TimerHandle] = {}
 
     def observe(self, event: events.Event) -> None:
+        if not isinstance(event, _LIST_CHANGES):
+            return
         session = event.session if isinstance(event, events.TurnEnded) else None
-        if session or isinstance(event, events.SessionOpened | events.PermissionAnswered):
-            for client in filter(None, (each.client for each in self.connections.values())):
-                client.relist(session)
+        for connection in self.connections.values():
+            if connection.client:
+                connection.client.relist(session)
 
     def remember(self, connection: "AhpConnection") -> None:
         loop = asyncio.get_running_loop()
@@ -77,11 +80,11 @@ class AhpConnection:
         self._socket.on_frames = self._receive
         self._tasks: set[asyncio.Task[None]] = set()
         self._in_order = asyncio.Lock()
-        self._disk = asyncio.Lock()  # so that a client takes one thread at a time
+        self._using_thread = asyncio.Lock()  # so that a client takes one thread at a time
         self._closed = False
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
-        self._spawn(self._keep_time())
+        self._spawn(self._poll())
         try:
             return await self._socket.serve(request)
         finally:
@@ -123,7 +126,8 @@ class AhpConnection:
             self.client.links.token = in_force[self._token.name]
         return not self._closed
 
-    async def _keep_time(self) -> None:
+    async def _poll(self) -> None:
+        """Checks the token, the socket and the client's sessions at intervals."""
         liveness = Liveness(time.monotonic(), silence=SILENCE_SECONDS, ping_after=PING_SECONDS)
         while self._check_token():
             liveness.heard(self._socket.heard_at)
@@ -185,7 +189,7 @@ class AhpConnection:
         if begin and not self.client:
             return await begin(params)
         if self.client and not begin:
-            async with self._disk if method in methods.USE_A_THREAD else nullcontext():
+            async with self._using_thread if method in methods.USE_A_THREAD else nullcontext():
                 return await methods.METHODS[method](self.client, params)
         raise RpcError(rpc.INVALID_REQUEST, "send `initialize` or `reconnect` first, and only once")
 
@@ -205,8 +209,9 @@ class AhpConnection:
             "serverSeq": client.out.seq,
         }
         self._spawn(client.follow(self._spawn))
-        home = methods.workspaces(client)
-        return result | ({"defaultDirectory": folders.uri_of(home[0])} if home else {})
+        if workspaces := methods.workspaces(client):
+            result["defaultDirectory"] = folders.uri_of(workspaces[0])
+        return result
 
     async def _reconnect(self, params: Json) -> Json:
         id = field(params, "clientId", str)

@@ -28,8 +28,8 @@ _NEW_MODE = re.compile(rb"^new mode (\d+)$", re.MULTILINE)
 def _reading(request: web.Request) -> Iterator[Session]:
     """Counts as an open page meanwhile, which bounds a token's threads. Raises Refused."""
     token = token_of(request)
-    names = request.query.get("agent", ""), request.query.get("session", "")
-    session = context(request).sessions.require(token, *names)
+    agent = request.query.get("agent", "")
+    session = context(request).sessions.require(token, agent, request.query.get("session", ""))
     with request.app[VIEWERS].counted(token):
         try:
             yield session

@@ -90,10 +90,12 @@ def _mark_tasks(state: Any) -> None:
 
 
 def revealed(text: str) -> str:
+    """With invisible characters written as escapes."""
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def _readable(item: object) -> str:
+    """A string as it is, and other JSON indented. Raises RecursionError past DEEPEST_LEVEL."""
     level = [item]
     for _ in range(DEEPEST_LEVEL):
         held = (each.values() if isinstance(each, dict) else each for each in level)

@@ -76,9 +76,10 @@ async def worker(request: web.Request) -> web.Response:
 
 @routes.get("/chat/folders")
 async def list_folders(request: web.Request) -> web.Response:
-    place = request.query.get("workspace", ""), request.query.get("folder", "")
-    workspaces = await folders.workspaces_of(context(request), token_of(request), place[0])
-    return json_response(await asyncio.to_thread(folders.listing, workspaces, *place))
+    workspace = request.query.get("workspace", "")
+    folder = request.query.get("folder", "")
+    workspaces = await folders.workspaces_of(context(request), token_of(request), workspace)
+    return json_response(await asyncio.to_thread(folders.listing, workspaces, workspace, folder))
 
 
 @routes.post("/chat/sessions")
@@ -133,8 +134,10 @@ async def _serve(socket: PageSocket, request: web.Request) -> None:
         view = await SessionView.open(server, token, _read_visit(request), request.app[RECEIPTS])
     else:
         view = Overview(server, token, query.get("search", ""))
-    work = _listen(socket, view), _send_changes(socket, view, server, token)
-    tasks = [asyncio.create_task(each) for each in work]
+    tasks = [
+        asyncio.create_task(_listen(socket, view)),
+        asyncio.create_task(_send_changes(socket, view, server, token)),
+    ]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.gather(*done)

@@ -205,7 +205,7 @@ class SessionView:
             "status": show("status", facts, empty, "" if self._shared else NOT_SHARED, outcome),
             "queued": queued,
             "shared": self._shared,
-            "turn": self._turn(),
+            "turn": self._stop_target(),
             "has_prompt": self._has_prompt(),
             "pickers": pickers.describe(self._sessions.choices(session)),
             "commands": [
@@ -240,7 +240,7 @@ class SessionView:
         keys = {str(question.id) for question in self._sessions.questions(self._session)}
         return [shown for shown in self._questions.values() if shown.key in keys]
 
-    def _turn(self) -> int | None:
+    def _stop_target(self) -> int | None:
         """What Stop would stop: a turn's id, WHOLE_JOB, or 0 for work outside a turn."""
         if self._sessions.has_job(self._session):
             return WHOLE_JOB
@@ -265,7 +265,7 @@ class SessionView:
         self.changed.set()
 
     def _handlers(self) -> dict[str, Handler]:
-        reading: dict[str, Handler] = {"earlier": self._earlier, "start": self._start}
+        reading: dict[str, Handler] = {"earlier": self._show_earlier, "start": self._go_to_start}
         if not self._shared:
             return reading
         return reading | {
@@ -276,10 +276,10 @@ class SessionView:
             "pick": self._pick,
         }
 
-    async def _earlier(self, action: Json) -> None:
+    async def _show_earlier(self, action: Json) -> None:
         self._wants_earlier = True
 
-    async def _start(self, action: Json) -> None:
+    async def _go_to_start(self, action: Json) -> None:
         self._log.reach_back_to(START)
 
     async def _prompt(self, action: Json) -> None:
@@ -302,7 +302,7 @@ class SessionView:
         await self._flush()
 
     async def _stop(self, action: Json) -> None:
-        if action.get("turn") == self._turn():
+        if action.get("turn") == self._stop_target():
             self._sessions.cancel(self._session)
 
     async def _answer(self, action: Json) -> None:
