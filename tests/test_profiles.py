@@ -53,12 +53,13 @@ def test_a_bashrc_that_never_returns_leaves_the_login_environment(tmp_path, monk
     ],
 )
 def test_a_file_that_a_profile_reads_is_watched(tmp_path, line):
-    write(tmp_path, {".bashrc": f"HISTFILE=~/history\n{line}", "more": ". ~/more; . ~/keys/a"})
-    watched = profiles.patterns({"HOME": str(tmp_path), "KEYS": f"{tmp_path}/keys"})
+    home = tmp_path / "home[work]"  # which is no pattern
+    write(home, {".bashrc": f"HISTFILE=~/history\n{line}", "more": ". ~/more; . ~/keys/a"})
+    watched = profiles.patterns({"HOME": str(home), "KEYS": f"{home}/keys"})
     before = profiles.stamps(watched)
-    write(tmp_path, {"history": "ls"})
+    write(home, {"history": "ls"})
     assert profiles.stamps(watched) == before
-    write(tmp_path, {"keys/a": "KEY=1"})
+    write(home, {"keys/a": "KEY=1"})
     assert profiles.stamps(watched) != before
 
 

@@ -225,6 +225,7 @@ def test_a_task_stays_in_step(pair):
         names = [line.split()[1].decode() for line in events if line.startswith(b"event:")]
     assert names[-2:] == ["acp.task.artifact", "acp.task.status"]
     for task in (a.client.get_task(id), b.client.get_task(id)):
+        assert task.is_terminal()
         assert (task.status, task.output, task.artifacts) == ("completed", {"n": 1}, ["fin"])
         assert task.payload == {"text": "translate"}
     assert a.call(f"/tasks/{id}:update", {"status": "failed"})[0] == 409

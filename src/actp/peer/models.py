@@ -72,6 +72,9 @@ class Task:
     output: Any = None
     error: str | None = None
 
+    def is_terminal(self) -> bool:
+        return self.status in ("completed", "failed", "canceled")
+
     @classmethod
     def from_dict(cls, task: Mapping[str, Any]) -> "Task":
         return cls(**{name: task[name] for name in cls.__dataclass_fields__ if name in task})

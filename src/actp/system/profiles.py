@@ -28,11 +28,13 @@ def patterns(env: dict[str, str]) -> list[str]:
     """Glob patterns for the profiles, and for the files that those name plainly."""
     home = env.get("HOME") or os.path.expanduser("~")
     variables = {"HOME": home, "ZDOTDIR": home, "XDG_CONFIG_HOME": f"{home}/.config"} | env
+    variables = {name: glob.escape(text) for name, text in variables.items()}
+    in_home = f"{variables['HOME']}/"
     found = [_expand(word, variables) for word in _PROFILES.split()]
     for pattern in found:  # it grows as it is read
         for path in _files([pattern]):
             named = (_expand(word, variables) for word in _READS.findall(_read(path)))
-            new = [name for name in dict.fromkeys(named) if name.startswith(f"{home}/")]
+            new = [name for name in dict.fromkeys(named) if name.startswith(in_home)]
             found += [name for name in new if name not in found][: MAX_FILES - len(found)]
     return found
 
