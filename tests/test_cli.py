@@ -189,3 +189,15 @@ def test_init_keeps_what_is_there(actp, tmp_path):
     again = actp("init")
     assert again.returncode == 1 and "left as it is" in again.stderr
     assert path.read_text() == written
+
+
+def test_a_closed_stdin_is_an_empty_one(server):
+    def without_stdin(*args):
+        argv = ["sh", "-c", 'exec "$@" <&-', "sh", *ACTP, *args]
+        env = server.client_env | {"ACTP_TOKEN": server.token}
+        return subprocess.run(argv, env=env, cwd=server.workspace, capture_output=True, text=True)
+
+    assert without_stdin(f"test@{server.url}", "-p", "echo hello").stdout == "hello"
+    assert without_stdin(f"test@{server.url}").returncode == 0
+    refused = without_stdin("remote", "add", "work", server.url, "--token-stdin")
+    assert refused.returncode == 1 and refused.stderr.startswith("actp: ")

@@ -210,6 +210,11 @@ def test_what_a_token_may_not_do_and_bad_requests_are_refused(server):
     assert server.http("/api/v1/sessions").json()["sessions"] == []
 
 
+def test_a_flag_that_is_not_text_is_named(server):
+    done = server.client_actp("run", f"test@{server.url}", "--check", "caf\udce9", "echo")
+    assert (done.returncode, done.stderr) == (1, "actp: --check is not UTF-8 text.\n")
+
+
 def test_revoking_a_token_ends_its_jobs(server):
     token = server.create_token("guest", user="laptop")
     at_work = start(server, "echo", token=token, check=AWAIT_GO)

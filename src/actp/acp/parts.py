@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from actp.acp.diffs import Diff as Diff
-from actp.acp.diffs import read_diff
+from actp.acp.diffs import Diff, read_diff
 from actp.acp.shapes import Json, mapping, number, objects, string
 
 Role = Literal["agent", "thought", "user"]

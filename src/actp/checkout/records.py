@@ -46,6 +46,14 @@ class FileStat(Struct, frozen=True):
     removed: int | None
 
 
+class ListedCopy(Struct, rename="camel"):
+    name: str
+    origin: str
+    size: int
+    has_work: bool
+    used_at: float
+
+
 class Conflict(Struct, frozen=True):
     """The user's file stays. In the copy, `git show OID` prints the agent's side."""
 

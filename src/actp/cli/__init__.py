@@ -21,6 +21,8 @@ def main() -> None:
         from actp.system.console_windows import prepare_output
 
         prepare_output()
+    if sys.stdin is None:  # closed, which every command takes as empty
+        sys.stdin = open(os.devnull)  # noqa: SIM115 - it lasts as long as the process
     try:
         code = _dispatch(sys.argv[1:])
         if sys.stdout:

@@ -5,18 +5,11 @@ from typing import Any
 import click
 import msgspec
 
+from actp.checkout.records import ListedCopy
 from actp.cli import _tables
 from actp.cli._changes import connected_to
 from actp.cli._common import say, target_options
 from actp.errors import ActpError, StreamReset
-
-
-class _Copy(msgspec.Struct, rename="camel"):
-    name: str
-    origin: str
-    size: int
-    has_work: bool
-    used_at: float
 
 
 @click.command("copies")
@@ -47,7 +40,7 @@ def command(
         if remove and not prune:
             return
         try:
-            copies = msgspec.convert(service.ask("list").get("copies"), list[_Copy])
+            copies = msgspec.convert(service.ask("list").get("copies"), list[ListedCopy])
         except msgspec.ValidationError as error:
             raise ActpError(f"cannot read the list from {service.server}: {error}") from None
         if not prune:
@@ -63,7 +56,7 @@ def command(
                 say(f"Kept: {error}")
 
 
-def _print(copies: list[_Copy], as_json: bool) -> None:
+def _print(copies: list[ListedCopy], as_json: bool) -> None:
     if as_json:
         _tables.print_json({"copies": msgspec.to_builtins(copies)})
     elif copies:
@@ -72,7 +65,7 @@ def _print(copies: list[_Copy], as_json: bool) -> None:
         click.echo("You have no copies there.")
 
 
-def _row(copy: _Copy) -> list[str]:
+def _row(copy: ListedCopy) -> list[str]:
     size = f"{copy.size / 2**20:,.1f} MiB"
     work = "waiting" if copy.has_work else ""
     return [copy.name, size, f"{_tables.age(copy.used_at)} ago", work, copy.origin]

@@ -78,8 +78,7 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
     text = with_input(words[-1], stdin)
     if not text.strip():
         raise ActpError("the prompt is empty. Put it last, or pipe it in and put - there.")
-    if any(0xD800 <= ord(character) < 0xE000 for character in text):
-        raise ActpError("the prompt is not UTF-8 text.")
+    _require_text("the prompt", text)
     batch = uuid.uuid4().hex
     plans = [_plan(agent, server, text, batch, dict(flags)) for agent, server in addresses]
     stdin.check_nothing_missed()
@@ -143,7 +142,16 @@ def _plan(agent: str, server: str, text: str, batch: str, flags: dict[str, Any])
         "title": options.title or "",
         "batch": batch,
     }
+    for name in ("cwd", "check", "setup", "model", "mode", "title"):
+        _require_text(f"--{name}", str(job[name]))
     return Plan(server, agent, target, job, here)
+
+
+def _require_text(what: str, given: str) -> None:
+    try:
+        given.encode()
+    except UnicodeEncodeError:
+        raise ActpError(f"{what} is not UTF-8 text.") from None
 
 
 def _submit(plan: Plan, *, has_company: bool) -> list[sessions.Session]:

@@ -57,6 +57,8 @@ def install(names: tuple[str, ...], config: str | None) -> None:
 @config_option
 def login(name: str, config: str | None) -> None:
     """Run a runtime's own login, installing it first if need be."""
+    if name == "demo":
+        raise ActpError("the demonstration agent needs no login")
     env = _environment(config)
     program = _program_in_use(name, env) or installing.install(name, env, say)
     if not PRESETS[name].login_args:

@@ -14,7 +14,6 @@ from actp.wire.lines import READ_BYTES
 MAX_INPUT_BYTES = 16 << 20
 # Programs that start us often leave stdin open and never write to it.
 FIRST_BYTE_SECONDS = 3.0
-_STDIN = 0
 _HOW_TO_WAIT = "To wait for a slow command, save its output first and pass it with `< FILE`"
 
 
@@ -34,7 +33,7 @@ class PipedInput:
 
     def read_if_any(self) -> str:
         """Gives up on a stream that stays silent, and says so. Raises ActpError."""
-        if os.isatty(_STDIN):
+        if sys.stdin.isatty():
             return ""
         self._start()
         if self._finished.wait(FIRST_BYTE_SECONDS):
@@ -57,10 +56,7 @@ class PipedInput:
             )
 
     def _start(self) -> None:
-        if sys.stdin is None:  # closed, so descriptor 0 may be some other file by now
-            self._finished.set()
-        else:
-            threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=self._read, daemon=True).start()
 
     def _read(self) -> None:
         try:
@@ -89,9 +85,9 @@ class PipedInput:
 def _read_chunk() -> bytes:
     while True:
         try:
-            return os.read(_STDIN, READ_BYTES)
+            return os.read(sys.stdin.fileno(), READ_BYTES)
         except BlockingIOError:
-            select.select([_STDIN], [], [])
+            select.select([sys.stdin], [], [])
 
 
 def _decode(data: bytes) -> str:

@@ -8,9 +8,9 @@ import time
 from typing import TextIO
 
 from actp.acp.conversation import Change
+from actp.acp.diffs import Diff
 from actp.acp.parts import (
     Attachment,
-    Diff,
     Notice,
     Plan,
     Subagent,

@@ -61,7 +61,7 @@ def explaining_failure() -> Iterator[None]:
 
 def refuse_client(problem: str) -> None:
     """Answers the first request with an error. Editors show that, and hide our stderr."""
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin.isatty():
         return
     error = rpc.RpcError(rpc.INTERNAL_ERROR, f"actp: {plain(problem)}")
 
@@ -95,7 +95,7 @@ class _Relay:
 
     def connect(self) -> None:
         """An `initialize` that has come by the end of the dial goes with the upgrade."""
-        if sys.stdin and not sys.stdin.isatty():
+        if not sys.stdin.isatty():
             first_read = _first_read()
             self._target.wait_for_connection()
             first_read.join(FIRST_READ_SECONDS)

@@ -12,7 +12,7 @@ import msgspec
 
 from actp.checkout.copy import Copy
 from actp.checkout.disk import Blocked, Disk, is_safe
-from actp.checkout.records import Limits
+from actp.checkout.records import Limits, ListedCopy
 from actp.checkout.repository import is_repository
 from actp.checkout.workspace import Workspace
 from actp.config import copies as layout
@@ -36,14 +36,6 @@ class About(msgspec.Struct):
 
     kind: Literal["here", "fork"] = "here"
     origin: str = ""
-
-
-class Listed(msgspec.Struct, rename="camel"):
-    name: str
-    origin: str
-    size: int
-    has_work: bool
-    used_at: float
 
 
 class Copies:
@@ -162,12 +154,12 @@ class Copies:
         if len(self.folders_in(area)) >= MAX_COPIES:
             raise ActpError(f"you have {MAX_COPIES} copies. Remove some with `actp copies`.")
 
-    def describe(self, folder: str) -> Listed:
+    def describe(self, folder: str) -> ListedCopy:
         copy = self.open(folder)
         about = self.about(folder)
         used_at = self.used_at(folder)
         origin = about.origin if about else ""
-        return Listed(os.path.basename(folder), origin, copy.size(), copy.has_work(), used_at)
+        return ListedCopy(os.path.basename(folder), origin, copy.size(), copy.has_work(), used_at)
 
     def fork(self, token: Token, source: Workspace, folder: str, as_sent: bool = False) -> None:
         """Takes the snapshot from which `build` makes a new copy at `folder`."""
@@ -197,7 +189,7 @@ class Copies:
 
     # On the event loop
 
-    async def listed(self, token: Token) -> list[Listed]:
+    async def listed(self, token: Token) -> list[ListedCopy]:
         area = self.area(token)
         return await off_loop(lambda: [self.describe(each) for each in self.folders_in(area)])
 
