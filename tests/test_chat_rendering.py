@@ -135,6 +135,12 @@ def test_only_a_newline_ends_a_line_of_a_diff(character):
     assert character not in markup.revealed(new)
 
 
+@pytest.mark.parametrize("new", ["a\r\nb\r\n", "a\nb"])
+def test_a_change_of_line_endings_alone_is_shown(new):
+    assert Diff(old="a\nb\n", new=new).lines == ["\\ Only the line endings change"]
+    assert Diff(old=new, new=new).lines == []
+
+
 def test_a_diff_that_is_costly_to_find_is_coarser_and_still_right():
     old = [str(number % 100) for number in range(5000)]
     new = [line if number % 2 else "changed" for number, line in enumerate(old)]

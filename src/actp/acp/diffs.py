@@ -12,6 +12,8 @@ from actp.acp.shapes import Json, mapping, objects, string
 MAX_COMPARED_LINE_PAIRS = 25_000_000
 MAX_MATCHING_STEPS = 500_000
 
+ONLY_LINE_ENDS = "\\ Only the line endings change"
+
 _LINE_END = re.compile(r"\r?\n")
 
 
@@ -29,6 +31,8 @@ class Diff(Struct):
             return _split(self.patch)
         old = _split(self.old or "")
         new = _split(self.new)
+        if old == new:
+            return [] if self.new == (self.old or "") else [ONLY_LINE_ENDS]
         if len(old) * len(new) > MAX_COMPARED_LINE_PAIRS:
             return _single_hunk(old, new)
         return _hunks(old, new)
