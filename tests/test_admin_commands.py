@@ -7,7 +7,7 @@ import pytest
 from support import run_actp
 
 from actp.cli import sessions as sessions_command
-from actp.client.sessions import match
+from actp.client import sessions
 from actp.errors import ActpError
 
 
@@ -126,9 +126,10 @@ def test_without_a_server_name_it_is_this_machine_else_the_only_remote(server):
     assert [session["id"] for session in there] == [mine]
 
 
-def test_a_prefix_must_be_unique_unless_it_is_a_whole_id():
-    sessions = [{"id": name, "agent": "a"} for name in ("s1", "s10", "t")]
-    assert match(sessions, "s1")["id"] == "s1"
-    assert match(sessions, "") is None
+def test_a_prefix_must_be_unique_unless_it_is_a_whole_id(monkeypatch):
+    listed = [{"id": name, "agent": "a"} for name in ("s1", "s10", "t")]
+    monkeypatch.setattr(sessions, "fetch_sessions", lambda target, **filters: listed)
+    assert sessions.find(None, None, "s1")["id"] == "s1"
+    assert sessions.find(None, None, "") is None
     with pytest.raises(ActpError, match="2 sessions start with 's'"):
-        match(sessions, "s")
+        sessions.find(None, None, "s")
