@@ -185,6 +185,8 @@ class Server(Process):
         return self.admin("GET", "/status").json()
 
     def audit(self, event=None):
+        if self.running():
+            self.status()  # a step logs after it sends, and has ended once the server answers
         entries = map(json.loads, whole_lines(self.home / "logs/audit.jsonl"))
         return [entry for entry in entries if event in (None, entry["event"])]
 
