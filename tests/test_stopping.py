@@ -129,6 +129,15 @@ def test_an_agent_that_sends_updates_between_turns_is_left_to_finish(script, lea
     assert running(script) == []
 
 
+def test_a_greeting_before_the_first_prompt_is_no_background_work(script):
+    script.update("agent_message_chunk", content={"type": "text", "text": "Welcome"})
+    finish_a_turn(script)
+    lifecycle.leave(script.board, script.link)
+    script.wait(idling.SETTLE_SECONDS)
+    script.wait()
+    assert running(script) == []
+
+
 def test_an_agent_has_time_to_go_on_from_a_background_command(script):
     finish_a_turn(script)
     script.left_running = ["make"]

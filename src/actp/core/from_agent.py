@@ -105,7 +105,8 @@ def _route_updates(
         board.output([id for id in root.replay_to if id in root.watchers], batch.copy())
     if root.state != State.OPENING and not _TOOL_UPDATES.isdisjoint(kinds):  # not a replay
         board.report(events.ToolsUpdated(root, _of_kinds(_TOOL_UPDATES, batch, kinds)))
-    if root.state == State.IDLE and any(kind.startswith(_WORK) for kind in kinds):
+    is_after_a_turn = root.state == State.IDLE and root.prompted and run.prompted_at
+    if is_after_a_turn and any(kind.startswith(_WORK) for kind in kinds):  # not a greeting
         watch = board.watch_of(run)
         watch.spoke_at = board.now
         watch.turn_ended_at = board.now  # like a turn, such work can leave a command running
