@@ -70,7 +70,7 @@ def test_no_stops_a_change_that_yes_makes(serve, agent):
 
 @pytest.mark.parametrize("agent", ALL)
 def test_auto_deny_stops_it_with_and_without_a_sandbox(serve, agent):
-    server = serve(agent)
+    server = serve(agent, share_login=agent not in (claude, codex, gemini))  # the key proxy's three
     for sandbox in (False, True):
         token = server.create_token(f"user-{sandbox}", permissions="auto_deny", sandbox=sandbox)
         editor = server.connect(agent.__name__, token=token)
